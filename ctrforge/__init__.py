@@ -1,0 +1,25 @@
+"""Declare a click-through-rate model once; train it fast and get HugeCTR's model files.
+
+The public names are listed in docs/python.md. Everything else may change.
+"""
+
+from ctrforge.errors import (
+    CtrforgeError,
+    DataError,
+    DivergedError,
+    GraphError,
+    ModelError,
+    OutputError,
+    SettingsError,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "CtrforgeError",
+    "DataError",
+    "DivergedError",
+    "GraphError",
+    "ModelError",
+    "OutputError",
+    "SettingsError",
+]

@@ -1,0 +1,5 @@
+import sys
+
+from ctrforge.cli import main
+
+sys.exit(main())

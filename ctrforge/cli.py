@@ -1,0 +1,67 @@
+"""The `ctrforge` command. Subcommands are entry points, and only the one that runs is imported."""
+
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+from ctrforge import __version__
+from ctrforge.errors import CtrforgeError, listing, suggestion
+from ctrforge.flags import read_options
+from ctrforge.settings import Option, Settings
+
+_JSON = Option("json", bool, help="print the result as one JSON object")
+
+
+@dataclass(frozen=True)
+class Command:
+    """A thin shell over a Python function that takes settings by keyword and returns a flat result."""
+
+    name: str
+    summary: str
+    settings: type[Settings]
+    function: Callable[..., Mapping[str, Any]]
+    # Flags that depend on other flags, such as a model's own arguments.
+    further_options: Callable[[Sequence[str]], list[Option]] = lambda argv: []
+
+    def run(self, argv: Sequence[str]) -> int:
+        """Returns the exit code."""
+        try:
+            options = [*self.settings.options(), *self.further_options(argv), _JSON]
+            values = read_options(options, argv, f"ctrforge {self.name}", self.summary)
+            as_json = _JSON.convert(values.pop("json", False))
+            result = self.function(**values)
+        except CtrforgeError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return error.exit_code
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130
+        print(json.dumps(dict(result)) if as_json else _as_lines(result))
+        return 0
+
+
+def _as_lines(result: Mapping[str, Any]) -> str:
+    width = max(map(len, result))
+    shown = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in result.items()}
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items() if value is not None)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    commands = {point.name: point for point in entry_points(group="ctrforge.commands")}
+    if name == "--version":
+        print(f"ctrforge {__version__}")
+    elif name in ("-h", "--help"):
+        print("usage: ctrforge COMMAND [--help] [FLAG...]\n")
+        for point in commands.values():
+            print(f"  {point.name:<12}{point.load().summary}")
+    elif name in commands:
+        return commands[name].load().run(rest)
+    else:
+        near = suggestion(name, commands)
+        print(f"error: there is no command {name!r}.{near} Choose from {listing(commands)}.", file=sys.stderr)
+        return 2
+    return 0

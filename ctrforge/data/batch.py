@@ -1,0 +1,103 @@
+"""Rows in the layout that the engines read."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(lengths.size + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The positions start, start + 1, ... of each span, end to end."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+@dataclass(frozen=True)
+class Keys:
+    """One table's keys, row by row and slot by slot. A cell is one slot of one row.
+
+    Cell `c` holds `values[offsets[c]:offsets[c + 1]]`. Without `offsets`, every cell holds one key.
+    """
+
+    values: np.ndarray
+    slot_count: int
+    offsets: np.ndarray | None = None
+
+    def cell_offsets(self) -> np.ndarray:
+        return np.arange(len(self.values) + 1) if self.offsets is None else self.offsets
+
+    def take(self, rows: np.ndarray) -> "Keys":
+        width = self.slot_count
+        if self.offsets is None:
+            return Keys(self.values.reshape(-1, width).take(rows, axis=0).reshape(-1), width)
+        lengths = np.diff(self.offsets).reshape(-1, width)[rows]
+        positions = spans(self.offsets[rows * width], lengths.sum(axis=1))
+        return Keys(self.values[positions], width, offsets_of(lengths))
+
+    def slice(self, start: int, stop: int) -> "Keys":
+        width = self.slot_count
+        if self.offsets is None:
+            return Keys(self.values[start * width : stop * width], width)
+        offsets = self.offsets[start * width : stop * width + 1]
+        return Keys(self.values[offsets[0] : offsets[-1]], width, offsets - offsets[0])
+
+    @staticmethod
+    def join(parts: Sequence["Keys"]) -> "Keys":
+        values = np.concatenate([part.values for part in parts])
+        if all(part.offsets is None for part in parts):
+            return Keys(values, parts[0].slot_count)
+        lengths = np.concatenate([np.diff(part.cell_offsets()) for part in parts])
+        return Keys(values, parts[0].slot_count, offsets_of(lengths))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`labels` and `dense` are float32 matrices; `sparse` has int64 keys, offsets added, for each table."""
+
+    labels: np.ndarray
+    dense: np.ndarray
+    sparse: tuple[Keys, ...]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        sparse = tuple(keys.take(rows) for keys in self.sparse)
+        return Batch(self.labels.take(rows, axis=0), self.dense.take(rows, axis=0), sparse)
+
+    def slice(self, start: int, stop: int) -> "Batch":
+        sparse = tuple(keys.slice(start, stop) for keys in self.sparse)
+        return Batch(self.labels[start:stop], self.dense[start:stop], sparse)
+
+    @staticmethod
+    def join(parts: Sequence["Batch"]) -> "Batch":
+        if len(parts) == 1:
+            return parts[0]
+        return Batch(
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.dense for part in parts]),
+            tuple(Keys.join(keys) for keys in zip(*(part.sparse for part in parts), strict=True)),
+        )
+
+
+def rebatched(blocks: Iterable[Batch], size: int) -> Iterator[Batch]:
+    """The same rows in batches of `size`. Only the last can be shorter."""
+    parts: list[Batch] = []
+    wanted = size
+    for block in blocks:
+        start = 0
+        while start < len(block):
+            parts.append(block.slice(start, start + wanted))
+            start += len(parts[-1])
+            wanted -= len(parts[-1])
+            if wanted == 0:
+                yield Batch.join(parts)
+                parts, wanted = [], size
+    if parts:
+        yield Batch.join(parts)

@@ -1,0 +1,182 @@
+"""A dataset folder in NVTabular's layout, whether ctrforge or NVTabular wrote it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ctrforge.data.decode import Origin, is_list, outside_slot
+from ctrforge.data.file_list import FILE_LIST, read_file_list
+from ctrforge.data.parquet import open_parquet
+from ctrforge.data.pbtxt import Feature, read_features
+from ctrforge.data.schema import Provenance, Schema, Slot
+from ctrforge.errors import DataError, SettingsError, listing
+from ctrforge.store.folder import Format, StoredFolder
+from ctrforge.store.paths import read_json
+
+DATASET_FORMAT = Format("dataset", 1, "_manifest.json", DataError, checksums=False)
+METADATA_FILE = "_metadata.json"
+SCHEMA_FILE = "schema.pbtxt"
+_ROLE_TAGS = {"labels": "target", "conts": "continuous", "cats": "categorical"}
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a Parquet file's footer says."""
+
+    path: Path
+    row_groups: tuple[int, ...]
+    columns: tuple[str, ...]
+    list_columns: frozenset[str]
+    integer_ranges: dict[str, tuple[int, int]]
+
+    @classmethod
+    def open(cls, path: Path) -> "Part":
+        with open_parquet(path) as file:
+            fields = file.schema_arrow
+            groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+            lists = frozenset(field.name for field in fields if is_list(field.type))
+            sizes = tuple(group.num_rows for group in groups)
+            return cls(path, sizes, tuple(fields.names), lists, _integer_ranges(groups))
+
+
+def _integer_ranges(groups: Sequence[pq.RowGroupMetaData]) -> dict[str, tuple[int, int]]:
+    ranges: dict[str, tuple[int, int]] = {}
+    for group in groups:
+        for chunk in map(group.column, range(group.num_columns)):
+            found = chunk.statistics
+            if found is not None and found.has_min_max and isinstance(found.min, int):
+                low, high = ranges.get(chunk.path_in_schema, (found.min, found.max))
+                ranges[chunk.path_in_schema] = min(low, found.min), max(high, found.max)
+    return ranges
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: Path
+    folder: StoredFolder
+    parts: tuple[Part, ...]
+    labels: tuple[str, ...]
+    dense: tuple[str, ...]
+    categorical: tuple[str, ...]
+    provenance: Provenance
+
+    @classmethod
+    def open(cls, source: Path, schema_file: Path | None = None) -> "Dataset":
+        """`source` is a dataset's folder or a file list. `schema_file` replaces its own schema.pbtxt."""
+        if not os.path.exists(source):
+            raise DataError(f"{source} does not exist. Give a dataset folder or its file list.")
+        root, list_name = (source, FILE_LIST) if source.is_dir() else (source.parent, source.name)
+        folder = StoredFolder.open(root, DATASET_FORMAT)
+        if source.is_dir() and not os.path.exists(folder.path(FILE_LIST)):
+            inner = [file.parent for file in sorted(source.glob(f"[!.]*/{FILE_LIST}"))]
+            choices = [*inner, *sorted(source.glob("*file_list*.txt"))]
+            remedy = f"Name one of {listing(choices)}" if choices else "Run `ctrforge preprocess` to make one"
+            raise DataError(f"{source} has no {FILE_LIST}, so it is not a finished dataset. {remedy}.")
+        paths = read_file_list(folder, list_name)
+        # As in HugeCTR, the description lies beside the first data file.
+        if paths[0] != folder.path(paths[0].name):
+            folder = StoredFolder.open(paths[0].parent, DATASET_FORMAT)
+        parts = tuple(map(Part.open, paths))
+        if not any(sum(part.row_groups) for part in parts):
+            raise DataError(f"{source} has no rows. Preprocess files that have some.")
+
+        own_schemas = [file for file in (folder.path(SCHEMA_FILE), root / SCHEMA_FILE) if file.exists()]
+        schema_file = schema_file or next(iter(own_schemas), None)
+        features = read_features(schema_file) if schema_file else []
+        labels, dense, categorical = _read_roles(folder, parts, features)
+        sizes = {f.name: f.cardinality for f in features if f.cardinality and f.name in categorical}
+        provenance = Provenance(folder.manifest.get("workflow_fingerprint"), sizes)
+        return cls(source, folder, parts, labels, dense, categorical, provenance)
+
+    @property
+    def rows(self) -> int:
+        return sum(sum(part.row_groups) for part in self.parts)
+
+    def schema(self, slot_sizes: Sequence[int] = ()) -> Schema:
+        """The dataset's columns. `slot_sizes`, if given, replace the recorded ones."""
+        if slot_sizes and len(slot_sizes) != len(self.categorical):
+            raise SettingsError(
+                f"--slot_size_array has {len(slot_sizes)} sizes, but {self.source} has "
+                f"{len(self.categorical)} categorical columns. Give one for each, or leave the flag out."
+            )
+        sizes = dict(zip(self.categorical, slot_sizes, strict=False)) or self.provenance.cardinalities
+        if unsized := [name for name in self.categorical if name not in sizes]:
+            raise DataError(
+                f"{self.source}, column {unsized[0]!r}: no {SCHEMA_FILE} gives its cardinality, so it may "
+                "hold raw ids. Run `ctrforge preprocess` first, or give --schema or --slot_size_array."
+            )
+        if sum(sizes.values()) >= 2**63:
+            raise SettingsError("the slot sizes add up to more than a 64-bit key holds. Give smaller ones.")
+        lists = self.parts[0].list_columns
+        slots = tuple(
+            Slot(name, sizes[name], name in lists, self.max_keys(name)) for name in self.categorical
+        )
+        return Schema(self.labels, self.dense, (slots,))
+
+    def max_keys(self, column: str) -> int:
+        """The length of the column's longest list, and at least 1."""
+        if column in self.folder.manifest.get("max_keys", {}):
+            return self.folder.manifest["max_keys"][column]
+        longest = 1
+        for part in self.parts:
+            if column in part.list_columns:
+                with open_parquet(part.path) as file:
+                    for rows in file.iter_batches(columns=[column]):
+                        longest = max(longest, pc.max(pc.list_value_length(rows[column])).as_py() or 0)
+        return longest
+
+    def check_fits(self, schema: Schema) -> None:
+        """Finds from the footers alone what would otherwise stop a run hours in."""
+        for part in self.parts:
+            origin = Origin(str(part.path))
+            for name in schema.columns:
+                if part.columns.count(name) != 1:
+                    problem = f"the model needs one such column, and the file has {listing(part.columns)}."
+                    raise origin.fault(name, f"{problem} Use data made like the training data.")
+            for slot in schema.slots:
+                for value in part.integer_ranges.get(slot.name, ()):
+                    if not 0 <= value < slot.size:
+                        raise origin.fault(slot.name, outside_slot(value, slot))
+
+
+def _read_roles(
+    folder: StoredFolder, parts: Sequence[Part], features: Sequence[Feature]
+) -> tuple[tuple[str, ...], ...]:
+    """The label, continuous and categorical columns, each in the order of the file."""
+    file, columns = folder.path(METADATA_FILE), parts[0].columns
+    metadata = read_json(file, DataError) if file.exists() else {}
+    try:
+        recorded_rows = {
+            Path(e["file_name"]).name: int(e["num_rows"]) for e in metadata.get("file_stats", [])
+        }
+        roles = [
+            tuple(columns[i] for i in sorted(e["index"] for e in metadata.get(r, []))) for r in _ROLE_TAGS
+        ]
+    except (KeyError, TypeError, IndexError, ValueError):
+        raise DataError(
+            f"{file} is damaged, or does not describe {parts[0].path}. Restore it, or preprocess again."
+        ) from None
+    for part in parts:
+        rows = sum(part.row_groups)
+        if part.path == folder.path(part.path.name) and recorded_rows.get(part.path.name, rows) != rows:
+            raise DataError(
+                f"{part.path} has {rows:,} rows, but {file} records {recorded_rows[part.path.name]:,}. "
+                "Restore the dataset, or preprocess again."
+            )
+    if not any(roles):
+        tags = {feature.name: feature.tags for feature in features}
+        roles = [tuple(name for name in columns if tag in tags.get(name, ())) for tag in _ROLE_TAGS.values()]
+        if not roles[0] and "label" in columns:  # NVTabular leaves the label untagged
+            roles[0] = ("label",)
+    labels, dense, categorical = roles
+    dense, categorical = (tuple(name for name in role if name not in labels) for role in (dense, categorical))
+    if not labels or not (dense or categorical):
+        raise DataError(
+            f"{file} is missing, or names no {'feature' if labels else 'label'} columns. Preprocess again; "
+            "with NVTabular, pass cats, conts and labels to to_parquet."
+        )
+    return labels, dense, categorical

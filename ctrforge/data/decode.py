@@ -1,0 +1,136 @@
+"""Turns Arrow columns into a batch, refusing any value that a model would misread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrforge.data.batch import Batch, Keys, offsets_of, spans
+from ctrforge.data.schema import Schema, Slot
+from ctrforge.errors import DataError
+
+_PREPROCESS = "Run `ctrforge preprocess` on the raw files, and use its output."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a block of rows came from: its row `i` is `unit` number `first + i` of `source`."""
+
+    source: str
+    first: int = 1
+    unit: str = "row"
+    # The rows that remain, where blank ones were dropped.
+    kept: np.ndarray | None = None
+
+    def fault(self, column: str, problem: str, row: int | None = None) -> DataError:
+        place = ""
+        if row is not None:
+            place = f", {self.unit} {self.first + int(row if self.kept is None else self.kept[row])}"
+        return DataError(f"{self.source}{place}, column {column!r}: {problem}")
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def first_true(mask: np.ndarray | pa.Array) -> int | None:
+    flags = mask if isinstance(mask, np.ndarray) else mask.fill_null(False).to_numpy(zero_copy_only=False)
+    return int(flags.argmax()) if flags.any() else None
+
+
+def outside_slot(value: object, slot: Slot) -> str:
+    return (
+        f"id {value} is outside the slot, whose size {slot.size} allows 0 to {slot.size - 1}. Raw ids need "
+        "`ctrforge preprocess` first; otherwise correct --slot_size_array."
+    )
+
+
+def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
+    labels = _matrix(table, schema.labels, origin)
+    for name, values in zip(schema.labels, labels.T, strict=True):
+        check_labels(values, name, origin)
+    groups = zip(schema.sparse, schema.offsets, strict=True)
+    sparse = tuple(_keys(table, slots, offsets, schema.key_limit, origin) for slots, offsets in groups)
+    return Batch(labels, _matrix(table, schema.dense, origin), sparse)
+
+
+def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:
+    if (row := first_true((values != 0) & (values != 1))) is not None:
+        found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
+        raise origin.fault(name, f"the label is {found}, but must be 0 or 1. Correct or drop the row.", row)
+
+
+def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:
+    column = table[name].combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.null_count:
+        raise origin.fault(name, f"the value is missing. {_PREPROCESS}", first_true(column.is_null()))
+    return column
+
+
+def _numbers(column: pa.Array, name: str, origin: Origin) -> np.ndarray:
+    if not is_number(column.type):
+        raise origin.fault(name, f"it holds {column.type} values, not numbers. {_PREPROCESS}")
+    return column.to_numpy(zero_copy_only=False)
+
+
+def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
+    columns = np.empty((len(names), table.num_rows), np.float32)
+    for name, column in zip(names, columns, strict=True):
+        values = _numbers(_without_nulls(table, name, origin), name, origin)
+        with np.errstate(over="ignore"):
+            column[:] = values
+        if (row := first_true(~np.isfinite(column))) is not None:
+            problem = f"{values[row]} is not a finite float32 number. Correct or drop the row."
+            raise origin.fault(name, problem, row)
+    return np.ascontiguousarray(columns.T)
+
+
+def _ids(
+    table: pa.Table, slot: Slot, limit: int | None, origin: Origin
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A column's ids end to end and, for a list column, how many each row has."""
+    column, lengths = _without_nulls(table, slot.name, origin), None
+    if is_list(column.type):
+        column, lengths = column.flatten(), pc.list_value_length(column).to_numpy().astype(np.int64)
+        if limit is not None and (row := first_true(lengths > limit)) is not None:
+            problem = (
+                f"the list has {lengths[row]} keys, but --nnz_per_slot allows {limit}. "
+                "Train with a larger value, or without that flag."
+            )
+            raise origin.fault(slot.name, problem, row)
+    ids = _numbers(column, slot.name, origin)
+    wrong = (ids < 0) | (ids >= slot.size)
+    if ids.dtype.kind == "f":
+        wrong |= ids != np.floor(ids)
+    if (position := first_true(wrong)) is not None:
+        row = position if lengths is None else int(np.searchsorted(lengths.cumsum(), position, "right"))
+        value = ids[position]
+        problem = (
+            outside_slot(value, slot) if value == np.floor(value) else f"{value} is no id. {_PREPROCESS}"
+        )
+        raise origin.fault(slot.name, problem, row)
+    return ids.astype(np.int64, copy=False), lengths
+
+
+def _keys(
+    table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], limit: int | None, origin: Origin
+) -> Keys:
+    columns = [_ids(table, slot, limit, origin) for slot in slots]
+    if all(lengths is None for _, lengths in columns):
+        by_slot = np.stack([ids for ids, _ in columns])
+        return Keys(np.add(by_slot.T, key_offsets, order="C").reshape(-1), len(slots))
+    ones = np.ones(table.num_rows, np.int64)
+    lengths = np.stack([ones if counts is None else counts for _, counts in columns], axis=1)
+    offsets = offsets_of(lengths)
+    values = np.empty(offsets[-1], np.int64)
+    for position, (ids, _) in enumerate(columns):
+        values[spans(offsets[position : -1 : len(slots)], lengths[:, position])] = ids + key_offsets[position]
+    return Keys(values, len(slots), offsets)

@@ -1,0 +1,58 @@
+"""HugeCTR's file list: a count, then one path a line."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ctrforge.errors import DataError
+from ctrforge.store.folder import StoredFolder
+from ctrforge.store.paths import encoding_of, local_path, read_text
+
+FILE_LIST = "_file_list.txt"
+
+
+def write_file_list(file: Path, paths: Sequence[Path]) -> None:
+    file.write_bytes(b"".join([b"%d\n" % len(paths), *(os.fsencode(path) + b"\n" for path in paths)]))
+
+
+def is_file_list(path: Path) -> bool:
+    """Whether the file starts with a line that holds only a count."""
+    try:
+        with open(path, "rb") as stream:
+            start = stream.read(256)
+    except OSError as error:
+        raise DataError(f"{path} can't be read: {error.strerror}. Check the path.") from None
+    lines = start.decode(encoding_of(start), "replace").strip().splitlines()
+    return bool(lines) and lines[0].strip().isdecimal()
+
+
+def read_file_list(folder: StoredFolder, name: str) -> list[Path]:
+    """The listed files, found again if the dataset has been moved or copied."""
+    file = folder.path(name)
+    if not is_file_list(file):
+        raise DataError(
+            f"{file} is not a file list, whose first line is the count of files. Give a dataset folder or "
+            f"its {FILE_LIST}; raw files need `ctrforge preprocess` first."
+        )
+    count, *entries = [line.strip() for line in read_text(file, DataError).splitlines() if line.strip()]
+    if int(count) != len(entries):
+        raise DataError(f"{file} announces {count} files but lists {len(entries)}. Correct its first line.")
+    if not entries:
+        raise DataError(f"{file} lists no files. Preprocess again.")
+
+    # A folder's own list means the folder's own files, even while the original of a copy still exists.
+    if name == FILE_LIST and len({os.path.dirname(entry) for entry in entries}) == 1:
+        beside = [folder.path(os.path.basename(entry)) for entry in entries]
+        if folder.manifest or any(map(os.path.exists, beside)):
+            return beside
+    return [_locate(entry, file) for entry in entries]
+
+
+def _locate(entry: str, file_list: Path) -> Path:
+    parts = Path(entry).relative_to(Path(entry).anchor).parts
+    endings = [file_list.parent.joinpath(*parts[start:]) for start in range(len(parts))]
+    literal = [] if "://" in entry and any(map(os.path.isfile, endings)) else [local_path(entry)]
+    for candidate in [*literal, *endings]:
+        if os.path.isfile(candidate):
+            return candidate
+    raise DataError(f"{file_list} lists {entry}, which is missing. Restore it, or correct the list.")

@@ -1,0 +1,26 @@
+"""Opens Parquet files, naming the file in whatever goes wrong."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ctrforge.errors import DataError
+
+
+@contextlib.contextmanager
+def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
+            yield file
+    except FileNotFoundError:
+        raise DataError(f"{path} is missing. Restore it, or make it again.") from None
+    except PermissionError:
+        raise DataError(f"{path} can't be read: permission denied. Check its owner and mode.") from None
+    except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise DataError(
+            f"{path} is empty, truncated or not Parquet ({cause}). Restore it, or make it again."
+        ) from None

@@ -1,0 +1,85 @@
+"""Which columns a dataset has, or a model reads."""
+
+import itertools
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ctrforge.errors import DataError
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A categorical column with ids from 0 to `size` - 1, and up to `max_keys` of them in a row."""
+
+    name: str
+    size: int
+    is_list: bool = False
+    max_keys: int = 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    """`sparse` has one group of slots per embedding table; a dataset's own schema has a single group."""
+
+    labels: tuple[str, ...]
+    dense: tuple[str, ...]
+    sparse: tuple[tuple[Slot, ...], ...]
+    # The most keys that the user allows a slot to hold in one row.
+    key_limit: int | None = None
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(slot for group in self.sparse for slot in group)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys([*(slot.name for slot in self.slots), *self.dense, *self.labels]))
+
+    @property
+    def offsets(self) -> list[list[int]]:
+        """What is added to each slot's ids to make keys: the sizes of all earlier slots, of any group."""
+        starts = itertools.accumulate((slot.size for slot in self.slots), initial=0)
+        return [[next(starts) for _ in group] for group in self.sparse]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "labels": list(self.labels),
+            "dense": list(self.dense),
+            "sparse": [[asdict(slot) for slot in group] for group in self.sparse],
+            "key_limit": self.key_limit,
+        }
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Schema":
+        sparse = tuple(tuple(Slot(**slot) for slot in group) for group in content["sparse"])
+        return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"])
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What is known of the workflow that gave a dataset its ids. NVTabular records cardinalities only."""
+
+    fingerprint: str | None = None
+    cardinalities: dict[str, int] = field(default_factory=dict)
+
+    def check_same(self, other: "Provenance", name: str, other_name: str) -> None:
+        """Ids from two workflows look alike and mean different things."""
+        differences = [
+            f"column {column!r} has {other.cardinalities[column]:,} ids against {size:,}"
+            for column, size in self.cardinalities.items()
+            if other.cardinalities.get(column, size) != size
+        ]
+        if self.fingerprint and other.fingerprint and self.fingerprint != other.fingerprint:
+            differences.append(f"fingerprint {other.fingerprint[:12]} against {self.fingerprint[:12]}")
+        if differences:
+            raise DataError(
+                f"{other_name} was made with another workflow than {name} ({differences[0]}), so its values "
+                "mean other things. Use datasets from one `ctrforge preprocess` run."
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Provenance":
+        return cls(content["fingerprint"], dict(content["cardinalities"]))

@@ -1,0 +1,72 @@
+"""Writes a dataset folder that HugeCTR, NVTabular and ctrforge all read."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ctrforge.data.dataset import METADATA_FILE, SCHEMA_FILE
+from ctrforge.data.file_list import FILE_LIST, write_file_list
+from ctrforge.data.pbtxt import schema_text
+from ctrforge.data.schema import Schema
+from ctrforge.store.folder import Staging
+from ctrforge.store.paths import write_json
+
+ROW_GROUP_ROWS = 32_768
+ROW_GROUPS_PER_FILE = 32
+
+
+def arrow_schema(schema: Schema) -> pa.Schema:
+    """The types that HugeCTR's reader needs. It would silently misread any others."""
+    keys = [(slot.name, pa.list_(pa.int64()) if slot.is_list else pa.int64()) for slot in schema.slots]
+    return pa.schema([*keys, *((name, pa.float32()) for name in (*schema.dense, *schema.labels))])
+
+
+def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The same rows in tables of exactly `rows`. Only the last can be shorter."""
+    pending = None
+    for table in tables:
+        pending = table if pending is None else pa.concat_tables([pending, table])
+        while len(pending) >= rows:
+            yield pending.slice(0, rows)
+            pending = pending.slice(rows)
+    if pending is not None and len(pending):
+        yield pending
+
+
+def write_dataset(
+    staging: Staging, tables: Iterable[pa.Table], schema: Schema, fingerprint: str | None
+) -> dict[str, Any]:
+    """Stages the rows and their description. Returns the entries to commit in the manifest."""
+    fields = arrow_schema(schema)
+    max_keys = {slot.name: 1 for slot in schema.slots if slot.is_list}
+    file_rows: dict[str, int] = {}
+    groups = regrouped(tables, ROW_GROUP_ROWS)
+    for number, first in enumerate(groups):
+        name = f"part_{number}.parquet"
+        file_rows[name] = 0
+        with pq.ParquetWriter(
+            staging.path / name, fields, compression="snappy", use_dictionary=False, write_page_checksum=True
+        ) as writer:
+            for group in itertools.chain([first], itertools.islice(groups, ROW_GROUPS_PER_FILE - 1)):
+                writer.write_table(group.select(fields.names).cast(fields))
+                file_rows[name] += len(group)
+                for column, longest in max_keys.items():
+                    max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
+
+    def described(names: Iterable[str]) -> list[dict[str, Any]]:
+        return [{"col_name": name, "index": fields.get_field_index(name)} for name in names]
+
+    metadata = {
+        "file_stats": [{"file_name": name, "num_rows": rows} for name, rows in file_rows.items()],
+        "cats": described(slot.name for slot in schema.slots),
+        "conts": described(schema.dense),
+        "labels": described(schema.labels),
+    }
+    write_json(staging.path / METADATA_FILE, metadata)
+    write_file_list(staging.path / FILE_LIST, [staging.root.absolute() / name for name in file_rows])
+    (staging.path / SCHEMA_FILE).write_text(schema_text(schema), encoding="ascii")
+    return {"rows": sum(file_rows.values()), "workflow_fingerprint": fingerprint, "max_keys": max_keys}

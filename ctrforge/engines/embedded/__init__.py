@@ -1,0 +1,1 @@
+"""HugeCTR's mathematics and files on PyTorch. See docs/engine.md."""

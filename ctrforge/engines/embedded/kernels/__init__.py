@@ -1,0 +1,1 @@
+"""numba kernels. Their results do not depend on the count of threads."""

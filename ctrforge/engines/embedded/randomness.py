@@ -1,0 +1,43 @@
+"""Counter-based randomness: a value depends on what it is for, never on what was drawn before."""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+
+_LOW_32_BITS = 0xFFFFFFFF
+
+
+def stream(seed: int, purpose: str, *counters: int) -> int:
+    """63 bits that stand for one use of the seed."""
+    digest = hashlib.blake2b(repr((seed, purpose, counters)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+@dataclass(frozen=True)
+class DropoutMask:
+    """Keeps the positions whose hash reaches `threshold`. kernels/activations.py has the same hash."""
+
+    stream: int
+    threshold: int
+    scale: float
+
+    @classmethod
+    def draw(cls, rate: float, seed: int, step: int, layer: int) -> "DropoutMask":
+        threshold = min(round(rate * 2**32), _LOW_32_BITS)
+        return cls(stream(seed, "dropout", step, layer) & _LOW_32_BITS, threshold, 1 / (1 - rate))
+
+    def kept(self, rows: int, width: int, device: torch.device) -> torch.Tensor:
+        row_keys = _mix(_mix(torch.arange(rows, device=device)) ^ self.stream)
+        return _mix(row_keys[:, None] + torch.arange(width, device=device) * 0x9E3779B9) >= self.threshold
+
+
+KEEP_ALL = DropoutMask(0, 0, 1.0)
+
+
+def _mix(bits: torch.Tensor) -> torch.Tensor:
+    """MurmurHash3's 32-bit finaliser, on int64 because PyTorch has no unsigned arithmetic."""
+    bits = bits & _LOW_32_BITS
+    bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW_32_BITS
+    bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & _LOW_32_BITS
+    return bits ^ (bits >> 16)

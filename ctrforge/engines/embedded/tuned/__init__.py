@@ -1,0 +1,1 @@
+"""The tuned CPU path: any graph, rewritten into fused steps over reused buffers."""

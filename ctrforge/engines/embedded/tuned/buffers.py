@@ -1,0 +1,79 @@
+"""Memory that every step reuses, and the steps that merely move values within it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from ctrforge.engines.embedded.kernels.routing import move_runs
+from ctrforge.engines.embedded.randomness import DropoutMask
+
+# Dropout masks by layer; empty in evaluation.
+Masks = Mapping[str, DropoutMask]
+
+
+def floats(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.float32)
+
+
+class Buffer:
+    """A tensor's values and gradient, one row per example."""
+
+    def __init__(self, examples: int, width: int, needs_gradient: bool) -> None:
+        self.value = floats(examples, width)
+        self.gradient = floats(examples if needs_gradient else 0, width)
+        self.needs_gradient = needs_gradient
+        self.has_gradient = False
+
+    def must_add(self) -> bool:
+        """Ask before writing the gradient: a step's first writer overwrites, and later ones add."""
+        written, self.has_gradient = self.has_gradient, True
+        return written
+
+    def receive(self, gradient: torch.Tensor) -> None:
+        target = self.gradient.view(gradient.shape)
+        if self.must_add():
+            target += gradient
+        else:
+            target.copy_(gradient)
+
+
+class Operation(ABC):
+    outputs: list[Buffer]
+
+    @abstractmethod
+    def forward(self, masks: Masks, training: bool) -> None: ...
+
+    @abstractmethod
+    def backward(self, masks: Masks) -> None:
+        """Called if an output has a gradient, which it may overwrite."""
+
+
+class Gather(Operation):
+    """Any chain of Reshape, Slice and Concat, as one copy from each buffer that it draws on."""
+
+    def __init__(self, sources: list[tuple[Buffer, np.ndarray, np.ndarray]], output: Buffer) -> None:
+        """Each source comes with its own columns, and the output columns that they go to."""
+        self.outputs = [output]
+        self._sources = []
+        for buffer, columns, places in sources:
+            starts = np.flatnonzero(np.r_[True, (np.diff(columns) != 1) | (np.diff(places) != 1)])
+            lengths = np.diff(starts, append=len(columns))
+            there = np.stack([columns[starts], places[starts], lengths], axis=1).astype(np.uintp)
+            back = np.ascontiguousarray(there[:, [1, 0, 2]])
+            takes_each_once = np.array_equal(np.sort(columns), np.arange(buffer.value.shape[1]))
+            self._sources.append((buffer, there, back, takes_each_once))
+
+    def forward(self, masks: Masks, training: bool) -> None:
+        for buffer, there, _, _ in self._sources:
+            move_runs(buffer.value.numpy(), self.outputs[0].value.numpy(), there, False)
+
+    def backward(self, masks: Masks) -> None:
+        for buffer, _, back, takes_each_once in self._sources:
+            if buffer.needs_gradient:
+                add = buffer.must_add()
+                if not add and not takes_each_once:
+                    buffer.gradient.zero_()
+                    add = True
+                move_runs(self.outputs[0].gradient.numpy(), buffer.gradient.numpy(), back, add)

@@ -1,0 +1,63 @@
+"""The sparse part of a tuned step. Its cost follows the batch's keys, never the table's size."""
+
+import numpy as np
+
+from ctrforge.data.batch import Keys
+from ctrforge.engines.embedded.kernels.keys import group_cells, number_keys
+from ctrforge.engines.embedded.kernels.routing import pool_cells
+from ctrforge.engines.embedded.kernels.updates import Rule, settle_rows, update_rows
+from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.table import Table, power_of_two
+from ctrforge.engines.embedded.tuned.buffers import Buffer
+from ctrforge.graph.layers import Embedding
+
+
+class Lookup:
+    """Reads each of a batch's distinct keys once, and later updates each once."""
+
+    def __init__(self, state: State, table: Table, layer: Embedding) -> None:
+        self._state, self._table, self._layer = state, table, layer
+        self._allocate(0)
+
+    def _allocate(self, capacity: int) -> None:
+        self._seen = np.empty(power_of_two(2 * capacity), np.int32)
+        self._distinct = np.empty(capacity, np.int64)
+        self._first_cells, self._numbers, self._cells = np.empty((3, capacity), np.int32)
+        self._starts = np.empty(capacity + 2, np.int32)
+        self._vectors = np.empty((capacity, self._layer.width), np.float32)
+        self._one_per_cell = np.arange(capacity + 1)
+
+    def read(self, keys: Keys, output: Buffer, rule: Rule, training: bool) -> None:
+        state, table, size = self._state, self._table, len(keys.values)
+        if size > len(self._distinct):
+            self._allocate(size if keys.offsets is None else size + size // 4)
+        self._keys = keys
+        self._offsets = self._one_per_cell[: size + 1] if keys.offsets is None else keys.offsets
+        count = number_keys(
+            keys.values, self._offsets, self._seen, self._distinct, self._first_cells, self._numbers
+        )
+        if training:
+            slots = self._first_cells[:count] % keys.slot_count
+            self._rows = table.admit(self._distinct[:count], slots, state.step)
+        else:
+            self._rows = table.index.find(self._distinct[:count])
+
+        blocks, sums = table.blocks.numpy(), state.deferred.sums
+        settle_rows(rule, blocks, table.settled_at, self._rows, sums, state.step, training, self._vectors)
+        pooled = output.value.view(-1, self._layer.width).numpy()
+        pool_cells(self._vectors, self._numbers, self._offsets, pooled)
+        self._divide_for_mean(pooled)
+
+    def update(self, output: Buffer, rule: Rule) -> None:
+        """Follows a `read` in training."""
+        if not output.has_gradient:
+            output.gradient.zero_()
+        gradients = output.gradient.view(-1, self._layer.width).numpy()
+        self._divide_for_mean(gradients)
+        starts = self._starts[: len(self._rows) + 2]
+        group_cells(self._numbers[: len(self._keys.values)], self._offsets, starts, self._cells)
+        update_rows(rule, self._table.blocks.numpy(), self._rows, starts, self._cells, gradients)
+
+    def _divide_for_mean(self, cells: np.ndarray) -> None:
+        if self._layer.combiner == "mean" and self._keys.offsets is not None:
+            cells /= np.maximum(np.diff(self._offsets), 1).astype(np.float32)[:, None]

@@ -1,0 +1,153 @@
+"""The dense layers of the tuned path."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ctrforge.engines.embedded.forward import forward
+from ctrforge.engines.embedded.kernels import activations, crossing
+from ctrforge.engines.embedded.randomness import KEEP_ALL
+from ctrforge.engines.embedded.tuned.buffers import Buffer, Masks, Operation, floats
+from ctrforge.graph.graph import Node
+from ctrforge.graph.layers import Layer, Shape
+
+# Fixed, so that the order of a bias gradient's sum doesn't depend on the count of threads.
+_BIAS_PARTS = 64
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A layer's views of the dense weights and of their gradients."""
+
+    weights: Sequence[torch.Tensor]
+    gradients: Sequence[torch.Tensor]
+
+
+class Linear(Operation):
+    """InnerProduct, with the ReLU and the Dropout that may follow it."""
+
+    def __init__(
+        self, source: Buffer, output: Buffer, parameters: Parameters, relu: bool, dropout: str | None
+    ) -> None:
+        self.outputs = [output]
+        self._source, self._parameters, self._relu, self._dropout = source, parameters, relu, dropout or ""
+        fan_in, fan_out = parameters.weights[0].shape
+        self._x, self._dx = source.value.view(-1, fan_in), source.gradient.view(-1, fan_in)
+        self._y, self._dy = output.value.view(-1, fan_out), output.gradient.view(-1, fan_out)
+        self._bias_sums = floats(_BIAS_PARTS, fan_out)
+
+    def forward(self, masks: Masks, training: bool) -> None:
+        weight, bias = self._parameters.weights
+        torch.mm(self._x, weight, out=self._y)
+        if self._relu:
+            mask = masks.get(self._dropout, KEEP_ALL)
+            activations.bias_relu_dropout(
+                self._y.numpy(), bias.numpy(), mask.stream, mask.threshold, mask.scale
+            )
+        else:
+            self._y += bias
+
+    def backward(self, masks: Masks) -> None:
+        weight_gradient, bias_gradient = self._parameters.gradients
+        if self._relu:
+            scale = masks.get(self._dropout, KEEP_ALL).scale
+            activations.relu_dropout_gradient(
+                self._y.numpy(), self._dy.numpy(), scale, self._bias_sums.numpy()
+            )
+        torch.sum(self._bias_sums if self._relu else self._dy, dim=0, out=bias_gradient)
+        torch.mm(self._x.T, self._dy, out=weight_gradient)
+        if self._source.needs_gradient:
+            self._dx.addmm_(self._dy, self._parameters.weights[0].T, beta=int(self._source.must_add()))
+
+
+class Dropout(Operation):
+    def __init__(self, name: str, source: Buffer, output: Buffer, width: int) -> None:
+        self.outputs = [output]
+        self._name, self._source, self._width = name, source, width
+
+    def forward(self, masks: Masks, training: bool) -> None:
+        self._drop(masks, self._source.value, self.outputs[0].value, add=False)
+
+    def backward(self, masks: Masks) -> None:
+        self._drop(masks, self.outputs[0].gradient, self._source.gradient, self._source.must_add())
+
+    def _drop(self, masks: Masks, source: torch.Tensor, target: torch.Tensor, add: bool) -> None:
+        mask = masks.get(self._name, KEEP_ALL)
+        rows = (tensor.view(-1, self._width).numpy() for tensor in (source, target))
+        activations.drop(*rows, mask.stream, mask.threshold, mask.scale, add)
+
+
+class FmOrder2(Operation):
+    def __init__(self, source: Buffer, output: Buffer, fields: int, width: int) -> None:
+        self.outputs = [output]
+        self._source = source
+        self._x, self._dx = (t.view(-1, fields, width).numpy() for t in (source.value, source.gradient))
+        self._y, self._dy = (t.view(-1, width).numpy() for t in (output.value, output.gradient))
+        self._sums = floats(*self._y.shape).numpy()
+
+    def forward(self, masks: Masks, training: bool) -> None:
+        crossing.fm_order2(self._x, self._sums, self._y)
+
+    def backward(self, masks: Masks) -> None:
+        crossing.fm_order2_gradient(self._x, self._sums, self._dy, self._dx, self._source.must_add())
+
+
+class Interaction(Operation):
+    """`source` holds the dense vector and the embeddings, already stacked."""
+
+    def __init__(self, source: Buffer, output: Buffer, count: int, width: int) -> None:
+        self.outputs = [output]
+        self._source = source
+        self._x, self._dx = (t.view(-1, count, width) for t in (source.value, source.gradient))
+        columns = output.value.numel() // len(self._x)
+        self._y, self._dy = (t.view(-1, columns) for t in (output.value, output.gradient))
+        self._products = floats(len(self._x), count, count)
+
+    def forward(self, masks: Masks, training: bool) -> None:
+        torch.bmm(self._x, self._x.transpose(1, 2), out=self._products)
+        crossing.pack_products(self._x.numpy(), self._products.numpy(), self._y.numpy())
+
+    def backward(self, masks: Masks) -> None:
+        width = self._x.shape[2]
+        crossing.unpack_product_gradients(self._dy.numpy(), width, self._products.numpy())
+        self._dx.baddbmm_(self._products, self._x, beta=int(self._source.must_add()))
+        self._dx[:, 0] += self._dy[:, :width]
+
+
+class Plain(Operation):
+    """Any layer without a tuned form: its reference forward pass, under autograd."""
+
+    def __init__(
+        self,
+        node: Node[Layer],
+        sources: Sequence[tuple[Buffer, Shape]],
+        outputs: list[Buffer],
+        parameters: Parameters,
+    ) -> None:
+        self.outputs = outputs
+        self._node, self._parameters = node, parameters
+        self._sources = [buffer for buffer, _ in sources]
+        self._inputs = [b.value.view(-1, *shape[1:]).requires_grad_(b.needs_gradient) for b, shape in sources]
+        self._weights = [weight.detach().requires_grad_() for weight in parameters.weights]
+        self._results: list[torch.Tensor] = []
+
+    def forward(self, masks: Masks, training: bool) -> None:
+        with torch.set_grad_enabled(training):
+            self._results = forward(self._node.layer, self._inputs, self._weights, masks.get(self._node.name))
+        for output, result in zip(self.outputs, self._results, strict=True):
+            output.value.view(result.shape).copy_(result.detach())
+
+    def backward(self, masks: Masks) -> None:
+        used = [(r, o) for r, o in zip(self._results, self.outputs, strict=True) if o.has_gradient]
+        wanted = [(x, b) for x, b in zip(self._inputs, self._sources, strict=True) if b.needs_gradient]
+        gradients = torch.autograd.grad(
+            [result for result, _ in used],
+            [*self._weights, *(x for x, _ in wanted)],
+            [output.gradient.view(result.shape) for result, output in used],
+            materialize_grads=True,
+        )
+        for target, gradient in zip(self._parameters.gradients, gradients, strict=False):
+            target.copy_(gradient)
+        for (_, buffer), gradient in zip(wanted, gradients[len(self._weights) :], strict=True):
+            buffer.receive(gradient)

@@ -1,0 +1,127 @@
+"""Rewrites a graph into operations over fixed buffers, by its patterns alone."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+import torch
+
+from ctrforge.engines.embedded.forward import forward
+from ctrforge.engines.embedded.tuned import operations
+from ctrforge.engines.embedded.tuned.buffers import Buffer, Gather, Masks, Operation
+from ctrforge.engines.embedded.tuned.operations import Parameters
+from ctrforge.graph import layers
+from ctrforge.graph.graph import Graph, Node
+
+
+class Plan:
+    """The dense part of a graph, for batches of one size.
+
+    Every column of every buffer has an address, and a tensor is an array of addresses. Layers that only route
+    values are run once, on the addresses. Values are copied only when another layer needs them side by side.
+    """
+
+    def __init__(self, graph: Graph, examples: int, parameters: dict[str, Parameters]) -> None:
+        self._graph, self._examples, self._parameters = graph, examples, parameters
+        self._buffers: list[Buffer] = []
+        self._first_addresses = [0]
+        self._addresses: dict[str, torch.Tensor] = {}
+        self._holders: dict[bytes, Buffer] = {}
+        self._operations: list[Operation] = []
+        self._fused: set[str] = set()
+        self._readers = defaultdict(list)
+        for node in graph.nodes:
+            for name in node.bottoms:
+                self._readers[name].append(node)
+
+        self.dense = self._new_tensor(graph.data.dense, needs_gradient=False)
+        self.labels = [self._new_tensor(name, needs_gradient=False) for name in graph.data.labels]
+        self.embedded = [self._new_tensor(table.name, needs_gradient=True) for table in graph.tables]
+        for node in graph.nodes:
+            if node.layer.only_routes:
+                routed = forward(node.layer, [self._addresses[name] for name in node.bottoms])
+                self._addresses.update(zip(node.tops, routed, strict=True))
+            elif node.name not in self._fused:
+                self._operations.append(self._lower(node))
+        self.logits = [self._holder(name) for name in graph.logits]
+        self._losses = [self._holder(loss.name) for loss in graph.losses]
+
+    def forward(self, masks: Masks, training: bool) -> None:
+        for operation in self._operations:
+            operation.forward(masks, training)
+
+    def backward(self, masks: Masks) -> float:
+        """Fills in the gradients, and returns the loss."""
+        for buffer in self._buffers:
+            buffer.has_gradient = False
+        for loss in self._losses:
+            loss.gradient.fill_(1 / self._examples)
+            loss.has_gradient = loss.needs_gradient
+        for operation in reversed(self._operations):
+            if any(output.has_gradient for output in operation.outputs):
+                operation.backward(masks)
+        return sum(loss.value.mean().item() for loss in self._losses)
+
+    def _lower(self, node: Node[layers.Layer]) -> Operation:
+        layer, parameters, shapes = node.layer, self._parameters[node.name], self._graph.input_shapes(node)
+        if isinstance(layer, layers.Interaction):
+            vector, vectors = (self._addresses[name] for name in node.bottoms)
+            stacked = self._gathered(torch.cat([vector[:, None], vectors], dim=1))
+            output = self._new_tensor(node.name, stacked.needs_gradient)
+            return operations.Interaction(stacked, output, shapes[1][1] + 1, shapes[1][2])
+
+        sources = [self._holder(name) for name in node.bottoms]
+        if isinstance(layer, layers.InnerProduct):
+            relu = self._fuse_reader(node, layers.ReLU)
+            dropout = relu and self._fuse_reader(relu, layers.Dropout)
+            output = self._new_tensor((dropout or relu or node).name, needs_gradient=True)
+            return operations.Linear(
+                sources[0], output, parameters, bool(relu), dropout.name if dropout else None
+            )
+
+        needs_gradient = bool(parameters.weights) or any(source.needs_gradient for source in sources)
+        outputs = [self._new_tensor(name, needs_gradient) for name in node.tops]
+        if isinstance(layer, layers.FmOrder2):
+            return operations.FmOrder2(sources[0], outputs[0], shapes[0][1] // layer.out_dim, layer.out_dim)
+        if isinstance(layer, layers.Dropout):
+            return operations.Dropout(node.name, sources[0], outputs[0], shapes[0][-1])
+        return operations.Plain(node, list(zip(sources, shapes, strict=True)), outputs, parameters)
+
+    def _fuse_reader(self, node: Node[layers.Layer], kind: type[layers.Layer]) -> Node[layers.Layer] | None:
+        """Takes over the layer that reads the node's output, if it is the only one and of that kind."""
+        readers = self._readers[node.name]
+        if len(readers) != 1 or not isinstance(readers[0].layer, kind):
+            return None
+        self._fused.add(readers[0].name)
+        return readers[0]
+
+    def _new_tensor(self, name: str, needs_gradient: bool) -> Buffer:
+        shape = self._graph.shapes[name]
+        buffer = self._new_buffer(math.prod(shape), needs_gradient)
+        self._addresses[name] = torch.arange(*self._first_addresses[-2:]).view(shape)
+        self._holders[self._addresses[name].numpy().tobytes()] = buffer
+        return buffer
+
+    def _new_buffer(self, width: int, needs_gradient: bool) -> Buffer:
+        self._buffers.append(Buffer(self._examples, width, needs_gradient))
+        self._first_addresses.append(self._first_addresses[-1] + width)
+        return self._buffers[-1]
+
+    def _holder(self, name: str) -> Buffer:
+        return self._gathered(self._addresses[name])
+
+    def _gathered(self, tensor: torch.Tensor) -> Buffer:
+        """A buffer with exactly these values. Readers of the same values share one."""
+        addresses = tensor.reshape(-1).numpy()
+        if addresses.tobytes() not in self._holders:
+            owners = np.searchsorted(self._first_addresses, addresses, "right") - 1
+            sources = []
+            for owner in np.unique(owners):
+                places = np.flatnonzero(owners == owner)
+                sources.append(
+                    (self._buffers[owner], addresses[places] - self._first_addresses[owner], places)
+                )
+            output = self._new_buffer(len(addresses), any(buffer.needs_gradient for buffer, _, _ in sources))
+            self._operations.append(Gather(sources, output))
+            self._holders[addresses.tobytes()] = output
+        return self._holders[addresses.tobytes()]

@@ -1,0 +1,60 @@
+"""The faults that ctrforge reports. Each message gives the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CtrforgeError(Exception):
+    """Base of every fault that a command reports without a traceback."""
+
+    exit_code = 2
+
+
+class SettingsError(CtrforgeError):
+    """A flag, argument or config file is wrong, or asks for something unavailable."""
+
+
+class GraphError(CtrforgeError):
+    """A model's layers don't fit together."""
+
+
+class DataError(CtrforgeError):
+    """A raw file, dataset or workflow can't be used."""
+
+
+class ModelError(CtrforgeError):
+    """A saved model is missing or damaged."""
+
+
+class OutputError(CtrforgeError):
+    """A result can't be written."""
+
+
+class DivergedError(CtrforgeError):
+    """Training blew up at `step`."""
+
+    exit_code = 1
+
+    def __init__(self, step: int, symptom: str) -> None:
+        super().__init__(step, symptom)
+        self.step = step
+        self.symptom = symptom
+
+    def __str__(self) -> str:
+        return (
+            f"training diverged at step {self.step}: {self.symptom}. "
+            "Lower --lr, and check that the continuous columns are scaled."
+        )
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence proposing the nearest known name, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def listing(names: Iterable[object], limit: int = 12) -> str:
+    """Names joined for a message, cut short when there are many."""
+    shown = [str(name) for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest or "none"

@@ -1,0 +1,50 @@
+"""A model's layers, shapes, parameters and memory, as text."""
+
+import math
+from collections.abc import Sequence
+
+from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers import Embedding, shape_text
+from ctrforge.graph.sizing import TableSize
+from ctrforge.optimizer import Optimizer
+
+
+def _bytes_text(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.3g} {unit}" if count < 100 else f"{count:.0f} {unit}"
+        count /= 1024
+    return f"{count:,.1f} GiB"
+
+
+def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, batch_size: int) -> str:
+    counts = {t.name: size.declared_rows * t.layer.width for t, size in zip(graph.tables, sizes, strict=True)}
+    counts.update({node.name: sum(weight.count for weight in graph.weights(node)) for node in graph.nodes})
+    rows = [("layer", "type", "output", "parameters")]
+    for node in [*graph.tables, *graph.nodes]:
+        kind = "Embedding" if isinstance(node.layer, Embedding) else node.layer.type
+        shapes = " ".join(shape_text(graph.shapes[top]) for top in node.tops)
+        rows.append((node.name, kind, shapes, f"{counts[node.name]:,}" if counts[node.name] else ""))
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    lines = [
+        f"{name:<{widths[0]}}  {kind:<{widths[1]}}  {shapes:<{widths[2]}}  {count:>{widths[3]}}".rstrip()
+        for name, kind, shapes, count in rows
+    ]
+
+    dense = graph.dense_parameter_count
+    dense_bytes = 4 * dense * (2 + optimizer.state_count)
+    activations = sum(
+        math.prod(graph.shapes[top]) for node in [*graph.tables, *graph.nodes] for top in node.tops
+    )
+    lines += [
+        "",
+        f"dense layers: {dense:,} parameters, {_bytes_text(dense_bytes)} with gradients and optimizer state",
+    ]
+    for table, size in zip(graph.tables, sizes, strict=True):
+        most = min(size.declared_rows, size.capacity)
+        lines.append(
+            f"{table.name}: {size.row_bytes} bytes for each key seen, with optimizer state; "
+            f"at most {most:,} keys, {_bytes_text(most * size.row_bytes)}"
+        )
+    lines.append(f"activations: at most {_bytes_text(8 * activations * batch_size)} at batch {batch_size}")
+    return "\n".join(lines)

@@ -1,0 +1,84 @@
+"""The one training loop. It drives an engine in short stretches; callbacks decide the rest."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ctrforge.engines.interface import Learner
+from ctrforge.errors import DivergedError
+from ctrforge.metrics.binary import Metrics, NonFiniteScoresError
+
+_STRETCH_STEPS = 8
+# Adam's steps are bounded, so a ruined run can keep a finite loss for ever.
+_DIVERGENCE_FACTOR = 1000
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    # Of the latest stretch.
+    losses: Sequence[float] = ()
+    # Spent in training steps alone.
+    training_seconds: float = 0.0
+    # A callback sets it to end the run.
+    stop_reason: str | None = None
+
+
+class Callback:
+    # Stretches end at every multiple of it; 0 for no such need.
+    interval: int = 0
+
+    def after_steps(self, progress: Progress) -> None:
+        pass
+
+    def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
+        pass
+
+
+@dataclass
+class Loop:
+    """Evaluates every `eval_interval` steps, and after the last step."""
+
+    learner: Learner
+    max_steps: int | None
+    eval_interval: int
+    callbacks: Sequence[Callback] = ()
+    progress: Progress = field(default_factory=Progress)
+    _loss_limit: float | None = None
+
+    def run(self) -> Progress:
+        progress = self.progress
+        while progress.stop_reason is None:
+            self._train(self._next_stretch())
+            for callback in self.callbacks:
+                callback.after_steps(progress)
+            if progress.step == self.max_steps:
+                progress.stop_reason = "reached the last step"
+            if progress.stop_reason or (self.eval_interval and progress.step % self.eval_interval == 0):
+                self._evaluate()
+        return progress
+
+    def _next_stretch(self) -> int:
+        step = self.progress.step
+        intervals = [_STRETCH_STEPS, self.eval_interval, *(callback.interval for callback in self.callbacks)]
+        steps = min(interval - step % interval for interval in intervals if interval)
+        return steps if self.max_steps is None else min(steps, self.max_steps - step)
+
+    def _train(self, steps: int) -> None:
+        progress, started = self.progress, time.perf_counter()
+        progress.losses = self.learner.train(steps)
+        progress.training_seconds += time.perf_counter() - started
+        progress.step += steps
+        self._loss_limit = self._loss_limit or _DIVERGENCE_FACTOR * max(1.0, progress.losses[0])
+        for step, loss in enumerate(progress.losses, start=progress.step - len(progress.losses) + 1):
+            if not math.isfinite(loss) or loss > self._loss_limit:
+                raise DivergedError(step, f"the loss is {loss:.3g}")
+
+    def _evaluate(self) -> None:
+        try:
+            metrics = self.learner.validate()
+        except NonFiniteScoresError as error:
+            raise DivergedError(self.progress.step, "validation scores are no longer numbers") from error
+        for callback in self.callbacks:
+            callback.after_evaluation(self.progress, metrics)

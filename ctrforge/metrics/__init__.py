@@ -1,0 +1,1 @@
+"""Exact, streaming metrics, shared by training and evaluation."""

@@ -1,0 +1,210 @@
+"""Settings are declared once, as dataclass fields, and checked the same way wherever they come from."""
+
+import dataclasses
+import json
+import math
+import numbers
+import os
+import re
+import types
+import typing
+from collections import abc
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from ctrforge.errors import SettingsError, listing, suggestion
+
+_S = TypeVar("_S", bound="Settings")
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+REQUIRED: Any = dataclasses.MISSING
+
+
+class Untyped:
+    """The hint of a value without one. Text is read as JSON if it is JSON, and stays text otherwise."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """One named, typed value: a field of a settings class, or an argument of a model."""
+
+    name: str
+    hint: Any
+    default: Any = None
+    help: str = ""
+    short: str | None = None
+    minimum: float | None = None
+    python_only: bool = False
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.name}"
+
+    @property
+    def value_type(self) -> Any:
+        """The type that text is read as: the hint without `| None`, or a union's first member."""
+        return _members(self.hint)[0]
+
+    def convert(self, value: Any) -> Any:
+        try:
+            converted = _convert(value, self.hint)
+        except ValueError as error:
+            raise SettingsError(f"{self.flag} must be {error}, not {value!r}.") from None
+        if self.minimum is not None and converted is not None:
+            items = converted if isinstance(converted, tuple) else [converted]
+            if any(item < self.minimum for item in items):
+                raise SettingsError(f"{self.flag} must be at least {self.minimum:g}, not {value!r}.")
+        return converted
+
+
+def setting(default: Any = REQUIRED, *, help: str, **details: Any) -> Any:
+    """A dataclass field that is also a flag. `details` are the remaining fields of `Option`."""
+    return dataclasses.field(default=default, metadata={"help": help, **details})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Base of each command's settings. Values are converted and checked on construction."""
+
+    def __post_init__(self) -> None:
+        for option in self.options():
+            object.__setattr__(self, option.name, option.convert(getattr(self, option.name)))
+
+    @classmethod
+    def options(cls) -> list[Option]:
+        hints = typing.get_type_hints(cls)
+        return [Option(f.name, hints[f.name], f.default, **f.metadata) for f in dataclasses.fields(cls)]
+
+    @classmethod
+    def from_values(cls: type[_S], values: abc.Mapping[str, Any]) -> _S:
+        options = {option.name: option for option in cls.options()}
+        for name in values:
+            if name not in options:
+                raise SettingsError(f"there is no setting {name!r}.{suggestion(name, options)}")
+        missing = [o.flag for o in options.values() if o.default is REQUIRED and values.get(o.name) is None]
+        if missing:
+            raise SettingsError(f"{' and '.join(missing)} must be given. See --help.")
+        return cls(**values)
+
+
+def is_sequence(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) in (tuple, list, abc.Sequence)
+
+
+def _members(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """Raises ValueError with a description of what was expected."""
+    members = _members(hint)
+    if len(members) > 1:
+        return _convert_union(value, members)
+    if typing.get_origin(hint) is Literal:
+        choices = {str(choice).lower(): choice for choice in typing.get_args(hint)}
+        if str(value).lower() not in choices:
+            raise ValueError(f"one of {listing(choices)}")
+        return choices[str(value).lower()]
+    if is_sequence(hint):
+        return _convert_sequence(value, hint)
+    convert = _SCALARS.get(typing.get_origin(hint) or hint)
+    return convert(value) if convert else value
+
+
+def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
+    if value is None and type(None) in members:
+        return None
+    expected = []
+    for member in members:
+        try:
+            if member is not type(None):
+                return _convert(value, member)
+        except ValueError as error:
+            expected.append(str(error))
+    raise ValueError(" or ".join(expected))
+
+
+def _convert_sequence(value: Any, hint: Any) -> abc.Sequence[Any]:
+    (item_hint, *_) = typing.get_args(hint) or (Untyped,)
+    if isinstance(value, str):
+        text = value.strip()
+        if text.startswith("["):
+            value = _parse_json(text, "a list with matching brackets")
+        else:
+            value = [item for item in re.split(r"[,\s]+", text) if item]
+    elif not isinstance(value, abc.Iterable):
+        value = [value]
+    try:
+        items = [_convert(item, item_hint) for item in value]
+    except ValueError as error:
+        raise ValueError(f"a list in which each item is {error}") from None
+    return items if (typing.get_origin(hint) or hint) is list else tuple(items)
+
+
+def _parse_json(text: str, expected: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise ValueError(expected) from None
+
+
+def _to_int(value: Any) -> int:
+    # Tuning services send every number as a float, so 2048.0 is a whole number.
+    try:
+        number = Decimal(str(value))
+        if abs(number) < 2**63 and number == int(number):
+            return int(number)
+    except (InvalidOperation, OverflowError):
+        pass
+    raise ValueError("a whole number")
+
+
+def _to_float(value: Any) -> float:
+    try:
+        if math.isfinite(number := float(str(value))):
+            return number
+    except ValueError:
+        pass
+    raise ValueError("a finite number")
+
+
+def _to_bool(value: Any) -> bool:
+    if str(value).lower() not in _BOOLEANS:
+        raise ValueError("true or false")
+    return _BOOLEANS[str(value).lower()]
+
+
+def _to_str(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if not isinstance(value, str | numbers.Real) or isinstance(value, bool | np.bool_):
+        raise ValueError("text")
+    return str(value)
+
+
+def _to_dict(value: Any) -> dict[str, Any]:
+    expected = 'a JSON object such as {"dim": 16}'
+    mapping = _parse_json(value, expected) if isinstance(value, str) else value
+    if not isinstance(mapping, abc.Mapping):
+        raise ValueError(expected)
+    return dict(mapping)
+
+
+def _to_untyped(value: Any) -> Any:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        return value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+_SCALARS: dict[Any, abc.Callable[[Any], Any]] = {
+    int: _to_int,
+    float: _to_float,
+    bool: _to_bool,
+    str: _to_str,
+    dict: _to_dict,
+    Untyped: _to_untyped,
+}

@@ -1,0 +1,1 @@
+"""Folders on disk: safe replacement, manifests and model files."""

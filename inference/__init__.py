@@ -1,0 +1,5 @@
+"""Uses saved models. See docs/evaluation.md."""
+
+from inference.evaluation import evaluate
+
+__all__ = ["evaluate"]

@@ -1,0 +1,139 @@
+"""A hash table of strings that lasts from block to block.
+
+Arrow rebuilds its table at every call, which would cost each block as much as the whole vocabulary.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+from ctrforge.jit import inline, serial
+
+MISSING = -2
+UNKNOWN = -1
+
+# A bucket holds the top bits of a string's hash above its number + 1, or 0 if it is free.
+_NUMBER_BITS = np.uint64(40)
+_NUMBER_MASK = np.uint64(2**40 - 1)
+
+
+@inline
+def _hash(data: np.ndarray, start: int, stop: int) -> np.uint64:
+    bits = np.uint64(0xCBF29CE484222325)
+    for i in range(start, stop):
+        bits = (bits ^ np.uint64(data[i])) * np.uint64(0x100000001B3)
+    bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    return bits ^ (bits >> np.uint64(32))
+
+
+@inline
+def _same(a: np.ndarray, a_start: int, b: np.ndarray, b_start: int, length: int) -> bool:
+    i = 0
+    while i < length and a[a_start + i] == b[b_start + i]:
+        i += 1
+    return i == length
+
+
+@serial
+def _look_up(
+    buckets: np.ndarray,
+    own_offsets: np.ndarray,
+    own_data: np.ndarray,
+    count: int,
+    offsets: np.ndarray,
+    data: np.ndarray,
+    numbers: np.ndarray,
+    add: bool,
+) -> int:
+    """Fills in `numbers`, except where they are MISSING. Returns the new count of strings."""
+    for i in range(len(numbers)):
+        if numbers[i] == MISSING:
+            continue
+        start, length = offsets[i], offsets[i + 1] - offsets[i]
+        bits = _hash(data, start, start + length)
+        bucket = np.int64(bits & np.uint64(len(buckets) - 1))
+        number = UNKNOWN
+        while buckets[bucket] != 0:
+            if buckets[bucket] >> _NUMBER_BITS == bits >> _NUMBER_BITS:
+                other = int(np.int64(buckets[bucket] & _NUMBER_MASK)) - 1
+                own_start = own_offsets[other]
+                if own_offsets[other + 1] - own_start == length and _same(
+                    own_data, own_start, data, start, length
+                ):
+                    number = other
+                    break
+            bucket = (bucket + 1) & (len(buckets) - 1)
+        if number == UNKNOWN and add:
+            number, count = count, count + 1
+            buckets[bucket] = (bits & ~_NUMBER_MASK) | np.uint64(count)
+            own_offsets[count] = own_offsets[number] + length
+            for j in range(length):
+                own_data[own_offsets[number] + j] = data[start + j]
+        numbers[i] = number
+    return count
+
+
+@serial
+def _tally(numbers: np.ndarray, counts: np.ndarray) -> None:
+    for number in numbers:
+        if number >= 0:
+            counts[number] += 1
+
+
+def _parts(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    _, offsets, data = text.buffers()
+    arrays = (
+        np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1],
+        np.frombuffer(data or b"", np.uint8),
+    )
+    for array in arrays:
+        array.flags.writeable = False  # one type, so one compiled kernel
+    return arrays
+
+
+def _with_room(array: np.ndarray, size: int) -> np.ndarray:
+    if size <= len(array):
+        return array
+    larger = np.zeros(2 * size, array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+class StringIndex:
+    """Numbers `large_string` values in the order of their arrival, and counts them."""
+
+    def __init__(self) -> None:
+        self._size = 0
+        self._buckets = np.zeros(16, np.uint64)
+        self._offsets = np.zeros(1, np.int64)
+        self._data = np.zeros(0, np.uint8)
+        self._counts = np.zeros(0, np.int64)
+
+    @property
+    def values(self) -> pa.Array:
+        buffers = pa.py_buffer(self._offsets[: self._size + 1]), pa.py_buffer(self._data)
+        return pa.LargeStringArray.from_buffers(self._size, *buffers)
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self._counts[: self._size]
+
+    def add(self, text: pa.Array) -> None:
+        most, offsets = self._size + len(text), _parts(text)[0]
+        self._offsets = _with_room(self._offsets, most + 1)
+        self._data = _with_room(self._data, int(self._offsets[self._size] + offsets[-1] - offsets[0]))
+        self._counts = _with_room(self._counts, most)
+        if 4 * most > 3 * len(self._buckets):
+            self._buckets = np.zeros(1 << (most + most // 2).bit_length(), np.uint64)
+            known, self._size = self.values, 0
+            self._numbers(known, add=True)  # each string is written back over itself
+        _tally(self._numbers(text, add=True), self._counts)
+
+    def find(self, text: pa.Array) -> np.ndarray:
+        """Each value's number, UNKNOWN or MISSING."""
+        return self._numbers(text, add=False)
+
+    def _numbers(self, text: pa.Array, add: bool) -> np.ndarray:
+        numbers = np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, UNKNOWN).astype(np.int64)
+        own = self._buckets, self._offsets, self._data, self._size
+        self._size = _look_up(*own, *_parts(text), numbers, add)
+        return numbers

@@ -1,0 +1,86 @@
+"""The trainer's settings."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ctrforge.engines import EngineSettings
+from ctrforge.errors import SettingsError
+from ctrforge.optimizer import OptimizerKind, UpdateType
+from ctrforge.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(EngineSettings):
+    train_data: str = setting(help="the training dataset's folder or file list", short="t")
+    valid_data: str = setting(help="the validation dataset's folder or file list", short="v")
+    model_dir: str | None = setting(
+        None, help="where the model goes (default: $AIP_MODEL_DIR, else /tmp/saved_model)"
+    )
+    model: Any = setting("deepfm", help="deepfm, dlrm, package.module:function or file.py:function")
+    model_name: str | None = setting(None, help="names the model's files (default: the function's name)")
+    model_args: dict[str, Any] | None = setting(
+        None, help="the model's arguments as a JSON object; each is also a flag, unless that name is taken"
+    )
+    dropout_rate: float | None = setting(None, help="another name for the model's `dropout`", minimum=0)
+
+    optimizer: OptimizerKind = setting("adam", help="for both dense layers and embeddings")
+    update_type: UpdateType = setting("global", help="global keeps moving absent keys by their momentum")
+    lr: float = setting(0.001, help="the learning rate", minimum=0)
+    per_gpu_batch_size: int = setting(2048, help="rows in a step", short="b", minimum=1)
+    seed: int = setting(0, help="decides initial weights, dropout and the order of rows", minimum=0)
+    shuffle: bool = setting(True, help="read the training rows in a new order each epoch")
+
+    max_iter: int = setting(0, help="stop after this many steps; 0 is unset", short="i", minimum=0)
+    num_epochs: int = setting(0, help="stop after this many epochs; 0 is unset", minimum=0)
+    patience: int | None = setting(
+        None,
+        help="stop after this many evaluations without a better AUC (default: 4 if no length is set)",
+        minimum=1,
+    )
+    keep: Literal["best", "last"] = setting("best", help="which evaluated model to save")
+    eval_interval: int | None = setting(
+        None,
+        help="steps between evaluations; 0 for the end only (default: by the data's size)",
+        short="r",
+        minimum=0,
+    )
+    max_eval_batches: int = setting(300, help="caps each evaluation during training; 0 for no cap", minimum=0)
+    eval_batches: int = setting(0, help="caps the saved model's evaluation; 0 for no cap", minimum=0)
+    display_interval: int = setting(200, help="steps between progress lines; 0 for none", minimum=0)
+    snapshot_interval: int = setting(0, help="not supported yet, so only 0 is accepted", short="s", minimum=0)
+
+    schema: str | None = setting(None, help="a schema.pbtxt to use in place of the datasets' own")
+    slot_size_array: tuple[int, ...] = setting(
+        (), help="each categorical column's count of ids (default: the dataset's)", minimum=1
+    )
+    num_dense_features: int | None = setting(None, help="checked against the dataset", minimum=0)
+    num_sparse_features: int | None = setting(None, help="checked against the dataset", minimum=0)
+    nnz_per_slot: int | None = setting(None, help="the most keys that a slot may hold in one row", minimum=1)
+    workspace_size_per_gpu: int | None = setting(
+        None, help="the most megabytes that a table's rows may take, with optimizer state", minimum=1
+    )
+    num_workers: int = setting(12, help="the most threads that decode training data", minimum=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.snapshot_interval:
+            raise SettingsError(
+                "--snapshot_interval: snapshots are not supported yet. Leave the flag out; "
+                "the best model is saved."
+            )
+        if self.eval_interval == 0 and not (self.max_iter or self.num_epochs):
+            raise SettingsError(
+                "with --eval_interval 0 nothing would end the run. Add --max_iter or --num_epochs."
+            )
+        if self.eval_interval == 0 and self.patience:
+            raise SettingsError("--patience counts evaluations, and --eval_interval 0 makes none. Drop one.")
+        if self.model_name is not None and not is_model_name(self.model_name):
+            raise SettingsError(
+                f"--model_name {self.model_name!r} can't name files. Use up to 100 letters, digits, dots, "
+                "hyphens and underscores, and neither `manifest` nor `metrics`."
+            )
+
+
+def is_model_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]{0,99}", name)) and name.lower() not in ("manifest", "metrics")
