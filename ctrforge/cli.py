@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ctrforge {__version__}")
     elif name in ("-h", "--help"):
         print("usage: ctrforge COMMAND [--help] [FLAG...]\n")
-        for point in commands.values():
+        for point in sorted(commands.values(), key=lambda point: point.name):
             print(f"  {point.name:<12}{point.load().summary}")
     elif name in commands:
         return commands[name].load().run(rest)

@@ -14,9 +14,10 @@ from ctrforge.data.decode import Origin, check_labels, first_true
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import listing
 from ctrforge.log import log
+from preprocess.doubts import Doubts
 from preprocess.operators import LearningOperator, Statistic
 from preprocess.sources import Block, Source, read_blocks
-from preprocess.statistics import FIRST_ID, Vocabulary
+from preprocess.statistics import Vocabulary
 from preprocess.values import BadValueError, as_labels, as_numbers
 from preprocess.workflow import Workflow
 
@@ -70,17 +71,13 @@ class FittedWorkflow:
 
     def transform(self, sources: Sequence[Source], pool: Executor) -> Iterator[pa.Table]:
         names = self.workflow._chains
-        learned = [slot.name for slot in self.schema.slots if slot.size > FIRST_ID]
-        any_known = False
+        doubts = Doubts(self.schema)
         for block in self._blocks(sources):
             features = dict(zip(names, pool.map(partial(self._feature, block), names), strict=True))
-            any_known = any_known or any(features[name].to_numpy().max() >= FIRST_ID for name in learned)
+            doubts.observe(block.table, features)
             yield pa.table({**features, **self._labels(block)})
-        if learned and not any_known:
-            log.warning(
-                "no categorical value in %s was seen in training. Are these raw rows of the same log?",
-                listing(source.name for source in sources),
-            )
+        for doubt in doubts:
+            log.warning("%s: %s", listing(source.name for source in sources), doubt)
 
     def _blocks(self, sources: Sequence[Source]) -> Iterator[Block]:
         return read_blocks(sources, self.workflow._columns, self.workflow._names)

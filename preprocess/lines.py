@@ -49,12 +49,12 @@ def _checked(chunk: bytes, line: int, path: Path) -> bytes:
             chunk.decode()
             # Files that were joined end to end have a byte-order mark in the middle.
             chunk = chunk.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-        position = chunk.find(b"\0")
+        position, cause = chunk.find(b"\0"), "it holds a NUL byte, so it is not UTF-8 text"
     except UnicodeDecodeError as error:
-        position = error.start
+        position, cause = error.start, "this is not UTF-8 text"
     if position >= 0:
         line += chunk.count(b"\n", 0, position)
-        raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        raise DataError(f"{path}, line {line}: {cause}. Save the file as UTF-8.")
     return chunk
 
 

@@ -67,7 +67,9 @@ def _find_layout(
     number, line = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
     separator = max(_SEPARATORS, key=lambda s: sum(len(_fields(line, s)) for line in lines))
     if names:
-        return _Layout(separator, names, 0)
+        rows = [_fields(line, separator) for line in lines if line.strip()]
+        ends_in_separator = all(fields[len(names) :] == [""] for fields in rows)
+        return _Layout(separator, [*names, ""] if ends_in_separator else names, 0)
     raise DataError(
         f"{path}, line {first + number}: no header names the columns {listing(columns)}; the line has "
         f"{listing(_fields(line[:200], separator))}. Add a header, or give the workflow `names`."

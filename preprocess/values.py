@@ -44,7 +44,13 @@ def as_labels(column: pa.Array) -> np.ndarray:
         words = pc.utf8_lower(as_text(column))
         for word, digit in _LABEL_WORDS.items():
             words = pc.if_else(pc.equal(words, word), digit, words)
+    try:
         return as_numbers(words)
+    except BadValueError as error:
+        found = words[error.row].as_py()[:60]
+        raise BadValueError(
+            f"the label is {found!r}, but must be 0 or 1. Correct or drop the row.", error.row
+        ) from None
 
 
 def _parse_numbers(text: pa.Array) -> pa.Array:

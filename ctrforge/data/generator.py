@@ -52,7 +52,7 @@ def _hex_tokens(ranks: np.ndarray, column: int, missing: np.ndarray) -> pa.Array
 def _block(random: np.random.Generator, rows: int) -> tuple[pa.Table, np.ndarray]:
     """Rows, and each one's true chance of a click."""
     signal = np.random.default_rng(_SIGNAL_SEED)
-    logit = np.full(rows, -1.5)
+    logit = np.full(rows, -2.5)
     columns = {}
     for position, name in enumerate(criteo.CONTINUOUS):
         level, missing = random.standard_normal(rows), random.random(rows) < signal.uniform(0, 0.4)

@@ -1,0 +1,89 @@
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from ctrforge.cli import main
+from ctrforge.data.generator import generate
+from preprocess import preprocess
+from trainer import train
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the real data sets in ../shared, which can't be redistributed")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def raw(tmp_path_factory):
+    """A folder with a small synthetic train.tsv and valid.tsv."""
+    folder = tmp_path_factory.mktemp("raw")
+    generate(rows=4000, output=folder / "train.tsv", seed=1)
+    generate(rows=1111, output=folder / "valid.tsv", seed=2)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(raw, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    preprocess(train=raw / "train.tsv", valid=raw / "valid.tsv", output=folder, preset="criteo")
+    return folder
+
+
+@pytest.fixture
+def own_data(data, tmp_path):
+    """A copy of `data` to damage."""
+    return shutil.copytree(data, tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def small(data):
+    """Settings for a run of a moment."""
+    folders = {"train_data": data / "train", "valid_data": data / "valid"}
+    return {**folders, "hidden": [16, 8], "dim": 4, "per_gpu_batch_size": 128, "max_iter": 30, "lr": 0.01}
+
+
+@pytest.fixture(scope="session")
+def model(small, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    train(**small, model_dir=folder)
+    return folder
+
+
+@pytest.fixture
+def own_model(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "model")
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *fragments, code=2):
+        assert (self.code, self.out) == (code, "")
+        (message,) = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        for fragment in fragments:
+            assert str(fragment) in message
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        return Outcome(code, *capsys.readouterr())
+
+    return run

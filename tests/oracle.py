@@ -1,0 +1,119 @@
+"""HugeCTR's files and formulae in float64 numpy. It shares no code with ctrforge."""
+
+import json
+
+import numpy as np
+
+
+class Oracle:
+    """`parameters` is the dense file followed by each table's vectors in the order of their keys."""
+
+    def __init__(self, folder, name="m"):
+        self.data, *self.layers = json.loads((folder / f"{name}.json").read_text())["layers"]
+        parts, self.keys = [np.fromfile(folder / f"{name}_dense_0.model", "<f4")], []
+        self.dense_count = len(parts[0])
+        for position in range(len(self.data["sparse"])):
+            table = folder / f"{name}{position}_sparse_0.model"
+            keys = np.fromfile(table / "key", "<i8")
+            parts.append(
+                np.fromfile(table / "emb_vector", "<f4").reshape(len(keys), -1)[keys.argsort()].ravel()
+            )
+            self.keys.append(sorted(keys.tolist()))
+        self.parameters = np.concatenate(parts).astype(np.float64)
+
+    def run(self, table, schema, parameters=None):
+        """The probabilities for each label, and the summed loss."""
+        parameters = self.parameters if parameters is None else parameters
+        used = {"dense": 0, "sparse": self.dense_count}
+
+        def take(kind, *shape):
+            used[kind] += int(np.prod(shape))
+            return parameters[used[kind] - int(np.prod(shape)) : used[kind]].reshape(shape)
+
+        def listed(names):
+            return [names] if isinstance(names, str) else names
+
+        labels = listed(self.data["label"]["top"])
+        dense = np.array([table[name].to_pylist() for name in schema.dense]).reshape(-1, len(table)).T
+        values = {"dense": dense}
+        values.update(
+            {
+                top: np.array(table[n].to_pylist())[:, None]
+                for top, n in zip(labels, schema.labels, strict=True)
+            }
+        )
+        tables, offset, scores, loss = iter(zip(self.keys, schema.sparse, strict=True)), 0, {}, 0.0
+        for layer in self.layers:
+            if "Embedding" in layer["type"]:
+                (keys, slots), details = next(tables), layer["sparse_embedding_hparam"]
+                width = details["embedding_vec_size"]
+                vectors = dict(zip(keys, take("sparse", len(keys), width), strict=True))
+                pooled = np.zeros((len(table), len(slots), width))
+                for s, slot in enumerate(slots):
+                    for row, cell in enumerate(table[slot.name].to_pylist()):
+                        ids = cell if isinstance(cell, list) else [cell]
+                        for value in ids:
+                            share = 1 / len(ids) if details["combiner"] == "mean" else 1
+                            pooled[row, s] += share * vectors.get(value + offset, 0)
+                    offset += slot.size
+                values[layer["top"]] = pooled
+                continue
+            inputs = [values[name] for name in listed(layer["bottom"])]
+            if layer["type"] == "BinaryCrossEntropyLoss":
+                logit, label = inputs
+                scores[layer["bottom"][1]] = 1 / (1 + np.exp(-logit))
+                loss += np.mean(np.logaddexp(0, logit) - label * logit)
+            else:
+                outputs = _dense_layer(layer, inputs, lambda *shape: take("dense", *shape))
+                values.update(zip(listed(layer["top"]), outputs, strict=True))
+        assert used == {"dense": self.dense_count, "sparse": len(parameters)}
+        return np.hstack([scores[name] for name in labels]), loss
+
+
+def _dense_layer(layer, inputs, take):
+    kind, x = layer["type"], inputs[0]
+    if kind == "InnerProduct":
+        width = layer["fc_param"]["num_output"]
+        return [x @ take(x.shape[-1], width) + take(width)]
+    if kind == "WeightMultiply":
+        return [np.einsum("bs,sv->bsv", x, take(*layer["weight_dims"])).reshape(len(x), -1)]
+    if kind == "FmOrder2":
+        fields = x.reshape(len(x), -1, layer["out_dim"])
+        pairs = (fields[:, i] * fields[:, j] for i in range(fields.shape[1]) for j in range(i))
+        return [sum(pairs, np.zeros_like(fields[:, 0]))]
+    if kind == "Interaction":
+        v = [x, *inputs[1].transpose(1, 0, 2)]
+        dots = [(v[i] * v[j]).sum(1) for i in range(1, len(v)) for j in range(i)]
+        return [np.column_stack([x, *dots, np.zeros(len(x))])]
+    if kind == "Reshape":
+        return [x.reshape(-1, *filter(None, [layer["time_step"], layer["leading_dim"]]))]
+    if kind == "Slice":
+        return [x[..., start:stop] for start, stop in layer["ranges"]]
+    return [
+        {
+            "ReLU": lambda: np.maximum(x, 0),
+            "Dropout": lambda: x,
+            "Concat": lambda: np.concatenate(inputs, layer["axis"]),
+            "ReduceSum": lambda: x.sum(layer["axis"], keepdims=True),
+            "Add": lambda: np.sum(inputs, axis=0),
+            "Sub": lambda: x - inputs[1],
+            "ElementwiseMultiply": lambda: np.prod(inputs, axis=0),
+        }[kind]()
+    ]
+
+
+def literal_update(kind, w, state, g, lr, t, b1=0.9, b2=0.999, eps=1e-7, mu=0.9):
+    """One step of HugeCTR's rule, in place. `state` has two rows shaped like `w`."""
+    if kind == "adam":
+        state[0] = b1 * state[0] + (1 - b1) * g
+        state[1] = b2 * state[1] + (1 - b2) * g**2
+        w -= lr * np.sqrt(1 - b2**t) / (1 - b1**t) * state[0] / (np.sqrt(state[1]) + eps)
+    elif kind == "adagrad":
+        state[0] += g**2
+        w -= lr * g / (np.sqrt(state[0]) + eps)
+    elif kind == "sgd":
+        w -= lr * g
+    else:
+        new = mu * state[0] - lr * g
+        w += new if kind == "momentum" else (1 + mu) * new - mu * state[0]
+        state[0] = new

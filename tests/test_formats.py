@@ -1,0 +1,51 @@
+"""What a release stored must open in every later one."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from ctrforge.data.dataset import DATASET_FORMAT, Dataset
+from ctrforge.store.folder import StoredFolder
+from ctrforge.store.model import MODEL_FORMAT
+from inference import evaluate
+from preprocess.sources import as_sources
+from preprocess.storage import WORKFLOW_FORMAT, fingerprint, read_workflow
+from tests.helpers import ROOT
+from trainer import train
+
+SAMPLES = ROOT / "tests/data/formats"
+each_version = pytest.mark.parametrize("sample", sorted(SAMPLES.glob("v*")), ids=lambda path: path.name)
+
+
+@pytest.mark.parametrize("format", [DATASET_FORMAT, WORKFLOW_FORMAT, MODEL_FORMAT], ids=lambda f: f.name)
+def test_every_version_has_a_sample(format):
+    manifests = [json.loads(file.read_text()) for file in SAMPLES.glob(f"v*/*/{format.manifest_name}")]
+    assert {manifest["format_version"] for manifest in manifests} == set(range(1, format.version + 1))
+
+
+@each_version
+def test_a_stored_model_scores_as_it_did(sample):
+    recorded = json.loads((sample / "model/metrics.json").read_text())
+    expected = pytest.approx({name: recorded[name] for name in ("rows", "auc", "logloss")}, abs=1e-6)
+    assert evaluate(model_dir=sample / "model", data=sample / "train") == expected
+    assert evaluate(model_dir=sample / "model", data=SAMPLES / "raw.csv") == expected
+
+
+@each_version
+def test_a_stored_workflow_transforms_as_it_did(sample):
+    fitted = read_workflow(StoredFolder.open(sample / "workflow", WORKFLOW_FORMAT))
+    with ThreadPoolExecutor(1) as pool:
+        rows = pa.concat_tables(fitted.transform(as_sources(SAMPLES / "raw.csv", "data"), pool))
+    stored = pq.read_table(sample / "train/part_0.parquet").to_pydict()
+    assert rows.to_pydict() == {name: pytest.approx(values, abs=1e-6) for name, values in stored.items()}
+    assert fingerprint(fitted) == Dataset.open(sample / "train").provenance.fingerprint
+
+
+@each_version
+def test_a_stored_dataset_trains(sample, tmp_path):
+    data = sample / "train"
+    assert train(train_data=data, valid_data=data, model_dir=tmp_path, max_iter=1, hidden=[2])["rows"] == 48
+    assert (tmp_path / "workflow/workflow.json").exists()
