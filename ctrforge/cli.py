@@ -1,18 +1,20 @@
 """The `ctrforge` command. Subcommands are entry points, and only the one that runs is imported."""
 
+import contextlib
 import json
+import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
 
 from ctrforge import __version__
 from ctrforge.errors import CtrforgeError, listing, suggestion
-from ctrforge.flags import read_options
+from ctrforge.flags import read_layers
 from ctrforge.settings import Option, Settings
 
-_JSON = Option("json", bool, help="print the result as one JSON object")
+JSON_OPTION = Option("json", bool, help="print the result as one JSON object")
 
 
 @dataclass(frozen=True)
@@ -23,30 +25,47 @@ class Command:
     summary: str
     settings: type[Settings]
     function: Callable[..., Mapping[str, Any]]
-    # Flags that depend on other flags, such as a model's own arguments.
-    further_options: Callable[[Sequence[str]], list[Option]] = lambda argv: []
+
+    @property
+    def prog(self) -> str:
+        return f"ctrforge {self.name}"
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        config, flags = read_layers([*self.settings.options(), JSON_OPTION], argv, self.prog, self.summary)
+        return {**config, **flags}
+
+    def render(self, result: Mapping[str, Any]) -> str:
+        width = max(map(len, result))
+        shown = {
+            name: f"{value:.6g}" if isinstance(value, float) else value for name, value in result.items()
+        }
+        return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items() if value is not None)
 
     def run(self, argv: Sequence[str]) -> int:
         """Returns the exit code."""
         try:
-            options = [*self.settings.options(), *self.further_options(argv), _JSON]
-            values = read_options(options, argv, f"ctrforge {self.name}", self.summary)
-            as_json = _JSON.convert(values.pop("json", False))
-            result = self.function(**values)
+            with _unwinding_on_sigterm():
+                values = self.read(argv)
+                as_json = JSON_OPTION.convert(values.pop(JSON_OPTION.name, False))
+                result = self.function(**values)
         except CtrforgeError as error:
             print(f"error: {error}", file=sys.stderr)
             return error.exit_code
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
             return 130
-        print(json.dumps(dict(result)) if as_json else _as_lines(result))
+        print(json.dumps(dict(result)) if as_json else self.render(result))
         return 0
 
 
-def _as_lines(result: Mapping[str, Any]) -> str:
-    width = max(map(len, result))
-    shown = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in result.items()}
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items() if value is not None)
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that half-written output is removed."""
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

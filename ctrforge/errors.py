@@ -30,6 +30,12 @@ class OutputError(CtrforgeError):
     """A result can't be written."""
 
 
+class EngineError(CtrforgeError):
+    """The engine itself failed."""
+
+    exit_code = 1
+
+
 class DivergedError(CtrforgeError):
     """Training blew up at `step`."""
 

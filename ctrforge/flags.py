@@ -21,10 +21,10 @@ class _Parser(argparse.ArgumentParser):
         raise SettingsError(f"{message}. See {self.prog} --help.")
 
 
-def read_options(
+def read_layers(
     options: Sequence[Option], argv: Sequence[str], prog: str, description: str = "", strict: bool = True
-) -> dict[str, Any]:
-    """The values that were given, unconverted. Without `strict`, other flags and --help are passed over."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config file's values and the flags', unconverted. Without `strict`, unknown ones are passed over."""
     by_name = {option.name: option for option in [*options, _CONFIG] if not option.python_only}
     parser = _Parser(prog=prog, description=description, allow_abbrev=False, add_help=strict)
     for option in by_name.values():
@@ -47,7 +47,7 @@ def read_options(
     for name in config:
         if strict and (name not in by_name or name == _CONFIG.name):
             raise SettingsError(f"{config_file}: there is no setting {name!r}.{suggestion(name, by_name)}")
-    return {**config, **flags}
+    return config, flags
 
 
 def _lists_paths(option: Option) -> bool:

@@ -5,11 +5,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ctrforge.engines.interface import Learner
+from ctrforge.engines.interface import Steppable
 from ctrforge.errors import DivergedError
 from ctrforge.metrics.binary import Metrics, NonFiniteScoresError
 
-_STRETCH_STEPS = 8
 # Adam's steps are bounded, so a ruined run can keep a finite loss for ever.
 _DIVERGENCE_FACTOR = 1000
 
@@ -38,13 +37,14 @@ class Callback:
 
 @dataclass
 class Loop:
-    """Evaluates every `eval_interval` steps, and after the last step."""
+    """Evaluates every `eval_interval` steps and, unless `evaluate_last` is off, after the last step."""
 
-    learner: Learner
+    learner: Steppable
     max_steps: int | None
     eval_interval: int
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
+    evaluate_last: bool = True
     _loss_limit: float | None = None
 
     def run(self) -> Progress:
@@ -55,13 +55,20 @@ class Loop:
                 callback.after_steps(progress)
             if progress.step == self.max_steps:
                 progress.stop_reason = "reached the last step"
-            if progress.stop_reason or (self.eval_interval and progress.step % self.eval_interval == 0):
+            is_due = self.eval_interval and progress.step % self.eval_interval == 0
+            if is_due or (progress.stop_reason and self.evaluate_last):
                 self._evaluate()
         return progress
 
     def _next_stretch(self) -> int:
         step = self.progress.step
-        intervals = [_STRETCH_STEPS, self.eval_interval, *(callback.interval for callback in self.callbacks)]
+        if step == 0:  # an engine may report only a stretch's last loss, and the first one sets the limit
+            return 1
+        intervals = [
+            self.learner.stretch_steps,
+            self.eval_interval,
+            *(callback.interval for callback in self.callbacks),
+        ]
         steps = min(interval - step % interval for interval in intervals if interval)
         return steps if self.max_steps is None else min(steps, self.max_steps - step)
 

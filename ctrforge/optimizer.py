@@ -1,6 +1,7 @@
 """HugeCTR's optimizers and learning-rate schedule, as plain data that any engine can follow."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,6 +9,13 @@ from ctrforge.errors import SettingsError
 
 OptimizerKind = Literal["adam", "adagrad", "sgd", "momentum", "nesterov"]
 UpdateType = Literal["global", "local"]
+KIND_NAMES: dict[OptimizerKind, str] = {
+    "adam": "Adam",
+    "adagrad": "AdaGrad",
+    "sgd": "SGD",
+    "momentum": "MomentumSGD",
+    "nesterov": "Nesterov",
+}
 
 
 @dataclass(frozen=True)
@@ -46,16 +54,38 @@ class Optimizer:
             return rate
         return rate * math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
 
+    def to_arguments(self) -> dict[str, Any]:
+        """Those of `hugectr.CreateOptimizer`, with enum members as their names."""
+        by_kind: dict[str, dict[str, Any]] = {
+            "adam": {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon},
+            "adagrad": {"initial_accu_value": 0.0, "epsilon": self.epsilon},
+            "sgd": {"atomic_update": False},
+        }
+        own = by_kind.get(self.kind, {"momentum_factor": self.momentum})
+        return {"optimizer_type": KIND_NAMES[self.kind], "update_type": self.update_type.title(), **own}
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Optimizer":
+        kind = {name: kind for kind, name in KIND_NAMES.items()}[arguments["optimizer_type"]]
+        own = {name: arguments[name] for name in ("beta1", "beta2", "epsilon") if name in arguments}
+        return cls(
+            kind, arguments["update_type"].lower(), momentum=arguments.get("momentum_factor", 0.0), **own
+        )
+
     def to_json(self) -> dict[str, Any]:
-        adam = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
-        name, block, values = {
-            "adam": ("Adam", "adam_hparam", adam),
-            "adagrad": ("AdaGrad", "adagrad_hparam", {"initial_accu_value": 0.0, "epsilon": self.epsilon}),
-            "sgd": ("SGD", "sgd_hparam", {"atomic_update": False}),
-            "momentum": ("MomentumSGD", "momentum_sgd_hparam", {"momentum_factor": self.momentum}),
-            "nesterov": ("Nesterov", "nesterov_hparam", {"momentum_factor": self.momentum}),
-        }[self.kind]
-        return {"type": name, "update_type": self.update_type.title(), block: values}
+        own = self.to_arguments()
+        block = "momentum_sgd_hparam" if self.kind == "momentum" else f"{self.kind}_hparam"
+        return {"type": own.pop("optimizer_type"), "update_type": own.pop("update_type"), block: own}
+
+    @staticmethod
+    def arguments_in_json(entry: Mapping[str, Any]) -> dict[str, Any]:
+        own = {
+            name: value
+            for key, block in entry.items()
+            if key.endswith("_hparam")
+            for name, value in block.items()
+        }
+        return {"optimizer_type": entry["type"], "update_type": entry.get("update_type", "Local"), **own}
 
 
 @dataclass(frozen=True)
@@ -68,6 +98,10 @@ class Schedule:
     decay_steps: int = 1
     decay_power: float = 2.0
     end_lr: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.decay_power < 1 or self.decay_steps < 1:
+            raise SettingsError("decay_power and decay_steps must be at least 1.")
 
     def rate(self, step: int) -> float:
         if step <= self.warmup_steps:

@@ -10,6 +10,8 @@ import types
 import typing
 from collections import abc
 from decimal import Decimal, InvalidOperation
+from enum import Enum
+from inspect import Parameter, Signature
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -17,6 +19,7 @@ import numpy as np
 from ctrforge.errors import SettingsError, listing, suggestion
 
 _S = TypeVar("_S", bound="Settings")
+_F = TypeVar("_F", bound=abc.Callable[..., Any])
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 REQUIRED: Any = dataclasses.MISSING
 
@@ -85,7 +88,24 @@ class Settings:
         missing = [o.flag for o in options.values() if o.default is REQUIRED and values.get(o.name) is None]
         if missing:
             raise SettingsError(f"{' and '.join(missing)} must be given. See --help.")
-        return cls(**values)
+        return cls(**{name: value for name, value in values.items() if value is not None})
+
+
+def takes(settings: type[Settings], further: str | None = None) -> abc.Callable[[_F], _F]:
+    """Shows a function's `**settings` one by one in `help` and in notebooks. `further` names any others."""
+    parameters = [
+        Parameter(
+            o.name, Parameter.KEYWORD_ONLY, default=Parameter.empty if o.default is REQUIRED else o.default
+        )
+        for o in settings.options()
+    ]
+
+    def describe(function: _F) -> _F:
+        rest = [Parameter(further, Parameter.VAR_KEYWORD)] if further else []
+        vars(function)["__signature__"] = Signature([*parameters, *rest])
+        return function
+
+    return describe
 
 
 def is_sequence(hint: Any) -> bool:
@@ -102,8 +122,12 @@ def _convert(value: Any, hint: Any) -> Any:
     members = _members(hint)
     if len(members) > 1:
         return _convert_union(value, members)
-    if typing.get_origin(hint) is Literal:
+    is_enum = isinstance(hint, type) and not typing.get_origin(hint) and issubclass(hint, Enum)
+    if typing.get_origin(hint) is Literal or is_enum:
         choices = {str(choice).lower(): choice for choice in typing.get_args(hint)}
+        if is_enum:
+            choices = {name.lower(): choice for name, choice in hint.__members__.items()}
+            value = value.name if isinstance(value, hint) else value
         if str(value).lower() not in choices:
             raise ValueError(f"one of {listing(choices)}")
         return choices[str(value).lower()]
@@ -114,7 +138,10 @@ def _convert(value: Any, hint: Any) -> Any:
 
 
 def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
-    if value is None and type(None) in members:
+    is_none = value is None or (
+        isinstance(value, str) and value.lower() in ("none", "null") and str not in members
+    )
+    if is_none and type(None) in members:
         return None
     expected = []
     for member in members:
@@ -127,7 +154,7 @@ def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
 
 
 def _convert_sequence(value: Any, hint: Any) -> abc.Sequence[Any]:
-    (item_hint, *_) = typing.get_args(hint) or (Untyped,)
+    hints = typing.get_args(hint) or (Untyped,)
     if isinstance(value, str):
         text = value.strip()
         if text.startswith("["):
@@ -136,8 +163,13 @@ def _convert_sequence(value: Any, hint: Any) -> abc.Sequence[Any]:
             value = [item for item in re.split(r"[,\s]+", text) if item]
     elif not isinstance(value, abc.Iterable):
         value = [value]
+    value = list(value)
+    if len(hints) == 1 or hints[1] is ...:
+        hints = hints[:1] * len(value)
+    elif len(hints) != len(value):
+        raise ValueError(f"a list of {len(hints)} items")
     try:
-        items = [_convert(item, item_hint) for item in value]
+        items = list(map(_convert, value, hints))
     except ValueError as error:
         raise ValueError(f"a list in which each item is {error}") from None
     return items if (typing.get_origin(hint) or hint) is list else tuple(items)

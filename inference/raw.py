@@ -11,10 +11,9 @@ from typing import Any
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.writer import write_dataset
 from ctrforge.environment import usable_cores
-from ctrforge.errors import DataError
-from ctrforge.store.folder import StoredFolder, replacing
 from ctrforge.store.model import SavedModel
-from preprocess.sources import Source, as_sources
+from ctrforge.store.staging import replacing
+from preprocess.sources import as_sources
 from preprocess.storage import WORKFLOW_FORMAT, read_workflow
 
 
@@ -22,14 +21,6 @@ from preprocess.storage import WORKFLOW_FORMAT, read_workflow
 def transformed_dataset(data: Any, model: SavedModel) -> Iterator[Dataset]:
     """A temporary dataset of the rows, in their order, which either engine can read."""
     sources = as_sources(data, "data")
-    for source in sources:
-        _refuse_transformed(source)
-    if not model.has_workflow:
-        raise DataError(
-            f"{sources[0].name} is not a dataset, and the model in {model.folder.root} has no workflow for "
-            "raw "
-            "rows. Give a dataset's folder or file list."
-        )
     fitted = read_workflow(model.workflow_folder(WORKFLOW_FORMAT))
     with (
         tempfile.TemporaryDirectory(prefix="ctrforge-") as folder,
@@ -39,11 +30,3 @@ def transformed_dataset(data: Any, model: SavedModel) -> Iterator[Dataset]:
             tables = fitted.transform(sources, pool)
             staging.commit(write_dataset(staging, tables, fitted.schema, model.provenance.fingerprint))
         yield replace(Dataset.open(Path(folder)), source=Path(sources[0].name))
-
-
-def _refuse_transformed(source: Source) -> None:
-    """Ids would pass for raw values, and every one of them would be unseen."""
-    if isinstance(source.content, Path):
-        folder = StoredFolder.open(source.content.parent, DATASET_FORMAT)
-        if source.content.name in folder.manifest.get("files", {}):
-            raise DataError(f"{source.name} is part of a dataset. Give its folder, {folder.root}.")

@@ -1,7 +1,7 @@
 """`ctrforge preprocess`: fit on the training files, then write transformed datasets and the workflow."""
 
-import contextlib
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +15,11 @@ from ctrforge.data.writer import write_dataset
 from ctrforge.environment import usable_cores
 from ctrforge.errors import OutputError, SettingsError, listing
 from ctrforge.log import log
-from ctrforge.settings import Settings, setting
-from ctrforge.store.folder import Staging, holds_other_files, replacing
+from ctrforge.settings import Settings, setting, takes
+from ctrforge.store.folder import Format, holds_other_files
+from ctrforge.store.model import MODEL_FORMAT
 from ctrforge.store.paths import local_path
+from ctrforge.store.staging import commit_together, replacing_together
 from preprocess.fitted import FittedWorkflow
 from preprocess.presets import PRESETS
 from preprocess.shuffle import shuffled
@@ -46,6 +48,7 @@ class PreprocessSettings(Settings):
         )
 
 
+@takes(PreprocessSettings)
 def preprocess(**settings: Any) -> dict[str, Any]:
     """Takes the settings of `ctrforge preprocess`, with DataFrames allowed for files.
 
@@ -61,9 +64,9 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     if chosen.valid:
         splits["valid"] = as_sources(chosen.valid, "valid")
 
-    with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(usable_cores()))
-        stagings = {name: _stage(stack, output, name) for name in ["workflow", *splits]}
+    formats = {"workflow": WORKFLOW_FORMAT, **dict.fromkeys(splits, DATASET_FORMAT)}
+    _check_output(output, formats)
+    with ThreadPoolExecutor(usable_cores()) as pool, replacing_together(output, formats) as stagings:
         log.info("fitting on %s", listing(source.name for source in splits["train"]))
         fitted = FittedWorkflow.fit(recipe, splits["train"], pool)
         entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
@@ -74,9 +77,7 @@ def preprocess(**settings: Any) -> dict[str, Any]:
             if chosen.shuffle:
                 tables = shuffled(tables, np.random.default_rng([chosen.seed, number]), stagings[name].path)
             entries[name] = write_dataset(stagings[name], tables, fitted.schema, fingerprint)
-        # Only now, so that a fault in the last file leaves all the earlier output as it was.
-        for name, staging in stagings.items():
-            staging.commit(entries[name])
+        commit_together(stagings, entries)
 
     if "valid" not in splits and (output / "valid").exists():
         log.warning("%s is left from an earlier run, and fits only that run's workflow.", output / "valid")
@@ -87,14 +88,15 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     }
 
 
-def _stage(stack: contextlib.ExitStack, output: Path, name: str) -> Staging:
-    format = WORKFLOW_FORMAT if name == "workflow" else DATASET_FORMAT
-    if holds_other_files(output / name, format):
-        raise OutputError(
-            f"{output / name} holds files that ctrforge did not write. Move them away, "
-            "or choose another --output."
-        )
-    return stack.enter_context(replacing(output / name, format))
+def _check_output(output: Path, formats: Mapping[str, Format]) -> None:
+    if os.path.exists(output / MODEL_FORMAT.manifest_name) and os.path.exists(output / "workflow"):
+        raise OutputError(f"{output} holds a model, whose workflow would be lost. Choose another --output.")
+    for name, format in formats.items():
+        if holds_other_files(output / name, format):
+            raise OutputError(
+                f"{output / name} holds files that ctrforge did not write. "
+                "Move them away, or choose another --output."
+            )
 
 
 command = Command("preprocess", "Turn raw click logs into datasets.", PreprocessSettings, preprocess)

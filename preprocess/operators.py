@@ -63,7 +63,12 @@ class FillMissing(Operator):
     fill_val: float = 0.0
 
     def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
-        values = as_numbers(column)
+        try:
+            values = as_numbers(column)
+        except BadValueError as error:
+            raise BadValueError(
+                f"{error.problem} A column of categories needs no FillMissing.", error.row
+            ) from None
         return np.where(np.isnan(values), self.fill_val, values)
 
 

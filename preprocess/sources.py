@@ -8,6 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from ctrforge.data.dataset import stamped_fingerprint
 from ctrforge.data.decode import Origin
 from ctrforge.data.parquet import open_parquet
 from ctrforge.errors import DataError, SettingsError
@@ -94,8 +95,16 @@ def _positions(found: Sequence[Any], columns: Sequence[str], names: Sequence[str
     return find_columns(names if labels == [str(n) for n in range(len(names))] else labels, columns, source)
 
 
+def _check_is_raw(fields: pa.Schema, source: str) -> None:
+    if stamped_fingerprint(fields):
+        raise DataError(
+            f"{source} is already preprocessed. Give the raw rows or, to use it as it is, its folder."
+        )
+
+
 def _parquet_blocks(path: Path, columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
     with open_parquet(path) as file:
+        _check_is_raw(file.schema_arrow, str(path))
         found = file.schema_arrow.names
         chosen = [found[position] for position in _positions(found, columns, names, str(path))]
         first = 1
@@ -107,6 +116,8 @@ def _parquet_blocks(path: Path, columns: Sequence[str], names: Sequence[str]) ->
 def _table_blocks(source: Source, columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
     frame = source.content
     is_arrow = isinstance(frame, pa.Table)
+    if is_arrow:
+        _check_is_raw(frame.schema, source.name)
     positions = _positions(frame.column_names if is_arrow else frame.columns, columns, names, source.name)
     for start in range(0, len(frame), _BLOCK_ROWS):
         if is_arrow:

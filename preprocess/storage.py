@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 
 from ctrforge.data.parquet import open_parquet
 from ctrforge.errors import DataError
-from ctrforge.store.folder import Format, Staging, StoredFolder
+from ctrforge.store.folder import Format, StoredFolder
+from ctrforge.store.staging import Staging
 from preprocess.fitted import FittedWorkflow
 from preprocess.operators import OPERATORS, Columns, Statistic
 from preprocess.statistics import FIRST_ID, Scale, Vocabulary

@@ -43,7 +43,7 @@ def read_text_blocks(path: Path, columns: Sequence[str], names: Sequence[str]) -
             line, chunk = line + layout.lines_to_skip, chunk.split(b"\n", layout.lines_to_skip)[-1]
         if chunk:
             table = _parse(path, line, chunk, layout, positions).rename_columns(columns)
-            yield _without_blank_rows(table, Origin(str(path), line, "line"))
+            yield _without_blank_rows(table, chunk, Origin(str(path), line, "line"))
 
 
 def _fields(line: str, separator: str) -> list[str]:
@@ -62,6 +62,7 @@ def _find_layout(
             fields = _fields(line, separator)
             # Most of the names make a header, so that a misspelt one is reported as such.
             if 2 * sum(bool(matches(fields, column)) for column in columns) > len(columns):
+                _check_no_rows_above(path, first, lines[:number], separator, len(fields))
                 return _Layout(separator, fields, number + 1)
 
     number, line = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
@@ -74,6 +75,15 @@ def _find_layout(
         f"{path}, line {first + number}: no header names the columns {listing(columns)}; the line has "
         f"{listing(_fields(line[:200], separator))}. Add a header, or give the workflow `names`."
     )
+
+
+def _check_no_rows_above(path: Path, first: int, lines: Sequence[str], separator: str, width: int) -> None:
+    for number, fields in enumerate((_fields(line, separator) for line in lines), start=first):
+        if len(fields) == width and sum(map(bool, fields)) > max(width // 2, 2):
+            raise DataError(
+                f"{path}, line {number}: it looks like a row, but stands above the header on line "
+                f"{first + len(lines)}. Put the header first."
+            )
 
 
 def _parse(path: Path, first: int, chunk: bytes, layout: _Layout, positions: Sequence[int]) -> pa.Table:
@@ -135,9 +145,12 @@ def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(pc.is_in(words, pa.array(MISSING_WORDS, pa.large_string())), None, words)
 
 
-def _without_blank_rows(table: pa.Table, origin: Origin) -> Block:
-    if all(column.null_count for column in table.columns):
-        filled = functools.reduce(pc.or_, (column.is_valid() for column in table.columns))
-        kept = np.flatnonzero(filled.to_numpy())
-        return Block(table.take(kept), Origin(origin.source, origin.first, origin.unit, kept))
-    return Block(table, origin)
+def _without_blank_rows(table: pa.Table, chunk: bytes, origin: Origin) -> Block:
+    if not all(column.null_count for column in table.columns):
+        return Block(table, origin)
+    filled = functools.reduce(pc.or_, (column.is_valid() for column in table.columns)).to_numpy().copy()
+    lines, punctuation = chunk.split(b"\n"), "".join([*_SEPARATORS, ' "']).encode()
+    for row in np.flatnonzero(~filled):  # the row may have values in columns that aren't read
+        filled[row] = bool(lines[row].strip(punctuation))
+    kept = np.flatnonzero(filled)
+    return Block(table.take(kept), Origin(origin.source, origin.first, origin.unit, kept))

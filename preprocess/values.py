@@ -7,6 +7,13 @@ import pyarrow.compute as pc
 from ctrforge.data.decode import first_true, is_list, is_number
 
 _LARGEST_EXACT_FLOAT = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
+# How writers spell whole floats, times and booleans, and a character that each spelling must contain.
+_SPELLINGS = [
+    (b".", r"^(-?\d+|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)\.0+$", r"\1"),
+    (b":", r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1"),
+    (b"T", r"^(True|TRUE)$", "true"),
+    (b"F", r"^(False|FALSE)$", "false"),
+]
 _LABEL_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
@@ -30,7 +37,7 @@ def as_numbers(column: pa.Array) -> np.ndarray:
     """float64 values, with NaN for the missing ones."""
     column = _plain(column)
     if not is_number(column.type) and not pa.types.is_null(column.type):
-        column = _parse_numbers(as_text(column))
+        column = _parse_numbers(column if pa.types.is_large_string(column.type) else as_text(column))
     values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     if (row := first_true(np.isinf(values))) is not None:
         raise BadValueError("the value is infinite. Correct it, or leave it blank.", row)
@@ -73,14 +80,24 @@ def _parse_numbers(text: pa.Array) -> pa.Array:
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Categories are compared as text, so 260, 260.0 and "260" are one value."""
+    """Categories are compared as text, in one spelling: 260, 260.0, "260" and "260.0" are one value."""
     column = _plain(column)
     if pa.types.is_floating(column.type):
         return _floats_as_text(column)
     try:
-        return column.cast(pa.large_string())
+        return _in_one_spelling(column.cast(pa.large_string()))
     except pa.ArrowException:
         raise BadValueError(f"its {column.type} values are not UTF-8 text. Store them as text.") from None
+
+
+def _in_one_spelling(text: pa.Array) -> pa.Array:
+    _, offsets, data = text.buffers()
+    start, stop = np.frombuffer(offsets, np.int64)[[text.offset, text.offset + len(text)]]
+    content = bytes(memoryview(data or b"")[start:stop])
+    for sign, pattern, replacement in _SPELLINGS:
+        if sign in content:  # far cheaper than the pattern
+            text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
 
 
 def _floats_as_text(column: pa.Array) -> pa.Array:

@@ -3,22 +3,33 @@
 from functools import partial
 
 from ctrforge.graph import (
+    batch_norm,
+    binary_cross_entropy,
     concat,
+    cross_entropy,
     dropout,
+    elu,
     embedding,
     flatten,
     fm_order2,
+    fused_mlp,
     interaction,
+    layer_norm,
     linear,
     mlp,
+    multi_cross_entropy,
+    reduce_mean,
     reduce_sum,
     relu,
+    repeat,
     reshape,
+    sigmoid,
+    softmax,
     split,
     weight_multiply,
 )
 from ctrforge.graph.declare import declare
-from ctrforge.models import deepfm, dlrm
+from ctrforge.models import dcn, dcnv2, deepfm, dlrm, wdl
 from tests.helpers import make_schema
 
 
@@ -52,6 +63,28 @@ def two_labels(x, rate):
     return {"bought": first + linear(shared, 1), "clicked": second}
 
 
+def normalised(x, rate):
+    vectors = layer_norm(embedding(x.sparse, 3, shard_by="key"), eps=2**-4)
+    features = batch_norm(concat(flatten(vectors), x.dense), momentum=0.25, eps=2**-4)
+    hidden = elu(linear(dropout(features, rate), 4), 0.5) * sigmoid(
+        linear(flatten(reduce_mean(vectors, 1)), 4)
+    )
+    return binary_cross_entropy(fused_mlp(fused_mlp(hidden, [5, 3], bias=False), [4, 1]), l2=0.125)
+
+
+def experts(x, rate):
+    """Its input has more readers than one Slice may serve."""
+    features = dropout(concat(flatten(embedding(x.sparse, 2)), x.dense), rate)
+    gates = split(softmax(linear(features, 5)), [1] * 5)
+    mixed = sum(repeat(gate, 3) * fused_mlp(features, [3], activate_last=True) for gate in gates)
+    both = multi_cross_entropy(linear(mixed, 2), ["bought", "clicked"], weights=[0.5, 2], l1=2**-6)
+    return [binary_cross_entropy(linear(features, 1), "viewed"), both]
+
+
+def two_classes(x, rate):
+    return cross_entropy(mlp(concat(flatten(embedding(x.sparse, 2)), x.dense), [4, 2], dropout=rate))
+
+
 def weightless(x, rate):
     return reduce_sum(flatten(dropout(embedding(x.sparse, 1), rate)))
 
@@ -78,6 +111,13 @@ CASES = {
     "residual": (residual, make_schema()),
     "three axes": (three_axes, make_schema()),
     "two labels": (two_labels, make_schema(labels=("clicked", "unused", "bought"))),
+    "dcn": (lambda x, rate: dcn(x, 2, 3, (5,), rate), make_schema()),
+    "dcnv2": (lambda x, rate: dcnv2(x, 2, 2, 3, (5,), rate), make_schema(dense=0)),
+    "wdl": (lambda x, rate: wdl(x, 2, (5,), rate), make_schema(lists=(0,))),
+    "wdl, own wide columns": (lambda x, rate: wdl(x, 2, (5,), rate, ["c0"]), make_schema()),
+    "normalised": (normalised, make_schema()),
+    "experts": (experts, make_schema(labels=("viewed", "clicked", "bought"))),
+    "two classes": (two_classes, make_schema()),
     "weightless": (weightless, make_schema()),
 }
 

@@ -9,13 +9,13 @@ from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import write_dataset
-from ctrforge.engines.embedded.engine import Network
+from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
 from ctrforge.optimizer import Optimizer
-from ctrforge.store.folder import replacing
-from ctrforge.store.model import ModelFiles
+from ctrforge.store.staging import replacing
+from ctrforge.store.weights import ModelFiles
 
 ROOT = Path(__file__).parents[1]
 GOLDEN = Path(__file__).parent / "data" / "nvtabular-golden"
@@ -62,7 +62,7 @@ def save_network(network, schema, folder):
     state = network.state
     folder.mkdir(exist_ok=True)
     sizes = table_sizes(state.graph, schema, state.optimizer)
-    (folder / "m.json").write_text(graph_to_json(state.graph, state.optimizer, sizes))
+    (folder / "m.json").write_text(graph_to_json(state.graph, [state.optimizer] * len(sizes), sizes))
     state.save_weights(folder, ModelFiles("m"))
     return folder
 

@@ -19,9 +19,11 @@ class Oracle:
                 np.fromfile(table / "emb_vector", "<f4").reshape(len(keys), -1)[keys.argsort()].ravel()
             )
             self.keys.append(sorted(keys.tolist()))
+        statistics = folder / f"{name}_dense_0.model.ntp.json"
+        self.statistics = json.loads(statistics.read_text())["layers"] if statistics.exists() else []
         self.parameters = np.concatenate(parts).astype(np.float64)
 
-    def run(self, table, schema, parameters=None):
+    def run(self, table, schema, parameters=None, training=False):
         """The probabilities for each label, and the summed loss."""
         parameters = self.parameters if parameters is None else parameters
         used = {"dense": 0, "sparse": self.dense_count}
@@ -36,12 +38,10 @@ class Oracle:
         labels = listed(self.data["label"]["top"])
         dense = np.array([table[name].to_pylist() for name in schema.dense]).reshape(-1, len(table)).T
         values = {"dense": dense}
-        values.update(
-            {
-                top: np.array(table[n].to_pylist())[:, None]
-                for top, n in zip(labels, schema.labels, strict=True)
-            }
-        )
+        columns = np.array([table[name].to_pylist() for name in schema.labels]).T
+        ends = np.cumsum(self.data["label"]["label_dim"])
+        values.update(zip(labels, np.split(columns, ends[:-1], axis=1), strict=True))
+        statistics, weights = iter(self.statistics), parameters[: self.dense_count]
         tables, offset, scores, loss = iter(zip(self.keys, schema.sparse, strict=True)), 0, {}, 0.0
         for layer in self.layers:
             if "Embedding" in layer["type"]:
@@ -59,10 +59,21 @@ class Oracle:
                 values[layer["top"]] = pooled
                 continue
             inputs = [values[name] for name in listed(layer["bottom"])]
-            if layer["type"] == "BinaryCrossEntropyLoss":
+            if layer["type"].endswith("Loss"):
                 logit, label = inputs
+                if layer["type"] == "CrossEntropyLoss":
+                    logit = logit[:, 1:] - logit[:, :1]
                 scores[layer["bottom"][1]] = 1 / (1 + np.exp(-logit))
-                loss += np.mean(np.logaddexp(0, logit) - label * logit)
+                loss += np.mean((np.logaddexp(0, logit) - label * logit) * layer.get("target_weight", 1))
+                size = np.abs(weights) if layer.get("regularizer") == "L1" else weights**2 / 2
+                loss += layer.get("lambda", 0) * size.sum() / len(table)
+            elif layer["type"] == "BatchNorm":
+                x, saved = inputs[0], next(statistics)
+                mean, variance = (
+                    (x.mean(0), x.var(0)) if training else (saved["mean"], np.array(saved["var"]))
+                )
+                scaled = (x - mean) / np.sqrt(variance + layer["bn_param"]["eps"])
+                values[layer["top"]] = scaled * take("dense", x.shape[1]) + take("dense", x.shape[1])
             else:
                 outputs = _dense_layer(layer, inputs, lambda *shape: take("dense", *shape))
                 values.update(zip(listed(layer["top"]), outputs, strict=True))
@@ -75,6 +86,29 @@ def _dense_layer(layer, inputs, take):
     if kind == "InnerProduct":
         width = layer["fc_param"]["num_output"]
         return [x @ take(x.shape[-1], width) + take(width)]
+    if kind == "MLP":
+        details = layer["mlp_param"]
+        for width, activation, has_bias in zip(
+            *map(details.get, ["num_outputs", "activations", "biases"]), strict=True
+        ):
+            x = x @ take(x.shape[1], width) + take(width) * has_bias
+            x = {"Relu": np.maximum(x, 0), "None": x}[activation]
+        return [x]
+    if kind == "LayerNorm":
+        scaled = (x - x.mean(-1, keepdims=True)) / np.sqrt(
+            x.var(-1, keepdims=True) + layer["ln_param"]["eps"]
+        )
+        return [scaled * take(x.shape[-1]) + take(x.shape[-1])]
+    if kind == "MultiCross":
+        width, rank, y = x.shape[1], layer["mc_param"].get("projection_dim"), x
+        for _ in range(layer["mc_param"]["num_layers"]):
+            if rank:
+                y = x * (y @ take(width, rank) @ take(rank, width) + take(width)) + y
+            else:
+                y = x * (y @ take(width, 1)) + take(width) + y
+        return [y]
+    if kind == "Reshape" and "selected" in layer:
+        return [np.hstack([x[:, slot] for slot in layer["selected"]])]
     if kind == "WeightMultiply":
         return [np.einsum("bs,sv->bsv", x, take(*layer["weight_dims"])).reshape(len(x), -1)]
     if kind == "FmOrder2":
@@ -92,6 +126,13 @@ def _dense_layer(layer, inputs, take):
     return [
         {
             "ReLU": lambda: np.maximum(x, 0),
+            "Sigmoid": lambda: 1 / (1 + np.exp(-x)),
+            "Softmax": lambda: np.exp(x) / np.exp(x).sum(-1, keepdims=True),
+            "ELU": lambda: np.where(x < 0, layer["elu_param"]["alpha"] * (np.exp(x) - 1), x),
+            "Scale": lambda: np.repeat(
+                x, int(layer["scale_param"]["factor"]), 1 - int(layer["scale_param"]["axis"])
+            ),
+            "ReduceMean": lambda: x.mean(layer["axis"], keepdims=True),
             "Dropout": lambda: x,
             "Concat": lambda: np.concatenate(inputs, layer["axis"]),
             "ReduceSum": lambda: x.sum(layer["axis"], keepdims=True),

@@ -104,6 +104,12 @@ def test_a_moved_or_copied_dataset_reads_its_own_files(dataset, tmp_path):
     assert Dataset.open(dataset.source.rename(tmp_path / "moved") / "_file_list.txt").rows == ROWS
 
 
+def test_an_edited_file_list_is_followed(dataset, table, tmp_path):
+    other = make_dataset(tmp_path / "other", table[:9], SCHEMA)
+    (dataset.source / "_file_list.txt").write_text(f"1\n{other.parts[0].path}\n")
+    assert Dataset.open(dataset.source).rows == 9
+
+
 def test_nvtabulars_own_datasets_open():
     criteo = Dataset.open(GOLDEN / "criteo/train")
     sizes = json.loads((GOLDEN / "criteo/stats.json").read_text())["embedding_sizes"]
@@ -142,7 +148,7 @@ def test_other_number_types_are_cast(dataset):
         ("c0", with_last(1.5), "row 103, column 'c0': 1.5 is no id"),
         ("c0", with_last(None), "row 103, column 'c0': the value is missing"),
         ("c0", lambda values: list(map(str, values)), "column 'c0': it holds string values"),
-        ("c1", with_last([1, 50]), "row 103, column 'c1': id 50 is outside"),
+        ("c1", with_last([1, 50]), "column 'c1': id 50 is outside"),
         ("c1", with_last([1, None]), "row 103, column 'c1': nan is no id"),
         ("d1", with_last(float("nan")), "row 103, column 'd1': nan is not a finite"),
         ("d1", with_last(float("-inf")), "row 103, column 'd1': -inf is not a finite"),

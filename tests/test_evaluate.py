@@ -44,9 +44,13 @@ def test_data_of_another_workflow_is_refused_even_at_equal_sizes(cli, model, raw
 
 
 def test_transformed_rows_dont_pass_for_raw_ones(cli, model, data, tmp_path):
-    cli("evaluate", "--model_dir", model, "--data", data / "valid/part_0.parquet").refused("Give its folder")
     shutil.copy(data / "valid/part_0.parquet", tmp_path)
-    assert "warning: " in cli("evaluate", "--model_dir", model, "--data", tmp_path / "part_0.parquet").err
+    for source in (tmp_path / "part_0.parquet", tmp_path):
+        cli("evaluate", "--model_dir", model, "--data", source).refused(
+            "part_0.parquet is already preprocessed"
+        )
+    pd.read_parquet(tmp_path / "part_0.parquet").to_csv(tmp_path / "rows.csv")
+    assert "no value of C1, C2" in cli("evaluate", "--model_dir", model, "--data", tmp_path / "rows.csv").err
 
 
 def test_a_model_without_its_workflow_takes_datasets_only(cli, small, own_data, raw, tmp_path):
@@ -69,6 +73,7 @@ def flip(content):
         "deepfm.json",
         "deepfm_dense_0.model",
         "deepfm0_sparse_0.model/key",
+        "deepfm0_sparse_0.model/slot_id",
         "deepfm0_sparse_0.model/emb_vector",
         "workflow/workflow.json",
         "workflow/categories/0.C1.parquet",

@@ -18,7 +18,7 @@ CRITEO = make_schema([100] * 26, dense=13)
 
 def as_json(declared):
     sizes = table_sizes(declared.graph, declared.schema, Optimizer())
-    return json.loads(graph_to_json(declared.graph, Optimizer(), sizes))
+    return json.loads(graph_to_json(declared.graph, [Optimizer()] * len(sizes), sizes))
 
 
 def anonymous(layers):
@@ -61,6 +61,7 @@ def test_json_round_trip_and_one_reader_per_tensor(name):
     loaded = graph_from_json(as_json(declared))
     graph = declared.graph
     assert (loaded.data, loaded.tables, loaded.nodes) == (graph.data, graph.tables, graph.nodes)
+    assert max(len(node.tops) for node in graph.nodes) <= 5
     read = [bottom for node in graph.nodes for bottom in node.bottoms]
     assert len(read) == len(set(read))
 

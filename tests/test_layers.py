@@ -4,10 +4,20 @@ import pytest
 import torch
 
 from ctrforge.engines.embedded.randomness import DropoutMask
-from ctrforge.graph import embedding, flatten, linear, reduce_sum, weight_multiply
+from ctrforge.graph import (
+    batch_norm,
+    cross,
+    embedding,
+    flatten,
+    fused_mlp,
+    linear,
+    reduce_sum,
+    weight_multiply,
+)
 from ctrforge.graph.declare import declare
-from ctrforge.graph.layers import LAYER_TYPES
+from ctrforge.graph.layers.base import LAYER_TYPES
 from ctrforge.optimizer import Optimizer
+from ctrforge.store.weights import TableRows
 from tests.graphs import CASES, declared_case
 from tests.helpers import as_batch, make_network, make_schema, random_table, save_network
 from tests.oracle import Oracle
@@ -44,11 +54,25 @@ def test_gradients_equal_numerical_ones(name, tuned, tmp_path):
     after = Oracle(save_network(network, declared.schema, tmp_path))
 
     def loss_at(change):
-        return before.run(table, declared.schema, before.parameters + change)[1]
+        return before.run(table, declared.schema, before.parameters + change, training=True)[1]
 
     numerical = [(loss_at(nudge) - loss_at(-nudge)) / 2e-7 for nudge in 1e-7 * np.eye(len(before.parameters))]
     assert loss == pytest.approx(loss_at(0), rel=1e-5)
     np.testing.assert_allclose(before.parameters - after.parameters, numerical, atol=2e-6, rtol=1e-4)
+
+
+@both_paths
+def test_batch_norm_keeps_pytorchs_running_statistics(tuned):
+    declared = declare(lambda x: linear(batch_norm(x.dense, momentum=0.3), 1), make_schema((), dense=3))
+    network, schema = make_network(declared, tuned), declared.schema
+    peer = torch.nn.BatchNorm1d(3, momentum=0.3)
+    for seed in range(4):
+        batch = as_batch(random_table(schema, 10, seed), schema)
+        network.train(batch, 0.01)
+        network.probabilities(batch)
+        peer(torch.from_numpy(batch.dense))
+    (ours,) = network.state.statistics.values()
+    np.testing.assert_allclose(ours, torch.stack([peer.running_mean, peer.running_var]), atol=1e-6)
 
 
 def summed_vectors(x, dim=1, **options):
@@ -60,7 +84,7 @@ def summed_vectors(x, dim=1, **options):
 def test_pooling_by_hand(combiner, expected, tuned):
     declared = declare(summed_vectors, make_schema((9,), 0, lists=(0,)), combiner=combiner)
     network = make_network(declared, tuned, Optimizer("sgd"))
-    network.state.tables[0].load_for_scoring(np.array([3, 4]), np.array([[1], [2]], np.float32))
+    network.state.tables[0].load(TableRows(np.array([3, 4]), None, np.array([[1], [2]], np.float32)), 0)
     rows = pa.table({"c0": [[], [3], [3, 4, 3], [4, 8]], "label": [0, 1, 0, 1]})  # 8 is unknown
     scores = network.probabilities(as_batch(rows, declared.schema))[:, 0]
     np.testing.assert_allclose(np.log(scores / (1 - scores)), expected, atol=1e-5)
@@ -118,6 +142,16 @@ def test_linear_initialisers(init, weight, bias):
     values = make_network(declare(model, make_schema((), FAN_IN)), tuned=False).state.dense[0].numpy()
     for (check, size), part in zip([weight, bias], np.split(values, [FAN_IN * FAN_OUT]), strict=True):
         check(part, size)
+
+
+def test_mlp_and_cross_initialisers():
+    def initial(model):
+        return make_network(declare(model, make_schema((), 100)), tuned=False).state.dense[0].numpy()
+
+    assert_uniform(initial(lambda x: reduce_sum(fused_mlp(x.dense, [300]))), 0.1)
+    matrices, bias = np.split(initial(lambda x: reduce_sum(cross(x.dense, 1, rank=300))), [60_000])
+    assert matrices.std() == pytest.approx((2 / 400) ** 0.5, rel=0.02)
+    assert not bias.any()
 
 
 def test_weight_multiply_initialiser():

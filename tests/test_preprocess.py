@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from ctrforge import DataError
 from ctrforge.data import criteo
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.generator import generate
@@ -80,6 +81,33 @@ def test_parquet_frames_and_split_files_give_the_same_result(raw, tmp_path):
         [tmp_path / "parts/a.parquet", frame[500:]],
     ):
         assert outcome(source, tmp_path / "out") == expected
+
+
+def test_a_frame_and_its_csv_have_the_same_categories(tmp_path):
+    times = pd.to_datetime(["2024-05-01 00:00", "2024-05-01 10:30", "2024-05-02 00:00"])
+    columns = {"flag": [True, False, True], "code": [1.0, None, 2.5], "day": times.normalize(), "time": times}
+    frame = pd.DataFrame({**columns, "y": [0, 1, 0]})
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    workflow = Workflow(list(columns) >> Categorify(), label="y")
+    preprocess(train=frame, valid=tmp_path / "rows.csv", output=tmp_path, workflow=workflow, shuffle=False)
+    assert pq.read_table(tmp_path / "valid/part_0.parquet") == pq.read_table(
+        tmp_path / "train/part_0.parquet"
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("id,y,note\na,1,x\nNA,NA,b\n", "line 3, column 'y': the label is missing"),
+        ("a,1,x\nid,y,note\na,1,x\n", "line 1: it looks like a row"),
+    ],
+)
+def test_no_row_is_dropped_in_silence(rows, message, tmp_path):
+    (tmp_path / "rows.csv").write_text(rows)
+    with pytest.raises(DataError, match=message):
+        preprocess(
+            train=tmp_path / "rows.csv", output=tmp_path, workflow=Workflow("id" >> Categorify(), label="y")
+        )
 
 
 def test_one_vocabulary_covers_all_training_files_and_no_validation_file(tmp_path):

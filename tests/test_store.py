@@ -4,13 +4,15 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ctrforge import ModelError, OutputError, SettingsError
 from ctrforge.store import paths
-from ctrforge.store.folder import Format, StoredFolder, replacing
-from tests.helpers import contents
+from ctrforge.store.folder import Format, StoredFolder
+from ctrforge.store.staging import commit_together, replacing, replacing_together
+from tests.helpers import ROOT, contents
 
 FORMAT = Format("thing", 1, "manifest.json", ModelError)
 OLD = {"a": "old a", "gone/b": "old b", "sub/c": "old c"}
@@ -58,6 +60,41 @@ def test_a_crash_at_any_move_leaves_the_old_or_the_new_content(tmp_path, monkeyp
         assert sorted(os.listdir(root)) == ["e", "manifest.json", "notes.txt"]
     assert found == [OLD, NEW, NEW, NEW, NEW]
     assert set(contents(root)) == {*NEW, "manifest.json", "notes.txt"}
+
+
+KILLED_WRITER = """
+import itertools, os, pathlib, sys
+from tests.test_store import write_pair
+moves, replace = itertools.count(), os.replace
+os.replace = lambda *paths: os._exit(9) if next(moves) == int(sys.argv[2]) else replace(*paths)
+write_pair(pathlib.Path(sys.argv[1]), "new")
+"""
+
+
+def write_pair(parent, text):
+    with replacing_together(parent, {"left": FORMAT, "right": FORMAT}) as stagings:
+        for staging in stagings.values():
+            (staging.path / "a").write_text(text)
+        commit_together(stagings, {"left": {}, "right": {}})
+
+
+@pytest.mark.parametrize(("moves", "expected"), list(enumerate(["old", "old", "new", "new", "new", "new"])))
+def test_siblings_change_together_when_their_writer_is_killed(moves, expected, tmp_path):
+    write_pair(tmp_path, "old")
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED_WRITER, tmp_path, str(moves)], cwd=ROOT).returncode == 9
+    )
+    assert read(tmp_path / "left") == read(tmp_path / "right") == {"a": expected}
+    write_pair(tmp_path, "third")
+    assert set(contents(tmp_path)) == {"left/a", "left/manifest.json", "right/a", "right/manifest.json"}
+
+
+def test_writers_that_race_leave_one_of_their_versions_whole(tmp_path):
+    versions = [{name: str(n) for name in "abcdef"} for n in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        for _ in range(15):
+            list(pool.map(write, [tmp_path] * 4, versions))
+            assert read(tmp_path) in versions
 
 
 def test_a_failed_write_leaves_nothing_behind(tmp_path):

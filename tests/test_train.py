@@ -1,3 +1,4 @@
+import enum
 import json
 import os
 import pty
@@ -12,7 +13,7 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 from ctrforge import DivergedError, SettingsError
-from ctrforge.engines.interface import Learner
+from ctrforge.engines.interface import Steppable
 from ctrforge.graph import embedding, flatten, mlp
 from ctrforge.loop import Loop
 from ctrforge.store.model import SavedModel
@@ -21,6 +22,7 @@ from preprocess import preprocess
 from tests.helpers import GOLDEN, contents, rewrite_column, weight_files, with_last
 from tests.oracle import Oracle
 from trainer import train
+from trainer.model_source import ModelSource
 from trainer.pace import Pace
 from trainer.settings import TrainSettings
 
@@ -49,7 +51,7 @@ def test_the_folder_holds_hugectrs_files_and_true_metrics(model, data):
     assert set(contents(model)) == files | {f"workflow/{name}" for name in contents(data / "workflow")}
 
     rows = pq.read_table(data / "valid/part_0.parquet")
-    scores, _ = Oracle(model, "deepfm").run(rows, SavedModel.open(model).schema)
+    scores, _ = Oracle(model, "deepfm").run(rows, SavedModel.find(model).schema)
     metrics = json.loads((model / "metrics.json").read_text())
     assert metrics["rows"] == 1111
     assert metrics["auc"] == pytest.approx(roc_auc_score(rows["label"], scores), abs=1e-5)
@@ -97,7 +99,7 @@ def test_length_and_evaluation_flags(run, more, evaluated):
 
 
 def test_evaluation_stays_a_bounded_share_on_huge_data():
-    pace = Pace.of(TrainSettings(train_data="t", valid_data="v"), 4_000_000_000, 180_000_000)
+    pace = Pace.of(TrainSettings(train_data="t", valid_data="v"), 2048, 4_000_000_000, 180_000_000)
     assert (pace.eval_interval, pace.max_steps, pace.patience) == (5000, None, 4)
 
 
@@ -115,6 +117,8 @@ def test_eval_batch_flags_only_cap(run):
         *(["--optimizer", name] for name in ("adagrad", "SGD", "momentum", "nesterov")),
         ["--update-type", "local"],
         ["--lr", "0.002"],
+        ["--warmup_steps", "5"],
+        ["--decay_start", "2", "--decay_steps", "20"],
         ["--dropout_rate", "0.1"],
         ["--shuffle", "false"],
         ["--kernels", "reference"],
@@ -143,7 +147,8 @@ def test_a_classic_hugectr_command_line_works(cli, tmp_path, monkeypatch):
     outcome = cli(*command.split(), "--slot_size_array", " ".join(["9999999"] * 26) + "\n")
     assert outcome.json["rows"] == 500
     assert re.findall(r"step +(\d+) .*rows/s", outcome.err) == ["2", "4"]
-    keys, vectors = SavedModel.open(tmp_path / "model").table(0)
+    (rows,) = SavedModel.find(tmp_path / "model").weights().tables
+    keys, vectors = rows.keys, rows.vectors
     assert set(keys // 9_999_999) == set(range(26))
     assert vectors.shape == (len(keys), 11)
     assert (tmp_path / "model/ctr_dense_0.model").stat().st_size == 1_910_976
@@ -165,6 +170,45 @@ def test_config_lies_between_defaults_and_flags(run, tmp_path):
     run("--config", tmp_path / "c.yaml").refused("c.yaml", "Did you mean max_iter?")
 
 
+@pytest.mark.parametrize(
+    ("config", "more", "expected"),
+    [
+        ("dim: 4", ["--model_args", '{"dim": 3}'], {"dim": 3, "dropout": 0.5}),
+        ("dropout_rate: 0.1\nmax_iter:", ["--dropout", 0.25], {"dim": 10, "dropout": 0.25}),
+        ("model_args: {dim: 4}", ["--model_args", '{"dropout": 0}'], {"dim": 4, "dropout": 0}),
+    ],
+)
+def test_a_flag_overrides_any_spelling_in_the_config(cli, flags, config, more, expected, tmp_path):
+    (tmp_path / "c.yaml").write_text(config)
+    assert cli("train", *flags, "--hidden", 2, "-i", 1, "--config", tmp_path / "c.yaml", *more).code == 0
+    settings = json.loads((tmp_path / "model/manifest.json").read_text())["settings"]
+    assert settings["model_args"] == {**expected, "hidden": [2]}
+
+
+def test_a_models_arguments_follow_their_annotations():
+    Size = enum.Enum("Size", "small large")
+
+    def model(x, size: Size = Size.small, pair: tuple[int, float] = (1, 1.0), limit: int | None = 3):
+        pass
+
+    arguments = ModelSource.find(model).arguments({"size": "large", "pair": "2 0.25", "limit": "none"})
+    assert arguments == {"size": Size.large, "pair": (2, 0.25), "limit": None}
+
+
+def test_a_model_and_preprocessed_data_dont_share_a_folder(run, cli, raw, own_data, own_model):
+    run("--model_dir", own_data).refused("holds a workflow")
+    cli("preprocess", "--preset", "criteo", "--train", raw / "valid.tsv", "--output", own_model).refused(
+        "holds a model"
+    )
+
+
+def test_a_bad_row_that_only_the_last_evaluation_reads_is_found_first(run, own_data):
+    rewrite_column(own_data / "valid/part_0.parquet", "I1", with_last(float("inf")))
+    outcome = run("-v", own_data / "valid", "--max_eval_batches", 1)
+    outcome.refused("row 1111")
+    assert logged_aucs(outcome) == {}
+
+
 OWN_MODEL = """
 from ctrforge.graph import *
 
@@ -180,7 +224,7 @@ def test_a_users_model_trains_and_loads_without_its_code(location, cli, flags, d
     (tmp_path / "own_model.py").write_text(OWN_MODEL)
     more = ["--model", f"{location}:tiny", "-i", 5, "--json"]
     trained = cli("train", *flags, *more, "--width", "5.0", "--layers", 6, 7, "--seed", 9).json
-    assert SavedModel.open(tmp_path / "model").graph.dense_parameter_count == 66 + 49 + 8
+    assert SavedModel.find(tmp_path / "model").graph.dense_parameter_count == 66 + 49 + 8
     cli("train", *flags, *more, "--model_args", '{"seed": 1}').refused("one logit an example")
     cli("train", *flags, *more, "--width", 0).refused("own_model.py, line 5", "at least 1, not 0")
     cli("train", *flags, *more, "--dropout_rate", 0.1).refused("tiny has no argument 'dropout'")
@@ -197,7 +241,7 @@ def test_python_takes_a_function_defined_on_the_spot(data, tmp_path):
 
     folders = {"train_data": data / "train", "valid_data": data / "valid", "model_dir": tmp_path}
     result = train(**folders, model=model, dim=3, max_iter=5)
-    assert SavedModel.open(tmp_path).table(0)[1].shape[1] == 3
+    assert SavedModel.find(tmp_path).weights().tables[0].vectors.shape[1] == 3
     assert evaluate(model_dir=tmp_path, data=data / "valid")["auc"] == result["auc"]
     with pytest.raises(SettingsError, match="no setting 'dims'. Did you mean dim"):
         train(**folders, model=model, dims=3)
@@ -211,6 +255,10 @@ def test_python_takes_a_function_defined_on_the_spot(data, tmp_path):
         (["--gpus", "[[0,0]]"], ["different GPU numbers"]),
         (["--gpus", "[[0]"], ["matching brackets"]),
         (["--gpus", "[[0,1]]", "--device", "cpu"], ["several GPUs are not supported"]),
+        (["--gpus", "[[7]]", "--device", "cpu"], ["--device cpu uses none"]),
+        (["--end_lr", "0.1"], ["--decay_start and --decay_steps"]),
+        (["--hidden", "10000000000"], ["narrower layers"]),
+        (["--inference_gpu", "0"], ["--engine hugectr only"]),
         (["-s", "100"], ["--snapshot_interval", "not supported"]),
         (["-b", "2048.5"], ["--per_gpu_batch_size must be a whole number"]),
         (["--lr", "nan"], ["--lr must be a finite number"]),
@@ -259,6 +307,10 @@ def test_bad_data_is_named_and_the_earlier_model_stays(
 def test_data_of_another_workflow_or_of_none_is_refused(run, raw, data, own_data, tmp_path):
     preprocess(train=raw / "valid.tsv", output=tmp_path / "other", preset="criteo")
     run("-v", tmp_path / "other/train").refused("other/train was made with another workflow")
+    (tmp_path / "mixed.txt").write_text(
+        f"2\n{data}/valid/part_0.parquet\n{tmp_path}/other/train/part_0.parquet\n"
+    )
+    run("-v", tmp_path / "mixed.txt").refused("other/train/part_0.parquet was made with another workflow")
     run("-v", GOLDEN / "criteo/valid").refused("another workflow", "column 'C1'")
     run("-t", raw / "train.tsv").refused("train.tsv is not a file list", "ctrforge preprocess")
     run("-t", data).refused(f"Name one of {data / 'train'}, {data / 'valid'}")
@@ -280,9 +332,9 @@ def test_divergence_in_the_last_step_is_noticed(run):
 
 
 def test_the_loop_names_the_step_within_a_stretch():
-    class Scripted(Learner):
+    class Scripted(Steppable):
         losses = iter([0.7] * 12 + [float("nan")] * 9)
-        validate = save = close = None
+        validate = None
 
         def train(self, steps):
             return [next(self.losses) for _ in range(steps)]

@@ -70,7 +70,7 @@ def test_a_table_holds_only_the_keys_seen(tuned, tmp_path):
 def test_a_table_maps_any_key_and_keeps_its_rows_as_it_grows():
     random, limits = np.random.default_rng(0), np.iinfo(np.int64)
     keys = np.concatenate([[0, -1, limits.min, limits.max], random.integers(limits.min, limits.max, 20_000)])
-    table = Table((1, 2), [0.05], 0, None, torch.device("cpu"))
+    table = Table(2, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu"))
     for part in np.array_split(np.arange(len(keys)), 40):
         rows = table.admit(keys[part], np.zeros(len(part), int), 0)
         table.blocks[rows, 0, 0] = torch.from_numpy(part).float()

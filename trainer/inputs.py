@@ -1,17 +1,20 @@
 """Opens the trainer's datasets, and checks all that can be known about them before the first step."""
 
+import math
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
-from ctrforge.errors import SettingsError
+from ctrforge.errors import OutputError, SettingsError
 from ctrforge.log import log
 from ctrforge.metrics.binary import one_class_error
-from ctrforge.store.folder import StoredFolder
-from ctrforge.store.model import WORKFLOW_FOLDER
+from ctrforge.store.folder import StoredFolder, holds_other_files
+from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER
 from ctrforge.store.paths import local_path
 from preprocess.storage import WORKFLOW_FORMAT
 from trainer.settings import TrainSettings
@@ -49,16 +52,27 @@ def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> 
     return replace(schema, sparse=(tuple(slots),), key_limit=limit)
 
 
-def check_both_classes(valid: Dataset, schema: Schema, batch_size: int, max_batches: int | None) -> None:
-    """Reads no further than it takes to see both."""
+def check_validation(valid: Dataset, schema: Schema, batch_size: int, settings: TrainSettings) -> None:
+    """Reads every row that will be evaluated, so that none can spoil a finished run."""
+    caps = settings.max_eval_batches * batch_size, settings.eval_batches * settings.per_gpu_batch_size
+    shortest, longest = sorted(min(cap or valid.rows, valid.rows) for cap in caps)
     rows, clicks = 0, np.zeros(len(schema.labels))
-    for batch in Reader(valid, Schema(schema.labels, (), ())).once(batch_size, max_batches):
-        rows, clicks = rows + len(batch), clicks + batch.labels.sum(axis=0)
-        if ((clicks > 0) & (clicks < rows)).all():
-            return
-    column = int(((clicks == 0) | (clicks == rows)).argmax())
-    source = str(valid.source) + (" as far as the eval-batch flags reach" if rows < valid.rows else "")
-    raise one_class_error(source, schema.labels[column], int(clicks[column] > 0), rows)
+    for batch in Reader(valid, schema).once(batch_size, math.ceil(longest / batch_size)):
+        clicks += batch.labels[: max(shortest - rows, 0)].sum(axis=0)
+        rows += len(batch)
+    for name, count in zip(schema.labels, clicks, strict=True):
+        if count in (0, shortest):
+            source = str(valid.source) + (
+                " as far as the eval-batch flags reach" if shortest < valid.rows else ""
+            )
+            raise one_class_error(source, name, int(count > 0), shortest)
+
+
+def check_model_dir(folder: Path) -> None:
+    if os.path.exists(folder / WORKFLOW_FOLDER) and holds_other_files(folder, MODEL_FORMAT):
+        raise OutputError(
+            f"{folder} holds a workflow that the model's would replace. Use another --model_dir."
+        )
 
 
 def find_workflow(train: Dataset) -> StoredFolder | None:

@@ -22,6 +22,7 @@ from ctrforge.errors import CtrforgeError, GraphError, SettingsError, listing, s
 from ctrforge.graph.declare import Declaration, ModelFunction, declare
 from ctrforge.settings import REQUIRED, Option, Untyped
 from ctrforge.store.paths import local_path
+from trainer.settings import TrainSettings
 
 _OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (ctrforge.__file__, __file__))
 
@@ -34,6 +35,7 @@ class ModelSource:
     @classmethod
     def find(cls, model: Any) -> "ModelSource":
         """`model` is a function, a built-in's name, `module:function` or `file.py:function`."""
+        model = "deepfm" if model is None else model
         if callable(model):
             return cls(model, getattr(getattr(model, "func", model), "__name__", "model"))
         if model in models.__all__:
@@ -82,6 +84,20 @@ class ModelSource:
     def declare(self, schema: Schema, arguments: Mapping[str, Any]) -> Declaration:
         with _users_code(self.name):
             return declare(self.function, schema, **arguments)
+
+
+def model_arguments(values: Mapping[str, Any], source: ModelSource) -> dict[str, Any]:
+    """The model's arguments among the trainer's settings, in any of their three spellings."""
+    own = {option.name: option for option in TrainSettings.options()}
+    taken = {option.name for option in source.options}
+    given = {name: value for name, value in values.items() if name not in own}
+    for name in given.keys() - taken:
+        raise SettingsError(f"there is no setting {name!r}.{suggestion(name, [*own, *taken])}")
+    if (rate := own["dropout_rate"].convert(values.get("dropout_rate"))) is not None:
+        if "dropout" in given:
+            raise SettingsError("--dropout_rate is another name for --dropout. Give one of them.")
+        given["dropout_rate" if "dropout_rate" in taken else "dropout"] = rate
+    return {**(own["model_args"].convert(values.get("model_args")) or {}), **given}
 
 
 def _hint_from_default(default: Any) -> Any:

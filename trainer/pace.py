@@ -20,8 +20,7 @@ class Pace:
     patience: int | None
 
     @classmethod
-    def of(cls, settings: TrainSettings, train_rows: int, valid_rows: int) -> "Pace":
-        batch = settings.per_gpu_batch_size
+    def of(cls, settings: TrainSettings, batch: int, train_rows: int, valid_rows: int) -> "Pace":
         limits = [settings.max_iter, math.ceil(settings.num_epochs * train_rows / batch)]
         max_steps = min((limit for limit in limits if limit), default=None)
         interval = settings.eval_interval

@@ -32,9 +32,8 @@ class ProgressLines(Callback):
             self._loss_sum, self._loss_count = 0.0, 0
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        log.info(
-            f"{self._place(progress)}  validation AUC {metrics['auc']:.4f}  log loss {metrics['logloss']:.4f}"
-        )
+        loss = f"  log loss {metrics['logloss']:.4f}" if "logloss" in metrics else ""
+        log.info(f"{self._place(progress)}  validation AUC {metrics['auc']:.4f}{loss}")
 
 
 @contextlib.contextmanager

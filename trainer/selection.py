@@ -1,27 +1,28 @@
 """Which model to keep, and when to stop."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from ctrforge.loop import Callback, Progress
 from ctrforge.metrics.binary import Metrics
 
 # A smaller gain still replaces the saved model, but doesn't keep the run going.
-_MIN_GAIN = 1e-5
+MIN_GAIN = 1e-5
 
 
-class BestModel(Callback):
-    """Follows the best validation AUC, and calls `on_best` each time that it rises."""
+class KeptModel(Callback):
+    """Saves at each best validation AUC, or else at the last evaluation."""
 
-    def __init__(self, on_best: Callable[[], None] | None) -> None:
+    def __init__(self, keep: Literal["best", "last"], save: Callable[[], None]) -> None:
         self.step = 0
-        self.auc = -1.0
-        self._on_best = on_best
+        self.metrics: Metrics = {}
+        self._keep, self._save = keep, save
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        if metrics["auc"] > self.auc:
-            self.step, self.auc = progress.step, metrics["auc"]
-            if self._on_best:
-                self._on_best()
+        is_best = metrics["auc"] > self.metrics.get("auc", -1)
+        if is_best if self._keep == "best" else progress.stop_reason:
+            self.step, self.metrics = progress.step, metrics
+            self._save()
 
 
 class EarlyStopping(Callback):
@@ -33,6 +34,6 @@ class EarlyStopping(Callback):
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
         self._misses += 1
         if metrics["auc"] > self._auc_to_beat:
-            self._auc_to_beat, self._misses = metrics["auc"] + _MIN_GAIN, 0
+            self._auc_to_beat, self._misses = metrics["auc"] + MIN_GAIN, 0
         if self._misses >= self._patience and progress.stop_reason is None:
             progress.stop_reason = "validation AUC stopped improving"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ctrforge.engines import EngineSettings
 from ctrforge.errors import SettingsError
-from ctrforge.optimizer import OptimizerKind, UpdateType
+from ctrforge.optimizer import OptimizerKind, Schedule, UpdateType
 from ctrforge.settings import setting
 
 
@@ -17,7 +17,11 @@ class TrainSettings(EngineSettings):
     model_dir: str | None = setting(
         None, help="where the model goes (default: $AIP_MODEL_DIR, else /tmp/saved_model)"
     )
-    model: Any = setting("deepfm", help="deepfm, dlrm, package.module:function or file.py:function")
+    model: Any = setting(
+        None, help="deepfm (the default), dlrm, dcn, dcnv2, wdl, package.module:function or file.py:function"
+    )
+    init_from: str | None = setting(None, help="a saved model, or HugeCTR's own files, to continue from")
+    dry_run: bool = setting(False, help="only check and summarise; with --engine hugectr, print its script")
     model_name: str | None = setting(None, help="names the model's files (default: the function's name)")
     model_args: dict[str, Any] | None = setting(
         None, help="the model's arguments as a JSON object; each is also a flag, unless that name is taken"
@@ -27,9 +31,14 @@ class TrainSettings(EngineSettings):
     optimizer: OptimizerKind = setting("adam", help="for both dense layers and embeddings")
     update_type: UpdateType = setting("global", help="global keeps moving absent keys by their momentum")
     lr: float = setting(0.001, help="the learning rate", minimum=0)
+    warmup_steps: int = setting(0, help="the rate rises linearly over this many steps", minimum=0)
+    decay_start: int = setting(0, help="the step after which the rate decays; 0 for never", minimum=0)
+    decay_steps: int | None = setting(None, help="how many steps the decay takes", minimum=1)
+    decay_power: float = setting(2.0, help="1 is a linear decay", minimum=1)
+    end_lr: float = setting(0.0, help="the rate never decays below this", minimum=0)
     per_gpu_batch_size: int = setting(2048, help="rows in a step", short="b", minimum=1)
     seed: int = setting(0, help="decides initial weights, dropout and the order of rows", minimum=0)
-    shuffle: bool = setting(True, help="read the training rows in a new order each epoch")
+    shuffle: bool | None = setting(None, help="a new order of rows each epoch (default: if the engine can)")
 
     max_iter: int = setting(0, help="stop after this many steps; 0 is unset", short="i", minimum=0)
     num_epochs: int = setting(0, help="stop after this many epochs; 0 is unset", minimum=0)
@@ -69,6 +78,10 @@ class TrainSettings(EngineSettings):
                 "--snapshot_interval: snapshots are not supported yet. Leave the flag out; "
                 "the best model is saved."
             )
+        if bool(self.decay_start) != bool(self.decay_steps) or (
+            not self.decay_start and (self.end_lr or self.decay_power != 2)
+        ):
+            raise SettingsError("a decay needs both --decay_start and --decay_steps.")
         if self.eval_interval == 0 and not (self.max_iter or self.num_epochs):
             raise SettingsError(
                 "with --eval_interval 0 nothing would end the run. Add --max_iter or --num_epochs."
@@ -80,6 +93,11 @@ class TrainSettings(EngineSettings):
                 f"--model_name {self.model_name!r} can't name files. Use up to 100 letters, digits, dots, "
                 "hyphens and underscores, and neither `manifest` nor `metrics`."
             )
+
+    @property
+    def schedule(self) -> Schedule:
+        decay = self.decay_start, self.decay_steps or 1, self.decay_power, self.end_lr
+        return Schedule(self.lr, self.warmup_steps, *decay)
 
 
 def is_model_name(name: str) -> bool:

@@ -1,24 +1,39 @@
 """`python -m trainer.task`, which is `ctrforge train`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from ctrforge.cli import Command
-from ctrforge.flags import read_options
-from ctrforge.settings import Option
+from ctrforge.cli import JSON_OPTION, Command
+from ctrforge.flags import read_layers
 from trainer.job import train
-from trainer.model_source import ModelSource
+from trainer.model_source import ModelSource, model_arguments
 from trainer.settings import TrainSettings
 
 
-def _model_options(argv: Sequence[str]) -> list[Option]:
-    own = {option.name: option for option in TrainSettings.options()}
-    given = read_options([own["model"]], argv, "ctrforge train", strict=False)
-    source = ModelSource.find(given.get("model", own["model"].default))
-    return [option for option in source.options if option.name not in {*own, "config", "help", "json"}]
+class _TrainCommand(Command):
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The model's own arguments are flags too. However one is spelt, a flag overrides the config file."""
+        own = {option.name: option for option in [*TrainSettings.options(), JSON_OPTION]}
+        config, flags = read_layers([own["model"]], argv, self.prog, strict=False)
+        source = ModelSource.find({**config, **flags}.get("model"))
+        further = [option for option in source.options if option.name not in {*own, "config", "help"}]
+        values: dict[str, Any] = {}
+        arguments: dict[str, Any] = {}
+        for layer in read_layers([*own.values(), *further], argv, self.prog, self.summary):
+            values.update(
+                {name: value for name, value in layer.items() if name in own and name != "dropout_rate"}
+            )
+            arguments.update(
+                model_arguments({k: v for k, v in layer.items() if k != JSON_OPTION.name}, source)
+            )
+        return {**values, "model_args": arguments}
+
+    def render(self, result: Mapping[str, Any]) -> str:
+        return result.get("script") or super().render(result)
 
 
-command = Command("train", "Train a model and save it.", TrainSettings, train, _model_options)
+command = _TrainCommand("train", "Train a model and save it.", TrainSettings, train)
 
 if __name__ == "__main__":
     sys.exit(command.run(sys.argv[1:]))

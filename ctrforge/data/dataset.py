@@ -1,10 +1,13 @@
 """A dataset folder in NVTabular's layout, whether ctrforge or NVTabular wrote it."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -17,7 +20,8 @@ from ctrforge.errors import DataError, SettingsError, listing
 from ctrforge.store.folder import Format, StoredFolder
 from ctrforge.store.paths import read_json
 
-DATASET_FORMAT = Format("dataset", 1, "_manifest.json", DataError, checksums=False)
+DATASET_FORMAT = Format("dataset", 1, "_manifest.json", DataError, unchecked_suffix=".parquet")
+FINGERPRINT_KEY = b"ctrforge.workflow_fingerprint"
 METADATA_FILE = "_metadata.json"
 SCHEMA_FILE = "schema.pbtxt"
 _ROLE_TAGS = {"labels": "target", "conts": "continuous", "cats": "categorical"}
@@ -29,28 +33,43 @@ class Part:
 
     path: Path
     row_groups: tuple[int, ...]
-    columns: tuple[str, ...]
-    list_columns: frozenset[str]
+    fields: pa.Schema
     integer_ranges: dict[str, tuple[int, int]]
 
     @classmethod
     def open(cls, path: Path) -> "Part":
         with open_parquet(path) as file:
-            fields = file.schema_arrow
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-            lists = frozenset(field.name for field in fields if is_list(field.type))
-            sizes = tuple(group.num_rows for group in groups)
-            return cls(path, sizes, tuple(fields.names), lists, _integer_ranges(groups))
+            return cls(
+                path, tuple(group.num_rows for group in groups), file.schema_arrow, _integer_ranges(groups)
+            )
+
+    @property
+    def rows(self) -> int:
+        return sum(self.row_groups)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return self.fields.names
+
+    @cached_property
+    def list_columns(self) -> set[str]:
+        return {field.name for field in self.fields if is_list(field.type)}
+
+
+def stamped_fingerprint(fields: pa.Schema) -> str | None:
+    """That of the workflow which transformed these rows, if ctrforge wrote them."""
+    return (fields.metadata or {}).get(FINGERPRINT_KEY, b"").decode(errors="replace") or None
 
 
 def _integer_ranges(groups: Sequence[pq.RowGroupMetaData]) -> dict[str, tuple[int, int]]:
     ranges: dict[str, tuple[int, int]] = {}
     for group in groups:
         for chunk in map(group.column, range(group.num_columns)):
-            found = chunk.statistics
+            found, name = chunk.statistics, re.sub(r"\.list\.(element|item)$", "", chunk.path_in_schema)
             if found is not None and found.has_min_max and isinstance(found.min, int):
-                low, high = ranges.get(chunk.path_in_schema, (found.min, found.max))
-                ranges[chunk.path_in_schema] = min(low, found.min), max(high, found.max)
+                low, high = ranges.get(name, (found.min, found.max))
+                ranges[name] = min(low, found.min), max(high, found.max)
     return ranges
 
 
@@ -81,7 +100,7 @@ class Dataset:
         if paths[0] != folder.path(paths[0].name):
             folder = StoredFolder.open(paths[0].parent, DATASET_FORMAT)
         parts = tuple(map(Part.open, paths))
-        if not any(sum(part.row_groups) for part in parts):
+        if not any(part.rows for part in parts):
             raise DataError(f"{source} has no rows. Preprocess files that have some.")
 
         own_schemas = [file for file in (folder.path(SCHEMA_FILE), root / SCHEMA_FILE) if file.exists()]
@@ -89,12 +108,17 @@ class Dataset:
         features = read_features(schema_file) if schema_file else []
         labels, dense, categorical = _read_roles(folder, parts, features)
         sizes = {f.name: f.cardinality for f in features if f.cardinality and f.name in categorical}
-        provenance = Provenance(folder.manifest.get("workflow_fingerprint"), sizes)
+        stamps = {str(part.path): stamp for part in parts if (stamp := stamped_fingerprint(part.fields))}
+        provenance = Provenance(
+            folder.manifest.get("workflow_fingerprint") or next(iter(stamps.values()), None), sizes
+        )
+        for path, stamp in stamps.items():
+            provenance.check_same(Provenance(stamp), f"the rest of {source}", path)
         return cls(source, folder, parts, labels, dense, categorical, provenance)
 
     @property
     def rows(self) -> int:
-        return sum(sum(part.row_groups) for part in self.parts)
+        return sum(part.rows for part in self.parts)
 
     def schema(self, slot_sizes: Sequence[int] = ()) -> Schema:
         """The dataset's columns. `slot_sizes`, if given, replace the recorded ones."""
@@ -119,7 +143,8 @@ class Dataset:
 
     def max_keys(self, column: str) -> int:
         """The length of the column's longest list, and at least 1."""
-        if column in self.folder.manifest.get("max_keys", {}):
+        is_described = all(part.path == self.folder.path(part.path.name) for part in self.parts)
+        if is_described and column in self.folder.manifest.get("max_keys", {}):
             return self.folder.manifest["max_keys"][column]
         longest = 1
         for part in self.parts:
@@ -137,7 +162,7 @@ class Dataset:
                 if part.columns.count(name) != 1:
                     problem = f"the model needs one such column, and the file has {listing(part.columns)}."
                     raise origin.fault(name, f"{problem} Use data made like the training data.")
-            for slot in schema.slots:
+            for slot in schema.slots if schema.fixed_offsets is None else ():
                 for value in part.integer_ranges.get(slot.name, ()):
                     if not 0 <= value < slot.size:
                         raise origin.fault(slot.name, outside_slot(value, slot))
@@ -161,7 +186,7 @@ def _read_roles(
             f"{file} is damaged, or does not describe {parts[0].path}. Restore it, or preprocess again."
         ) from None
     for part in parts:
-        rows = sum(part.row_groups)
+        rows = part.rows
         if part.path == folder.path(part.path.name) and recorded_rows.get(part.path.name, rows) != rows:
             raise DataError(
                 f"{part.path} has {rows:,} rows, but {file} records {recorded_rows[part.path.name]:,}. "

@@ -54,9 +54,10 @@ def outside_slot(value: object, slot: Slot) -> str:
 def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     labels = _matrix(table, schema.labels, origin)
     for name, values in zip(schema.labels, labels.T, strict=True):
-        check_labels(values, name, origin)
+        if not schema.any_labels:
+            check_labels(values, name, origin)
     groups = zip(schema.sparse, schema.offsets, strict=True)
-    sparse = tuple(_keys(table, slots, offsets, schema.key_limit, origin) for slots, offsets in groups)
+    sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
     return Batch(labels, _matrix(table, schema.dense, origin), sparse)
 
 
@@ -93,12 +94,11 @@ def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray
     return np.ascontiguousarray(columns.T)
 
 
-def _ids(
-    table: pa.Table, slot: Slot, limit: int | None, origin: Origin
-) -> tuple[np.ndarray, np.ndarray | None]:
+def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[np.ndarray, np.ndarray | None]:
     """A column's ids end to end and, for a list column, how many each row has."""
     column, lengths = _without_nulls(table, slot.name, origin), None
     if is_list(column.type):
+        limit = schema.key_limit
         column, lengths = column.flatten(), pc.list_value_length(column).to_numpy().astype(np.int64)
         if limit is not None and (row := first_true(lengths > limit)) is not None:
             problem = (
@@ -107,7 +107,7 @@ def _ids(
             )
             raise origin.fault(slot.name, problem, row)
     ids = _numbers(column, slot.name, origin)
-    wrong = (ids < 0) | (ids >= slot.size)
+    wrong = (ids < 0) | (ids >= slot.size) if schema.fixed_offsets is None else np.zeros(len(ids), bool)
     if ids.dtype.kind == "f":
         wrong |= ids != np.floor(ids)
     if (position := first_true(wrong)) is not None:
@@ -121,9 +121,9 @@ def _ids(
 
 
 def _keys(
-    table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], limit: int | None, origin: Origin
+    table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], schema: Schema, origin: Origin
 ) -> Keys:
-    columns = [_ids(table, slot, limit, origin) for slot in slots]
+    columns = [_ids(table, slot, schema, origin) for slot in slots]
     if all(lengths is None for _, lengths in columns):
         by_slot = np.stack([ids for ids, _ in columns])
         return Keys(np.add(by_slot.T, key_offsets, order="C").reshape(-1), len(slots))

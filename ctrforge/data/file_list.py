@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ctrforge.errors import DataError
-from ctrforge.store.folder import StoredFolder
+from ctrforge.store.folder import StoredFolder, checksum
 from ctrforge.store.paths import encoding_of, local_path, read_text
 
 FILE_LIST = "_file_list.txt"
@@ -13,6 +13,13 @@ FILE_LIST = "_file_list.txt"
 
 def write_file_list(file: Path, paths: Sequence[Path]) -> None:
     file.write_bytes(b"".join([b"%d\n" % len(paths), *(os.fsencode(path) + b"\n" for path in paths)]))
+
+
+def is_dataset(path: Path) -> bool:
+    """Whether the path is meant as one. A folder of Parquet files alone is raw data."""
+    if os.path.isdir(path):
+        return any(path.glob("*file_list*.txt")) or not any(path.glob("*.parquet"))
+    return not os.path.isfile(path) or is_file_list(path)
 
 
 def is_file_list(path: Path) -> bool:
@@ -41,11 +48,17 @@ def read_file_list(folder: StoredFolder, name: str) -> list[Path]:
         raise DataError(f"{file} lists no files. Preprocess again.")
 
     # A folder's own list means the folder's own files, even while the original of a copy still exists.
-    if name == FILE_LIST and len({os.path.dirname(entry) for entry in entries}) == 1:
-        beside = [folder.path(os.path.basename(entry)) for entry in entries]
-        if folder.manifest or any(map(os.path.exists, beside)):
+    if name == FILE_LIST and len(homes := {Path(entry).parent for entry in entries}) == 1:
+        beside, (home,) = [folder.path(os.path.basename(entry)) for entry in entries], homes
+        if folder.manifest and folder.manifest["files"].get(name, {}).get("sha256") == checksum(file):
+            return beside
+        if not folder.manifest and any(map(os.path.exists, beside)) and _is_copy_of(file, home / name):
             return beside
     return [_locate(entry, file) for entry in entries]
+
+
+def _is_copy_of(file: Path, original: Path) -> bool:
+    return not os.path.isdir(original.parent) or (original.is_file() and checksum(original) == checksum(file))
 
 
 def _locate(entry: str, file_list: Path) -> Path:

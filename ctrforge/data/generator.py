@@ -14,7 +14,7 @@ from ctrforge.cli import Command
 from ctrforge.data import criteo
 from ctrforge.errors import DataError
 from ctrforge.metrics.binary import Scored, measure
-from ctrforge.settings import Settings, setting
+from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.paths import local_path, replacing_file
 
 CARDINALITIES = (
@@ -78,6 +78,7 @@ def _block(random: np.random.Generator, rows: int) -> tuple[pa.Table, np.ndarray
     return pa.table({criteo.LABEL: (random.random(rows) < chance).astype(np.int8), **columns}), chance
 
 
+@takes(GenerateSettings)
 def generate(**settings: Any) -> dict[str, Any]:
     """Writes a synthetic click log. `best_auc` is what the true click probabilities score on it."""
     chosen = GenerateSettings.from_values(settings)

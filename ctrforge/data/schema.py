@@ -1,10 +1,13 @@
 """Which columns a dataset has, or a model reads."""
 
 import itertools
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ctrforge.errors import DataError
+
+_STORED = ("name", "size", "is_list", "max_keys")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Schema:
     sparse: tuple[tuple[Slot, ...], ...]
     # The most keys that the user allows a slot to hold in one row.
     key_limit: int | None = None
+    # For HugeCTR's own scripts and models, and never stored. Its reader adds what it is told to, checks no
+    # id against a slot size, and takes any number for a label.
+    fixed_offsets: Sequence[Sequence[int]] | None = None
+    any_labels: bool = False
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -38,6 +45,8 @@ class Schema:
     @property
     def offsets(self) -> list[list[int]]:
         """What is added to each slot's ids to make keys: the sizes of all earlier slots, of any group."""
+        if self.fixed_offsets is not None:
+            return [list(group) for group in self.fixed_offsets]
         starts = itertools.accumulate((slot.size for slot in self.slots), initial=0)
         return [[next(starts) for _ in group] for group in self.sparse]
 
@@ -45,13 +54,17 @@ class Schema:
         return {
             "labels": list(self.labels),
             "dense": list(self.dense),
-            "sparse": [[asdict(slot) for slot in group] for group in self.sparse],
+            "sparse": [
+                [{name: getattr(slot, name) for name in _STORED} for slot in group] for group in self.sparse
+            ],
             "key_limit": self.key_limit,
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":
-        sparse = tuple(tuple(Slot(**slot) for slot in group) for group in content["sparse"])
+        sparse = tuple(
+            tuple(Slot(*(slot[name] for name in _STORED)) for slot in group) for group in content["sparse"]
+        )
         return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"])
 
 
@@ -78,7 +91,7 @@ class Provenance:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"fingerprint": self.fingerprint, "cardinalities": self.cardinalities}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Provenance":

@@ -1,19 +1,20 @@
 """Writes a dataset folder that HugeCTR, NVTabular and ctrforge all read."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ctrforge.data.dataset import METADATA_FILE, SCHEMA_FILE
+from ctrforge.data.dataset import FINGERPRINT_KEY, METADATA_FILE, SCHEMA_FILE
 from ctrforge.data.file_list import FILE_LIST, write_file_list
 from ctrforge.data.pbtxt import schema_text
 from ctrforge.data.schema import Schema
-from ctrforge.store.folder import Staging
 from ctrforge.store.paths import write_json
+from ctrforge.store.staging import Staging
 
 ROW_GROUP_ROWS = 32_768
 ROW_GROUPS_PER_FILE = 32
@@ -38,10 +39,17 @@ def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
 
 
 def write_dataset(
-    staging: Staging, tables: Iterable[pa.Table], schema: Schema, fingerprint: str | None
+    staging: Staging,
+    tables: Iterable[pa.Table],
+    schema: Schema,
+    fingerprint: str | None,
+    one_file: bool = False,
 ) -> dict[str, Any]:
     """Stages the rows and their description. Returns the entries to commit in the manifest."""
     fields = arrow_schema(schema)
+    if fingerprint:  # in every file, so that none can pass for another workflow's
+        fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})
+    further_groups = None if one_file else ROW_GROUPS_PER_FILE - 1
     max_keys = {slot.name: 1 for slot in schema.slots if slot.is_list}
     file_rows: dict[str, int] = {}
     groups = regrouped(tables, ROW_GROUP_ROWS)
@@ -51,14 +59,24 @@ def write_dataset(
         with pq.ParquetWriter(
             staging.path / name, fields, compression="snappy", use_dictionary=False, write_page_checksum=True
         ) as writer:
-            for group in itertools.chain([first], itertools.islice(groups, ROW_GROUPS_PER_FILE - 1)):
+            for group in itertools.chain([first], itertools.islice(groups, further_groups)):
                 writer.write_table(group.select(fields.names).cast(fields))
                 file_rows[name] += len(group)
                 for column, longest in max_keys.items():
                     max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
 
+    write_description(staging.path, staging.root, file_rows, schema, fields.names)
+    (staging.path / SCHEMA_FILE).write_text(schema_text(schema), encoding="ascii")
+    return {"rows": sum(file_rows.values()), "workflow_fingerprint": fingerprint, "max_keys": max_keys}
+
+
+def write_description(
+    folder: Path, home: Path, file_rows: Mapping[str, int], schema: Schema, columns: Sequence[str]
+) -> None:
+    """What HugeCTR's reader needs, for files with these `columns` that will lie in `home`."""
+
     def described(names: Iterable[str]) -> list[dict[str, Any]]:
-        return [{"col_name": name, "index": fields.get_field_index(name)} for name in names]
+        return [{"col_name": name, "index": columns.index(name)} for name in names]
 
     metadata = {
         "file_stats": [{"file_name": name, "num_rows": rows} for name, rows in file_rows.items()],
@@ -66,7 +84,5 @@ def write_dataset(
         "conts": described(schema.dense),
         "labels": described(schema.labels),
     }
-    write_json(staging.path / METADATA_FILE, metadata)
-    write_file_list(staging.path / FILE_LIST, [staging.root.absolute() / name for name in file_rows])
-    (staging.path / SCHEMA_FILE).write_text(schema_text(schema), encoding="ascii")
-    return {"rows": sum(file_rows.values()), "workflow_fingerprint": fingerprint, "max_keys": max_keys}
+    write_json(folder / METADATA_FILE, metadata)
+    write_file_list(folder / FILE_LIST, [home.absolute() / name for name in file_rows])

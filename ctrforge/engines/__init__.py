@@ -8,16 +8,30 @@ from ctrforge.engines.interface import Engine
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
 
+Purpose = Literal["train", "score", "rehearse"]
+_HUGECTR_ONLY = ("inference_gpu", "cache_size_percentage", "hit_rate_threshold")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(Settings):
-    engine: Literal["auto", "hugectr", "embedded"] = setting("auto", help="what runs the model")
+    engine: Literal["auto", "hugectr", "embedded"] = setting(
+        "auto", help="auto takes HugeCTR where it is installed and has a GPU"
+    )
     device: Literal["auto", "cpu", "cuda"] = setting("auto", help="auto takes a GPU if there is one")
     gpus: tuple[tuple[int, ...], ...] | None = setting(
-        None, help="GPU numbers, one inner list per machine, such as '[[0]]'"
+        None, help="GPU numbers, one inner list per machine, such as '[[0,1,2,3]]'"
     )
     kernels: Literal["auto", "reference"] = setting(
-        "auto", help="reference uses plain PyTorch operations: slower, and easy to check"
+        "auto", help="embedded engine: reference uses plain PyTorch operations; slower, and easy to check"
+    )
+    inference_gpu: int | None = setting(
+        None, help="HugeCTR engine: the GPU that scores (default: the first of --gpus)", minimum=0
+    )
+    cache_size_percentage: float | None = setting(
+        None, help="HugeCTR engine: the share of rows, up to 1, that scoring caches on the GPU", minimum=0
+    )
+    hit_rate_threshold: float | None = setting(
+        None, help="HugeCTR engine: below 1, scoring may read keys that miss the cache as zeros", minimum=0
     )
 
     def __post_init__(self) -> None:
@@ -25,19 +39,38 @@ class EngineSettings(Settings):
         for node in [] if self.gpus is None else self.gpus or [()]:
             if not node or min(node) < 0 or len(set(node)) < len(node):
                 raise SettingsError(
-                    "--gpus must list different GPU numbers for each machine, such as '[[0]]', "
-                    f"not {list(node)}."
+                    "--gpus must list different GPU numbers for each machine, "
+                    f"such as '[[0]]', not {list(node)}."
                 )
+        if max(self.cache_size_percentage or 0, self.hit_rate_threshold or 0) > 1:
+            raise SettingsError("--cache_size_percentage and --hit_rate_threshold are shares, from 0 to 1.")
+        if self.hit_rate_threshold is not None and not self.cache_size_percentage:
+            raise SettingsError("--hit_rate_threshold needs a cache. Add --cache_size_percentage.")
+
+    @property
+    def hugectr_only_flags(self) -> list[str]:
+        return [f"--{name}" for name in _HUGECTR_ONLY if getattr(self, name) is not None]
 
 
-def choose_engine(settings: EngineSettings) -> Engine:
-    if settings.engine == "hugectr":
+def choose_engine(settings: EngineSettings, purpose: Purpose = "train") -> Engine:
+    may_be_hugectr = settings.engine == "auto" and settings.device != "cpu" and settings.kernels == "auto"
+    if settings.engine == "hugectr" or may_be_hugectr:
+        from ctrforge.engines.hugectr import runtime
+
+        if settings.engine == "hugectr" or runtime.is_ready(for_scoring=purpose == "score"):
+            from ctrforge.engines.hugectr.engine import HugeCTREngine
+
+            return HugeCTREngine(settings, purpose)
+    if settings.hugectr_only_flags:
         raise SettingsError(
-            "--engine hugectr is not supported yet. Use --engine embedded, "
-            "which writes HugeCTR's model files."
+            f"{settings.hugectr_only_flags[0]} applies to --engine hugectr only. Leave it out."
         )
-    if importlib.util.find_spec("torch") is None:
-        raise SettingsError("the embedded engine needs PyTorch. Install it with `pip install torch`.")
+    require_torch()
     from ctrforge.engines.embedded.engine import EmbeddedEngine
 
     return EmbeddedEngine(settings)
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise SettingsError("the embedded engine needs PyTorch. Install it with `pip install torch`.")

@@ -11,7 +11,8 @@ from ctrforge.graph.graph import Graph
 from ctrforge.graph.sizing import TableSize, table_sizes
 from ctrforge.metrics.binary import Metrics, Scored, measure
 from ctrforge.optimizer import Optimizer, Schedule
-from ctrforge.store.model import ModelFiles, SavedModel
+from ctrforge.store.model import Model
+from ctrforge.store.weights import ModelFiles, Weights
 
 
 @dataclass(frozen=True)
@@ -20,17 +21,31 @@ class Training:
 
     train: Dataset
     valid: Dataset
-    batch_size: int = 2048
+    batch_size: int = 2048  # over all GPUs
     optimizer: Optimizer = field(default_factory=Optimizer)
     schedule: Schedule = field(default_factory=Schedule)
     seed: int = 0
-    shuffle: bool = True
+    shuffle: bool | None = None  # None: if the engine can
     max_eval_batches: int | None = None
-    workspace_mb: float | None = None
+    workspace_mb: int | None = None
     workers: int = 1
+    initial: Weights | None = None
 
-    def table_sizes(self, graph: Graph, schema: Schema) -> list[TableSize]:
-        return table_sizes(graph, schema, self.optimizer, self.workspace_mb)
+    def table_sizes(self, graph: Graph, schema: Schema, gpus: int = 1) -> list[TableSize]:
+        return table_sizes(graph, schema, self.optimizer, self.workspace_mb, gpus)
+
+
+@dataclass(frozen=True)
+class Course:
+    """When a run evaluates and stops, and what it saves. Only a dry run's script needs to be told."""
+
+    max_steps: int | None
+    eval_interval: int
+    patience: int | None
+    min_gain: float
+    keep_best: bool
+    folder: Path
+    files: ModelFiles
 
 
 class Scorer(ABC):
@@ -46,16 +61,22 @@ class Scorer(ABC):
         return measure(self.score(data, batch_size, max_batches), self.schema.labels, str(data.source))
 
 
-class Learner(ABC):
-    """A model in training. Validating and saving never change its state."""
+class Steppable(ABC):
+    """What the loop drives."""
+
+    # The most steps that it should be asked for at once.
+    stretch_steps = 8
 
     @abstractmethod
     def train(self, steps: int) -> Sequence[float]:
         """Takes the steps, and returns the losses of the last of them: at least one."""
 
     @abstractmethod
-    def validate(self) -> Metrics:
-        """Metrics on the same validation rows at every call."""
+    def validate(self) -> Metrics: ...
+
+
+class Learner(Steppable):
+    """A model in training. It validates on the same rows each time, and neither that nor saving changes it."""
 
     @abstractmethod
     def save(self, folder: Path, files: ModelFiles) -> None:
@@ -71,11 +92,17 @@ class Engine(ABC):
 
     name: str
     device: str
+    gpu_count = 1
+    can_score = True
 
     @abstractmethod
     def start(self, graph: Graph, schema: Schema, training: Training) -> Learner:
-        """A freshly initialised model."""
+        """A model before its first step."""
 
     @abstractmethod
-    def load(self, model: SavedModel) -> Scorer:
+    def load(self, model: Model) -> Scorer:
         """A saved model, ready to score."""
+
+    def rehearse(self, graph: Graph, schema: Schema, training: Training, course: Course) -> str | None:
+        """Makes the checks of `start`. Returns a script that does the same job, if the engine has scripts."""
+        return None

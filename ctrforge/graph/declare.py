@@ -1,7 +1,7 @@
 """Runs a model function and turns the tensors that it returns into a graph."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +9,14 @@ from ctrforge.data.schema import Schema
 from ctrforge.errors import GraphError, listing
 from ctrforge.graph.graph import DataLayer, Graph, Node, SparseInput
 from ctrforge.graph.inputs import Inputs
-from ctrforge.graph.layers import Add, BinaryCrossEntropyLoss, Layer, Slice
+from ctrforge.graph.layers.base import Layer
+from ctrforge.graph.layers.elementwise import Add
+from ctrforge.graph.layers.losses import MultiCrossEntropyLoss
+from ctrforge.graph.layers.routing import Slice
+from ctrforge.graph.objectives import Objective, binary_cross_entropy
 from ctrforge.graph.tensor import Call, Tensor, apply
 
-ModelFunction = Callable[..., Tensor | Mapping[str, Tensor]]
+ModelFunction = Callable[..., Tensor | Mapping[str, Tensor] | Objective | Sequence[Objective]]
 
 
 @dataclass(frozen=True)
@@ -25,34 +29,51 @@ class Declaration:
 
 def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declaration:
     dense = Tensor((1, len(schema.dense)))
-    logits = _logits_by_label(model(Inputs(schema, dense), **arguments), schema.labels)
+    objectives = _objectives(model(Inputs(schema, dense), **arguments), schema.labels)
     # HugeCTR sorts labels by name, so the names must sort in column order.
-    digits = len(str(len(logits)))
-    label_names = [f"label{n:0{digits}}" if len(logits) > 1 else "label" for n in range(1, len(logits) + 1)]
-    labels = {Tensor((1, 1)): name for name in label_names}
-    losses = [apply(BinaryCrossEntropyLoss(), *pair)[0] for pair in zip(logits.values(), labels, strict=True)]
+    count = len(objectives)
+    names = [f"label{n:0{len(str(count))}}" for n in range(1, count + 1)] if count > 1 else ["label"]
+    labels = {Tensor((1, len(o._labels))): name for o, name in zip(objectives, names, strict=True)}
+    losses = [apply(o._layer, o._logits, label)[0] for o, label in zip(objectives, labels, strict=True)]
 
     calls = _calls_behind(losses)
     groups = tuple(call.slots for call in calls if call.slots)
     sparse = [SparseInput(f"data{n}", tuple(s.max_keys for s in g)) for n, g in enumerate(groups, start=1)]
-    data = DataLayer(tuple(label_names), "dense", len(schema.dense), tuple(sparse))
+    widths = {name: label.shape[0] for label, name in labels.items()}
+    data = DataLayer(widths, "dense", len(schema.dense), tuple(sparse))
     nodes = _with_merged_adds(_named_nodes(calls, {dense: data.dense, **labels}, sparse))
-    graph = _with_explicit_reuse(Graph(data, nodes))
+    graph = Graph(data, nodes).with_explicit_reuse()
     if not graph.tables and not graph.dense_parameter_count:
         raise GraphError("the model has no weights to train. Use an embedding or a linear layer.")
-    return Declaration(graph, replace(schema, labels=tuple(logits), sparse=groups))
+    columns = tuple(label for objective in objectives for label in objective._labels)
+    return Declaration(graph, replace(schema, labels=columns, sparse=groups))
 
 
-def _logits_by_label(result: object, labels: tuple[str, ...]) -> dict[str, Tensor]:
-    if isinstance(result, Tensor) and len(labels) == 1:
-        return {labels[0]: result}
-    if not isinstance(result, Mapping) or not result:
-        wanted = "its logit tensor" if len(labels) == 1 else f"a dict of logits by label ({listing(labels)})"
-        raise GraphError(f"the model function must return {wanted}, but returned {result!r}.")
-    for label in result:
+def _objectives(result: object, labels: tuple[str, ...]) -> list[Objective]:
+    """Each with its labels named, in the order of the data's columns."""
+    if isinstance(result, Tensor):
+        result = binary_cross_entropy(result)
+    elif isinstance(result, Mapping):
+        result = [binary_cross_entropy(logit, label) for label, logit in result.items()]
+    listed: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
+    if not listed or not all(isinstance(item, Objective) for item in listed):
+        raise GraphError(
+            f"the model function must return its logit tensor or its losses, but returned {result!r}."
+        )
+
+    objectives = [replace(objective, _labels=objective._labels or labels) for objective in listed]
+    named = [label for objective in objectives for label in objective._labels]
+    for label in named:
         if label not in labels:
             raise GraphError(f"the model predicts {label!r}, but the data's labels are {listing(labels)}.")
-    return {label: result[label] for label in labels if label in result}
+    unnamed = [
+        o for o in objectives if len(o._labels) > 1 and not isinstance(o._layer, MultiCrossEntropyLoss)
+    ]
+    if unnamed or len(set(named)) < len(named):
+        raise GraphError(
+            f"each of the labels ({listing(labels)}) can have one loss. Return a dict of logits by label."
+        )
+    return sorted(objectives, key=lambda objective: labels.index(objective._labels[0]))
 
 
 def _calls_behind(outputs: list[Tensor]) -> list[Call]:
@@ -108,20 +129,3 @@ def _with_merged_adds(nodes: list[Node[Layer]]) -> list[Node[Layer]]:
             node = replace(node, bottoms=tuple(bottoms))
         merged[node.name] = node
     return list(merged.values())
-
-
-def _with_explicit_reuse(graph: Graph) -> Graph:
-    """HugeCTR's inference refuses a tensor with two readers, so each gets a full-width Slice of its own."""
-    uses = Counter(name for node in graph.nodes for name in node.bottoms)
-    handed_out: dict[str, int] = defaultdict(int)
-    nodes: list[Node[Layer]] = list(graph.tables)
-    for node in graph.nodes:
-        bottoms = []
-        for name in node.bottoms:
-            copies = tuple(f"{name}_slice{n}" for n in range(uses[name])) if uses[name] > 1 else (name,)
-            if len(copies) > 1 and not handed_out[name]:
-                nodes.append(Node(Slice(((0, graph.shapes[name][-1]),) * len(copies)), (name,), copies))
-            bottoms.append(copies[handed_out[name]])
-            handed_out[name] += 1
-        nodes.append(replace(node, bottoms=tuple(bottoms)))
-    return Graph(graph.data, nodes)

@@ -1,12 +1,21 @@
 """A checked network of named tensors, as HugeCTR sees it."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Generic, TypeVar
 
 from ctrforge.data.schema import Schema
-from ctrforge.errors import GraphError
-from ctrforge.graph.layers import BinaryCrossEntropyLoss, Embedding, Layer, Shape, Weight, checked_shapes
+from ctrforge.errors import DataError, GraphError
+from ctrforge.graph.layers.base import Layer, Shape, Weight, checked_shapes
+from ctrforge.graph.layers.dense import BatchNorm
+from ctrforge.graph.layers.embedding import Embedding
+from ctrforge.graph.layers.losses import Loss
+from ctrforge.graph.layers.routing import Slice
 
+# HugeCTR's limit on the readers of one tensor.
+MAX_BRANCHES = 5
 L = TypeVar("L", bound=Layer, covariant=True)
 
 
@@ -15,19 +24,50 @@ class SparseInput:
     name: str
     max_keys: tuple[int, ...]  # for each slot
 
+    @classmethod
+    def of(cls, name: str, nnz_per_slot: int | Sequence[int], slot_count: int) -> "SparseInput":
+        max_keys = tuple(nnz_per_slot) if isinstance(nnz_per_slot, Sequence) else (nnz_per_slot,) * slot_count
+        if len(max_keys) != slot_count:
+            raise GraphError(f"{name} has {slot_count} slots, but nnz_per_slot has {len(max_keys)} entries.")
+        return cls(name, max_keys)
+
 
 @dataclass(frozen=True)
 class DataLayer:
-    """The graph's input tensors. Each label is one column wide."""
+    """The graph's input tensors. `labels` gives each one's width, in the order in which they take columns."""
 
-    labels: tuple[str, ...]
+    labels: dict[str, int]
     dense: str
     dense_width: int
     sparse: tuple[SparseInput, ...]
 
+    @property
+    def label_width(self) -> int:
+        return sum(self.labels.values())
+
+    @property
+    def slot_counts(self) -> list[int]:
+        return [len(source.max_keys) for source in self.sparse]
+
     def matches(self, schema: Schema) -> bool:
-        ours = len(self.labels), self.dense_width, [len(source.max_keys) for source in self.sparse]
-        return ours == (len(schema.labels), len(schema.dense), [len(group) for group in schema.sparse])
+        theirs = len(schema.labels), len(schema.dense), [len(group) for group in schema.sparse]
+        return theirs == (self.label_width, self.dense_width, self.slot_counts)
+
+    def dealt(self, schema: Schema, source: str) -> Schema:
+        """A dataset's columns, dealt to the inputs in order as HugeCTR's reader does."""
+        wanted = self.label_width, self.dense_width, sum(self.slot_counts)
+        found = len(schema.labels), len(schema.dense), len(schema.slots)
+        if wanted != found:
+            counts = "{} label, {} continuous and {} categorical columns".format
+            raise DataError(
+                f"the model takes {counts(*wanted)}, but {source} has {counts(*found)}. Use data that fits."
+            )
+        slots = iter(schema.slots)
+        return replace(schema, sparse=tuple(tuple(islice(slots, count)) for count in self.slot_counts))
+
+    def with_list_lengths(self, schema: Schema) -> "DataLayer":
+        lengths = (tuple(slot.max_keys for slot in group) for group in schema.sparse)
+        return replace(self, sparse=tuple(map(SparseInput, (source.name for source in self.sparse), lengths)))
 
 
 @dataclass(frozen=True)
@@ -48,25 +88,29 @@ class Graph:
         self.data = data
         self.tables = [Node(n.layer, n.bottoms, n.tops) for n in nodes if isinstance(n.layer, Embedding)]
         self.nodes = [node for node in nodes if not isinstance(node.layer, Embedding)]
+        self.batch_norms = [node for node in self.nodes if isinstance(node.layer, BatchNorm)]
         if [table.bottoms for table in self.tables] != [(source.name,) for source in data.sparse]:
             raise GraphError("each sparse input must feed exactly one embedding, in the same order.")
 
         self.shapes: dict[str, Shape] = {data.dense: (1, data.dense_width)}
-        self.shapes.update(dict.fromkeys(data.labels, (1, 1)))
+        self.shapes.update({name: (1, width) for name, width in data.labels.items()})
         self.shapes.update({source.name: (1, len(source.max_keys)) for source in data.sparse})
         for node in [*self.tables, *self.nodes]:
             self._add_shapes(node)
 
-        losses = {n.bottoms[1]: n for n in self.nodes if isinstance(n.layer, BinaryCrossEntropyLoss)}
-        if set(losses) != set(data.labels):
-            raise GraphError("each label must have a BinaryCrossEntropyLoss.")
-        self.losses = [losses[label] for label in data.labels]
+        losses = [Node(n.layer, n.bottoms, n.tops) for n in self.nodes if isinstance(n.layer, Loss)]
+        if sorted(loss.bottoms[1] for loss in losses) != sorted(data.labels):
+            raise GraphError(f"each label ({', '.join(data.labels)}) must go straight into one loss.")
+        self.losses = sorted(losses, key=lambda loss: list(data.labels).index(loss.bottoms[1]))
 
     def _add_shapes(self, node: Node[Layer]) -> None:
         for name in node.bottoms:
             if name not in self.shapes:
                 raise GraphError(f"{node.layer.type} reads {name!r}, which no earlier layer makes.")
-        shapes = checked_shapes(node.layer, self.input_shapes(node))
+        try:
+            shapes = checked_shapes(node.layer, self.input_shapes(node))
+        except GraphError as error:
+            raise GraphError(f"layer {', '.join(node.tops)}: {error}") from None
         if len(shapes) != len(node.tops) or any(name in self.shapes for name in node.tops):
             raise GraphError(f"{node.layer.type} needs {len(shapes)} new names, but has {list(node.tops)}.")
         self.shapes.update(zip(node.tops, shapes, strict=True))
@@ -84,3 +128,27 @@ class Graph:
     @property
     def dense_parameter_count(self) -> int:
         return sum(weight.count for node in self.nodes for weight in self.weights(node))
+
+    def with_explicit_reuse(self) -> "Graph":
+        """HugeCTR's inference refuses a tensor with two readers, so each gets a full-width Slice of its own."""
+        uses = Counter(name for node in self.nodes for name in node.bottoms)
+        copies: dict[str, list[str]] = {}
+        nodes: list[Node[Layer]] = list(self.tables)
+        for node in self.nodes:
+            for name in node.bottoms:
+                if name not in copies:
+                    copies[name] = (
+                        [f"{name}_slice{n}" for n in range(uses[name])] if uses[name] > 1 else [name]
+                    )
+                    nodes += _branches(name, copies[name], self.shapes[name][-1])
+            nodes.append(replace(node, bottoms=tuple(copies[name].pop(0) for name in node.bottoms)))
+        return Graph(self.data, nodes)
+
+
+def _branches(name: str, copies: list[str], width: int) -> list[Node[Layer]]:
+    if len(copies) < 2:
+        return []
+    if len(copies) <= MAX_BRANCHES:
+        return [Node(Slice(((0, width),) * len(copies)), (name,), tuple(copies))]
+    first, rest, further = copies[: MAX_BRANCHES - 1], copies[MAX_BRANCHES - 1 :], f"{name}_more"
+    return [*_branches(name, [*first, further], width), *_branches(further, rest, width)]

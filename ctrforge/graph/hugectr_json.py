@@ -1,35 +1,44 @@
 """A graph in the form of HugeCTR's `graph_to_json`."""
 
+import contextlib
 import json
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ctrforge.errors import GraphError
 from ctrforge.graph.graph import DataLayer, Graph, Node, SparseInput
-from ctrforge.graph.layers import LAYER_TYPES, Layer
+from ctrforge.graph.layers.base import LAYER_TYPES, Layer
 from ctrforge.graph.sizing import TableSize
 from ctrforge.optimizer import Optimizer
 
 
-def graph_to_json(graph: Graph, optimizer: Optimizer, sizes: Sequence[TableSize]) -> str:
+def graph_to_json(graph: Graph, optimizers: Sequence[Optimizer], sizes: Sequence[TableSize]) -> str:
     tables = [_node_to_json(table) for table in graph.tables]
-    for entry, size in zip(tables, sizes, strict=True):
+    for entry, optimizer, size in zip(tables, optimizers, sizes, strict=True):
         entry["optimizer"] = optimizer.to_json()
         entry["sparse_embedding_hparam"].update(
-            workspace_size_per_gpu_in_mb=size.workspace_mb, max_vocabulary_size_global=size.capacity
+            workspace_size_per_gpu_in_mb=size.workspace_mb,
+            max_vocabulary_size_global=size.capacity * size.gpus,
         )
     layers = [_data_to_json(graph.data), *tables, *map(_node_to_json, graph.nodes)]
     return json.dumps(_as_hugectr_numbers({"layers": layers}), indent=2, sort_keys=True)
 
 
 def graph_from_json(content: dict[str, Any]) -> Graph:
-    try:
+    with reading_graph():
         data, *entries = content["layers"]
-        return Graph(_data_from_json(data), [_node_from_json(entry) for entry in entries])
-    except (KeyError, TypeError, ValueError) as error:
+        return Graph(data_from_json(data), [node_from_json(entry) for entry in entries])
+
+
+@contextlib.contextmanager
+def reading_graph() -> Iterator[None]:
+    """Reports a missing or mistyped entry."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise GraphError(
             f"this is not a graph that ctrforge reads ({type(error).__name__}: {error})."
         ) from None
@@ -57,7 +66,7 @@ def _as_hugectr_numbers(value: Any) -> Any:
 def _data_to_json(data: DataLayer) -> dict[str, Any]:
     return {
         "type": "Data",
-        "label": {"top": _one_or_many(data.labels), "label_dim": _one_or_many([1] * len(data.labels))},
+        "label": {"top": _one_or_many([*data.labels]), "label_dim": _one_or_many([*data.labels.values()])},
         "dense": {"top": data.dense, "dense_dim": data.dense_width},
         "sparse": [
             {
@@ -72,16 +81,11 @@ def _data_to_json(data: DataLayer) -> dict[str, Any]:
     }
 
 
-def _data_from_json(entry: dict[str, Any]) -> DataLayer:
-    sparse = tuple(
-        SparseInput(
-            source["top"], tuple(np.broadcast_to(source["nnz_per_slot"], source["slot_num"]).tolist())
-        )
-        for source in entry["sparse"]
-    )
-    return DataLayer(
-        _names(entry["label"]["top"]), entry["dense"]["top"], entry["dense"]["dense_dim"], sparse
-    )
+def data_from_json(entry: dict[str, Any]) -> DataLayer:
+    sparse = tuple(SparseInput.of(s["top"], s["nnz_per_slot"], s["slot_num"]) for s in entry["sparse"])
+    widths = np.atleast_1d(entry["label"]["label_dim"]).tolist()
+    labels = dict(sorted(zip(_names(entry["label"]["top"]), widths, strict=True)))
+    return DataLayer(labels, entry["dense"]["top"], entry["dense"]["dense_dim"], sparse)
 
 
 def _node_to_json(node: Node[Layer]) -> dict[str, Any]:
@@ -89,7 +93,7 @@ def _node_to_json(node: Node[Layer]) -> dict[str, Any]:
     return {"type": node.layer.type, **names, **node.layer.to_json()}
 
 
-def _node_from_json(entry: dict[str, Any]) -> Node[Layer]:
+def node_from_json(entry: dict[str, Any]) -> Node[Layer]:
     if entry["type"] not in LAYER_TYPES:
-        raise GraphError(f"ctrforge has no {entry['type']} layer.")
+        raise GraphError(f"the layer type {entry['type']} is not supported.")
     return Node(LAYER_TYPES[entry["type"]].from_json(entry), _names(entry["bottom"]), _names(entry["top"]))

@@ -5,7 +5,7 @@ from functools import cached_property
 from ctrforge.data.schema import Schema
 from ctrforge.errors import GraphError, listing, suggestion
 from ctrforge.graph.functions import Categorical, concat
-from ctrforge.graph.layers import Slice
+from ctrforge.graph.layers.routing import Slice
 from ctrforge.graph.tensor import Tensor, apply
 
 

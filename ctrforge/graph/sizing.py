@@ -1,10 +1,12 @@
-"""How many rows an embedding table can need, and what they take in memory."""
+"""How many rows an embedding table can need on each GPU, and what they take in memory."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ctrforge.data.schema import Schema
 from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.optimizer import Optimizer
 
 MEGABYTE = 2**20
@@ -14,23 +16,39 @@ MEGABYTE = 2**20
 class TableSize:
     declared_rows: int
     row_bytes: int  # with the optimizer's state
-    limit_mb: float | None = None
-
-    @property
-    def workspace_mb(self) -> int:
-        """Enough for every declared key, unless the user's limit is lower."""
-        needed = math.ceil(self.declared_rows * self.row_bytes / MEGABYTE)
-        return needed if self.limit_mb is None else min(needed, math.ceil(self.limit_mb))
+    workspace_mb: int  # on each GPU
+    gpus: int = 1
 
     @property
     def capacity(self) -> int:
+        """Rows on each GPU."""
         return self.workspace_mb * MEGABYTE // self.row_bytes
+
+    def covering(self, rows: int) -> "TableSize":
+        """For a table that was given no size, and grew."""
+        return (
+            self if self.workspace_mb else replace(self, workspace_mb=1 + rows * self.row_bytes // MEGABYTE)
+        )
+
+
+def row_bytes(layer: Embedding, optimizer: Optimizer) -> int:
+    return 4 * layer.width * (1 + optimizer.state_count)
+
+
+def rows_on_fullest_gpu(layer: Embedding, slot_sizes: Sequence[int], gpus: int) -> int:
+    """HugeCTR puts slot s, or else key k, on GPU s % gpus or k % gpus."""
+    if layer.shard_by == "slot":
+        return max(sum(slot_sizes[gpu::gpus]) for gpu in range(gpus))
+    return math.ceil(sum(slot_sizes) / gpus)
 
 
 def table_sizes(
-    graph: Graph, schema: Schema, optimizer: Optimizer, limit_mb: float | None = None
+    graph: Graph, schema: Schema, optimizer: Optimizer, limit_mb: int | None = None, gpus: int = 1
 ) -> list[TableSize]:
-    return [
-        TableSize(sum(s.size for s in slots), 4 * table.layer.width * (1 + optimizer.state_count), limit_mb)
-        for table, slots in zip(graph.tables, schema.sparse, strict=True)
-    ]
+    """Workspaces with room for every declared key, unless the user's limit is lower."""
+    sizes = []
+    for table, slots in zip(graph.tables, schema.sparse, strict=True):
+        declared, width = [slot.size for slot in slots], row_bytes(table.layer, optimizer)
+        needed = math.ceil(rows_on_fullest_gpu(table.layer, declared, gpus) * width / MEGABYTE)
+        sizes.append(TableSize(sum(declared), width, min(needed, limit_mb or needed), gpus))
+    return sizes

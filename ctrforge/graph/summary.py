@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 
 from ctrforge.graph.graph import Graph
-from ctrforge.graph.layers import Embedding, shape_text
+from ctrforge.graph.layers.base import shape_text
+from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.graph.sizing import TableSize
 from ctrforge.optimizer import Optimizer
 
 
-def _bytes_text(count: float) -> str:
+def bytes_text(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.3g} {unit}" if count < 100 else f"{count:.0f} {unit}"
@@ -17,7 +18,18 @@ def _bytes_text(count: float) -> str:
     return f"{count:,.1f} GiB"
 
 
-def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, batch_size: int) -> str:
+def dense_bytes(graph: Graph, optimizer: Optimizer) -> int:
+    """Weights, gradients and optimizer state."""
+    return 4 * graph.dense_parameter_count * (2 + optimizer.state_count)
+
+
+def activation_bytes(graph: Graph, batch_size: int) -> int:
+    """Every tensor's values and gradient."""
+    tops = [top for node in [*graph.tables, *graph.nodes] for top in node.tops]
+    return 8 * batch_size * sum(math.prod(graph.shapes[top]) for top in tops)
+
+
+def layer_table(graph: Graph, sizes: Sequence[TableSize]) -> str:
     counts = {t.name: size.declared_rows * t.layer.width for t, size in zip(graph.tables, sizes, strict=True)}
     counts.update({node.name: sum(weight.count for weight in graph.weights(node)) for node in graph.nodes})
     rows = [("layer", "type", "output", "parameters")]
@@ -31,20 +43,24 @@ def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, ba
         for name, kind, shapes, count in rows
     ]
 
+    return "\n".join(lines)
+
+
+def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, batch_size: int) -> str:
     dense = graph.dense_parameter_count
-    dense_bytes = 4 * dense * (2 + optimizer.state_count)
-    activations = sum(
-        math.prod(graph.shapes[top]) for node in [*graph.tables, *graph.nodes] for top in node.tops
-    )
-    lines += [
+    lines = [
+        layer_table(graph, sizes),
         "",
-        f"dense layers: {dense:,} parameters, {_bytes_text(dense_bytes)} with gradients and optimizer state",
+        f"dense layers: {dense:,} parameters, {bytes_text(dense_bytes(graph, optimizer))} with gradients "
+        "and optimizer state",
     ]
     for table, size in zip(graph.tables, sizes, strict=True):
-        most = min(size.declared_rows, size.capacity)
+        most = min(size.declared_rows, size.capacity * size.gpus)
         lines.append(
             f"{table.name}: {size.row_bytes} bytes for each key seen, with optimizer state; "
-            f"at most {most:,} keys, {_bytes_text(most * size.row_bytes)}"
+            f"at most {most:,} keys, {bytes_text(most * size.row_bytes)}"
         )
-    lines.append(f"activations: at most {_bytes_text(8 * activations * batch_size)} at batch {batch_size}")
+    lines.append(
+        f"activations: at most {bytes_text(activation_bytes(graph, batch_size))} at batch {batch_size}"
+    )
     return "\n".join(lines)

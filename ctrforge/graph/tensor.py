@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ctrforge.data.schema import Slot
 from ctrforge.errors import GraphError
-from ctrforge.graph.layers import Add, ElementwiseMultiply, Layer, Shape, Sub, checked_shapes, shape_text
+from ctrforge.graph.layers.base import Layer, Shape, checked_shapes, shape_text
+from ctrforge.graph.layers.elementwise import Add, ElementwiseMultiply, Sub
 
 _creation_order = itertools.count()
 

@@ -1,6 +1,8 @@
 """The built-in models, each a short function in the DSL."""
 
+from ctrforge.models.dcn import dcn, dcnv2
 from ctrforge.models.deepfm import deepfm
 from ctrforge.models.dlrm import dlrm
+from ctrforge.models.wdl import wdl
 
-__all__ = ["deepfm", "dlrm"]
+__all__ = ["dcn", "dcnv2", "deepfm", "dlrm", "wdl"]

@@ -1,5 +1,7 @@
 """Picks the device, and sizes the thread pools."""
 
+import os
+
 import numba
 import torch
 
@@ -20,10 +22,24 @@ def choose_device(settings: EngineSettings) -> torch.device:
         )
     if len(wanted) > 1:
         raise SettingsError(
-            f"{asked}: several GPUs are not supported yet. Name one, as in --gpus '[[0]]', "
+            f"{asked}: several GPUs are not supported yet on the embedded engine. Name one, "
+            "as in --gpus '[[0]]', "
             "or leave --gpus out."
         )
+    if settings.device == "cpu" and any(wanted):
+        raise SettingsError(f"{asked} names a GPU, but --device cpu uses none. Leave one of them out.")
     return torch.device("cuda", (wanted or [0])[0]) if present else torch.device("cpu")
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def first_device() -> torch.device:
+    share_cores()
+    return choose_device(EngineSettings())
 
 
 def share_cores() -> None:

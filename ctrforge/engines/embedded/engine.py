@@ -1,44 +1,27 @@
 """The embedded engine behind the engine interface."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from ctrforge.data.batch import Batch
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
-from ctrforge.engines.embedded.devices import choose_device, share_cores
-from ctrforge.engines.embedded.reference import ReferencePath
-from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.tuned.path import TunedPath
+from ctrforge.engines.embedded.devices import choose_device, memory_bytes, share_cores
+from ctrforge.engines.embedded.network import Network
+from ctrforge.engines.embedded.state import State, TableSpec
 from ctrforge.engines.interface import Engine, Learner, Scorer, Training
+from ctrforge.environment import usable_cores
+from ctrforge.errors import SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
+from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
 from ctrforge.metrics.binary import Metrics, Scored, measure
-from ctrforge.store.model import ModelFiles, SavedModel
+from ctrforge.store.model import Model
+from ctrforge.store.weights import ModelFiles
 
-
-class Network:
-    """A model's state, and the path that computes with it."""
-
-    def __init__(self, state: State, tuned: bool) -> None:
-        self.state = state
-        self._path = TunedPath(state) if tuned else ReferencePath(state)
-
-    def train(self, batch: Batch, rate: float) -> float:
-        step_size = self.state.optimizer.step_size(rate, self.state.step + 1)
-        loss = self._path.train(batch, step_size)
-        self.state.finish_step(step_size)
-        return loss
-
-    def probabilities(self, batch: Batch) -> np.ndarray:
-        return self._path.logits(batch).sigmoid().cpu().numpy()
-
-    def score(self, batches: Iterable[Batch]) -> Iterator[Scored]:
-        return ((batch.labels, self.probabilities(batch)) for batch in batches)
+# Decoding is some thirty times faster than training on the same core.
+_CORES_PER_DECODER = 8
 
 
 class EmbeddedScorer(Scorer):
@@ -54,8 +37,12 @@ class EmbeddedLearner(Learner):
     def __init__(self, network: Network, schema: Schema, training: Training) -> None:
         self._network, self._schema, self._training = network, schema, training
         self._valid = Reader(training.valid, schema)
-        reader = Reader(training.train, schema, training.workers)
-        self._batches = reader.forever(training.batch_size, training.seed if training.shuffle else None)
+        reader = Reader(
+            training.train, schema, min(training.workers, 1 + usable_cores() // _CORES_PER_DECODER)
+        )
+        self._batches = reader.forever(
+            training.batch_size, None if training.shuffle is False else training.seed
+        )
 
     def train(self, steps: int) -> list[float]:
         network, schedule = self._network, self._training.schedule
@@ -71,9 +58,8 @@ class EmbeddedLearner(Learner):
     def save(self, folder: Path, files: ModelFiles) -> None:
         state = self._network.state
         sizes = self._training.table_sizes(state.graph, self._schema)
-        (folder / files.graph).write_text(
-            graph_to_json(state.graph, state.optimizer, sizes), encoding="ascii"
-        )
+        graph = graph_to_json(state.graph, [state.optimizer] * len(sizes), sizes)
+        (folder / files.graph).write_text(graph, encoding="ascii")
         state.save_weights(folder, files)
 
     def close(self) -> None:
@@ -86,15 +72,27 @@ class EmbeddedEngine(Engine):
 
     def __init__(self, settings: EngineSettings) -> None:
         self._device = choose_device(settings)
-        self._tuned = self._device.type == "cpu" and settings.kernels != "reference"
+        self._tuned = settings.kernels != "reference"
         self.device = str(self._device)
         share_cores()
 
     def start(self, graph: Graph, schema: Schema, training: Training) -> EmbeddedLearner:
-        capacities = [size.capacity for size in training.table_sizes(graph, schema)]
-        state = State(graph, training.optimizer, training.seed, self._device, capacities)
-        state.initialise_dense()
+        needed = dense_bytes(graph, training.optimizer) + activation_bytes(graph, training.batch_size) // 4
+        if needed > (present := memory_bytes(self._device)):
+            raise SettingsError(
+                f"the dense layers need over {bytes_text(needed)} at this batch size, and {self.device} has "
+                f"{bytes_text(present)}. Use narrower layers or a smaller batch."
+            )
+        tables = [
+            TableSpec(training.optimizer, size.capacity) for size in training.table_sizes(graph, schema)
+        ]
+        state = State(graph, training.optimizer, training.seed, self._device, tables)
+        if training.initial:
+            state.load(training.initial)
+        else:
+            state.initialise_dense()
         return EmbeddedLearner(Network(state, self._tuned), schema, training)
 
-    def load(self, model: SavedModel) -> EmbeddedScorer:
-        return EmbeddedScorer(Network(State.for_scoring(model, self._device), self._tuned), model.schema)
+    def load(self, model: Model) -> EmbeddedScorer:
+        state = State.for_scoring(model.graph, model.weights(), self._device)
+        return EmbeddedScorer(Network(state, self._tuned), model.schema)

@@ -2,58 +2,120 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn import functional
 
-from ctrforge.engines.embedded.randomness import DropoutMask
-from ctrforge.graph import layers
+from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask
+from ctrforge.graph.layers import crossing, dense, elementwise, losses, routing
+from ctrforge.graph.layers.base import Layer
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a layer may need beside its inputs and weights."""
+
+    training: bool = False
+    mask: DropoutMask = KEEP_ALL
+    # BatchNorm's running mean and variance, which training updates in place.
+    statistics: torch.Tensor | None = None
 
 
 def forward(
-    layer: layers.Layer,
+    layer: Layer,
     inputs: Sequence[torch.Tensor],
     weights: Sequence[torch.Tensor] = (),
-    mask: DropoutMask | None = None,
+    context: Context = Context(),
 ) -> list[torch.Tensor]:
-    """`mask` is given to a dropout layer in training."""
     x = inputs[0]
     match layer:
-        case layers.InnerProduct():
+        case dense.InnerProduct():
             return [x @ weights[0] + weights[1]]
-        case layers.WeightMultiply():
+        case dense.MLP():
+            for part, (activation, has_bias) in enumerate(zip(layer.activations, layer.biases, strict=True)):
+                x = x @ weights[2 * part] + (weights[2 * part + 1] if has_bias else 0)
+                x = x.relu() if activation == "Relu" else x
+            return [x]
+        case dense.WeightMultiply():
             return [(x[:, :, None] * weights[0]).flatten(1)]
-        case layers.FmOrder2():
+        case dense.LayerNorm():
+            return [functional.layer_norm(x, x.shape[-1:], weights[0], weights[1], layer.eps)]
+        case dense.BatchNorm():
+            return [_batch_norm(layer, x, context) * weights[0] + weights[1]]
+        case crossing.FmOrder2():
             fields = x.reshape(len(x), -1, layer.out_dim)
             return [0.5 * (fields.sum(1).square() - fields.square().sum(1))]
-        case layers.Interaction():
+        case crossing.Interaction():
             vectors = torch.cat([x[:, None], inputs[1]], dim=1)
             count = vectors.shape[1]
             row, column = torch.tril_indices(count, count, -1, device=x.device)
             products = (vectors @ vectors.transpose(1, 2)).flatten(1).index_select(1, row * count + column)
             return [torch.cat([x, products, x.new_zeros(len(x), 1)], dim=1)]
-        case layers.ReLU():
+        case crossing.MultiCross() if layer.projection_dim:
+            for u, v, bias in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+                x = inputs[0] * (x @ u @ v + bias) + x
+            return [x]
+        case crossing.MultiCross():
+            for w, bias in zip(weights[::2], weights[1::2], strict=True):
+                x = inputs[0] * (x @ w)[:, None] + bias + x
+            return [x]
+        case elementwise.ReLU():
             return [x.relu()]
-        case layers.Dropout():
-            if mask is None:
-                return [x]
-            kept = mask.kept(x.numel() // x.shape[-1], x.shape[-1], x.device).view(x.shape)
-            return [torch.where(kept, x * mask.scale, 0.0)]
-        case layers.Reshape():
-            return [x.reshape(-1, *([layer.time_step] if layer.time_step else []), layer.leading_dim)]
-        case layers.Slice():
-            return [x[..., start:stop] for start, stop in layer.ranges]
-        case layers.Concat():
-            return [torch.cat(list(inputs), dim=layer.axis)]
-        case layers.ReduceSum():
+        case elementwise.Sigmoid():
+            return [x.sigmoid()]
+        case elementwise.Softmax():
+            return [x.softmax(-1)]
+        case elementwise.ELU():
+            return [functional.elu(x, layer.elu_alpha)]
+        case elementwise.Dropout() if context.training:
+            kept = context.mask.kept(x.numel() // x.shape[-1], x.shape[-1], x.device).view(x.shape)
+            return [torch.where(kept, x * context.mask.scale, 0.0)]
+        case elementwise.Dropout():
+            return [x]
+        case elementwise.ReduceSum():
             return [x.sum(layer.axis, keepdim=True)]
-        case layers.Add():
+        case elementwise.ReduceMean():
+            return [x.mean(layer.axis, keepdim=True)]
+        case elementwise.Add():
             return [functools.reduce(torch.add, inputs)]
-        case layers.Sub():
+        case elementwise.Sub():
             return [x - inputs[1]]
-        case layers.ElementwiseMultiply():
+        case elementwise.ElementwiseMultiply():
             return [functools.reduce(torch.mul, inputs)]
-        case layers.BinaryCrossEntropyLoss():
-            # One loss a row; the batch's loss is their mean.
-            return [binary_cross_entropy_with_logits(x, inputs[1], reduction="none")]
+        case routing.Reshape() if layer.selected_slots:
+            return [x[:, list(layer.selected_slots)].flatten(1)]
+        case routing.Reshape():
+            return [x.reshape(-1, *([layer.time_step] if layer.time_step else []), layer.leading_dim)]
+        case routing.Slice():
+            return [x[..., start:stop] for start, stop in layer.ranges]
+        case routing.Concat():
+            return [torch.cat(list(inputs), dim=layer.axis_for(x.ndim))]
+        case routing.Scale():
+            return [x.repeat_interleave(layer.factor, dim=1 - layer.axis)]
+        case losses.BinaryCrossEntropyLoss():
+            return [functional.binary_cross_entropy_with_logits(x, inputs[1], reduction="none")]
+        case losses.CrossEntropyLoss():
+            return [-x.log_softmax(1).gather(1, (inputs[1] >= 0.5).long())]
+        case losses.MultiCrossEntropyLoss():
+            each = functional.binary_cross_entropy_with_logits(x, inputs[1], reduction="none")
+            return [
+                (each * (inputs[1] >= -0.5) * x.new_tensor(layer.target_weight_vec)).mean(1, keepdim=True)
+            ]
     raise NotImplementedError(f"{layer.type} has no forward pass")
+
+
+def probabilities(loss: losses.Loss, logits: torch.Tensor) -> torch.Tensor:
+    """One column for each of the loss's labels."""
+    return logits.softmax(1)[:, 1:] if isinstance(loss, losses.CrossEntropyLoss) else logits.sigmoid()
+
+
+def _batch_norm(layer: dense.BatchNorm, x: torch.Tensor, context: Context) -> torch.Tensor:
+    assert context.statistics is not None
+    mean, variance = context.statistics
+    if context.training:
+        mean, variance = x.mean(0), x.var(0, correction=0)
+        # As in cuDNN, the running variance is the unbiased one.
+        latest = torch.stack([mean, variance * len(x) / max(len(x) - 1, 1)]).detach()
+        context.statistics.lerp_(latest, layer.factor)
+    return (x - mean) / (variance + layer.eps).sqrt()

@@ -1,12 +1,17 @@
 """An embedding table that maps any int64 key to a row, and grows with the keys it sees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
+from ctrforge.engines.embedded.deferred import DeferredSteps
 from ctrforge.engines.embedded.kernels.keys import draw_rows, find_rows, insert_keys
 from ctrforge.errors import SettingsError
+from ctrforge.optimizer import Optimizer
+from ctrforge.store.weights import TableRows
+
+_ROWS_PER_PIECE = 1 << 16
 
 
 def power_of_two(at_least: int) -> int:
@@ -62,14 +67,17 @@ class Table:
 
     def __init__(
         self,
-        block_shape: tuple[int, int],
+        width: int,
+        optimizer: Optimizer,
         initial_limits: Sequence[float],
         stream: int,
         capacity: int | None,
         device: torch.device,
     ) -> None:
+        self.optimizer = optimizer
+        self.deferred = DeferredSteps(optimizer)
         self.index = KeyIndex(np.empty(0, np.int64))
-        self.blocks = torch.empty((0, *block_shape), dtype=torch.float32, device=device)
+        self.blocks = torch.empty((0, 1 + optimizer.state_count, width), dtype=torch.float32, device=device)
         self.settled_at = np.empty(0, np.int32)
         self.slots = np.empty(0, np.int32)
         self._initial_limits = np.array(initial_limits)
@@ -79,10 +87,35 @@ class Table:
     def __len__(self) -> int:
         return len(self.index)
 
-    def load_for_scoring(self, keys: np.ndarray, vectors: np.ndarray) -> None:
-        self.index = KeyIndex(keys)
-        self.blocks = torch.from_numpy(vectors[:, None]).to(self.blocks.device)
-        self.settled_at = np.zeros(len(keys), np.int32)
+    def load(self, rows: TableRows, step: int) -> None:
+        """Replaces all rows, and clears their optimizer state. Of equal keys, the last counts."""
+        self._check_room(len(rows.keys), step)
+        blocks = rows.vectors[:, None]
+        if self.optimizer.state_count:
+            blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
+        self.index = KeyIndex(rows.keys)
+        self.blocks = torch.from_numpy(blocks).to(self.blocks.device)
+        self.settled_at = np.full(len(rows.keys), step, np.int32)
+        self.slots = np.zeros(len(rows.keys), np.int32) if rows.slots is None else rows.slots.astype(np.int32)
+
+    def settled_blocks(self, rows: np.ndarray, step: int) -> torch.Tensor:
+        """A copy of the rows as they stand after `step`."""
+        blocks = self.blocks.index_select(0, torch.from_numpy(rows).to(self.blocks.device))
+        self.deferred.settle(blocks, self.settled_at[rows], step)
+        return blocks
+
+    def settled_values(self, rows: np.ndarray, step: int, depth: int = 0) -> Iterator[np.ndarray]:
+        """The rows' weights, or at a `depth` one of their optimizer states, a piece at a time."""
+        for start in range(0, len(rows), _ROWS_PER_PIECE):
+            yield self.settled_blocks(rows[start : start + _ROWS_PER_PIECE], step)[:, depth].cpu().numpy()
+
+    def _check_room(self, count: int, step: int) -> None:
+        if self._capacity is not None and count > self._capacity:
+            raise SettingsError(
+                f"step {step + 1} needs {count:,} keys in a table, but its workspace has room for "
+                f"{self._capacity:,}. Raise --workspace_size_per_gpu, "
+                "or a script's workspace_size_per_gpu_in_mb."
+            )
 
     def admit(self, keys: np.ndarray, slots: np.ndarray, step: int) -> np.ndarray:
         """The rows of distinct keys, new ones being added as of `step`."""
@@ -95,11 +128,7 @@ class Table:
 
     def _append(self, keys: np.ndarray, slots: np.ndarray, step: int) -> None:
         start, stop = len(self), len(self) + len(keys)
-        if self._capacity is not None and stop > self._capacity:
-            raise SettingsError(
-                f"step {step + 1} brings a table to {stop:,} keys, but --workspace_size_per_gpu has room for "
-                f"{self._capacity:,}. Raise it, or leave it out."
-            )
+        self._check_room(stop, step)
         self.index.append(keys)
         self.slots = grown(self.slots, start, stop)
         self.slots[start:stop] = slots

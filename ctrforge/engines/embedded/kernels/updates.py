@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ctrforge.jit import inline, parallel, prange
+from ctrforge.optimizer import Optimizer
 
 ADAM, ADAGRAD, SGD, MOMENTUM, NESTEROV = range(5)
-KINDS = {"adam": ADAM, "adagrad": ADAGRAD, "sgd": SGD, "momentum": MOMENTUM, "nesterov": NESTEROV}
+_KINDS = {"adam": ADAM, "adagrad": ADAGRAD, "sgd": SGD, "momentum": MOMENTUM, "nesterov": NESTEROV}
 
 # Frequent keys come first and cost most, so each lane takes every LANES-th stretch of keys.
 _LANES = 64
@@ -28,6 +29,13 @@ class Rule(NamedTuple):
     one_minus_beta1: np.float32
     one_minus_beta2: np.float32
     epsilon: np.float32
+
+
+def rule_for(optimizer: Optimizer, step_size: float) -> Rule:
+    beta1, beta2 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum, optimizer.beta2
+    with np.errstate(over="ignore"):  # an absurd rate is reported as divergence
+        numbers = np.array([step_size, beta1, beta2, 1 - beta1, 1 - beta2, optimizer.epsilon], np.float32)
+    return Rule(_KINDS[optimizer.kind], *numbers)
 
 
 @inline

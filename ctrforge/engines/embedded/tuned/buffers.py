@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from ctrforge.engines.embedded.forward import Context
 from ctrforge.engines.embedded.kernels.routing import move_runs
-from ctrforge.engines.embedded.randomness import DropoutMask
 
-# Dropout masks by layer; empty in evaluation.
-Masks = Mapping[str, DropoutMask]
+# By layer.
+Contexts = Mapping[str, Context]
 
 
 def floats(*shape: int) -> torch.Tensor:
@@ -43,10 +43,10 @@ class Operation(ABC):
     outputs: list[Buffer]
 
     @abstractmethod
-    def forward(self, masks: Masks, training: bool) -> None: ...
+    def forward(self, contexts: Contexts) -> None: ...
 
     @abstractmethod
-    def backward(self, masks: Masks) -> None:
+    def backward(self, contexts: Contexts) -> None:
         """Called if an output has a gradient, which it may overwrite."""
 
 
@@ -65,11 +65,11 @@ class Gather(Operation):
             takes_each_once = np.array_equal(np.sort(columns), np.arange(buffer.value.shape[1]))
             self._sources.append((buffer, there, back, takes_each_once))
 
-    def forward(self, masks: Masks, training: bool) -> None:
+    def forward(self, contexts: Contexts) -> None:
         for buffer, there, _, _ in self._sources:
             move_runs(buffer.value.numpy(), self.outputs[0].value.numpy(), there, False)
 
-    def backward(self, masks: Masks) -> None:
+    def backward(self, contexts: Contexts) -> None:
         for buffer, _, back, takes_each_once in self._sources:
             if buffer.needs_gradient:
                 add = buffer.must_add()

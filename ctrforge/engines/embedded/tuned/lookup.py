@@ -5,11 +5,11 @@ import numpy as np
 from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.kernels.keys import group_cells, number_keys
 from ctrforge.engines.embedded.kernels.routing import pool_cells
-from ctrforge.engines.embedded.kernels.updates import Rule, settle_rows, update_rows
+from ctrforge.engines.embedded.kernels.updates import rule_for, settle_rows, update_rows
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.table import Table, power_of_two
 from ctrforge.engines.embedded.tuned.buffers import Buffer
-from ctrforge.graph.layers import Embedding
+from ctrforge.graph.layers.embedding import Embedding
 
 
 class Lookup:
@@ -27,7 +27,7 @@ class Lookup:
         self._vectors = np.empty((capacity, self._layer.width), np.float32)
         self._one_per_cell = np.arange(capacity + 1)
 
-    def read(self, keys: Keys, output: Buffer, rule: Rule, training: bool) -> None:
+    def read(self, keys: Keys, output: Buffer, training: bool) -> None:
         state, table, size = self._state, self._table, len(keys.values)
         if size > len(self._distinct):
             self._allocate(size if keys.offsets is None else size + size // 4)
@@ -42,13 +42,14 @@ class Lookup:
         else:
             self._rows = table.index.find(self._distinct[:count])
 
-        blocks, sums = table.blocks.numpy(), state.deferred.sums
+        blocks, sums = table.blocks.numpy(), table.deferred.sums
+        rule = rule_for(table.optimizer, 0.0)
         settle_rows(rule, blocks, table.settled_at, self._rows, sums, state.step, training, self._vectors)
         pooled = output.value.view(-1, self._layer.width).numpy()
         pool_cells(self._vectors, self._numbers, self._offsets, pooled)
         self._divide_for_mean(pooled)
 
-    def update(self, output: Buffer, rule: Rule) -> None:
+    def update(self, output: Buffer, step_size: float) -> None:
         """Follows a `read` in training."""
         if not output.has_gradient:
             output.gradient.zero_()
@@ -56,6 +57,7 @@ class Lookup:
         self._divide_for_mean(gradients)
         starts = self._starts[: len(self._rows) + 2]
         group_cells(self._numbers[: len(self._keys.values)], self._offsets, starts, self._cells)
+        rule = rule_for(self._table.optimizer, step_size)
         update_rows(rule, self._table.blocks.numpy(), self._rows, starts, self._cells, gradients)
 
     def _divide_for_mean(self, cells: np.ndarray) -> None:

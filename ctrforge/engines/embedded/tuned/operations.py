@@ -7,10 +7,10 @@ import torch
 
 from ctrforge.engines.embedded.forward import forward
 from ctrforge.engines.embedded.kernels import activations, crossing
-from ctrforge.engines.embedded.randomness import KEEP_ALL
-from ctrforge.engines.embedded.tuned.buffers import Buffer, Masks, Operation, floats
+from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask
+from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Operation, floats
 from ctrforge.graph.graph import Node
-from ctrforge.graph.layers import Layer, Shape
+from ctrforge.graph.layers.base import Layer, Shape
 
 # Fixed, so that the order of a bias gradient's sum doesn't depend on the count of threads.
 _BIAS_PARTS = 64
@@ -31,27 +31,30 @@ class Linear(Operation):
         self, source: Buffer, output: Buffer, parameters: Parameters, relu: bool, dropout: str | None
     ) -> None:
         self.outputs = [output]
-        self._source, self._parameters, self._relu, self._dropout = source, parameters, relu, dropout or ""
+        self._source, self._parameters, self._relu, self._dropout = source, parameters, relu, dropout
         fan_in, fan_out = parameters.weights[0].shape
         self._x, self._dx = source.value.view(-1, fan_in), source.gradient.view(-1, fan_in)
         self._y, self._dy = output.value.view(-1, fan_out), output.gradient.view(-1, fan_out)
         self._bias_sums = floats(_BIAS_PARTS, fan_out)
 
-    def forward(self, masks: Masks, training: bool) -> None:
+    def _mask(self, contexts: Contexts) -> DropoutMask:
+        return contexts[self._dropout].mask if self._dropout else KEEP_ALL
+
+    def forward(self, contexts: Contexts) -> None:
         weight, bias = self._parameters.weights
         torch.mm(self._x, weight, out=self._y)
         if self._relu:
-            mask = masks.get(self._dropout, KEEP_ALL)
+            mask = self._mask(contexts)
             activations.bias_relu_dropout(
                 self._y.numpy(), bias.numpy(), mask.stream, mask.threshold, mask.scale
             )
         else:
             self._y += bias
 
-    def backward(self, masks: Masks) -> None:
+    def backward(self, contexts: Contexts) -> None:
         weight_gradient, bias_gradient = self._parameters.gradients
         if self._relu:
-            scale = masks.get(self._dropout, KEEP_ALL).scale
+            scale = self._mask(contexts).scale
             activations.relu_dropout_gradient(
                 self._y.numpy(), self._dy.numpy(), scale, self._bias_sums.numpy()
             )
@@ -66,14 +69,14 @@ class Dropout(Operation):
         self.outputs = [output]
         self._name, self._source, self._width = name, source, width
 
-    def forward(self, masks: Masks, training: bool) -> None:
-        self._drop(masks, self._source.value, self.outputs[0].value, add=False)
+    def forward(self, contexts: Contexts) -> None:
+        self._drop(contexts, self._source.value, self.outputs[0].value, add=False)
 
-    def backward(self, masks: Masks) -> None:
-        self._drop(masks, self.outputs[0].gradient, self._source.gradient, self._source.must_add())
+    def backward(self, contexts: Contexts) -> None:
+        self._drop(contexts, self.outputs[0].gradient, self._source.gradient, self._source.must_add())
 
-    def _drop(self, masks: Masks, source: torch.Tensor, target: torch.Tensor, add: bool) -> None:
-        mask = masks.get(self._name, KEEP_ALL)
+    def _drop(self, contexts: Contexts, source: torch.Tensor, target: torch.Tensor, add: bool) -> None:
+        mask = contexts[self._name].mask
         rows = (tensor.view(-1, self._width).numpy() for tensor in (source, target))
         activations.drop(*rows, mask.stream, mask.threshold, mask.scale, add)
 
@@ -86,10 +89,10 @@ class FmOrder2(Operation):
         self._y, self._dy = (t.view(-1, width).numpy() for t in (output.value, output.gradient))
         self._sums = floats(*self._y.shape).numpy()
 
-    def forward(self, masks: Masks, training: bool) -> None:
+    def forward(self, contexts: Contexts) -> None:
         crossing.fm_order2(self._x, self._sums, self._y)
 
-    def backward(self, masks: Masks) -> None:
+    def backward(self, contexts: Contexts) -> None:
         crossing.fm_order2_gradient(self._x, self._sums, self._dy, self._dx, self._source.must_add())
 
 
@@ -104,11 +107,11 @@ class Interaction(Operation):
         self._y, self._dy = (t.view(-1, columns) for t in (output.value, output.gradient))
         self._products = floats(len(self._x), count, count)
 
-    def forward(self, masks: Masks, training: bool) -> None:
+    def forward(self, contexts: Contexts) -> None:
         torch.bmm(self._x, self._x.transpose(1, 2), out=self._products)
         crossing.pack_products(self._x.numpy(), self._products.numpy(), self._y.numpy())
 
-    def backward(self, masks: Masks) -> None:
+    def backward(self, contexts: Contexts) -> None:
         width = self._x.shape[2]
         crossing.unpack_product_gradients(self._dy.numpy(), width, self._products.numpy())
         self._dx.baddbmm_(self._products, self._x, beta=int(self._source.must_add()))
@@ -132,13 +135,14 @@ class Plain(Operation):
         self._weights = [weight.detach().requires_grad_() for weight in parameters.weights]
         self._results: list[torch.Tensor] = []
 
-    def forward(self, masks: Masks, training: bool) -> None:
-        with torch.set_grad_enabled(training):
-            self._results = forward(self._node.layer, self._inputs, self._weights, masks.get(self._node.name))
+    def forward(self, contexts: Contexts) -> None:
+        context = contexts[self._node.name]
+        with torch.set_grad_enabled(context.training):
+            self._results = forward(self._node.layer, self._inputs, self._weights, context)
         for output, result in zip(self.outputs, self._results, strict=True):
             output.value.view(result.shape).copy_(result.detach())
 
-    def backward(self, masks: Masks) -> None:
+    def backward(self, contexts: Contexts) -> None:
         used = [(r, o) for r, o in zip(self._results, self.outputs, strict=True) if o.has_gradient]
         wanted = [(x, b) for x, b in zip(self._inputs, self._sources, strict=True) if b.needs_gradient]
         gradients = torch.autograd.grad(

@@ -4,23 +4,15 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
-from ctrforge.engines.embedded.kernels.updates import KINDS, Rule, update_dense
-from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.tuned.buffers import Masks
+from ctrforge.engines.embedded.kernels.updates import rule_for, update_dense
+from ctrforge.engines.embedded.state import State, StepSizes
+from ctrforge.engines.embedded.tuned.buffers import Contexts
 from ctrforge.engines.embedded.tuned.lookup import Lookup
 from ctrforge.engines.embedded.tuned.operations import Parameters
 from ctrforge.engines.embedded.tuned.plan import Plan
-from ctrforge.optimizer import Optimizer
 
 # Enough for the training batch, the evaluation batch and its remainder.
 _PLANS_KEPT = 3
-
-
-def _rule(optimizer: Optimizer, step_size: float) -> Rule:
-    beta1, beta2 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum, optimizer.beta2
-    with np.errstate(over="ignore"):  # an absurd rate is reported as divergence
-        numbers = np.array([step_size, beta1, beta2, 1 - beta1, 1 - beta2, optimizer.epsilon], np.float32)
-    return Rule(KINDS[optimizer.kind], *numbers)
 
 
 class TunedPath:
@@ -34,28 +26,36 @@ class TunedPath:
         ]
         self._plans: dict[int, Plan] = {}
 
-    def train(self, batch: Batch, step_size: float) -> float:
+    def train(self, batch: Batch, sizes: StepSizes) -> np.ndarray:
+        """Returns each loss."""
         state = self._state
-        rule, masks = _rule(state.optimizer, step_size), state.dropout_masks()
-        plan = self._forward(batch, rule, masks, training=True)
-        loss = plan.backward(masks)
-        for lookup, output in zip(self._lookups, plan.embedded, strict=True):
-            lookup.update(output, rule)
-        update_dense(rule, state.dense.numpy()[None], self._gradient.numpy())
-        return loss
+        contexts = state.contexts(training=True)
+        plan = self._forward(batch, contexts, training=True)
+        if any(loss.layer.lambda_ for loss in state.graph.losses):
+            self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
+        losses = plan.backward(contexts) + state.penalties(len(batch), self._gradient)
+        for lookup, output, size in zip(self._lookups, plan.embedded, sizes.tables, strict=True):
+            lookup.update(output, size)
+        update_dense(
+            rule_for(state.optimizer, sizes.dense), state.dense.numpy()[None], self._gradient.numpy()
+        )
+        return losses
 
-    def logits(self, batch: Batch) -> torch.Tensor:
-        plan = self._forward(batch, _rule(self._state.optimizer, 0.0), {}, training=False)
-        return torch.cat([logit.value for logit in plan.logits], dim=1)
+    def logits(self, batch: Batch) -> list[torch.Tensor]:
+        """Views of buffers, which the next call overwrites."""
+        plan = self._forward(batch, self._state.contexts(training=False), training=False)
+        return [logit.value for logit in plan.logits]
 
-    def _forward(self, batch: Batch, rule: Rule, masks: Masks, training: bool) -> Plan:
+    def _forward(self, batch: Batch, contexts: Contexts, training: bool) -> Plan:
         plan = self._plan(len(batch))
         plan.dense.value.numpy()[:] = batch.dense
-        for buffer, labels in zip(plan.labels, batch.labels.T, strict=True):
-            buffer.value.numpy()[:, 0] = labels
+        start = 0
+        for labels in (buffer.value.numpy() for buffer in plan.labels):
+            labels[:] = batch.labels[:, start : start + labels.shape[1]]
+            start += labels.shape[1]
         for lookup, keys, output in zip(self._lookups, batch.sparse, plan.embedded, strict=True):
-            lookup.read(keys, output, rule, training)
-        plan.forward(masks, training)
+            lookup.read(keys, output, training)
+        plan.forward(contexts)
         return plan
 
     def _plan(self, examples: int) -> Plan:

@@ -8,10 +8,11 @@ import torch
 
 from ctrforge.engines.embedded.forward import forward
 from ctrforge.engines.embedded.tuned import operations
-from ctrforge.engines.embedded.tuned.buffers import Buffer, Gather, Masks, Operation
+from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Gather, Operation
 from ctrforge.engines.embedded.tuned.operations import Parameters
-from ctrforge.graph import layers
 from ctrforge.graph.graph import Graph, Node
+from ctrforge.graph.layers import crossing, dense, elementwise
+from ctrforge.graph.layers.base import Layer
 
 
 class Plan:
@@ -46,12 +47,12 @@ class Plan:
         self.logits = [self._holder(name) for name in graph.logits]
         self._losses = [self._holder(loss.name) for loss in graph.losses]
 
-    def forward(self, masks: Masks, training: bool) -> None:
+    def forward(self, contexts: Contexts) -> None:
         for operation in self._operations:
-            operation.forward(masks, training)
+            operation.forward(contexts)
 
-    def backward(self, masks: Masks) -> float:
-        """Fills in the gradients, and returns the loss."""
+    def backward(self, contexts: Contexts) -> list[float]:
+        """Fills in the gradients, and returns each loss."""
         for buffer in self._buffers:
             buffer.has_gradient = False
         for loss in self._losses:
@@ -59,35 +60,50 @@ class Plan:
             loss.has_gradient = loss.needs_gradient
         for operation in reversed(self._operations):
             if any(output.has_gradient for output in operation.outputs):
-                operation.backward(masks)
-        return sum(loss.value.mean().item() for loss in self._losses)
+                operation.backward(contexts)
+        return [loss.value.mean().item() for loss in self._losses]
 
-    def _lower(self, node: Node[layers.Layer]) -> Operation:
+    def _lower(self, node: Node[Layer]) -> Operation:
         layer, parameters, shapes = node.layer, self._parameters[node.name], self._graph.input_shapes(node)
-        if isinstance(layer, layers.Interaction):
+        if isinstance(layer, crossing.Interaction):
             vector, vectors = (self._addresses[name] for name in node.bottoms)
             stacked = self._gathered(torch.cat([vector[:, None], vectors], dim=1))
             output = self._new_tensor(node.name, stacked.needs_gradient)
             return operations.Interaction(stacked, output, shapes[1][1] + 1, shapes[1][2])
 
         sources = [self._holder(name) for name in node.bottoms]
-        if isinstance(layer, layers.InnerProduct):
-            relu = self._fuse_reader(node, layers.ReLU)
-            dropout = relu and self._fuse_reader(relu, layers.Dropout)
+        if isinstance(layer, dense.InnerProduct):
+            relu = self._fuse_reader(node, elementwise.ReLU)
+            dropout = relu and self._fuse_reader(relu, elementwise.Dropout)
             output = self._new_tensor((dropout or relu or node).name, needs_gradient=True)
             return operations.Linear(
                 sources[0], output, parameters, bool(relu), dropout.name if dropout else None
             )
 
+        if isinstance(layer, dense.MLP) and all(layer.biases):
+            return self._lower_mlp(node.name, layer, sources[0], parameters)
+
         needs_gradient = bool(parameters.weights) or any(source.needs_gradient for source in sources)
         outputs = [self._new_tensor(name, needs_gradient) for name in node.tops]
-        if isinstance(layer, layers.FmOrder2):
+        if isinstance(layer, crossing.FmOrder2):
             return operations.FmOrder2(sources[0], outputs[0], shapes[0][1] // layer.out_dim, layer.out_dim)
-        if isinstance(layer, layers.Dropout):
+        if isinstance(layer, elementwise.Dropout):
             return operations.Dropout(node.name, sources[0], outputs[0], shapes[0][-1])
         return operations.Plain(node, list(zip(sources, shapes, strict=True)), outputs, parameters)
 
-    def _fuse_reader(self, node: Node[layers.Layer], kind: type[layers.Layer]) -> Node[layers.Layer] | None:
+    def _lower_mlp(self, name: str, layer: dense.MLP, source: Buffer, parameters: Parameters) -> Operation:
+        """Adds all its parts but the last, which it returns."""
+        rows, parts = self._graph.shapes[name][0], []
+        for n, (width, activation) in enumerate(zip(layer.num_outputs, layer.activations, strict=True)):
+            is_last = n == len(layer.num_outputs) - 1
+            output = self._new_tensor(name, True) if is_last else self._new_buffer(rows * width, True)
+            own = Parameters(parameters.weights[2 * n : 2 * n + 2], parameters.gradients[2 * n : 2 * n + 2])
+            parts.append(operations.Linear(source, output, own, activation == "Relu", None))
+            source = output
+        self._operations += parts[:-1]
+        return parts[-1]
+
+    def _fuse_reader(self, node: Node[Layer], kind: type[Layer]) -> Node[Layer] | None:
         """Takes over the layer that reads the node's output, if it is the only one and of that kind."""
         readers = self._readers[node.name]
         if len(readers) != 1 or not isinstance(readers[0].layer, kind):

@@ -1,0 +1,1 @@
+"""HugeCTR's Python API on the embedded engine, for existing scripts. See docs/scripts.md."""

@@ -1,0 +1,43 @@
+"""HugeCTR's metrics over the batches evaluated since they were last asked for."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from ctrforge.compat.trial import warn_once
+from ctrforge.errors import DataError
+from ctrforge.metrics.binary import Scored, measure
+
+SUPPORTED_METRICS = ("AUC", "AverageLoss", "HitRate")
+_HIT_THRESHOLD = 0.8
+
+
+def mean_auc(scored: list[Scored]) -> float:
+    """NaN where it is undefined, because HugeCTR carries on."""
+    if not scored:
+        return math.nan
+    try:
+        return measure(scored, list(map(str, range(scored[0][0].shape[1]))), "the evaluation data")["auc"]
+    except DataError as error:
+        warn_once(str(error))
+        return math.nan
+
+
+class Evaluation:
+    def __init__(self) -> None:
+        self._scored: list[Scored] = []
+        self._losses: list[float] = []
+
+    def add(self, labels: np.ndarray, scores: np.ndarray, loss: float) -> None:
+        self._scored.append((labels.copy(), scores))
+        self._losses.append(loss)
+
+    def metrics(self, names: Iterable[str]) -> list[tuple[str, float]]:
+        hits = np.concatenate([[], *(labels[scores > _HIT_THRESHOLD] for labels, scores in self._scored)])
+        values = {
+            "AUC": mean_auc(self._scored),
+            "AverageLoss": float(np.mean(self._losses)) if self._losses else math.nan,
+            "HitRate": float((hits == 1).mean()) if len(hits) else math.nan,
+        }
+        return [(name, values[name]) for name in SUPPORTED_METRICS if name in names]

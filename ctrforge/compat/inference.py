@@ -1,0 +1,212 @@
+"""`hugectr.inference` on the embedded engine."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
+from ctrforge.compat.evaluation import mean_auc
+from ctrforge.compat.parameters import InferenceParams
+from ctrforge.compat.source import KeyRules, Source, check_reader
+from ctrforge.compat.trial import TRIAL, warn_once
+from ctrforge.data.batch import Batch, Keys, offsets_of, spans
+from ctrforge.engines.embedded.devices import first_device
+from ctrforge.engines.embedded.network import Network
+from ctrforge.engines.embedded.state import State
+from ctrforge.graph.graph import Graph
+from ctrforge.metrics.binary import Scored
+from ctrforge.store import key_layout
+from ctrforge.store.model import read_graph
+from ctrforge.store.paths import local_path
+from ctrforge.store.weights import TableRows, Weights, read_array, read_statistics, read_table
+
+__all__ = ["CreateInferenceSession", "InferenceModel", "InferenceParams", "InferenceSession"]
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(name) if name.startswith("_") else unsupported(f"hugectr.inference.{name}")
+
+
+def _read_weights(graph: Graph, given: InferenceParams) -> Weights:
+    if len(given.sparse_model_files) != len(graph.tables):
+        raise ScriptError(
+            f"the graph has {len(graph.tables)} tables, but sparse_model_files has another count."
+        )
+    tables = []
+    for node, folder in zip(graph.tables, map(local_path, given.sparse_model_files), strict=True):
+        has_slots = (folder / "slot_id").exists()  # inference can do without them
+        tables.append(
+            read_table(Path, str(folder), node.layer if has_slots else replace(node.layer, shard_by="key"))
+        )
+    statistics = [
+        np.array([[0], [1]], np.float32).repeat(graph.shapes[n.name][1], 1) for n in graph.batch_norms
+    ]
+    if statistics and given.non_trainable_params_file:
+        statistics = read_statistics(local_path(given.non_trainable_params_file), graph)
+    elif statistics:
+        warn_once("without non_trainable_params_file, BatchNorm scores without its trained statistics.")
+    return Weights(
+        read_array(local_path(given.dense_model_file), "<f4", graph.dense_parameter_count), statistics, tables
+    )
+
+
+class _Predictor:
+    @as_script_errors()
+    def __init__(self, model_config_path: str, inference_params: InferenceParams) -> None:
+        given = self._given = inference_params
+        if any(given.default_value_for_each_table):
+            raise unsupported("A default_value_for_each_table other than 0")
+        if given.use_gpu_embedding_cache and given.hit_rate_threshold < 1 and given.cache_size_percentage < 1:
+            warn_once(
+                "on HugeCTR, a hit_rate_threshold below 1 lets trained keys that miss the GPU cache be "
+                "read as "
+                "zeros. Here every key is found."
+            )
+        self._graph = read_graph(local_path(model_config_path))
+        weights = _read_weights(self._graph, given)
+        self._tables: Sequence[TableRows] = weights.tables
+        self._network = Network(State.for_scoring(self._graph, weights, first_device()))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("_") else unsupported(f"{type(self).__name__}.{name}")
+
+    @as_script_errors()
+    def _score(
+        self, batches: int, file_list: str, reader_type: Any, slot_sizes: Sequence[int], source_params: Any
+    ) -> list[Scored]:
+        check_reader(reader_type, source_params)
+        data, size = self._graph.data, self._given.max_batchsize
+        rules = KeyRules(list(slot_sizes), self._given.i64_input_key, [1] * len(data.sparse))
+        self._warn_of_other_offsets(rules)
+        with contextlib.closing(Source(file_list, data, rules, size, repeat=True)) as source:
+            if batches * size >= source.rows + size:
+                warn_once(
+                    f"{batches} batches of {size} go round the {source.rows:,} rows of {file_list} again."
+                )
+            return list(self._network.score(filter(None, (source.read() for _ in range(batches)))))
+
+    def _warn_of_other_offsets(self, rules: KeyRules) -> None:
+        counts, sizes = self._graph.data.slot_counts, list(rules.slot_sizes)
+        for rows, offsets in zip(self._tables, rules.offsets(counts), strict=True):
+            own, sizes = sizes[: len(offsets)], sizes[len(offsets) :]
+            if len(own) == len(offsets) and not key_layout.has_offsets(rows, own, offsets):
+                warn_once(
+                    "slot_size_array is given to evaluation, "
+                    "but the model was not trained with those offsets. Most "
+                    "keys will be unknown and read as zeros. "
+                    "Give the training reader the same slot_size_array."
+                )
+            elif (
+                not own and len(offsets) > 1 and rows.slots is not None and not key_layout.lacks_offsets(rows)
+            ):
+                warn_once(
+                    "the model's keys include slot offsets, but evaluation has no slot_size_array. "
+                    "That is right "
+                    "only if the ids in the data include them too."
+                )
+
+
+class InferenceSession(_Predictor):
+    def evaluate(
+        self,
+        num_batches: int,
+        source: str,
+        data_reader_type: Any,
+        check_type: Any,
+        slot_size_array: Sequence[int] = (),
+        num_samples: int = 0,
+        data_source_params: Any = None,
+    ) -> float:
+        batches = TRIAL.eval_batches(num_batches)
+        return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
+
+    def predict(self, *positional: Any, **named: Any) -> Any:
+        """From a file list, or from `dense_feature`, `embeddingcolumns` and `row_ptrs`."""
+        from_memory = "row_ptrs" in named or (len(positional) == 3 and not named)
+        return (self._predict_rows if from_memory else self._predict_files)(*positional, **named)
+
+    def _predict_files(
+        self,
+        num_batches: int,
+        source: str,
+        data_reader_type: Any,
+        check_type: Any,
+        slot_size_array: Sequence[int] = (),
+        num_samples: int = 0,
+        data_source_params: Any = None,
+    ) -> np.ndarray:
+        scored = self._score(num_batches, source, data_reader_type, slot_size_array, data_source_params)
+        scores = np.concatenate([scores for _, scores in scored])
+        return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def _predict_rows(
+        self, dense_feature: Sequence[float], embeddingcolumns: Sequence[int], row_ptrs: Sequence[int]
+    ) -> list[float]:
+        """`row_ptrs` go table by table, each from 0. The keys go row by row, and table by table within a row."""
+        data, keys = self._graph.data, np.asarray(embeddingcolumns, np.int64)
+        counts, pointers = data.slot_counts, np.asarray(row_ptrs, np.int64)
+        rows, extra = divmod(len(pointers) - len(counts), sum(counts))
+        offsets = np.split(pointers, np.cumsum([rows * count + 1 for count in counts])[:-1])
+        fits = (
+            0 < rows <= self._given.max_batchsize
+            and not extra
+            and len(dense_feature) == rows * data.dense_width
+        )
+        if (
+            not fits
+            or any(o[0] or (np.diff(o) < 0).any() for o in offsets)
+            or sum(o[-1] for o in offsets) != len(keys)
+        ):
+            raise ScriptError(
+                f"predict takes up to max_batchsize rows, each with {data.dense_width} dense values, "
+                "and for each "
+                "table rows * slots + 1 row_ptrs that rise from 0 to its count of keys; "
+                f"the slots are {counts}."
+            )
+        lengths = np.stack([np.diff(o[::count]) for o, count in zip(offsets, counts, strict=True)], axis=1)
+        starts = offsets_of(lengths)[:-1].reshape(lengths.shape)
+        sparse = tuple(
+            Keys(keys[spans(starts[:, n], lengths[:, n])], count, offsets[n].copy())
+            for n, count in enumerate(counts)
+        )
+        dense = np.asarray(dense_feature, np.float32).reshape(rows, data.dense_width)
+        batch = Batch(np.zeros((rows, data.label_width), np.float32), dense, sparse)
+        return self._network.probabilities(batch).reshape(-1).tolist()
+
+    def refresh_embedding_cache(self) -> None:
+        """There is no cache to refresh."""
+
+
+class InferenceModel(_Predictor):
+    def predict(
+        self,
+        num_batches: int,
+        source: str,
+        data_reader_type: Any,
+        check_type: Any,
+        slot_size_array: Sequence[int] = (),
+        data_source_params: Any = None,
+        reading_file_sequentially: bool = True,
+    ) -> np.ndarray:
+        scored = self._score(num_batches, source, data_reader_type, slot_size_array, data_source_params)
+        return np.concatenate([scores for _, scores in scored])
+
+    def evaluate(
+        self,
+        num_batches: int,
+        source: str,
+        data_reader_type: Any,
+        check_type: Any,
+        slot_size_array: Sequence[int] = (),
+        data_source_params: Any = None,
+        reading_file_sequentially: bool = True,
+    ) -> float:
+        batches = TRIAL.eval_batches(num_batches)
+        return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
+
+
+CreateInferenceSession = InferenceSession

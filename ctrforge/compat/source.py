@@ -1,0 +1,109 @@
+"""HugeCTR's Parquet reader: columns by position, rows in file order, and round again if it repeats."""
+
+import itertools
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ctrforge.compat.errors import unsupported
+from ctrforge.compat.trial import warn_once
+from ctrforge.data.batch import Batch, Keys
+from ctrforge.data.dataset import Dataset
+from ctrforge.data.reader import Reader
+from ctrforge.graph.graph import DataLayer
+from ctrforge.store.key_layout import space_offsets
+from ctrforge.store.paths import local_path
+
+
+def check_reader(data_reader_type: Any, data_source_params: Any) -> None:
+    if data_reader_type.name != "Parquet":
+        raise unsupported(f"DataReaderType_t.{data_reader_type.name}")
+    if data_source_params is not None and data_source_params.source.name != "Local":
+        raise unsupported(f"FileSystemType_t.{data_source_params.source.name}")
+
+
+@dataclass(frozen=True)
+class KeyRules:
+    """`key_spaces` has, for each table, the count of GPUs that keep its keys apart."""
+
+    slot_sizes: Sequence[int]
+    i64: bool
+    key_spaces: Sequence[int]
+
+    def offsets(self, slot_counts: Sequence[int]) -> list[list[int]]:
+        """A slot without a size gets offset 0."""
+        starts = itertools.accumulate([0, *map(int, self.slot_sizes)])
+        padded = itertools.chain(itertools.islice(starts, len(self.slot_sizes)), itertools.repeat(0))
+        return [list(itertools.islice(padded, count)) for count in slot_counts]
+
+    def applied(self, keys: Keys, spaces: int) -> Keys:
+        values = keys.values if self.i64 else keys.values & 0xFFFFFFFF
+        if spaces > 1:
+            lengths = np.diff(keys.cell_offsets())
+            values = values + np.repeat(
+                space_offsets(np.arange(len(lengths)) % keys.slot_count, spaces), lengths
+            )
+        return replace(keys, values=values)
+
+
+class Source:
+    def __init__(
+        self, file_list: str, data: DataLayer, rules: KeyRules, batch_size: int, repeat: bool
+    ) -> None:
+        dataset = Dataset.open(local_path(file_list))
+        schema = dataset.schema([1] * len(dataset.categorical))
+        # Only the total width counts: labels and continuous columns are one block.
+        numbers, split = (*schema.labels, *schema.dense), data.label_width
+        schema = data.dealt(replace(schema, labels=numbers[:split], dense=numbers[split:]), file_list)
+        schema = replace(schema, fixed_offsets=rules.offsets(data.slot_counts), any_labels=True)
+        _warn_of_traps(dataset, numbers, rules)
+
+        self.rows, self.batch_size = dataset.rows, batch_size
+        self._reader, self._rules, self._repeat = Reader(dataset, schema), rules, repeat
+        self._batches = self._start()
+
+    def _start(self) -> Generator[Batch, None, None]:
+        reader, size = self._reader, self.batch_size
+        return reader.forever(size, seed=None) if self._repeat else reader.once(size)
+
+    def rewind(self) -> None:
+        self.close()
+        self._batches = self._start()
+
+    def close(self) -> None:
+        self._batches.close()
+
+    def read(self) -> Batch | None:
+        """None at the end of a source that doesn't repeat."""
+        batch = next(self._batches, None)
+        if batch is None:
+            return None
+        return replace(batch, sparse=tuple(map(self._rules.applied, batch.sparse, self._rules.key_spaces)))
+
+
+def _warn_of_traps(dataset: Dataset, numbers: Sequence[str], rules: KeyRules) -> None:
+    part, key_bits = dataset.parts[0], 64 if rules.i64 else 32
+    types = {field.name: getattr(field.type, "value_type", field.type) for field in part.fields}
+    if others := [name for name in numbers if types[name] != pa.float32()]:
+        warn_once(f"{part.path}, column {others[0]!r}: HugeCTR would misread {types[others[0]]} as float32.")
+    if others := [
+        n for n in dataset.categorical if pa.types.is_integer(types[n]) and types[n].bit_width != key_bits
+    ]:
+        warn_once(
+            f"{part.path}, column {others[0]!r}: HugeCTR would refuse {types[others[0]]} keys with "
+            f"i64_input_key={rules.i64}."
+        )
+    for part, (name, size) in itertools.product(
+        dataset.parts, zip(dataset.categorical, rules.slot_sizes, strict=False)
+    ):
+        low, high = part.integer_ranges.get(name, (0, 0))
+        if low < 0 or high >= size:
+            warn_once(
+                f"{part.path}, column {name!r}: ids run from {low} to {high}, "
+                f"but slot_size_array gives {size}, "
+                "so they stray into other columns' rows."
+            )
+            return

@@ -1,0 +1,1 @@
+"""Runs a graph on NVIDIA's `hugectr` module. See docs/hugectr.md."""

@@ -1,0 +1,129 @@
+"""What HugeCTR would abort on, or get wrong in silence, found before it starts and after it saves."""
+
+import json
+from pathlib import Path
+
+from ctrforge.data.dataset import Dataset
+from ctrforge.data.schema import Schema
+from ctrforge.engines.hugectr.lowering import restore_projections
+from ctrforge.engines.interface import Training
+from ctrforge.errors import DataError, EngineError, GraphError, ModelError, SettingsError
+from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.routing import Scale
+from ctrforge.graph.sizing import rows_on_fullest_gpu
+from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
+from ctrforge.log import log
+from ctrforge.store.model import Model, read_graph
+from ctrforge.store.paths import read_json
+from ctrforge.store.weights import ModelFiles, check_count, read_statistics
+
+_OTHER_ENGINE = "Use --engine embedded."
+
+
+def check_graph(graph: Graph) -> None:
+    for node in graph.nodes:
+        if objection := node.layer.hugectr_objection:
+            raise GraphError(
+                f"HugeCTR can't run {node.layer.type} ({node.name}): {objection}. {_OTHER_ENGINE}"
+            )
+    if not graph.tables or not graph.dense_parameter_count:
+        raise GraphError(f"HugeCTR needs an embedding and a dense layer with weights. {_OTHER_ENGINE}")
+
+
+def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) -> None:
+    check_graph(graph)
+    if training.shuffle:
+        raise SettingsError(
+            "HugeCTR's reader can't shuffle. Leave --shuffle out; preprocessing mixes the rows."
+        )
+    for node in graph.nodes:
+        if isinstance(node.layer, Scale):
+            log.warning(f"HugeCTR passes back the gradient of only the first copy in Scale ({node.name}).")
+    if training.initial and graph.batch_norms:
+        log.warning("HugeCTR can't load BatchNorm statistics, so it gathers them afresh.")
+
+    sizes = training.table_sizes(graph, schema, gpus)
+    for node, slots, size in zip(graph.tables, schema.sparse, sizes, strict=True):
+        rows = size.declared_rows if training.initial else training.train.rows
+        reachable = [min(slot.size, rows * slot.max_keys) for slot in slots]
+        needed = rows_on_fullest_gpu(node.layer, [slot.size for slot in slots], gpus)
+        if not node.layer.is_sized_by_slots:  # otherwise HugeCTR allocates for every id, whatever the limit
+            by_slot = node.layer.shard_by == "slot"
+            needed = min(needed, rows_on_fullest_gpu(node.layer, reachable, gpus if by_slot else 1))
+        if needed > size.capacity:
+            raise SettingsError(
+                f"{node.name} may need {needed:,} rows on a GPU, but --workspace_size_per_gpu has room for "
+                f"{size.capacity:,}, and HugeCTR aborts when a table is full. Raise it, or leave it out."
+            )
+
+
+def check_scoring(model: Model) -> None:
+    check_graph(model.graph)
+    if any(map(any, model.schema.fixed_offsets or ())):
+        raise ModelError(
+            f"HugeCTR's inference can't tell apart the GPUs' keys in {model.root}. {_OTHER_ENGINE}"
+        )
+    in_graph_order = [node.name for node in model.graph.nodes if node in model.graph.losses]
+    if in_graph_order != [node.name for node in model.graph.losses]:
+        raise ModelError(f"the losses in {model.graph_file} are not in their labels' order. {_OTHER_ENGINE}")
+
+
+def check_list_lengths(graph: Graph, schema: Schema, data: Dataset) -> None:
+    allowed = [count for source in graph.data.sparse for count in source.max_keys]
+    for slot, limit in zip(schema.slots, allowed, strict=True):
+        if (longest := data.max_keys(slot.name)) > limit:
+            raise DataError(
+                f"{data.source}, column {slot.name!r}: a list has {longest} keys, "
+                "but HugeCTR's buffers for this "
+                f"model hold {limit}. {_OTHER_ENGINE}"
+            )
+
+
+def memory_per_gpu(graph: Graph, schema: Schema, training: Training, gpus: int) -> dict[str, int]:
+    tables = training.table_sizes(graph, schema, gpus)
+    return {
+        **{
+            node.name: size.capacity * size.row_bytes for node, size in zip(graph.tables, tables, strict=True)
+        },
+        "dense layers": dense_bytes(graph, training.optimizer),
+        # It builds one network for training and one for evaluation.
+        "activations": 2 * activation_bytes(graph, training.batch_size // gpus),
+    }
+
+
+def memory_text(parts: dict[str, int]) -> str:
+    shares = ", ".join(f"{name} {bytes_text(size)}" for name, size in parts.items())
+    total = bytes_text(sum(parts.values()))
+    return f"memory on each GPU: about {total} ({shares}), plus HugeCTR's key index, reader and CUDA context"
+
+
+def finish_saved_files(folder: Path, files: ModelFiles, graph: Graph) -> list[str]:
+    """HugeCTR logs a failed save and carries on. Returns the names of the model's files, once they are whole."""
+    try:
+        written = read_graph(folder / files.graph)
+        content = read_json(folder / files.graph, ModelError)
+        if restore_projections(content, graph):
+            (folder / files.graph).write_text(json.dumps(content, indent=2, sort_keys=True))
+        if written.shapes != graph.shapes:
+            raise ModelError(f"{files.graph} is not the graph that was trained.")
+
+        names = [files.graph, files.dense]
+        check_count(folder / files.dense, "<f4", graph.dense_parameter_count)
+        if graph.batch_norms:
+            read_statistics(folder / files.statistics, graph)
+            names.append(files.statistics)
+        for position, node in enumerate(graph.tables):
+            table = files.table(position)
+            if not (keys := check_count(folder / table / "key", "<i8")):
+                raise ModelError(f"{table} has no keys.")
+            counts = {"key": ("<i8", keys), "emb_vector": ("<f4", keys * node.layer.width)}
+            counts.update({"slot_id": ("<i8", keys)} if node.layer.shard_by == "slot" else {})
+            for name, (dtype, count) in counts.items():
+                check_count(folder / table / name, dtype, count)
+                names.append(f"{table}/{name}")
+    except ModelError as error:
+        cause = str(error).split(". ")[0].rstrip(".")
+        raise EngineError(
+            f"HugeCTR did not save the whole model: {cause}. See its log, and the free space under $TMPDIR."
+        ) from None
+    return names

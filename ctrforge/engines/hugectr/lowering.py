@@ -1,0 +1,231 @@
+"""A graph and its settings as HugeCTR calls. Both the engine and the dry run's script are made from these."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ctrforge.data.schema import Schema
+from ctrforge.engines import EngineSettings
+from ctrforge.engines.hugectr.calls import Call, Member, Variable
+from ctrforge.engines.interface import Training
+from ctrforge.graph.graph import DataLayer, Graph, Node
+from ctrforge.graph.layers.base import Layer
+from ctrforge.graph.layers.crossing import MultiCross
+from ctrforge.optimizer import Optimizer
+from ctrforge.store.weights import ModelFiles
+
+INITIAL_FILES = ModelFiles("initial")
+_PARQUET = {"data_reader_type": Member("DataReaderType_t.Parquet"), "check_type": Member("Check_t.Non")}
+# By the ending of an argument's name.
+_ENUMS = {
+    "init_type": "Initializer_t",
+    "activations": "Activation_t",
+    "regularizer_type": "Regularizer_t",
+    "embedding_type": "Embedding_t",
+}
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The validation list holds exactly `eval_batches * eval_batch_size` rows."""
+
+    train: Path
+    valid: Path
+    eval_batches: int
+    eval_batch_size: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """`definitions` end with `model`; then come `model.add` for each layer, `compile`, and the `loads`."""
+
+    definitions: dict[str, Call]
+    layers: list[Call]
+    loads: dict[str, Any]
+
+
+def lower(
+    graph: Graph,
+    schema: Schema,
+    training: Training,
+    gpus: Sequence[int],
+    sources: Sources,
+    initial: Path | None,
+) -> Program:
+    """`initial` is a folder of weights named as `INITIAL_FILES`."""
+    schedule, metrics = training.schedule, {Member("MetricsType.AUC"): 1.0}
+    if reports_log_loss(graph):
+        metrics[Member("MetricsType.AverageLoss")] = 0.0
+    solver = {
+        "seed": training.seed + 1,  # HugeCTR takes 0 for a random seed
+        "lr": schedule.lr,
+        "warmup_steps": max(schedule.warmup_steps, 1),
+        "decay_start": schedule.decay_start,
+        "decay_steps": schedule.decay_steps,
+        "decay_power": schedule.decay_power,
+        "end_lr": schedule.end_lr,
+        "batchsize": training.batch_size,
+        "batchsize_eval": sources.eval_batch_size,
+        "max_eval_batches": sources.eval_batches,
+        "vvgpu": [list(gpus)],
+        "repeat_dataset": True,
+        "i64_input_key": True,
+        "metrics_spec": metrics,
+    }
+    reader = {
+        **_PARQUET,
+        "source": [str(sources.train)],
+        "eval_source": str(sources.valid),
+        "slot_size_array": _slot_sizes(schema),
+        # Otherwise each worker goes round its own files, and repeats short ones more often.
+        "read_file_sequentially": True,
+        "num_workers": training.workers,
+    }
+    model = {
+        "solver": Variable("solver"),
+        "reader_params": Variable("reader"),
+        "opt_params": Variable("optimizer"),
+    }
+    definitions = {
+        "solver": Call("CreateSolver", solver),
+        "reader": Call("DataReaderParams", reader),
+        "optimizer": _optimizer(training.optimizer),
+        "model": Call("Model", model),
+    }
+    sizes = training.table_sizes(graph, schema, len(gpus))
+    tables = [_table(node, size.workspace_mb) for node, size in zip(graph.tables, sizes, strict=True)]
+    loads: dict[str, Any] = {}
+    if initial:
+        loads["load_dense_weights"] = str(initial / INITIAL_FILES.dense)
+        loads["load_sparse_weights"] = [str(initial / INITIAL_FILES.table(n)) for n in range(len(tables))]
+    return Program(definitions, [_input(graph.data), *tables, *map(_dense_layer, graph.nodes)], loads)
+
+
+def fit_arguments(steps: int | Variable) -> dict[str, Any]:
+    """`fit` has no hook, but its reader and schedule carry on from call to call."""
+    return {"max_iter": steps, "display": 0, "eval_interval": 0, "snapshot": 0}
+
+
+def reports_log_loss(graph: Graph) -> bool:
+    return graph.data.label_width == 1 and not graph.losses[0].layer.lambda_
+
+
+def projection_dims(graph: Graph) -> dict[str, int]:
+    """What `graph_to_json` forgets, by the layer's top name."""
+    layers = {node.name: node.layer for node in graph.nodes}
+    return {
+        n: int(x.projection_dim) for n, x in layers.items() if isinstance(x, MultiCross) and x.projection_dim
+    }
+
+
+def restore_projections(content: dict[str, Any], graph: Graph) -> bool:
+    """Mends a graph's JSON in place, and says whether it had to."""
+    dims = projection_dims(graph)
+    crosses = [layer for layer in content["layers"] if layer["type"] == "MultiCross" and layer["top"] in dims]
+    lacking = [layer for layer in crosses if "projection_dim" not in layer["mc_param"]]
+    for layer in lacking:
+        layer["mc_param"]["projection_dim"] = dims[layer["top"]]
+    return bool(lacking)
+
+
+def session(
+    graph: Graph,
+    files: ModelFiles,
+    locate: Callable[[str], Path],
+    batch_size: int,
+    gpu: int,
+    settings: EngineSettings,
+) -> Call:
+    parameters = {
+        "model_name": files.name or "model",
+        "max_batchsize": batch_size,
+        "dense_model_file": str(locate(files.dense)),
+        "sparse_model_files": [str(locate(f"{files.table(n)}/key").parent) for n in range(len(graph.tables))],
+        "default_value_for_each_table": [0.0] * len(graph.tables),
+        "device_id": gpu,
+        "deployed_devices": [gpu],
+        "i64_input_key": True,
+        # With a cache and a threshold below 1, trained keys can be read as zeros.
+        "use_gpu_embedding_cache": bool(settings.cache_size_percentage),
+        "cache_size_percentage": settings.cache_size_percentage or 1.0,
+        "hit_rate_threshold": 1.0 if settings.hit_rate_threshold is None else settings.hit_rate_threshold,
+    }
+    if graph.batch_norms:
+        parameters["non_trainable_params_file"] = str(locate(files.statistics))
+    arguments = {
+        "model_config_path": str(locate(files.graph)),
+        "inference_params": Call("inference.InferenceParams", parameters),
+    }
+    return Call("inference.CreateInferenceSession", arguments)
+
+
+def predict_arguments(file_list: Path, schema: Schema, batches: int) -> dict[str, Any]:
+    return {
+        "num_batches": batches,
+        "source": str(file_list),
+        **_PARQUET,
+        "slot_size_array": _slot_sizes(schema),
+    }
+
+
+def _slot_sizes(schema: Schema) -> list[int]:
+    return [slot.size for slot in schema.slots] if schema.fixed_offsets is None else []
+
+
+def _optimizer(optimizer: Optimizer) -> Call:
+    arguments = optimizer.to_arguments()
+    kinds = {"optimizer_type": "Optimizer_t", "update_type": "Update_t"}
+    return Call(
+        "CreateOptimizer", {**arguments, **{k: Member(f"{enum}.{arguments[k]}") for k, enum in kinds.items()}}
+    )
+
+
+def _input(data: DataLayer) -> Call:
+    names, widths = list(data.labels), list(data.labels.values())
+    one, several = (
+        {"label_dim": widths[0], "label_name": names[0]},
+        {"label_dims": widths, "label_names": names},
+    )
+    sparse = [
+        Call(
+            "DataReaderSparseParam",
+            {
+                "top_name": s.name,
+                "nnz_per_slot": list(s.max_keys),
+                "is_fixed_length": False,
+                "slot_num": len(s.max_keys),
+            },
+        )
+        for s in data.sparse
+    ]
+    features = {
+        "dense_dim": data.dense_width,
+        "dense_name": data.dense,
+        "data_reader_sparse_param_array": sparse,
+    }
+    return Call("Input", {**(one if len(names) == 1 else several), **features})
+
+
+def _table(node: Node[Layer], workspace_mb: int) -> Call:
+    names = {"sparse_embedding_name": node.name, "bottom_name": node.bottoms[0]}
+    details = {"workspace_size_per_gpu_in_mb": workspace_mb, "optimizer": Variable("optimizer")}
+    return Call("SparseEmbedding", {**_own_arguments(node.layer), **names, **details})
+
+
+def _dense_layer(node: Node[Layer]) -> Call:
+    names = {"bottom_names": list(node.bottoms), "top_names": list(node.tops)}
+    return Call(
+        "DenseLayer",
+        {"layer_type": Member(f"Layer_t.{node.layer.type}"), **names, **_own_arguments(node.layer)},
+    )
+
+
+def _own_arguments(layer: Layer) -> dict[str, Any]:
+    def spelled(name: str, value: Any) -> Any:
+        enum = next((enum for ending, enum in _ENUMS.items() if name.endswith(ending)), None)
+        if isinstance(value, tuple):
+            return [spelled(name, item) if enum else item for item in value]
+        return Member(f"{enum}.{value}") if enum else value
+
+    return {name: spelled(name, value) for name, value in layer.to_arguments().items() if value != "Default"}

@@ -1,0 +1,75 @@
+"""The `hugectr` module, and the machine under it."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+
+from ctrforge.errors import EngineError, SettingsError
+
+IMAGE = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
+
+
+def visible_gpus() -> int:
+    """Asks the driver itself, because NVIDIA's image has no PyTorch."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return 0
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def load() -> ModuleType:
+    try:
+        hugectr = importlib.import_module("hugectr")
+    except (ImportError, OSError) as error:
+        raise SettingsError(
+            f"the HugeCTR engine needs NVIDIA's hugectr module, which can't be imported ({error}). It is not "
+            f"on PyPI: run in the image {IMAGE}, or use --engine embedded."
+        ) from None
+    if not hasattr(hugectr, "CreateSolver"):
+        raise SettingsError(f"{hugectr!r} is not NVIDIA's HugeCTR. Rename it, or use --engine embedded.")
+    return hugectr
+
+
+def start_mpi() -> None:
+    """NVIDIA's builds need MPI to be initialised, which importing mpi4py's module does."""
+    try:
+        importlib.import_module("mpi4py.MPI")
+    except (ImportError, RuntimeError) as error:
+        raise SettingsError(
+            f"HugeCTR needs MPI through mpi4py ({error}). Install mpi4py, or run in {IMAGE}."
+        ) from None
+
+
+def has_inference(hugectr: ModuleType) -> bool:
+    """Releases after 23.08 don't."""
+    return hasattr(getattr(hugectr, "inference", None), "CreateInferenceSession")
+
+
+def is_ready(for_scoring: bool) -> bool:
+    try:
+        return visible_gpus() > 0 and (has_inference(load()) or not for_scoring)
+    except SettingsError:
+        return False
+
+
+@contextlib.contextmanager
+def calling(action: str) -> Iterator[None]:
+    """HugeCTR's C++ logs to standard output, which belongs to our results, so it is sent to standard error."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except RuntimeError as error:
+        raise EngineError(f"HugeCTR failed to {action}: {error}. Its log is above.") from error
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)

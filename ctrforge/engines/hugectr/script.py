@@ -1,0 +1,93 @@
+"""A lowered job as a plain HugeCTR script."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ctrforge.engines.hugectr.calls import Call, Variable, argument_source, source
+from ctrforge.engines.hugectr.lowering import Program, fit_arguments
+from ctrforge.engines.hugectr.runtime import IMAGE
+from ctrforge.engines.interface import Course
+
+_HEAD = f'''\
+"""Written by `ctrforge train --engine hugectr --dry_run`, for {IMAGE}."""
+
+import json
+import os
+
+import hugectr
+from mpi4py import MPI  # noqa: F401 (importing it initialises MPI)
+'''
+
+_SAVE = """
+def save():
+    os.makedirs(MODEL_DIR, exist_ok=True)
+    model.save_params_to_files(prefix=PREFIX)
+    model.graph_to_json(graph_config_file=PREFIX + '.json')
+"""
+
+_RESTORE_PROJECTIONS = """\
+    # graph_to_json leaves projection_dim out.
+    with open(PREFIX + '.json') as file:
+        graph = json.load(file)
+    for layer in graph['layers']:
+        if layer['type'] == 'MultiCross' and layer['top'] in PROJECTIONS:
+            layer['mc_param']['projection_dim'] = PROJECTIONS[layer['top']]
+    with open(PREFIX + '.json', 'w') as file:
+        json.dump(graph, file, indent=2, sort_keys=True)
+"""
+
+_LOOP = """
+step, best, to_beat, misses = 0, -1.0, -1.0, 0
+while step != MAX_STEPS and misses != PATIENCE:
+    steps = min(EVAL_INTERVAL, MAX_STEPS - step) if MAX_STEPS else EVAL_INTERVAL
+    model.fit({fit})
+    step += steps
+    for _ in range(solver.max_eval_batches):
+        model.eval()
+    auc = dict(model.get_eval_metrics())['AUC']
+    print('step', step, 'validation AUC', auc)
+    if KEEP_BEST and auc > best:
+        best = auc
+        save()
+    to_beat, misses = (auc + MIN_GAIN, 0) if auc > to_beat else (to_beat, misses + 1)
+if not KEEP_BEST:
+    save()
+"""
+
+
+def write_script(
+    program: Program,
+    course: Course,
+    projections: Mapping[str, int],
+    session: Call,
+    evaluation: Mapping[str, Any],
+) -> str:
+    constants = {
+        "MODEL_DIR": os.fspath(course.folder),
+        "PREFIX": os.fspath(course.folder / course.files.name),
+        "MAX_STEPS": course.max_steps,
+        "EVAL_INTERVAL": course.eval_interval or course.max_steps,
+        "PATIENCE": course.patience,
+        "MIN_GAIN": course.min_gain,
+        "KEEP_BEST": course.keep_best,
+        **({"PROJECTIONS": projections} if projections else {}),
+    }
+    return "\n".join(
+        [
+            _HEAD if projections else _HEAD.replace("import json\n", ""),
+            *(f"{name} = {source(value)}" for name, value in constants.items()),
+            "",
+            *(f"{name} = {source(call)}" for name, call in program.definitions.items()),
+            *(f"model.add({source(layer)})" for layer in program.layers),
+            "model.compile()",
+            *(f"model.{method}({source(files)})" for method, files in program.loads.items()),
+            "model.summary()\n",
+            _SAVE + (_RESTORE_PROJECTIONS if projections else ""),
+            _LOOP.format(fit=argument_source(fit_arguments(Variable("steps")), "    ")),
+            "del model  # frees the GPUs",
+            f"session = {source(session)}",
+            f"auc = session.evaluate({argument_source(evaluation)})",
+            "print('AUC of the saved model', auc)",
+        ]
+    )

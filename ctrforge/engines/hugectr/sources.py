@@ -1,0 +1,105 @@
+"""Gives HugeCTR's reader files that it reads correctly.
+
+That reader takes columns by position, reads any bytes as float32, ignores nulls, checks no id and takes paths
+literally. So a dataset gets a description of its own in a scratch folder, or a copy where that is not enough.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+
+from ctrforge.data.dataset import DATASET_FORMAT, Dataset
+from ctrforge.data.decode import Origin, decode
+from ctrforge.data.file_list import FILE_LIST
+from ctrforge.data.parquet import open_parquet
+from ctrforge.data.schema import Schema
+from ctrforge.data.writer import ROW_GROUP_ROWS, arrow_schema, write_dataset, write_description
+from ctrforge.errors import DataError
+from ctrforge.log import log
+from ctrforge.store.staging import replacing
+
+
+def evaluation_shape(data: Dataset, batch_size: int, max_batches: int | None, gpus: int) -> tuple[int, int]:
+    """The count and size of equal batches that cover nearly all the rows. HugeCTR's evaluation never rewinds."""
+    rows = min(data.rows, batch_size * (max_batches or data.rows))
+    batches = math.ceil(rows / batch_size)
+    if rows < gpus:
+        raise DataError(f"{data.source} has {rows} rows, too few to share among {gpus} GPUs. Use more.")
+    return batches, rows // batches // gpus * gpus
+
+
+def stage(data: Dataset, schema: Schema, folder: Path) -> Path:
+    """A file list for all the rows."""
+    data.check_fits(schema)
+    if not _is_readable_in_place(data, schema):
+        log.info(f"copying {data.source} to {folder}, with the column order and types that HugeCTR needs")
+        return stage_copy(data, schema, folder, data.rows, one_file=False)
+    if not data.provenance.fingerprint:  # `ctrforge preprocess` has checked its own
+        log.info(f"checking every value of {data.source}")
+        for _ in _checked_tables(data, schema):
+            pass
+    folder.mkdir()
+    rows = {}
+    for number, part in enumerate(part for part in data.parts if part.rows):
+        (folder / f"part_{number}.parquet").symlink_to(part.path.absolute())
+        rows[f"part_{number}.parquet"] = part.rows
+    write_description(folder, folder, rows, schema, data.parts[0].columns)
+    return folder / FILE_LIST
+
+
+def stage_copy(data: Dataset, schema: Schema, folder: Path, rows: int, one_file: bool = True) -> Path:
+    """A file list for exactly the first `rows`. Columns are numbered, because two tables may read the same."""
+    names = [*(slot.name for slot in schema.slots), *schema.dense, *schema.labels]
+    numbers = map("column_{}".format, itertools.count())
+    slots = tuple(
+        replace(slot, name=next(numbers), is_list=_is_list(data, slot.name)) for slot in schema.slots
+    )
+    dense = tuple(next(numbers) for _ in schema.dense)
+    numbered = Schema(tuple(next(numbers) for _ in schema.labels), dense, (slots,))
+    fields = arrow_schema(numbered)
+
+    def tables() -> Iterator[pa.Table]:
+        left = rows
+        for table in _checked_tables(data, schema):
+            yield (
+                pa.table([table[name] for name in names], fields.names)
+                .slice(0, left)
+                .cast(fields, safe=False)
+            )
+            if (left := left - len(table)) <= 0:
+                return
+
+    with replacing(folder, DATASET_FORMAT) as staging:
+        staging.commit(write_dataset(staging, tables(), numbered, None, one_file))
+    return folder / FILE_LIST
+
+
+def _is_list(data: Dataset, column: str) -> bool:
+    return column in data.parts[0].list_columns
+
+
+def _is_readable_in_place(data: Dataset, schema: Schema) -> bool:
+    first = data.parts[0]
+    slots = tuple(replace(slot, is_list=_is_list(data, slot.name)) for slot in schema.slots)
+    needed = arrow_schema(replace(schema, sparse=(slots,)))
+    for names in ([slot.name for slot in slots], schema.dense, schema.labels):
+        positions = list(map(first.columns.index, names))
+        if positions != sorted(set(positions)):
+            return False
+    alike = all(part.fields.equals(first.fields) for part in data.parts)
+    return alike and all(first.fields.field(field.name).type == field.type for field in needed)
+
+
+def _checked_tables(data: Dataset, schema: Schema) -> Iterator[pa.Table]:
+    for part in data.parts:
+        with open_parquet(part.path) as file:
+            first = 1
+            for rows in file.iter_batches(ROW_GROUP_ROWS, columns=schema.columns):
+                table = pa.Table.from_batches([rows])
+                decode(table, schema, Origin(str(part.path), first))
+                first += len(table)
+                yield table

@@ -1,0 +1,73 @@
+"""Layers that multiply fields with each other."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ctrforge.errors import GraphError
+from ctrforge.graph.initializers import Constant, TruncatedNormal
+from ctrforge.graph.layers.base import Layer, Shape, Weight, check_rank, check_size, shape_text
+
+
+@dataclass(frozen=True)
+class FmOrder2(Layer):
+    stem = "fmorder2_"
+
+    out_dim: int
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        check_size("the vector width", self.out_dim)
+        check_rank(inputs[0], 2)
+        if inputs[0][1] % self.out_dim:
+            raise GraphError(
+                f"its input's width {inputs[0][1]} is not a multiple of the vector width {self.out_dim}. "
+                "Give every field the same width."
+            )
+        return [(inputs[0][0], self.out_dim)]
+
+
+@dataclass(frozen=True)
+class Interaction(Layer):
+    stem = "interaction"
+    input_count = 2
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        vector, vectors = inputs
+        if len(vector) != 2 or len(vectors) != 3 or vector != (vectors[0], vectors[2]):
+            raise GraphError(
+                f"it takes [batch, width] and [batch, slots, width] of one width, but got "
+                f"{shape_text(vector)} and {shape_text(vectors)}. "
+                "End the bottom layers at the embedding's width."
+            )
+        rows, slots, width = vectors
+        return [(rows, width + slots * (slots + 1) // 2 + 1)]
+
+
+@dataclass(frozen=True)
+class MultiCross(Layer):
+    stem = "multicross"
+    json_block = "mc_param"
+
+    num_layers: int
+    projection_dim: int = 0
+    weight_init_type: str = "Default"
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        check_size("the count of layers", self.num_layers)
+        if self.projection_dim:
+            check_size("the rank", self.projection_dim)
+        check_rank(inputs[0], 2)
+        return [inputs[0]]
+
+    def weights(self, *inputs: Shape) -> list[Weight]:
+        width, rank = inputs[0][1], self.projection_dim
+        normal = TruncatedNormal(math.sqrt(2 / (width + (rank or width))), cut=10)
+        initial = Constant(0.0) if self.weight_init_type == "Zero" else normal
+        shapes: list[tuple[int, ...]] = [(width, rank), (rank, width)] if rank else [(width,)]
+        return [
+            *(Weight(shape, initial) for shape in shapes),
+            Weight((width,), Constant(0.0)),
+        ] * self.num_layers
+
+    def to_arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in super().to_arguments().items() if value}

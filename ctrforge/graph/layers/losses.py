@@ -1,0 +1,90 @@
+"""The losses. Each takes logits and a label tensor, and gives one loss a row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ctrforge.errors import GraphError
+from ctrforge.graph.layers.base import Layer, Shape, shape_text
+
+
+@dataclass(frozen=True)
+class Loss(Layer):
+    """The regulariser covers all dense weights, biases included, and is divided by one GPU's batch size."""
+
+    input_count: ClassVar[int | None] = 2
+    json_names: ClassVar[Mapping[str, str]] = {"target_weight_vec": "target_weight"}
+
+    regularizer_type: str = "L1"
+    lambda_: float = 0.0
+
+    def logit_width(self, label_width: int) -> int:
+        return label_width
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        logit, label = inputs
+        if label[1] != 1 and not isinstance(self, MultiCrossEntropyLoss):
+            raise GraphError(f"it takes one label, but got {label[1]}. Use MultiCrossEntropyLoss.")
+        if logit != (1, width := self.logit_width(label[1])):
+            count = "one logit" if width == 1 else f"{width} logits"
+            raise GraphError(
+                f"a model must end in {count} an example, {shape_text((1, width))}, but this one ends in "
+                f"{shape_text(logit)}. Finish with linear(..., {width})."
+            )
+        if not self.lambda_ >= 0:
+            raise GraphError(f"the regulariser's weight must be at least 0, not {self.lambda_!r}.")
+        return [(1, 1)]
+
+    def to_arguments(self) -> dict[str, Any]:
+        arguments = super().to_arguments()
+        regularizer = {name: arguments.pop(name) for name in ("regularizer_type", "lambda")}
+        return {**arguments, "use_regularizer": True, **regularizer} if self.lambda_ else arguments
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Layer:
+        return super().from_arguments(
+            {**arguments, **({} if arguments.get("use_regularizer") else {"lambda": 0.0})}
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_json().items() if key != "use_regularizer"}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> Layer:
+        regularizer = {
+            "use_regularizer": "regularizer" in entry,
+            "regularizer_type": entry.get("regularizer", "L1"),
+        }
+        return cls.from_arguments(
+            {**entry, **regularizer, "target_weight_vec": entry.get("target_weight", ())}
+        )
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropyLoss(Loss):
+    stem = "loss"
+
+
+@dataclass(frozen=True)
+class CrossEntropyLoss(Loss):
+    """A softmax over two logits. The second is the click's."""
+
+    stem = "loss"
+    hugectr_objection = "its metrics and inference take the two class probabilities for two rows"
+
+    def logit_width(self, label_width: int) -> int:
+        return 2
+
+
+@dataclass(frozen=True)
+class MultiCrossEntropyLoss(Loss):
+    """The weighted mean of one binary loss for each label. A label below -0.5 adds nothing."""
+
+    stem = "loss"
+
+    target_weight_vec: tuple[float, ...] = ()
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        if len(self.target_weight_vec) != inputs[1][1]:
+            raise GraphError(f"it has {len(self.target_weight_vec)} weights for {inputs[1][1]} labels.")
+        return super().output_shapes(*inputs)

@@ -1,0 +1,156 @@
+"""A folder of HugeCTR's own files. They name no columns, so a dataset supplies them in order."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ctrforge.data.dataset import Dataset
+from ctrforge.data.schema import Provenance
+from ctrforge.errors import CtrforgeError, DataError, ModelError, listing
+from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.crossing import MultiCross
+from ctrforge.log import log
+from ctrforge.store import key_layout
+from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, Model, read_graph
+from ctrforge.store.paths import read_json
+from ctrforge.store.weights import ModelFiles, Weights, check_count
+
+
+class BareModel(Model):
+    """`gpu_counts` is None if the model was trained with slot offsets, and otherwise has one for each table."""
+
+    def __init__(self, root: Path, data: Dataset, slot_sizes: Sequence[int] = ()) -> None:
+        self.root, self.provenance = root, Provenance()
+        self.files = _find_files(root)
+        if (root / METRICS_FILE).exists():
+            log.warning(
+                f"{root} has lost its {MODEL_FORMAT.manifest_name}, so neither files nor data are verified."
+            )
+        self.graph_file = _find_graph(root, self.files)
+        self.graph = _with_projection(read_graph(self.graph_file), root / self.files.dense)
+        self._stored = super().weights()
+        for position, (rows, source) in enumerate(
+            zip(self._stored.tables, self.graph.data.sparse, strict=True)
+        ):
+            if rows.slots is not None and ((rows.slots < 0) | (rows.slots >= len(source.max_keys))).any():
+                raise ModelError(
+                    f"{root / self.files.table(position)}/slot_id names a slot that the graph lacks."
+                )
+
+        # Sizes only make offsets, so a model that evidently has none needs none.
+        self.gpu_counts: list[int] | None = None
+        is_raw = any(map(key_layout.lacks_offsets, self._stored.tables))
+        sizes = slot_sizes or ([1] * len(data.categorical) if is_raw else ())
+        self.schema = self.graph.data.dealt(data.schema(sizes), str(data.source))
+        if is_raw or not self._fits_offsets(data):
+            self._drop_offsets()
+
+    def _fits_offsets(self, data: Dataset) -> bool:
+        tables = zip(self._stored.tables, self.schema.sparse, self.schema.offsets, strict=True)
+        for position, (rows, slots, offsets) in enumerate(tables):
+            sizes = [slot.size for slot in slots]
+            if not key_layout.has_offsets(rows, sizes, offsets):
+                # Each slot's keys lying above the last one's means offsets, unless the ids lie so themselves.
+                is_plausible = rows.slots is None or _ids_ascend(data, [slot.name for slot in slots])
+                if is_plausible and rows.keys.max(initial=0) < max(sizes):
+                    return False
+                raise DataError(
+                    f"the keys in {self.root / self.files.table(position)} don't fit the slot sizes of "
+                    f"{data.source}. Give the --slot_size_array that the model was trained with."
+                )
+        return True
+
+    def _drop_offsets(self) -> None:
+        tables = list(zip(self._stored.tables, map(len, self.schema.sparse), strict=True))
+        self.gpu_counts = [key_layout.gpu_count(rows, slot_count) for rows, slot_count in tables]
+        offsets = [
+            key_layout.space_offsets(np.arange(slot_count), gpus).tolist()
+            for (_, slot_count), gpus in zip(tables, self.gpu_counts, strict=True)
+        ]
+        self.schema = replace(self.schema, fixed_offsets=offsets)
+        gpus = max(self.gpu_counts)
+        is_certain = any(rows.slots is not None for rows in self._stored.tables)
+        log.warning(
+            f"{self.root} was trained without slot offsets{f' on {gpus} GPUs' if gpus > 1 else ''}, "
+            "so equal ids "
+            "in different columns share rows. It is read as it was trained."
+            + ("" if is_certain else " If it did have offsets, give its --slot_size_array.")
+        )
+
+    def weights(self) -> Weights:
+        if self.gpu_counts is None:
+            return self._stored
+        return replace(
+            self._stored, tables=list(map(key_layout.in_key_spaces, self._stored.tables, self.gpu_counts))
+        )
+
+    def weights_with_offsets(
+        self, sizes: Sequence[Sequence[int]], offsets: Sequence[Sequence[int]]
+    ) -> Weights:
+        """The same function, with the keys that these slots make."""
+        if self.gpu_counts is None:
+            return self._stored
+        tables = map(key_layout.with_offsets, self._stored.tables, sizes, offsets, self.gpu_counts)
+        return replace(self._stored, tables=list(tables))
+
+
+def _ids_ascend(data: Dataset, columns: Sequence[str]) -> bool:
+    ranges = [data.parts[0].integer_ranges.get(name, (0, 0)) for name in columns]
+    return all(high < low for (_, high), (low, _) in itertools.pairwise(ranges))
+
+
+def _find_files(root: Path) -> ModelFiles:
+    """Iteration 0 is what a script saves at its end. Failing that, the latest snapshot."""
+    matches = (re.fullmatch(r"(.*?)(?<!_opt)_dense_(\d+)\.model", file.name) for file in root.iterdir())
+    found = [ModelFiles(match[1], int(match[2])) for match in matches if match]
+    names = sorted({files.name for files in found})
+    if not names:
+        raise ModelError(
+            f"{root} has neither {MODEL_FORMAT.manifest_name} nor HugeCTR's NAME_dense_0.model. "
+            "Give the folder of a saved model."
+        )
+    if len(names) > 1:
+        raise ModelError(f"{root} holds several models: {listing(names)}. Give each a folder of its own.")
+    chosen = max(found, key=lambda files: (files.iteration == 0, files.iteration))
+    if len(found) > 1:
+        log.info(f"of the {len(found)} sets of weights in {root}, reading {chosen.dense}")
+    return chosen
+
+
+def _find_graph(root: Path, files: ModelFiles) -> Path:
+    if (root / files.graph).exists():
+        return root / files.graph
+    graphs = [file for file in sorted(root.glob("*.json")) if _is_graph(file)]
+    if len(graphs) != 1:
+        raise ModelError(
+            f"{root} has no {files.graph}. Write it with Model.graph_to_json, or rename the graph."
+        )
+    return graphs[0]
+
+
+def _is_graph(file: Path) -> bool:
+    try:
+        return read_json(file, ModelError)["layers"][0]["type"] == "Data"
+    except (CtrforgeError, LookupError, TypeError):
+        return False
+
+
+def _with_projection(graph: Graph, dense_file: Path) -> Graph:
+    """`graph_to_json` drops `projection_dim`. For a single MultiCross, the dense file's size tells it."""
+    crosses = [(node, node.layer) for node in graph.nodes if isinstance(node.layer, MultiCross)]
+    extra = check_count(dense_file, "<f4") - graph.dense_parameter_count
+    if len(crosses) != 1 or crosses[0][1].projection_dim or extra <= 0:
+        return graph
+    ((node, layer),) = crosses
+    vector_weights = layer.num_layers * graph.shapes[node.name][1]
+    rank, remainder = divmod(extra + vector_weights, 2 * vector_weights)
+    if remainder:
+        return graph
+    projected = replace(node, layer=replace(layer, projection_dim=rank))
+    return Graph(
+        graph.data, [*graph.tables, *(projected if other is node else other for other in graph.nodes)]
+    )

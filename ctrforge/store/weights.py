@@ -1,0 +1,137 @@
+"""HugeCTR's weight files, which have no headers: reading checks every size against the graph."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ctrforge.errors import ModelError
+from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.embedding import Embedding
+from ctrforge.store.paths import read_json
+
+_REMEDY = "Restore the model, or check that the files belong together."
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The names that HugeCTR gives the files of a model called `name`."""
+
+    name: str
+    iteration: int = 0
+
+    @property
+    def graph(self) -> str:
+        return f"{self.name}.json"
+
+    @property
+    def dense(self) -> str:
+        return f"{self.name}_dense_{self.iteration}.model"
+
+    @property
+    def statistics(self) -> str:
+        return f"{self.dense}.ntp.json"
+
+    @property
+    def dense_optimizer(self) -> str:
+        return f"{self.name}_opt_dense_{self.iteration}.model"
+
+    def table(self, position: int) -> str:
+        return f"{self.name}{position}_sparse_{self.iteration}.model"
+
+    def table_optimizer(self, position: int) -> str:
+        return f"{self.name}{position}_opt_sparse_{self.iteration}.model"
+
+
+@dataclass(frozen=True)
+class TableRows:
+    """`slots` gives each key's slot within its table. A Distributed table's files don't record it."""
+
+    keys: np.ndarray
+    slots: np.ndarray | None
+    vectors: np.ndarray
+
+
+@dataclass(frozen=True)
+class Weights:
+    dense: np.ndarray
+    # Each BatchNorm layer's running mean and variance, as [2, width].
+    statistics: Sequence[np.ndarray]
+    tables: Sequence[TableRows]
+
+    @classmethod
+    def read(cls, locate: Callable[[str], Path], files: ModelFiles, graph: Graph) -> "Weights":
+        """`locate` turns a file's name into its path."""
+        tables = [read_table(locate, files.table(n), table.layer) for n, table in enumerate(graph.tables)]
+        statistics = read_statistics(locate(files.statistics), graph) if graph.batch_norms else []
+        return cls(read_array(locate(files.dense), "<f4", graph.dense_parameter_count), statistics, tables)
+
+    def write(self, folder: Path, files: ModelFiles) -> None:
+        write_dense(folder, files, self.dense, self.statistics)
+        for position, rows in enumerate(self.tables):
+            write_table(folder / files.table(position), rows.keys, rows.slots, [rows.vectors])
+
+
+def check_count(file: Path, dtype: str, count: int | None = None) -> int:
+    """How many values the file holds."""
+    try:
+        size, width = file.stat().st_size, np.dtype(dtype).itemsize
+    except OSError as error:
+        raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
+    if size % width or count not in (None, size // width):
+        needed = f"a multiple of {width}" if count is None else f"{count * width:,}"
+        raise ModelError(f"{file} has {size:,} bytes, but the model needs {needed}. {_REMEDY}")
+    return size // width
+
+
+def read_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
+    check_count(file, dtype, count)
+    try:
+        return np.fromfile(file, dtype)
+    except OSError as error:
+        raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
+
+
+def read_table(locate: Callable[[str], Path], folder: str, layer: Embedding) -> TableRows:
+    keys = read_array(locate(f"{folder}/key"), "<i8")
+    slots = read_array(locate(f"{folder}/slot_id"), "<i8", len(keys)) if layer.shard_by == "slot" else None
+    vectors = read_array(locate(f"{folder}/emb_vector"), "<f4", len(keys) * layer.width)
+    return TableRows(keys, slots, vectors.reshape(-1, layer.width))
+
+
+def read_statistics(file: Path, graph: Graph) -> list[np.ndarray]:
+    try:
+        found = [np.array([e["mean"], e["var"]], np.float32) for e in read_json(file, ModelError)["layers"]]
+    except (KeyError, TypeError, ValueError):
+        found = []
+    if [pair.shape for pair in found] != [(2, graph.shapes[node.name][-1]) for node in graph.batch_norms]:
+        raise ModelError(f"{file} does not hold the statistics of the graph's BatchNorm layers. {_REMEDY}")
+    return found
+
+
+def write_array(file: Path, pieces: Iterable[np.ndarray], dtype: str) -> None:
+    with open(file, "wb") as stream:
+        for piece in pieces:
+            stream.write(np.ascontiguousarray(piece, dtype).reshape(-1).data)
+
+
+def write_dense(folder: Path, files: ModelFiles, dense: np.ndarray, statistics: Sequence[np.ndarray]) -> None:
+    write_array(folder / files.dense, [dense], "<f4")
+    if statistics:
+        layers = [
+            {"type": "BatchNorm", "mean": mean.tolist(), "var": var.tolist()} for mean, var in statistics
+        ]
+        (folder / files.statistics).write_text(json.dumps({"layers": layers}), encoding="ascii")
+
+
+def write_table(
+    folder: Path, keys: np.ndarray, slots: np.ndarray | None, vectors: Iterable[np.ndarray]
+) -> None:
+    """`vectors` come in pieces, so that saving needs no second copy of the table."""
+    folder.mkdir(exist_ok=True)
+    write_array(folder / "key", [keys], "<i8")
+    if slots is not None:
+        write_array(folder / "slot_id", [slots], "<u8")
+    write_array(folder / "emb_vector", vectors, "<f4")

@@ -1,0 +1,315 @@
+import ast
+import json
+import runpy
+import shutil
+import sys
+import tempfile
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from ctrforge import EngineError, GraphError
+from ctrforge.compat import api
+from ctrforge.compat.run import standing_in
+from ctrforge.data.dataset import Dataset
+from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.hugectr import runtime
+from ctrforge.store.model import SavedModel
+from inference import evaluate
+from preprocess import preprocess
+from tests.graphs import CASES
+from tests.helpers import (
+    GOLDEN,
+    contents,
+    make_dataset,
+    random_table,
+    rewrite_column,
+    weight_files,
+    with_last,
+)
+from tests.strict_hugectr import Calls, Checked, WrongCall
+from trainer import train
+
+TARGET, LATEST = "v23.08.00", "v25.03.00"
+BEYOND_HUGECTR = {
+    "deepfm, no sparse": "needs an embedding",
+    "dlrm, no sparse": "needs an embedding",
+    "weightless": "a dense layer with weights",
+    "two classes": "can't run CrossEntropyLoss",
+}
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Makes `import hugectr` give a checked release on four GPUs, and returns its record of calls."""
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    monkeypatch.setattr(runtime, "visible_gpus", lambda: 4)
+
+    def install(release=TARGET):
+        sys.modules["hugectr"] = Checked(release, calls := Calls())
+        return calls
+
+    with standing_in():
+        yield install
+
+
+@pytest.fixture
+def run(cli, data, tmp_path):
+    folders = ["-t", data / "train", "-v", data / "valid", "--model_dir", tmp_path / "model"]
+    usual = [
+        "--engine",
+        "hugectr",
+        "--gpus",
+        "[[0]]",
+        "--hidden",
+        8,
+        "--dim",
+        2,
+        "-b",
+        101,
+        "-i",
+        12,
+        "--json",
+    ]
+    return lambda *more: cli("train", *folders, *usual, *more)
+
+
+def scores(model_dir, data, **settings):
+    scorer = choose_engine(EngineSettings(**settings), "score").load(SavedModel.find(model_dir))
+    return np.concatenate([scores for _, scores in scorer.score(Dataset.open(data), 100)])
+
+
+@pytest.mark.parametrize("release", [TARGET, LATEST])
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda h: h.CreateSolver(batch_size=1),
+        lambda h: h.CreateSolver(vvgpu=[0]),
+        lambda h: h.CreateSolver(seed=-1),
+        lambda h: h.CreateOptimizer(optimizer_type=h.Update_t.Local),
+        lambda h: h.DenseLayer(h.Layer_t.ReLU, ["a"]),
+        lambda h: h.Layer_t.Relu,
+        lambda h: h.CreateModel,
+    ],
+)
+def test_a_wrong_call_fails_the_check(release, mistake):
+    with pytest.raises((WrongCall, AttributeError)):
+        mistake(Checked(release, Calls()))
+
+
+@pytest.mark.parametrize("release", [TARGET, LATEST])
+@pytest.mark.parametrize("name", CASES)
+def test_every_graph_makes_valid_calls_and_trains_as_on_the_embedded_engine(name, release, install, tmp_path):
+    function, schema = CASES[name]
+    data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
+    settings = {"train_data": data, "valid_data": data, "model": function, "rate": 0.25, "model_name": "m"}
+    settings.update(per_gpu_batch_size=50, max_iter=9, eval_interval=3, keep="last", lr=0.01, seed=7)
+    install(release)
+    if name in BEYOND_HUGECTR:
+        with pytest.raises(GraphError, match=f"{BEYOND_HUGECTR[name]}.*--engine embedded"):
+            train(**settings, model_dir=tmp_path / "theirs", gpus=[[0]])
+        return
+    theirs = train(**settings, model_dir=tmp_path / "theirs", gpus=[[0]])
+    ours = train(**settings, model_dir=tmp_path / "ours", engine="embedded", shuffle=False)
+    assert weight_files(tmp_path / "theirs") == weight_files(tmp_path / "ours")
+    assert SavedModel.find(tmp_path / "theirs").graph.nodes == SavedModel.find(tmp_path / "ours").graph.nodes
+    assert (theirs["rows"], theirs["auc"]) == pytest.approx((200, ours["auc"]), abs=1e-6)
+    assert list((tmp_path / "scratch").iterdir()) == []
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adagrad", "sgd", "momentum", "nesterov"])
+def test_each_optimizer_and_the_schedule_carry_over(optimizer, install, small, tmp_path):
+    install()
+    settings = {
+        **small,
+        "optimizer": optimizer,
+        "warmup_steps": 4,
+        "decay_start": 9,
+        "decay_steps": 30,
+        "keep": "last",
+    }
+    train(**{**settings, "per_gpu_batch_size": 32}, model_dir=tmp_path / "theirs")
+    train(**settings, model_dir=tmp_path / "ours", engine="embedded", shuffle=False)
+    np.testing.assert_allclose(
+        *(scores(tmp_path / name, small["valid_data"], engine="embedded") for name in ("theirs", "ours")),
+        atol=1e-6,
+    )
+
+
+def test_on_real_criteo_rows_it_matches_the_embedded_engine_and_keeps_the_best(install, shared, tmp_path):
+    files = {split: shared / f"data/criteo/{split}.tsv.gz" for split in ("train", "valid")}
+    data = preprocess(**files, output=tmp_path / "data", preset="criteo-classic")
+    settings = {
+        "train_data": data["train"],
+        "valid_data": data["valid"],
+        "num_epochs": 3,
+        "hidden": [32],
+        "lr": 0.005,
+    }
+    calls = install()
+    theirs = train(**settings, model_dir=tmp_path / "theirs", engine="hugectr", gpus=[[0]])
+    ours = train(**settings, model_dir=tmp_path / "ours", engine="embedded", shuffle=False)
+
+    assert sum(call["max_iter"] for call in calls.of("fit")) == theirs["steps"] == 190
+    assert theirs["saved_step"] == ours["saved_step"] < 100
+    assert theirs["rows"] == 16_181
+    assert theirs["auc"] > 0.74
+    np.testing.assert_allclose(
+        scores(tmp_path / "theirs", tmp_path / "data/valid", engine="hugectr"),
+        scores(tmp_path / "ours", tmp_path / "data/valid", engine="embedded"),
+        atol=1e-5,
+    )
+
+
+def test_it_avoids_the_usual_mistakes(install, run, data, tmp_path):
+    calls = install()
+    outcome = run("--gpus", "[[0,1,2,3]]", "-b", 64, "--dim", 300, "--slot_size_array", *range(1000, 1026))
+    assert (outcome.json["rows"], "[HCTR]" in outcome.err) == (1111, True)
+
+    (solver,), (reader,), (table,) = map(calls.of, ["CreateSolver", "DataReaderParams", "SparseEmbedding"])
+    assert (solver["vvgpu"], solver["batchsize"], solver["repeat_dataset"]) == ([[0, 1, 2, 3]], 256, True)
+    assert (solver["max_eval_batches"], solver["batchsize_eval"], solver["seed"]) == (5, 220, 1)
+    assert reader["slot_size_array"] == calls.of("predict")[0]["slot_size_array"] == list(range(1000, 1026))
+    fullest = sum(range(1001, 1026, 4))
+    assert table["workspace_size_per_gpu_in_mb"] == -(-fullest * 301 * 12 // 2**20)
+    assert {(call["eval_interval"], call["snapshot"]) for call in calls.of("fit")} == {(0, 0)}
+    (inference,) = calls.of("InferenceParams")
+    assert (inference["use_gpu_embedding_cache"], inference["hit_rate_threshold"]) == (False, 1.0)
+    assert not any("shape" in call for call in calls.of("DenseLayer"))
+    assert not [name for name in contents(tmp_path / "model") if "_opt_" in name]
+
+
+def test_cache_and_device_are_options(install, run):
+    calls = install()
+    assert run("--inference_gpu", 2, "--cache_size_percentage", 0.5, "--hit_rate_threshold", 0.9).code == 0
+    (given,) = calls.of("InferenceParams")
+    names = [
+        "device_id",
+        "deployed_devices",
+        "use_gpu_embedding_cache",
+        "cache_size_percentage",
+        "hit_rate_threshold",
+    ]
+    assert [given[name] for name in names] == [2, [2], True, 0.5, 0.9]
+
+
+def test_a_later_release_trains_and_leaves_scoring_to_the_embedded_engine(install, run, cli, data, tmp_path):
+    calls = install(LATEST)
+    trained = run().json
+    command = ["evaluate", "--model_dir", tmp_path / "model", "--data", data / "valid", "--json"]
+    assert cli(*command).json == pytest.approx(
+        {name: trained[name] for name in ("rows", "auc", "logloss")}, abs=1e-6
+    )
+    assert calls.of("predict") == []
+    cli(*command, "--engine", "hugectr").refused("no InferenceSession", "--engine embedded")
+
+
+def test_auto_needs_both_the_module_and_a_gpu(install, monkeypatch):
+    install()
+    assert choose_engine(EngineSettings()).name == "hugectr"
+    assert choose_engine(EngineSettings(device="cpu")).name == "embedded"
+    monkeypatch.setattr(runtime, "visible_gpus", lambda: 0)
+    assert choose_engine(EngineSettings()).name == "embedded"
+
+
+def test_a_missing_module_says_how_to_get_it(run):
+    run().refused("merlin-hugectr:23.08", "not on PyPI", "--engine embedded")
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (["--gpus", "[[0,4]]"], "needs GPU 4, but the driver shows 4"),
+        (["--gpus", "[[0],[0]]"], "several machines"),
+        (["--device", "cpu"], "embedded engine only"),
+        (["--shuffle"], "can't shuffle"),
+        (["--dim", 500, "--workspace_size_per_gpu", 1], "aborts when a table is full"),
+        (["--hit_rate_threshold", 0.6], "needs a cache"),
+    ],
+)
+def test_what_it_cant_do_is_refused_before_any_call(install, run, more, message):
+    calls = install()
+    run(*more).refused(message)
+    assert calls == []
+
+
+def test_foreign_types_are_converted_and_bad_values_refused(install, run, tmp_path):
+    calls = install()
+    folder = shutil.copytree(GOLDEN / "criteo/train", tmp_path / "foreign")
+    assert run("-t", folder, "-v", folder).code == 0
+    expected = weight_files(tmp_path / "model")
+    rewrite_column(folder / "part_1.parquet", "I1", lambda values: np.array(values, np.float64))
+    rewrite_column(folder / "part_1.parquet", "C1", lambda values: np.array(values, np.int32))
+    outcome = run("-t", folder, "-v", folder)
+    assert weight_files(tmp_path / "model") == expected
+    assert ("copying" in outcome.err, "HugeCTR would" in outcome.err) == (True, False)
+
+    calls.clear()
+    rewrite_column(folder / "part_0.parquet", "I2", with_last(None))
+    run("-t", folder, "-v", GOLDEN / "criteo/valid").refused("part_0.parquet, row 500, column 'I2'")
+    assert calls == []
+
+
+@pytest.mark.parametrize("name", ["deepfm.json", "deepfm_dense_0.model", "deepfm0_sparse_0.model/emb_vector"])
+def test_a_save_that_failed_in_silence_is_noticed(name, install, small, own_model, monkeypatch):
+    install()
+    before, write = contents(own_model), api.Model.graph_to_json
+
+    def cut_short(self, graph_config_file):
+        write(self, graph_config_file)
+        file = type(own_model)(graph_config_file).parent / name
+        file.write_bytes(file.read_bytes()[:-8])
+
+    monkeypatch.setattr(api.Model, "graph_to_json", cut_short)
+    with pytest.raises(EngineError, match=f"did not save the whole model.*{name}"):
+        train(**small, model_dir=own_model)
+    assert contents(own_model) == before
+
+
+def test_it_continues_from_a_saved_model(install, run, model, tmp_path):
+    install()
+    result = run("--init_from", model, "--dim", 4, "--hidden", 16, 8, "--lr", 0).json
+    assert result["auc"] == pytest.approx(json.loads((model / "metrics.json").read_text())["auc"], abs=2e-3)
+
+
+def test_one_command_compares_the_engines(install, model, data, monkeypatch):
+    install()
+    assert evaluate(model_dir=model, data=data / "valid", compare_engines=True)["max_score_difference"] < 1e-6
+    predict = api.inference.InferenceSession.predict
+    monkeypatch.setattr(api.inference.InferenceSession, "predict", lambda *a, **k: predict(*a, **k) * 0.5)
+    assert evaluate(model_dir=model, data=data / "valid", compare_engines=True)["max_score_difference"] > 0.1
+
+
+@pytest.mark.parametrize(
+    "more", [["-i", 0, "--lr", 0.03], ["--model", "dcnv2", "--rank", 3, "--keep", "last"]], ids=str
+)
+def test_a_dry_runs_script_does_the_same_job(more, install, run, tmp_path, capsys):
+    hostile = tmp_path / 'it\'s "a"\n{folder}\\'
+    install()
+    trained = run(*more).json
+    expected = weight_files(tmp_path / "model")
+
+    del sys.modules["hugectr"]
+    outcome = run(*more, "--dry_run", "--model_dir", hostile)
+    assert "memory on each GPU: about" in outcome.err
+    assert not hostile.exists()
+    (tmp_path / "script.py").write_text(outcome.json["script"])
+    imports = [node for node in ast.walk(ast.parse(outcome.json["script"])) if isinstance(node, ast.Import)]
+    assert {node.names[0].name for node in imports} <= {"json", "os", "hugectr"}
+
+    install().wants_fresh_folders = False
+    variables = runpy.run_path(str(tmp_path / "script.py"))
+    assert {name: data for name, data in weight_files(hostile).items() if "_opt_" not in name} == expected
+    assert (variables["step"], variables["auc"]) == pytest.approx((trained["steps"], trained["auc"]))
+    (copy,) = (tmp_path / "scratch").glob("*/valid/*.parquet")
+    assert pq.read_metadata(copy).num_rows == 11 * 101
+
+
+def test_a_dry_run_needs_no_gpu_and_prints_the_script_alone(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    outcome = run("--dry_run", "--json", "false", "--gpus", "[[0,1,2,3]]")
+    assert outcome.out.startswith('"""Written by')
+    assert "vvgpu=[[0, 1, 2, 3]]" in outcome.out
+    run("--dry_run", "--dim", 500, "--workspace_size_per_gpu", 1).refused("aborts when a table is full")

@@ -1,0 +1,89 @@
+"""What a run starts from: a model function, the weights of `--init_from`, or both."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ctrforge.data.dataset import Dataset
+from ctrforge.data.schema import Schema
+from ctrforge.errors import SettingsError
+from ctrforge.graph.graph import Graph
+from ctrforge.log import log
+from ctrforge.store.bare_model import BareModel
+from ctrforge.store.key_layout import share_of_keys_found
+from ctrforge.store.model import SavedModel
+from ctrforge.store.paths import local_path
+from ctrforge.store.weights import Weights
+from trainer.model_source import ModelSource
+from trainer.settings import TrainSettings
+
+# Enough rows for a share to two digits.
+_BATCHES_SAMPLED = 50
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str
+    graph: Graph
+    schema: Schema
+    # The model function's, if there is one.
+    arguments: Mapping[str, Any]
+    weights: Weights | None = None
+
+
+def starting_point(
+    settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], data: Dataset, schema: Schema
+) -> Start:
+    """`given` are the model arguments that the user set, and `schema` has all the data's columns."""
+    if settings.init_from is None:
+        return _declared(source, given, schema)
+    root = local_path(settings.init_from)
+    model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
+    model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
+    if isinstance(model, BareModel):
+        fed = model.graph.data.dealt(schema, str(data.source))
+        weights = model.weights_with_offsets(
+            [[slot.size for slot in group] for group in fed.sparse], fed.offsets
+        )
+    else:
+        schema, fed = _with_saved_sizes(schema, model.schema, bool(settings.slot_size_array))
+        weights = model.weights()
+    graph = Graph(model.graph.data.with_list_lengths(fed), [*model.graph.tables, *model.graph.nodes])
+    start = Start(model.files.name, graph.with_explicit_reuse(), fed, {}, weights)
+
+    if settings.model is not None or given:
+        declared = _declared(source, given, schema)
+        if _layout(declared) != _layout(start):
+            raise SettingsError(
+                f"{source.name} has other weights or columns than the model in {root}. "
+                "Give the arguments that it "
+                "was trained with, or leave --model and its arguments out."
+            )
+        start = replace(declared, weights=weights)
+    found = share_of_keys_found(weights, data, fed, _BATCHES_SAMPLED)
+    log.info(f"starting from {root}, which knows {found:.1%} of the keys in the first training rows")
+    return start
+
+
+def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> Start:
+    arguments = source.arguments(given)
+    declared = source.declare(schema, arguments)
+    return Start(source.name, declared.graph, declared.schema, arguments)
+
+
+def _with_saved_sizes(schema: Schema, saved: Schema, sizes_were_given: bool) -> tuple[Schema, Schema]:
+    """The data's schema and the model's, both with the model's slot sizes and the data's list lengths."""
+    sizes = {slot.name: slot.size for slot in saved.slots}
+    slots = {slot.name: replace(slot, size=sizes.get(slot.name, slot.size)) for slot in schema.slots}
+    if sizes_were_given and tuple(slots.values()) != schema.slots:
+        raise SettingsError("--slot_size_array differs from the sizes of --init_from's model. Leave it out.")
+    groups = tuple(tuple(slots.get(slot.name, slot) for slot in group) for group in saved.sparse)
+    fed = replace(saved, sparse=groups, key_limit=schema.key_limit)
+    return replace(schema, sparse=(tuple(slots.values()),)), fed
+
+
+def _layout(start: Start) -> list[object]:
+    graph = start.graph
+    shapes = [(node.layer.type, weight.shape) for node in graph.nodes for weight in graph.weights(node)]
+    tables = [(node.layer.width, node.layer.shard_by) for node in graph.tables]
+    return [shapes, tables, start.schema]
