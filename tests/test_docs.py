@@ -4,10 +4,14 @@ import importlib
 import re
 import shlex
 import shutil
+import tempfile
 
 import pytest
 
 from ctrforge.data.generator import GenerateSettings
+from ctrforge.compat.run import RunSettings
+from ctrforge.graph.layers.base import LAYER_TYPES
+from ctrforge.graph.layers.embedding import Embedding
 from inference.evaluation import EvaluateSettings
 from preprocess.job import PreprocessSettings
 from tests.helpers import ROOT
@@ -24,6 +28,7 @@ def blocks(page):
 def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch):
     shutil.copytree(raw, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     for number, (language, code) in enumerate(blocks(page)):
         commands = [
             shlex.split(line, comments=True) for line in code.splitlines() if line.startswith("ctrforge ")
@@ -40,17 +45,23 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("settings", "page"),
+    ("settings", "pages"),
     [
-        (GenerateSettings, "preprocessing.md"),
-        (PreprocessSettings, "preprocessing.md"),
-        (TrainSettings, "training.md"),
-        (EvaluateSettings, "evaluation.md"),
+        (GenerateSettings, ["preprocessing.md"]),
+        (PreprocessSettings, ["preprocessing.md"]),
+        (TrainSettings, ["training.md", "hugectr.md"]),
+        (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
+        (RunSettings, ["scripts.md"]),
     ],
 )
-def test_every_flag_is_documented(settings, page):
-    documented = set(re.findall(r"--\w+", PAGES[page].read_text()))
+def test_every_flag_is_documented(settings, pages):
+    documented = {flag for page in pages for flag in re.findall(r"--\w+", PAGES[page].read_text())}
     assert {option.flag for option in settings.options() if not option.python_only} <= documented
+
+
+def test_every_layer_that_scripts_can_use_is_listed():
+    listed = set(re.findall(r"`(\w+)`", PAGES["scripts.md"].read_text()))
+    assert set(LAYER_TYPES) - set(Embedding.TYPES.values()) <= listed
 
 
 @pytest.mark.parametrize(
