@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 def read_layers(
     options: Sequence[Option], argv: Sequence[str], prog: str, description: str = "", strict: bool = True
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config file's values and the flags', unconverted. Without `strict`, unknown ones are passed over."""
+    """The config file's values and the flags', unconverted. Without `strict`, others are skipped."""
     by_name = {option.name: option for option in [*options, _CONFIG] if not option.python_only}
     parser = _Parser(prog=prog, description=description, allow_abbrev=False, add_help=strict)
     for option in by_name.values():

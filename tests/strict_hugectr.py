@@ -1,6 +1,6 @@
 """A stand-in for NVIDIA's module: it checks each call against a release's bindings, then lets compat do it.
 
-hugectr-api.json was read from HugeCTR's pybind sources. The stand-in also has two of the real module's faults:
+hugectr-api.json was read from HugeCTR's pybind sources. The stand-in has two of the real one's faults:
 `graph_to_json` drops `projection_dim`, and saving into a used folder is unsafe.
 """
 

@@ -190,7 +190,8 @@ def test_fit_logs_snapshots_and_calls_back_when_hugectr_does(source, tmp_path, c
     model.fit(max_iter=20, display=2, eval_interval=3, snapshot=2, snapshot_prefix=str(tmp_path / "s"))
     assert recorder.events == ["start", "eval 2", "AUC", "eval 5", "AUC", "end 5"]
     assert sorted(file.name for file in tmp_path.glob("s_dense*")) == ["s_dense_2.model", "s_dense_4.model"]
-    pattern = r"^\[HCTR\]\[\d\d:\d\d:\d\d\.\d{3}\]\[INFO\]\[RK0\]\[main\]: Iter: (\d+) Time\(2 iters\): \S+s Loss: \S+ lr:0.01$"
+    pattern = r"^\[HCTR\]\[\d\d:\d\d:\d\d\.\d{3}\]\[INFO\]\[RK0\]\[main\]: "
+    pattern += r"Iter: (\d+) Time\(2 iters\): \S+s Loss: \S+ lr:0.01$"
     assert re.findall(pattern, capsys.readouterr().out, re.MULTILINE) == ["2", "4", "6"]
 
 
@@ -358,7 +359,8 @@ while mode == "--own_loop":
 if mode == "--mistake":
     model.load_dense_weights(source)
 model.fit(max_iter=10**6, display=1, eval_interval=2)
-cached = session(save(model, folder), use_gpu_embedding_cache=True, hit_rate_threshold=0.6, cache_size_percentage=0.6)
+cache = dict(use_gpu_embedding_cache=True, hit_rate_threshold=0.6, cache_size_percentage=0.6)
+cached = session(save(model, folder), **cache)
 print("AUC", cached.evaluate(10**6, source, slot_size_array=SIZES, **PARQUET))
 """
 

@@ -8,8 +8,8 @@ import tempfile
 
 import pytest
 
-from ctrforge.data.generator import GenerateSettings
 from ctrforge.compat.run import RunSettings
+from ctrforge.data.generator import GenerateSettings
 from ctrforge.graph.layers.base import LAYER_TYPES
 from ctrforge.graph.layers.embedding import Embedding
 from inference.evaluation import EvaluateSettings

@@ -17,11 +17,11 @@ ENUMS = {
         "Embedding_t": """DistributedSlotSparseEmbeddingHash LocalizedSlotSparseEmbeddingHash
             LocalizedSlotSparseEmbeddingOneHot HybridSparseEmbedding""",
         "Initializer_t": "Default Uniform XavierNorm XavierUniform Zero",
-        "Layer_t": """BatchNorm LayerNorm BinaryCrossEntropyLoss Reshape Select Concat CrossEntropyLoss Dropout
-            ElementwiseMultiply ELU InnerProduct FusedInnerProduct MLP Interaction MultiCrossEntropyLoss ReLU
-            ReLUHalf Sigmoid Slice WeightMultiply FmOrder2 Add ReduceSum Softmax Gather PReLU_Dice GRU
-            MatrixMultiply MultiHeadAttention Scale FusedReshapeConcat FusedReshapeConcatGeneral Sub ReduceMean
-            MultiCross Cast SequenceMask""",
+        "Layer_t": """BatchNorm LayerNorm BinaryCrossEntropyLoss Reshape Select Concat CrossEntropyLoss
+            Dropout ElementwiseMultiply ELU InnerProduct FusedInnerProduct MLP Interaction
+            MultiCrossEntropyLoss ReLU ReLUHalf Sigmoid Slice WeightMultiply FmOrder2 Add ReduceSum Softmax
+            Gather PReLU_Dice GRU MatrixMultiply MultiHeadAttention Scale FusedReshapeConcat
+            FusedReshapeConcatGeneral Sub ReduceMean MultiCross Cast SequenceMask""",
         "LrPolicy_t": "fixed",
         "Optimizer_t": "Ftrl Adam RMSProp AdaGrad MomentumSGD Nesterov SGD",
         "Update_t": "Local Global LazyGlobal",

@@ -146,7 +146,7 @@ class InferenceSession(_Predictor):
     def _predict_rows(
         self, dense_feature: Sequence[float], embeddingcolumns: Sequence[int], row_ptrs: Sequence[int]
     ) -> list[float]:
-        """`row_ptrs` go table by table, each from 0. The keys go row by row, and table by table within a row."""
+        """`row_ptrs` go table by table, each from 0. The keys go by row, and by table within a row."""
         data, keys = self._graph.data, np.asarray(embeddingcolumns, np.int64)
         counts, pointers = data.slot_counts, np.asarray(row_ptrs, np.int64)
         rows, extra = divmod(len(pointers) - len(counts), sum(counts))

@@ -30,7 +30,7 @@ class RunSettings(Settings):
 
 @takes(RunSettings)
 def run(**settings: Any) -> dict[str, Any]:
-    """Runs `script` as `__main__`, with `hugectr` standing for the embedded engine. Returns its `last_loss`."""
+    """Runs `script` as `__main__`, with our `hugectr`. Returns its `last_loss`."""
     chosen = RunSettings.from_values(settings)
     path = local_path(chosen.script)
     if not path.is_file():

@@ -76,7 +76,7 @@ class Steppable(ABC):
 
 
 class Learner(Steppable):
-    """A model in training. It validates on the same rows each time, and neither that nor saving changes it."""
+    """A model in training. Validation always sees the same rows. Neither it nor saving changes the model."""
 
     @abstractmethod
     def save(self, folder: Path, files: ModelFiles) -> None:

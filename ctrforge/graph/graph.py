@@ -130,7 +130,7 @@ class Graph:
         return sum(weight.count for node in self.nodes for weight in self.weights(node))
 
     def with_explicit_reuse(self) -> "Graph":
-        """HugeCTR's inference refuses a tensor with two readers, so each gets a full-width Slice of its own."""
+        """HugeCTR's inference refuses a tensor with two readers, so each gets its own copy from a Slice."""
         uses = Counter(name for node in self.nodes for name in node.bottoms)
         copies: dict[str, list[str]] = {}
         nodes: list[Node[Layer]] = list(self.tables)

@@ -33,7 +33,7 @@ def _objective(
 def binary_cross_entropy(
     logit: Tensor, label: str | None = None, *, l1: float = 0, l2: float = 0
 ) -> Objective:
-    """`l1` adds l1 * sum(|w|), or `l2` adds l2 / 2 * sum(w^2), over the dense weights and one GPU's batch size."""
+    """`l1` or `l2` regularises the dense weights, divided by one GPU's batch size as in HugeCTR."""
     return _objective(losses.BinaryCrossEntropyLoss, logit, [label] if label else [], l1, l2)
 
 

@@ -21,7 +21,7 @@ from ctrforge.store.weights import ModelFiles, Weights, check_count
 
 
 class BareModel(Model):
-    """`gpu_counts` is None if the model was trained with slot offsets, and otherwise has one for each table."""
+    """`gpu_counts` is None for a model with slot offsets, and otherwise has one for each table."""
 
     def __init__(self, root: Path, data: Dataset, slot_sizes: Sequence[int] = ()) -> None:
         self.root, self.provenance = root, Provenance()

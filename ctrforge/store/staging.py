@@ -2,8 +2,8 @@
 
 Bucket mounts have no locks and no atomic directory rename. So files are written into a hidden staging
 folder, and the manifest, written last, commits them. They then move up one by one; until the manifest has
-followed them, readers look for each file in the staging folder first. Sibling folders that must change together
-are held back by one file, whose removal commits them all.
+followed them, readers look for each file in the staging folder first. Sibling folders that must change
+together are held back by one file, whose removal commits them all.
 """
 
 import contextlib

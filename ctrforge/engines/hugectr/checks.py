@@ -98,7 +98,7 @@ def memory_text(parts: dict[str, int]) -> str:
 
 
 def finish_saved_files(folder: Path, files: ModelFiles, graph: Graph) -> list[str]:
-    """HugeCTR logs a failed save and carries on. Returns the names of the model's files, once they are whole."""
+    """HugeCTR logs a failed save and carries on. Returns the model's file names, if all are whole."""
     try:
         written = read_graph(folder / files.graph)
         content = read_json(folder / files.graph, ModelError)

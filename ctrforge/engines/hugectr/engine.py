@@ -74,7 +74,7 @@ class HugeCTRLearner(Learner):
         return {"rows": self._staged.eval_batches * self._staged.eval_batch_size, "auc": found["AUC"], **loss}
 
     def save(self, folder: Path, files: ModelFiles) -> None:
-        # HugeCTR's MPI writer neither truncates old files nor takes remote paths, so it gets a fresh local folder.
+        # HugeCTR's MPI writer neither truncates old files nor takes remote paths, hence a fresh folder.
         with _scratch() as fresh:
             with runtime.calling("save the model"):
                 self._model.save_params_to_files(prefix=str(fresh / files.name))

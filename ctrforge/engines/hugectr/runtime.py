@@ -60,7 +60,7 @@ def is_ready(for_scoring: bool) -> bool:
 
 @contextlib.contextmanager
 def calling(action: str) -> Iterator[None]:
-    """HugeCTR's C++ logs to standard output, which belongs to our results, so it is sent to standard error."""
+    """Sends HugeCTR's log to standard error, because standard output belongs to our results."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -24,7 +24,7 @@ from ctrforge.store.staging import replacing
 
 
 def evaluation_shape(data: Dataset, batch_size: int, max_batches: int | None, gpus: int) -> tuple[int, int]:
-    """The count and size of equal batches that cover nearly all the rows. HugeCTR's evaluation never rewinds."""
+    """The count and size of equal batches that cover nearly all the rows, for a reader that never rewinds."""
     rows = min(data.rows, batch_size * (max_batches or data.rows))
     batches = math.ceil(rows / batch_size)
     if rows < gpus:
@@ -52,7 +52,7 @@ def stage(data: Dataset, schema: Schema, folder: Path) -> Path:
 
 
 def stage_copy(data: Dataset, schema: Schema, folder: Path, rows: int, one_file: bool = True) -> Path:
-    """A file list for exactly the first `rows`. Columns are numbered, because two tables may read the same."""
+    """A file list for exactly the first `rows`. Columns are numbered, as two tables may share one."""
     names = [*(slot.name for slot in schema.slots), *schema.dense, *schema.labels]
     numbers = map("column_{}".format, itertools.count())
     slots = tuple(

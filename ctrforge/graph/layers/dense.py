@@ -35,7 +35,7 @@ class InnerProduct(Layer):
 
 @dataclass(frozen=True)
 class MLP(Layer):
-    """`activations` and `biases` have an entry for each width. A bias that is off keeps its place in the file."""
+    """`activations` and `biases` have an entry for each width. A bias that is off is still stored."""
 
     stem = "mlp"
     json_block = "mlp_param"
