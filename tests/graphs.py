@@ -78,7 +78,7 @@ def experts(x, rate):
     gates = split(softmax(linear(features, 5)), [1] * 5)
     mixed = sum(repeat(gate, 3) * fused_mlp(features, [3], activate_last=True) for gate in gates)
     both = multi_cross_entropy(linear(mixed, 2), ["bought", "clicked"], weights=[0.5, 2], l1=2**-6)
-    return [binary_cross_entropy(linear(features, 1), "viewed"), both]
+    return [binary_cross_entropy(linear(features, 1), "viewed"), both] if "viewed" in x.labels else both
 
 
 def two_classes(x, rate):
@@ -117,6 +117,7 @@ CASES = {
     "wdl, own wide columns": (lambda x, rate: wdl(x, 2, (5,), rate, ["c0"]), make_schema()),
     "normalised": (normalised, make_schema()),
     "experts": (experts, make_schema(labels=("viewed", "clicked", "bought"))),
+    "experts, one loss": (experts, make_schema(labels=("clicked", "bought"))),
     "two classes": (two_classes, make_schema()),
     "weightless": (weightless, make_schema()),
 }

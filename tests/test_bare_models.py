@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from ctrforge import DataError, ModelError, SettingsError
+from ctrforge import DataError, GraphError, ModelError, SettingsError
 from ctrforge.graph import linear
 from inference import evaluate
 from tests.graphs import CASES, declared_case
@@ -94,6 +94,35 @@ def test_slightly_wrong_sizes_dont_pass_for_no_offsets(rows, tmp_path):
     trained_by_a_script(rows, tmp_path / "bare")
     with pytest.raises(DataError, match="don't fit the slot sizes"):
         evaluate(model_dir=tmp_path / "bare", data=rows, slot_size_array=[10, 900, 3])
+
+
+@pytest.mark.parametrize("offsets", [True, False])
+def test_the_data_decides_when_the_keys_allow_both_readings(offsets, tmp_path):
+    """Without offsets, the last column's ids reach into every slot's range."""
+    sizes = [3, 7, 500]
+    schema = make_schema(sizes)
+    table = random_table(make_schema([3, 7, 400]), ROWS)
+    rows = make_dataset(tmp_path / "data", table, schema).source
+    auc = trained_by_a_script(rows, tmp_path / "bare", DISTRIBUTED, sizes=sizes if offsets else [])
+    result = evaluate(model_dir=tmp_path / "bare", data=rows)
+    assert (result["auc"], result["slot_offsets"]) == (pytest.approx(auc), offsets)
+
+
+def test_offsets_for_only_some_slots_are_refused(tmp_path):
+    table = TABLE.set_column(1, "c1", [np.arange(ROWS) % 50])
+    rows = make_dataset(tmp_path / "data", table, SCHEMA).source
+    trained_by_a_script(rows, tmp_path / "bare", sizes=SIZES[:2])
+    with pytest.raises(ModelError, match="offsets for only some slots"):
+        evaluate(model_dir=tmp_path / "bare", data=rows)
+
+
+def test_hugectrs_files_are_not_overwritten_by_their_continuation(rows, tmp_path):
+    trained_by_a_script(rows, tmp_path / "bare")
+    folders = {"train_data": rows, "valid_data": rows, "init_from": tmp_path / "bare"}
+    with pytest.raises(SettingsError, match="would overwrite"):
+        train(**folders, model_dir=tmp_path / "bare")
+    with pytest.raises(GraphError, match="aborts on selected slots"):
+        train(**folders, engine="hugectr", dry_run=True)
 
 
 def test_the_share_of_keys_found_and_a_lost_projection_dim(tmp_path):

@@ -243,6 +243,16 @@ def test_a_model_rebuilt_from_its_files_has_its_weights_and_optimizer_state(kind
     assert first.get_eval_metrics() == second.get_eval_metrics()
 
 
+def test_loading_mistakes_and_overflow_of_a_sized_table_raise(source, tmp_path):
+    model = small_model(source)
+    with pytest.raises(RuntimeError, match="one file for each"):
+        model.load_sparse_weights([])
+    with pytest.raises(RuntimeError, match="Call load_sparse_weights first"):
+        model.load_sparse_optimizer_states(["states"])
+    with pytest.raises(RuntimeError, match="has room for 6"):
+        small_model(source, table={"slot_size_array": [2, 2, 2]}).train()
+
+
 def test_freezing_and_a_tables_own_optimizer(source, tmp_path):
     sgd = hugectr.CreateOptimizer(hugectr.Optimizer_t.SGD)
     model = small_model(source, table={"optimizer": sgd})

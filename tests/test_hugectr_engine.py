@@ -10,11 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrforge import EngineError, GraphError
+from ctrforge import graph as g
 from ctrforge.compat import api
 from ctrforge.compat.run import standing_in
 from ctrforge.data.dataset import Dataset
 from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.engines.hugectr import runtime
+from ctrforge.engines.hugectr.checks import check_graph
+from ctrforge.graph.declare import declare
 from ctrforge.store.model import SavedModel
 from inference import evaluate
 from preprocess import preprocess
@@ -23,6 +26,7 @@ from tests.helpers import (
     GOLDEN,
     contents,
     make_dataset,
+    make_schema,
     random_table,
     rewrite_column,
     weight_files,
@@ -36,6 +40,8 @@ BEYOND_HUGECTR = {
     "deepfm, no sparse": "needs an embedding",
     "dlrm, no sparse": "needs an embedding",
     "weightless": "a dense layer with weights",
+    "two labels": "several losses",
+    "experts": "several losses",
     "two classes": "can't run CrossEntropyLoss",
 }
 
@@ -233,6 +239,39 @@ def test_what_it_cant_do_is_refused_before_any_call(install, run, more, message)
     calls = install()
     run(*more).refused(message)
     assert calls == []
+
+
+@pytest.mark.parametrize(
+    ("layer", "columns", "message"),
+    [
+        (lambda x, vectors: g.weight_multiply(x.dense, 1025), 1, "WeightMultiply .* at most 1024"),
+        (lambda x, vectors: g.fm_order2(g.linear(x.dense, 2050), 1025), 1, "FmOrder2 .* at most 1024"),
+        (lambda x, vectors: g.interaction(x.dense, vectors), 157, "Interaction .* 157 slots"),
+    ],
+)
+def test_shapes_beyond_hugectrs_kernels_are_refused(layer, columns, message):
+    def model(x):
+        vectors = g.embedding(x.sparse, 2)
+        return g.linear(g.concat(layer(x, vectors), g.flatten(vectors)), 1)
+
+    with pytest.raises(GraphError, match=message):
+        check_graph(declare(model, make_schema([5] * columns)).graph)
+
+
+def test_several_losses_can_still_be_scored(install, tmp_path):
+    function, schema = CASES["two labels"]
+    data = make_dataset(tmp_path / "data", random_table(schema, 50), schema).source
+    train(
+        train_data=data,
+        valid_data=data,
+        model=function,
+        rate=0,
+        max_iter=3,
+        model_dir=tmp_path / "m",
+        device="cpu",
+    )
+    install()
+    assert evaluate(model_dir=tmp_path / "m", data=data, compare_engines=True)["max_score_difference"] < 1e-6
 
 
 def test_foreign_types_are_converted_and_bad_values_refused(install, run, tmp_path):

@@ -33,6 +33,11 @@ def test_the_command_lists_its_subcommands(cli):
     cli("train").refused("--train_data and --valid_data must be given")
 
 
+def test_an_old_pyarrow_is_named(cli, data, monkeypatch):
+    monkeypatch.setattr("pyarrow.__version__", "10.0.1")
+    cli("train", "-t", data / "train", "-v", data / "valid").refused("pyarrow 10.0.1 is too old")
+
+
 def test_a_containers_quota_caps_the_cores(tmp_path):
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     assert usable_cores(tmp_path / "cpu.max") == 1

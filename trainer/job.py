@@ -11,7 +11,6 @@ from typing import Any
 from ctrforge.data.dataset import Dataset
 from ctrforge.engines import choose_engine
 from ctrforge.engines.interface import Course, Learner, Training
-from ctrforge.environment import default_model_dir
 from ctrforge.errors import SettingsError
 from ctrforge.graph.summary import summarize
 from ctrforge.log import log
@@ -20,7 +19,7 @@ from ctrforge.metrics.binary import Metrics
 from ctrforge.optimizer import Optimizer
 from ctrforge.settings import takes
 from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, WORKFLOW_FOLDER, SavedModel, describe_model
-from ctrforge.store.paths import local_path, write_json
+from ctrforge.store.paths import write_json
 from ctrforge.store.staging import replacing
 from ctrforge.store.weights import ModelFiles
 from trainer.inputs import check_model_dir, check_validation, find_workflow, open_datasets, training_schema
@@ -53,7 +52,7 @@ def train(**values: Any) -> Metrics:
     train_data.check_fits(schema)
     check_validation(valid_data, schema, training.batch_size, settings)
 
-    model_dir = local_path(default_model_dir() if settings.model_dir is None else settings.model_dir)
+    model_dir = settings.model_folder
     check_model_dir(model_dir)
     files = ModelFiles(settings.model_name or (start.name if is_model_name(start.name) else "model"))
     sizes = training.table_sizes(graph, schema, engine.gpu_count)

@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from ctrforge.engines import EngineSettings
+from ctrforge.environment import default_model_dir
 from ctrforge.errors import SettingsError
 from ctrforge.optimizer import OptimizerKind, Schedule, UpdateType
 from ctrforge.settings import setting
+from ctrforge.store.paths import local_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +96,10 @@ class TrainSettings(EngineSettings):
                 f"--model_name {self.model_name!r} can't name files. Use up to 100 letters, digits, dots, "
                 "hyphens and underscores, and neither `manifest` nor `metrics`."
             )
+
+    @property
+    def model_folder(self) -> Path:
+        return local_path(default_model_dir() if self.model_dir is None else self.model_dir)
 
     @property
     def schedule(self) -> Schedule:

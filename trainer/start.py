@@ -41,6 +41,10 @@ def starting_point(
     model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
     model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
     if isinstance(model, BareModel):
+        if settings.model_folder.resolve() == root.resolve():
+            raise SettingsError(
+                f"the new model would overwrite HugeCTR's files in {root}. Use another --model_dir."
+            )
         fed = model.graph.data.dealt(schema, str(data.source))
         weights = model.weights_with_offsets(
             [[slot.size for slot in group] for group in fed.sparse], fed.offsets

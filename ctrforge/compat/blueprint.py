@@ -66,13 +66,15 @@ class Blueprint:
         self._add_table(node, optimizer, given.workspace_size_per_gpu_in_mb)
 
     def _add_table(self, node: Node[Embedding], optimizer: Optimizer, workspace_mb: int) -> None:
-        width = row_bytes(node.layer, optimizer)
+        width, rows = row_bytes(node.layer, optimizer), None
         if node.layer.is_sized_by_slots:
             rows = rows_on_fullest_gpu(node.layer, node.layer.slot_sizes, self.gpus)
             workspace_mb = math.ceil(rows * width / MEGABYTE)
         self.nodes.append(node)
         self.table_optimizers.append(optimizer)
-        self.table_sizes.append(TableSize(sum(node.layer.slot_sizes), width, int(workspace_mb), self.gpus))
+        self.table_sizes.append(
+            TableSize(sum(node.layer.slot_sizes), width, int(workspace_mb), self.gpus, rows)
+        )
 
     def add_dense(self, given: parameters.DenseLayer) -> None:
         arguments = given.plain()

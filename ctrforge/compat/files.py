@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ctrforge.compat.errors import ScriptError
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.sizing import TableSize
 from ctrforge.store import key_layout
@@ -70,11 +71,14 @@ class ScriptFiles:
         )
 
     def load_table_states(self, position: int, file: Path) -> None:
-        """The rows must have been loaded first."""
         table, (_, by_gpu) = self._state.tables[position], self._keys_and_rows(position)
         depth, width = table.optimizer.state_count, table.blocks.shape[2]
         if not depth:
             return
+        if not len(table):
+            raise ScriptError(
+                f"{file} holds states for rows that aren't loaded. Call load_sparse_weights first."
+            )
         capacity = max(check_count(file, "<f4") // (depth * len(by_gpu) * width), *map(len, by_gpu), 1)
         check_count(file, "<f4", depth * len(by_gpu) * capacity * width)
         stored = np.memmap(file, "<f4", "r", shape=(depth, len(by_gpu), capacity, width))

@@ -1,5 +1,6 @@
 """`hugectr.Model` on the embedded engine."""
 
+import math
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -161,6 +162,12 @@ class Model:
             warn_once(
                 f"an evaluation reads {wanted:,} rows of {source.rows:,}, so it counts some rows again."
             )
+        batches = math.ceil(source.rows / solver.batchsize_eval)
+        if not solver.repeat_dataset and solver.max_eval_batches and batches % solver.max_eval_batches == 0:
+            warn_once(
+                "an evaluation ends exactly where the data does, so the next is empty. "
+                "Raise max_eval_batches."
+            )
         return source
 
     @as_script_errors()
@@ -280,7 +287,9 @@ class Model:
 
     def _by_table(self, files: Sequence[str] | Mapping[str, str]) -> Iterator[tuple[int, Path]]:
         names = self._table_names()
-        for name, file in files.items() if isinstance(files, Mapping) else zip(names, files, strict=False):
+        if not isinstance(files, Mapping) and (isinstance(files, str) or len(files) != len(names)):
+            raise ScriptError(f"give a list with one file for each of the embeddings {names}, not {files!r}.")
+        for name, file in files.items() if isinstance(files, Mapping) else zip(names, files, strict=True):
             yield names.index(self._table_names(name)[0]), local_path(file)
 
     @as_script_errors()

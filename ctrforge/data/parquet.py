@@ -7,11 +7,18 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrforge.errors import DataError
+from ctrforge.errors import DataError, SettingsError
+
+
+def check_pyarrow() -> None:
+    """NVIDIA's image has an older one, and is installed into without the dependencies' bounds."""
+    if int(pa.__version__.split(".")[0]) < 15:
+        raise SettingsError(f"pyarrow {pa.__version__} is too old. Run `pip install 'pyarrow>=15'`.")
 
 
 @contextlib.contextmanager
 def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    check_pyarrow()
     try:
         with pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
             yield file

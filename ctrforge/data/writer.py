@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from ctrforge.data.dataset import FINGERPRINT_KEY, METADATA_FILE, SCHEMA_FILE
 from ctrforge.data.file_list import FILE_LIST, write_file_list
+from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
 from ctrforge.data.schema import Schema
 from ctrforge.store.paths import write_json
@@ -46,6 +47,7 @@ def write_dataset(
     one_file: bool = False,
 ) -> dict[str, Any]:
     """Stages the rows and their description. Returns the entries to commit in the manifest."""
+    check_pyarrow()
     fields = arrow_schema(schema)
     if fingerprint:  # in every file, so that none can pass for another workflow's
         fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})

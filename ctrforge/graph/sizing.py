@@ -18,11 +18,13 @@ class TableSize:
     row_bytes: int  # with the optimizer's state
     workspace_mb: int  # on each GPU
     gpus: int = 1
+    # On each GPU, for a table that HugeCTR sizes by its slots instead of its workspace.
+    exact_rows: int | None = None
 
     @property
     def capacity(self) -> int:
         """Rows on each GPU."""
-        return self.workspace_mb * MEGABYTE // self.row_bytes
+        return self.exact_rows or self.workspace_mb * MEGABYTE // self.row_bytes
 
     def covering(self, rows: int) -> "TableSize":
         """For a table that was given no size, and grew."""

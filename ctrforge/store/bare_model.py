@@ -19,6 +19,8 @@ from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, Model, read_graph
 from ctrforge.store.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights, check_count
 
+_BATCHES_SAMPLED = 20
+
 
 class BareModel(Model):
     """`gpu_counts` is None for a model with slot offsets, and otherwise has one for each table."""
@@ -46,23 +48,47 @@ class BareModel(Model):
         is_raw = any(map(key_layout.lacks_offsets, self._stored.tables))
         sizes = slot_sizes or ([1] * len(data.categorical) if is_raw else ())
         self.schema = self.graph.data.dealt(data.schema(sizes), str(data.source))
+        if is_raw:
+            self._check_no_slot_has_offsets(data, slot_sizes)
         if is_raw or not self._fits_offsets(data):
             self._drop_offsets()
 
+    def _check_no_slot_has_offsets(self, data: Dataset, slot_sizes: Sequence[int]) -> None:
+        """A reader's slot_size_array that is too short gives only the first slots their offsets."""
+        sizes = list(slot_sizes) or [data.provenance.cardinalities.get(name, 0) for name in data.categorical]
+        rows = self._stored.tables[0]
+        keys = rows.keys[:0] if rows.slots is None else rows.keys[rows.slots == 1]
+        if len(keys) and sizes[0] <= keys.min() and sizes[1] <= keys.max() < sizes[0] + sizes[1]:
+            raise ModelError(
+                f"{self.root} was trained with offsets for only some slots. "
+                "Score it with its own script, under `ctrforge run`."
+            )
+
     def _fits_offsets(self, data: Dataset) -> bool:
+        fits = True
         tables = zip(self._stored.tables, self.schema.sparse, self.schema.offsets, strict=True)
         for position, (rows, slots, offsets) in enumerate(tables):
             sizes = [slot.size for slot in slots]
-            if not key_layout.has_offsets(rows, sizes, offsets):
-                # Each slot's keys lying above the last one's means offsets, unless the ids lie so themselves.
-                is_plausible = rows.slots is None or _ids_ascend(data, [slot.name for slot in slots])
-                if is_plausible and rows.keys.max(initial=0) < max(sizes):
-                    return False
+            # Each slot's keys lying above the last one's means offsets, unless the ids lie so themselves.
+            may_be_ids = rows.slots is None or _ids_ascend(data, [slot.name for slot in slots])
+            may_be_ids = may_be_ids and rows.keys.max(initial=0) < max(sizes)
+            if key_layout.has_offsets(rows, sizes, offsets):
+                if not may_be_ids:
+                    return True
+            elif may_be_ids:
+                fits = False
+            else:
                 raise DataError(
                     f"the keys in {self.root / self.files.table(position)} don't fit the slot sizes of "
                     f"{data.source}. Give the --slot_size_array that the model was trained with."
                 )
-        return True
+        # The keys allow both readings, so the data decides.
+        plain = replace(self.schema, fixed_offsets=[[0] * len(group) for group in self.schema.sparse])
+        shares = [
+            key_layout.share_of_keys_found(self._stored, data, s, _BATCHES_SAMPLED)
+            for s in (self.schema, plain)
+        ]
+        return fits and shares[0] >= shares[1]
 
     def _drop_offsets(self) -> None:
         tables = list(zip(self._stored.tables, map(len, self.schema.sparse), strict=True))

@@ -9,7 +9,6 @@ from ctrforge.engines.hugectr.lowering import restore_projections
 from ctrforge.engines.interface import Training
 from ctrforge.errors import DataError, EngineError, GraphError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
-from ctrforge.graph.layers.routing import Scale
 from ctrforge.graph.sizing import rows_on_fullest_gpu
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
 from ctrforge.log import log
@@ -22,7 +21,7 @@ _OTHER_ENGINE = "Use --engine embedded."
 
 def check_graph(graph: Graph) -> None:
     for node in graph.nodes:
-        if objection := node.layer.hugectr_objection:
+        if objection := node.layer.hugectr_objection(*graph.input_shapes(node)):
             raise GraphError(
                 f"HugeCTR can't run {node.layer.type} ({node.name}): {objection}. {_OTHER_ENGINE}"
             )
@@ -36,9 +35,14 @@ def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) 
         raise SettingsError(
             "HugeCTR's reader can't shuffle. Leave --shuffle out; preprocessing mixes the rows."
         )
+    if len(graph.losses) > 1:
+        raise GraphError(
+            "with several losses, HugeCTR's validation AUC reads only the first, and past its end. "
+            "Join them with multi_cross_entropy, or use --engine embedded."
+        )
     for node in graph.nodes:
-        if isinstance(node.layer, Scale):
-            log.warning(f"HugeCTR passes back the gradient of only the first copy in Scale ({node.name}).")
+        if caveat := node.layer.hugectr_caveat(*graph.input_shapes(node)):
+            log.warning(f"HugeCTR trains {node.layer.type} ({node.name}) differently: {caveat}.")
     if training.initial and graph.batch_norms:
         log.warning("HugeCTR can't load BatchNorm statistics, so it gathers them afresh.")
 
@@ -50,6 +54,8 @@ def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) 
         if not node.layer.is_sized_by_slots:  # otherwise HugeCTR allocates for every id, whatever the limit
             by_slot = node.layer.shard_by == "slot"
             needed = min(needed, rows_on_fullest_gpu(node.layer, reachable, gpus if by_slot else 1))
+        elif needed > rows_on_fullest_gpu(node.layer, node.layer.slot_sizes, gpus):
+            raise GraphError(f"{node.name} was sized for fewer ids than the data has. {_OTHER_ENGINE}")
         if needed > size.capacity:
             raise SettingsError(
                 f"{node.name} may need {needed:,} rows on a GPU, but --workspace_size_per_gpu has room for "

@@ -182,11 +182,7 @@ def _optimizer(optimizer: Optimizer) -> Call:
 
 
 def _input(data: DataLayer) -> Call:
-    names, widths = list(data.labels), list(data.labels.values())
-    one, several = (
-        {"label_dim": widths[0], "label_name": names[0]},
-        {"label_dims": widths, "label_names": names},
-    )
+    ((label, width),) = data.labels.items()
     sparse = [
         Call(
             "DataReaderSparseParam",
@@ -204,7 +200,7 @@ def _input(data: DataLayer) -> Call:
         "dense_name": data.dense,
         "data_reader_sparse_param_array": sparse,
     }
-    return Call("Input", {**(one if len(names) == 1 else several), **features})
+    return Call("Input", {"label_dim": width, "label_name": label, **features})
 
 
 def _table(node: Node[Layer], workspace_mb: int) -> Call:

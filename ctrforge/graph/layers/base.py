@@ -34,6 +34,11 @@ def check_axis(axis: int, shape: Shape) -> None:
         raise GraphError(f"{shape_text(shape)} has no axis {axis} beside the batch. Use -1 for the last.")
 
 
+def beyond_one_block(width: int) -> str | None:
+    """Some of HugeCTR's kernels give each element of a vector a thread of one CUDA block."""
+    return f"its vectors have {width} elements, and at most 1024 fit" if width > 1024 else None
+
+
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
@@ -64,8 +69,6 @@ class Layer:
     # The JSON object that holds its fields, and the fields that have another name there.
     json_block: ClassVar[str | None] = None
     json_names: ClassVar[Mapping[str, str]] = {}
-    # Why the HugeCTR engine can't run it, if it can't.
-    hugectr_objection: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
         if "stem" in vars(cls):
@@ -82,6 +85,14 @@ class Layer:
     def weights(self, *inputs: Shape) -> list[Weight]:
         """In the order of HugeCTR's dense file."""
         return []
+
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        """Why HugeCTR can't run it on these inputs, if it can't."""
+        return None
+
+    def hugectr_caveat(self, *inputs: Shape) -> str | None:
+        """How HugeCTR would train it wrongly, if it would."""
+        return None
 
     def to_arguments(self) -> dict[str, Any]:
         return {field.name.rstrip("_"): getattr(self, field.name) for field in fields(self)}

@@ -6,7 +6,15 @@ from typing import Any
 
 from ctrforge.errors import GraphError
 from ctrforge.graph.initializers import Constant, TruncatedNormal
-from ctrforge.graph.layers.base import Layer, Shape, Weight, check_rank, check_size, shape_text
+from ctrforge.graph.layers.base import (
+    Layer,
+    Shape,
+    Weight,
+    beyond_one_block,
+    check_rank,
+    check_size,
+    shape_text,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,9 @@ class FmOrder2(Layer):
             )
         return [(inputs[0][0], self.out_dim)]
 
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        return beyond_one_block(self.out_dim)
+
 
 @dataclass(frozen=True)
 class Interaction(Layer):
@@ -41,6 +52,10 @@ class Interaction(Layer):
             )
         rows, slots, width = vectors
         return [(rows, width + slots * (slots + 1) // 2 + 1)]
+
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        slots = inputs[1][1]
+        return f"the products of {slots} slots exceed CUDA's shared memory; 156 fit" if slots > 156 else None
 
 
 @dataclass(frozen=True)

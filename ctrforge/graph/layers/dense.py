@@ -8,7 +8,7 @@ from typing import Any
 
 from ctrforge.errors import GraphError
 from ctrforge.graph.initializers import Constant, TruncatedNormal, Uniform, distribution
-from ctrforge.graph.layers.base import Layer, Shape, Weight, check_rank, check_size
+from ctrforge.graph.layers.base import Layer, Shape, Weight, beyond_one_block, check_rank, check_size
 
 
 @dataclass(frozen=True)
@@ -106,6 +106,9 @@ class WeightMultiply(Layer):
             raise GraphError(f"it has weights for {columns} columns, but its input has {inputs[0][1]}.")
         return [(inputs[0][0], columns * width)]
 
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        return beyond_one_block(self.weight_dims[1])
+
     def weights(self, *inputs: Shape) -> list[Weight]:
         columns, width = self.weight_dims
         return [
@@ -133,6 +136,10 @@ class _Normalisation(Layer):
 class LayerNorm(_Normalisation):
     stem = "layernorm"
     json_block = "ln_param"
+
+    def hugectr_caveat(self, *inputs: Shape) -> str | None:
+        rest = inputs[0][-1] % 32 if inputs[0][-1] > 32 else 0
+        return f"it trains scales and shifts in groups of 32, and so not the last {rest}" if rest else None
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ class CrossEntropyLoss(Loss):
     """A softmax over two logits. The second is the click's."""
 
     stem = "loss"
-    hugectr_objection = "its metrics and inference take the two class probabilities for two rows"
+
+    def hugectr_objection(self, *inputs: Shape) -> str:
+        return "its metrics and inference take the two class probabilities for two rows"
 
     def logit_width(self, label_width: int) -> int:
         return 2

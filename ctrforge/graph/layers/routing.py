@@ -38,6 +38,9 @@ class Reshape(Layer):
             )
         return [(values // math.prod(row), *row)]
 
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        return "it aborts on selected slots" if self.selected_slots else None
+
     def to_arguments(self) -> dict[str, Any]:
         # Never `shape`, which HugeCTR would lose when it writes the graph.
         if self.selected_slots:
@@ -126,6 +129,9 @@ class Scale(Layer):
             raise GraphError(f"the axis must be 0 or 1, not {self.axis}.")
         rows, width = inputs[0]
         return [(rows * self.factor, width) if self.axis else (rows, width * self.factor)]
+
+    def hugectr_caveat(self, *inputs: Shape) -> str:
+        return "it passes back the gradient of the first copy only"
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Layer:
