@@ -10,8 +10,10 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from ctrforge import __version__
+from ctrforge.environment import job_id
 from ctrforge.errors import CtrforgeError, listing, suggestion
 from ctrforge.flags import read_layers
+from ctrforge.log import log, log_python_faults
 from ctrforge.settings import Option, Settings
 
 JSON_OPTION = Option("json", bool, help="print the result as one JSON object")
@@ -43,18 +45,25 @@ class Command:
 
     def run(self, argv: Sequence[str]) -> int:
         """Returns the exit code."""
+        if job_id():
+            log_python_faults()
         try:
             with _unwinding_on_sigterm():
                 values = self.read(argv)
                 as_json = JSON_OPTION.convert(values.pop(JSON_OPTION.name, False))
                 result = self.function(**values)
         except CtrforgeError as error:
-            print(f"error: {error}", file=sys.stderr)
+            log.error(error)
             return error.exit_code
         except KeyboardInterrupt:
-            print("interrupted", file=sys.stderr)
+            log.info("interrupted")
             return 130
-        print(json.dumps(dict(result)) if as_json else self.render(result))
+        if as_json:
+            print(json.dumps(dict(result)))
+        elif job_id():
+            print(json.dumps({"severity": "INFO", "message": self.render(result), **result}))
+        else:
+            print(self.render(result))
         return 0
 
 
@@ -68,19 +77,36 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    commands = {point.name: point for point in entry_points(group="ctrforge.commands")}
-    if name == "--version":
-        print(f"ctrforge {__version__}")
-    elif name in ("-h", "--help"):
-        print("usage: ctrforge COMMAND [--help] [FLAG...]\n")
-        for point in sorted(commands.values(), key=lambda point: point.name):
-            print(f"  {point.name:<12}{point.load().summary}")
-    elif name in commands:
-        return commands[name].load().run(rest)
-    else:
-        near = suggestion(name, commands)
-        print(f"error: there is no command {name!r}.{near} Choose from {listing(commands)}.", file=sys.stderr)
+@dataclass(frozen=True)
+class Group:
+    """A command whose first word picks one of its own."""
+
+    name: str
+    summary: str
+    commands: Sequence[Command]
+
+    def run(self, argv: Sequence[str]) -> int:
+        by_name = {command.name.split()[-1]: command for command in self.commands}
+        return _dispatch(f"ctrforge {self.name}", list(by_name), by_name.__getitem__, argv)
+
+
+def _dispatch(prog: str, names: Sequence[str], load: Callable[[str], Any], argv: Sequence[str]) -> int:
+    name, *rest = argv or ["--help"]
+    if name in ("-h", "--help"):
+        print(f"usage: {prog} COMMAND [--help] [FLAG...]\n")
+        for name in names:
+            print(f"  {name:<12}{load(name).summary}")
+        return 0
+    if name not in names:
+        log.error(f"there is no command {name!r}.{suggestion(name, names)} Choose from {listing(names)}.")
         return 2
-    return 0
+    return load(name).run(rest)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if list(argv[:1]) == ["--version"]:
+        print(f"ctrforge {__version__}")
+        return 0
+    points = {point.name: point for point in entry_points(group="ctrforge.commands")}
+    return _dispatch("ctrforge", sorted(points), lambda name: points[name].load(), argv)

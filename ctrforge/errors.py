@@ -3,11 +3,25 @@
 import difflib
 from collections.abc import Iterable
 
+# Temporary folders that stand for something that the user named.
+PATH_ALIASES: dict[str, str] = {}
+
+
+def as_typed(text: object) -> str:
+    """A message or path in the user's terms."""
+    shown = str(text)
+    for folder, alias in PATH_ALIASES.items():
+        shown = shown.replace(folder, alias)
+    return shown
+
 
 class CtrforgeError(Exception):
     """Base of every fault that a command reports without a traceback."""
 
     exit_code = 2
+
+    def __str__(self) -> str:
+        return as_typed(super().__str__())
 
 
 class SettingsError(CtrforgeError):
@@ -36,6 +50,12 @@ class EngineError(CtrforgeError):
     exit_code = 1
 
 
+class JobError(CtrforgeError):
+    """A job or study that ctrforge started did not succeed, or its service failed."""
+
+    exit_code = 1
+
+
 class DivergedError(CtrforgeError):
     """Training blew up at `step`."""
 
@@ -51,6 +71,12 @@ class DivergedError(CtrforgeError):
             f"training diverged at step {self.step}: {self.symptom}. "
             "Lower --lr, and check that the continuous columns are scaled."
         )
+
+
+def missing_extra(feature: str, extra: str) -> SettingsError:
+    return SettingsError(
+        f"{feature} needs the `{extra}` extra. In ctrforge's checkout, run `pip install '.[{extra}]'`."
+    )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

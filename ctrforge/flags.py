@@ -76,6 +76,12 @@ def _with_underscores(word: str) -> str:
 
 
 def _read_config(file: str) -> dict[str, Any]:
+    config = read_mapping(file, "map settings to values, such as `lr: 0.001`")
+    return {str(name).replace("-", "_"): value for name, value in config.items()}
+
+
+def read_mapping(file: str, expected: str) -> dict[Any, Any]:
+    """A JSON or YAML file's content. `expected` ends the sentence "The file must ..."."""
     text = read_text(local_path(file), SettingsError)
     try:
         config = json.loads(text)  # first, because YAML refuses JSON that is indented with tabs
@@ -86,5 +92,5 @@ def _read_config(file: str) -> dict[str, Any]:
             cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
             raise SettingsError(f"{file} is neither JSON nor YAML: {cause}") from None
     if not isinstance(config, dict):
-        raise SettingsError(f"{file} must map settings to values, such as `lr: 0.001`.")
-    return {str(name).replace("-", "_"): value for name, value in config.items()}
+        raise SettingsError(f"{file} must {expected}.")
+    return config

@@ -1,14 +1,24 @@
-"""Progress and warnings go to stderr through the `ctrforge` logger."""
+"""Progress, warnings and errors go to stderr through the `ctrforge` logger."""
 
+import json
 import logging
 import sys
+
+from ctrforge.environment import job_id
+from ctrforge.errors import as_typed
+
+_PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        text = as_typed(self.format(record))
+        if job_id():  # Cloud Logging takes any other line on stderr for an error
+            line = json.dumps({"severity": record.levelname, "message": text})
+        else:
+            line = _PREFIXES.get(record.levelno, "") + text
         # Looked up on each call: the progress bar and notebooks replace sys.stderr.
-        print(prefix + self.format(record), file=sys.stderr, flush=True)
+        print(line, file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("ctrforge")
@@ -17,3 +27,10 @@ if not log.handlers:
     log.propagate = False
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+def log_python_faults() -> None:
+    """Makes each of Python's warnings, and a crash, one entry with its severity."""
+    logging.captureWarnings(True)
+    logging.getLogger("py.warnings").handlers = log.handlers
+    sys.excepthook = lambda kind, error, frames: log.critical("crashed", exc_info=(kind, error, frames))

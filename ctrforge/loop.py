@@ -20,6 +20,8 @@ class Progress:
     losses: Sequence[float] = ()
     # Spent in training steps alone.
     training_seconds: float = 0.0
+    # Follows from the first step's loss.
+    loss_limit: float | None = None
     # A callback sets it to end the run.
     stop_reason: str | None = None
 
@@ -29,6 +31,9 @@ class Callback:
     interval: int = 0
 
     def after_steps(self, progress: Progress) -> None:
+        pass
+
+    def before_evaluation(self, progress: Progress) -> None:
         pass
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
@@ -45,20 +50,25 @@ class Loop:
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
     evaluate_last: bool = True
-    _loss_limit: float | None = None
 
     def run(self) -> Progress:
         progress = self.progress
+        if progress.step:  # a resumed run
+            self._conclude_step()
         while progress.stop_reason is None:
             self._train(self._next_stretch())
             for callback in self.callbacks:
                 callback.after_steps(progress)
-            if progress.step == self.max_steps:
-                progress.stop_reason = "reached the last step"
-            is_due = self.eval_interval and progress.step % self.eval_interval == 0
-            if is_due or (progress.stop_reason and self.evaluate_last):
-                self._evaluate()
+            self._conclude_step()
         return progress
+
+    def _conclude_step(self) -> None:
+        progress = self.progress
+        if progress.step == self.max_steps:
+            progress.stop_reason = "reached the last step"
+        is_due = self.eval_interval and progress.step % self.eval_interval == 0
+        if is_due or (progress.stop_reason and self.evaluate_last):
+            self._evaluate()
 
     def _next_stretch(self) -> int:
         step = self.progress.step
@@ -77,12 +87,14 @@ class Loop:
         progress.losses = self.learner.train(steps)
         progress.training_seconds += time.perf_counter() - started
         progress.step += steps
-        self._loss_limit = self._loss_limit or _DIVERGENCE_FACTOR * max(1.0, progress.losses[0])
+        progress.loss_limit = progress.loss_limit or _DIVERGENCE_FACTOR * max(1.0, progress.losses[0])
         for step, loss in enumerate(progress.losses, start=progress.step - len(progress.losses) + 1):
-            if not math.isfinite(loss) or loss > self._loss_limit:
+            if not math.isfinite(loss) or loss > progress.loss_limit:
                 raise DivergedError(step, f"the loss is {loss:.3g}")
 
     def _evaluate(self) -> None:
+        for callback in self.callbacks:
+            callback.before_evaluation(self.progress)
         try:
             metrics = self.learner.validate()
         except NonFiniteScoresError as error:

@@ -50,15 +50,19 @@ class Option:
         return _members(self.hint)[0]
 
     def convert(self, value: Any) -> Any:
-        try:
-            converted = _convert(value, self.hint)
-        except ValueError as error:
-            raise SettingsError(f"{self.flag} must be {error}, not {value!r}.") from None
-        if self.minimum is not None and converted is not None:
-            items = converted if isinstance(converted, tuple) else [converted]
+        result = converted(value, self.hint, self.flag)
+        if self.minimum is not None and result is not None:
+            items = result if isinstance(result, tuple) else [result]
             if any(item < self.minimum for item in items):
                 raise SettingsError(f"{self.flag} must be at least {self.minimum:g}, not {value!r}.")
-        return converted
+        return result
+
+
+def converted(value: Any, hint: Any, name: str) -> Any:
+    try:
+        return _convert(value, hint)
+    except ValueError as error:
+        raise SettingsError(f"{name} must be {error}, not {value!r}.") from None
 
 
 def setting(default: Any = REQUIRED, *, help: str, **details: Any) -> Any:
@@ -129,7 +133,7 @@ def _convert(value: Any, hint: Any) -> Any:
             choices = {name.lower(): choice for name, choice in hint.__members__.items()}
             value = value.name if isinstance(value, hint) else value
         if str(value).lower() not in choices:
-            raise ValueError(f"one of {listing(choices)}")
+            raise ValueError(f"one of {listing(choices if is_enum else typing.get_args(hint))}")
         return choices[str(value).lower()]
     if is_sequence(hint):
         return _convert_sequence(value, hint)

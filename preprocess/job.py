@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ctrforge import user_code
 from ctrforge.cli import Command
 from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.writer import write_dataset
-from ctrforge.environment import usable_cores
-from ctrforge.errors import OutputError, SettingsError, listing
+from ctrforge.environment import job_id, usable_cores
+from ctrforge.errors import OutputError, SettingsError, as_typed, listing
 from ctrforge.log import log
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.folder import Format, holds_other_files
@@ -34,7 +35,9 @@ class PreprocessSettings(Settings):
     valid: Sequence[Any] = setting((), help="the files to transform only")
     output: str = setting(help="the folder that gets train/, valid/ and workflow/")
     preset: Literal["criteo", "criteo-classic"] | None = setting(None, help="the recipe")
-    workflow: Workflow | None = setting(None, help="a recipe of your own", python_only=True)
+    workflow: Any = setting(
+        None, help="a recipe of your own: file.py, which sets `workflow`, or file.py:name"
+    )
     shuffle: bool = setting(True, help="mix the rows of each dataset")
     seed: int = setting(0, help="decides the order of the shuffled rows", minimum=0)
 
@@ -43,9 +46,19 @@ class PreprocessSettings(Settings):
             return PRESETS[self.preset]
         if isinstance(self.workflow, Workflow) and not self.preset:
             return self.workflow
-        raise SettingsError(
-            f"give one recipe: either --preset ({listing(PRESETS)}) or, in Python, workflow=Workflow(...)."
-        )
+        if isinstance(self.workflow, str | os.PathLike) and not self.preset:
+            return _load_recipe(os.fspath(self.workflow))
+        raise SettingsError(f"give one recipe: either --preset ({listing(PRESETS)}) or --workflow.")
+
+
+def _load_recipe(given: str) -> Workflow:
+    location, name = user_code.split(given, "workflow")
+    if not location.endswith(".py"):
+        raise SettingsError(f"--workflow must be file.py or file.py:name, not {given!r}.")
+    recipe = getattr(user_code.load(location, "--workflow", SettingsError), name, None)
+    if not isinstance(recipe, Workflow):
+        raise SettingsError(f"--workflow: {location} has no recipe. Add `{name} = Workflow(...)` to it.")
+    return recipe
 
 
 @takes(PreprocessSettings)
@@ -66,7 +79,10 @@ def preprocess(**settings: Any) -> dict[str, Any]:
 
     formats = {"workflow": WORKFLOW_FORMAT, **dict.fromkeys(splits, DATASET_FORMAT)}
     _check_output(output, formats)
-    with ThreadPoolExecutor(usable_cores()) as pool, replacing_together(output, formats) as stagings:
+    with (
+        ThreadPoolExecutor(usable_cores()) as pool,
+        replacing_together(output, formats, job_id()) as stagings,
+    ):
         log.info("fitting on %s", listing(source.name for source in splits["train"]))
         fitted = FittedWorkflow.fit(recipe, splits["train"], pool)
         entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
@@ -82,7 +98,7 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     if "valid" not in splits and (output / "valid").exists():
         log.warning("%s is left from an earlier run, and fits only that run's workflow.", output / "valid")
     return {
-        **{name: str(output / name) for name in [*splits, "workflow"]},
+        **{name: as_typed(output / name) for name in [*splits, "workflow"]},
         **{f"{name}_rows": entries[name]["rows"] for name in splits},
         "keys": sum(slot.size for slot in fitted.schema.slots),
     }

@@ -11,8 +11,9 @@ import pyarrow as pa
 from ctrforge.data.dataset import stamped_fingerprint
 from ctrforge.data.decode import Origin
 from ctrforge.data.parquet import open_parquet
-from ctrforge.errors import DataError, SettingsError
+from ctrforge.errors import DataError, SettingsError, as_typed
 from ctrforge.prefetch import prefetched
+from ctrforge.store import mirror
 from ctrforge.store.paths import local_path
 from preprocess.block import Block, find_columns
 from preprocess.text import read_text_blocks
@@ -32,7 +33,7 @@ def as_sources(given: Any, role: str) -> list[Source]:
     sources = []
     for item in given if isinstance(given, list | tuple) else [given]:
         if isinstance(item, str | os.PathLike):
-            sources += [Source(str(file), file) for file in _files(local_path(item))]
+            sources += [Source(as_typed(file), file) for file in _files(local_path(item))]
         elif isinstance(item, pa.Table) or _is_pandas(item):
             sources.append(Source(f"the {role} table", item))
         elif hasattr(item, "__arrow_c_stream__"):  # Polars and others
@@ -68,7 +69,7 @@ def read_blocks(sources: Sequence[Source], columns: Sequence[str], names: Sequen
 def _nonempty_blocks(source: Source, columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
     if not isinstance(source.content, Path):
         blocks = _table_blocks(source, columns, names)
-    elif _is_parquet(source.content):
+    elif _is_parquet(mirror.fetch(source.content)):
         blocks = _parquet_blocks(source.content, columns, names)
     else:
         blocks = read_text_blocks(source.content, columns, names)

@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ctrforge import ModelError, OutputError, SettingsError
-from ctrforge.store import paths
+from ctrforge import ModelError, OutputError
 from ctrforge.store.folder import Format, StoredFolder
 from ctrforge.store.staging import commit_together, replacing, replacing_together
 from tests.helpers import ROOT, contents
@@ -132,11 +131,3 @@ def test_a_manifest_that_cant_be_trusted_is_refused(tmp_path, change, message):
     file.write_text(json.dumps({**json.loads(file.read_text()), **change}))
     with pytest.raises(ModelError, match=message):
         read(tmp_path)
-
-
-def test_buckets_go_through_their_mount_or_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(paths, "BUCKET_MOUNT", tmp_path)
-    assert paths.local_path("gs://bucket/model") == tmp_path / "bucket/model"
-    monkeypatch.setattr(paths, "BUCKET_MOUNT", tmp_path / "absent")
-    with pytest.raises(SettingsError, match="gs://bucket/model can't be reached"):
-        paths.local_path("gs://bucket/model")

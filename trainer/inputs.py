@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from ctrforge.data.schema import Schema
 from ctrforge.errors import OutputError, SettingsError
 from ctrforge.log import log
 from ctrforge.metrics.binary import one_class_error
+from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
 from ctrforge.store.folder import StoredFolder, holds_other_files
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER
 from ctrforge.store.paths import local_path
@@ -68,7 +68,22 @@ def check_validation(valid: Dataset, schema: Schema, batch_size: int, settings: 
             raise one_class_error(source, name, int(count > 0), shortest)
 
 
-def check_model_dir(folder: Path) -> None:
+def check_folders(settings: TrainSettings) -> None:
+    folder, checkpoints = settings.model_folder, settings.checkpoint_folder.resolve()
+    if checkpoints == folder.resolve():
+        raise SettingsError(
+            "--checkpoint_dir is the same folder as --model_dir. Name another, or leave it out."
+        )
+    if os.path.exists(folder / CHECKPOINT_FORMAT.manifest_name):
+        raise OutputError(
+            f"{folder} is a checkpoint, which the model would replace. Use another --model_dir."
+        )
+    if (
+        settings.restart
+        and settings.init_from
+        and checkpoints in local_path(settings.init_from).resolve().parents
+    ):
+        raise SettingsError("--restart would delete the snapshot of --init_from. Use another --model_dir.")
     if os.path.exists(folder / WORKFLOW_FOLDER) and holds_other_files(folder, MODEL_FORMAT):
         raise OutputError(
             f"{folder} holds a workflow that the model's would replace. Use another --model_dir."

@@ -1,32 +1,30 @@
-"""One training run: check, train, save, then evaluate what was saved."""
+"""The `train` function: checks all that can be checked, then rehearses or runs."""
 
-import contextlib
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.engines import choose_engine
-from ctrforge.engines.interface import Course, Learner, Training
-from ctrforge.errors import SettingsError
+from ctrforge.engines.interface import Course, Training
+from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize
 from ctrforge.log import log
-from ctrforge.loop import Callback, Loop, Progress
 from ctrforge.metrics.binary import Metrics
 from ctrforge.optimizer import Optimizer
 from ctrforge.settings import takes
-from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, WORKFLOW_FOLDER, SavedModel, describe_model
-from ctrforge.store.paths import write_json
-from ctrforge.store.staging import replacing
+from ctrforge.store import mirror
+from ctrforge.store.model import describe_model
 from ctrforge.store.weights import ModelFiles
-from trainer.inputs import check_model_dir, check_validation, find_workflow, open_datasets, training_schema
+from trainer.checkpoints import RunState
+from trainer.identity import run_ending, run_identity
+from trainer.inputs import check_folders, check_validation, open_datasets, training_schema
 from trainer.model_source import ModelSource, model_arguments
 from trainer.pace import Pace
-from trainer.reporting import ProgressLines, progress_bar
-from trainer.selection import MIN_GAIN, EarlyStopping, KeptModel
+from trainer.run import Run
+from trainer.selection import MIN_GAIN
 from trainer.settings import TrainSettings, is_model_name
 from trainer.start import Start, starting_point
 
@@ -53,44 +51,25 @@ def train(**values: Any) -> Metrics:
     check_validation(valid_data, schema, training.batch_size, settings)
 
     model_dir = settings.model_folder
-    check_model_dir(model_dir)
+    check_folders(settings)
     files = ModelFiles(settings.model_name or (start.name if is_model_name(start.name) else "model"))
     sizes = training.table_sizes(graph, schema, engine.gpu_count)
     plan = f"{files.name} on {train_data.rows:,} rows ({engine.name} engine, {engine.device})\n{pace}"
     log.info(summarize(graph, sizes, training.optimizer, training.batch_size))
     if settings.dry_run:
         log.info(f"would train {plan}")
+        if any(map(mirror.object_name, (train_data.source, model_dir))):
+            log.warning("the bucket is not mounted, so a script's paths lead to copies that won't last.")
         ending = pace.max_steps, pace.eval_interval, pace.patience, MIN_GAIN, settings.keep == "best"
         script = engine.rehearse(graph, schema, training, Course(*ending, model_dir.absolute(), files))
         return {"engine": engine.name, "script": script}
 
-    with replacing(model_dir, MODEL_FORMAT) as staging:
-        if workflow := find_workflow(train_data):
-            workflow.copy_to(staging.path / WORKFLOW_FOLDER)
-        log.info(f"training {plan}")
-        with contextlib.closing(engine.start(graph, schema, training)) as learner:
-            progress, kept = _fit(
-                learner, settings, pace, training.batch_size, partial(learner.save, staging.path, files)
-            )
-
-        description = describe_model(files.name, schema, train_data.provenance, _record(settings, start))
-        measured = kept.metrics
-        if engine.can_score:
-            saved = engine.load(SavedModel(staging.preview(description)))
-            measured = saved.measure(valid_data, settings.per_gpu_batch_size, settings.eval_batches or None)
-        else:
-            log.info("this release of HugeCTR can't score saved files, so the metrics are those of training")
-        metrics = {
-            **measured,
-            "saved_step": kept.step,
-            "steps": progress.step,
-            "epochs": progress.step / pace.steps_per_epoch,
-            "seconds": time.perf_counter() - started,
-        }
-        write_json(staging.path / METRICS_FILE, metrics)
-        staging.commit(description)
-    log.info(f"{progress.stop_reason}; saved the model of step {kept.step} in {model_dir}")
-    return {**metrics, "model_dir": str(model_dir)}
+    log.info(f"training {plan}")
+    description = describe_model(files.name, schema, train_data.provenance, _record(settings, start))
+    identity = run_identity(settings, start, files, training, engine)
+    state = RunState(identity, run_ending(settings, pace, engine), started)
+    metrics = Run(settings, engine, start, files, training, pace, description, state).complete()
+    return {**metrics, "model_dir": as_typed(model_dir)}
 
 
 def _settings(values: Mapping[str, Any]) -> TrainSettings:
@@ -120,22 +99,6 @@ def _training(
         workers=settings.num_workers,
         initial=start.weights,
     )
-
-
-def _fit(
-    learner: Learner, settings: TrainSettings, pace: Pace, batch_size: int, save: Callable[[], None]
-) -> tuple[Progress, KeptModel]:
-    kept = KeptModel(settings.keep, save)
-    stopping = [EarlyStopping(pace.patience)] if pace.patience else []
-    with progress_bar(pace) as bar:
-        # `kept` follows `stopping`, so that it knows which evaluation is the last.
-        callbacks: list[Callback] = [
-            ProgressLines(pace, batch_size, settings.display_interval),
-            *stopping,
-            kept,
-            bar,
-        ]
-        return Loop(learner, pace.max_steps, pace.eval_interval, callbacks).run(), kept
 
 
 def _record(settings: TrainSettings, start: Start) -> dict[str, Any]:

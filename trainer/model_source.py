@@ -1,30 +1,18 @@
 """Finds a model function, and reads its arguments from its signature."""
 
-import contextlib
 import functools
-import importlib
-import importlib.util
 import inspect
-import os
-import sys
-import traceback
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import ctrforge
-from ctrforge import models
+from ctrforge import models, user_code
 from ctrforge.data.schema import Schema
-from ctrforge.errors import CtrforgeError, GraphError, SettingsError, listing, suggestion
+from ctrforge.errors import GraphError, SettingsError, listing, suggestion
 from ctrforge.graph.declare import Declaration, ModelFunction, declare
 from ctrforge.settings import REQUIRED, Option, Untyped
-from ctrforge.store.paths import local_path
 from trainer.settings import TrainSettings
-
-_OUR_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (ctrforge.__file__, __file__))
 
 
 @dataclass(frozen=True)
@@ -40,13 +28,13 @@ class ModelSource:
             return cls(model, getattr(getattr(model, "func", model), "__name__", "model"))
         if model in models.__all__:
             return cls(getattr(models, model), model)
-        location, _, name = str(model).rpartition(":")
-        if not location or not name.isidentifier():
+        location, name = user_code.split(str(model))
+        if not name:
             raise SettingsError(
                 f"--model must be {listing(models.__all__)}, package.module:function or file.py:function, "
                 f"not {model!r}.{suggestion(str(model), models.__all__)}"
             )
-        module = _import(location)
+        module = user_code.load(location, "--model", GraphError)
         if not callable(getattr(module, name, None)):
             raise SettingsError(
                 f"--model: {location} has no function {name!r}.{suggestion(name, vars(module))}"
@@ -82,7 +70,7 @@ class ModelSource:
         }
 
     def declare(self, schema: Schema, arguments: Mapping[str, Any]) -> Declaration:
-        with _users_code(self.name):
+        with user_code.reporting(self.name, GraphError):
             return declare(self.function, schema, **arguments)
 
 
@@ -105,39 +93,3 @@ def _hint_from_default(default: Any) -> Any:
         return type(default)
     # A default of 0 or 1 doesn't mean that 0.5 is wrong.
     return tuple[Untyped, ...] if isinstance(default, tuple | list) else Untyped
-
-
-@functools.cache
-def _run_file(path: Path, modified: int) -> ModuleType:
-    """Cached, because both the flags and the job ask for the model."""
-    spec = importlib.util.spec_from_file_location(f"_ctrforge_model_{path.stem}", path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _import(location: str) -> ModuleType:
-    path = local_path(location).absolute() if location.endswith(".py") else None
-    if path and not path.is_file():
-        raise SettingsError(f"--model: {location} does not exist. Check the path.")
-    # As under `python file.py` or `python -m`, but last, so that nothing installed is shadowed.
-    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    with _users_code(location):
-        return _run_file(path, path.stat().st_mtime_ns) if path else importlib.import_module(location)
-
-
-@contextlib.contextmanager
-def _users_code(name: str) -> Iterator[None]:
-    """Reports a fault with the user's own file and line."""
-    try:
-        yield
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        ours = (*_OUR_FOLDERS, "<frozen", os.path.dirname(contextlib.__file__) + os.sep + "importlib")
-        theirs = [f for f in frames if not f.filename.startswith(ours) and f.filename != contextlib.__file__]
-        place = f"{theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else name
-        cause = str(error) if isinstance(error, CtrforgeError) else f"{type(error).__name__}: {error}"
-        raise GraphError(f"{place}: {cause}") from error

@@ -1,16 +1,20 @@
 """The trainer's settings."""
 
+import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from ctrforge.engines import EngineSettings
-from ctrforge.environment import default_model_dir
+from ctrforge.environment import vertex_folder
 from ctrforge.errors import SettingsError
 from ctrforge.optimizer import OptimizerKind, Schedule, UpdateType
 from ctrforge.settings import setting
 from ctrforge.store.paths import local_path
+
+CHECKPOINTS_IN_MODEL = "checkpoints"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,12 @@ class TrainSettings(EngineSettings):
     valid_data: str = setting(help="the validation dataset's folder or file list", short="v")
     model_dir: str | None = setting(
         None, help="where the model goes (default: $AIP_MODEL_DIR, else /tmp/saved_model)"
+    )
+    checkpoint_dir: str | None = setting(
+        None, help="where checkpoints go (default: $AIP_CHECKPOINT_DIR, else checkpoints/ in --model_dir)"
+    )
+    tensorboard_dir: str | None = setting(
+        None, help="where TensorBoard's events go (default: $AIP_TENSORBOARD_LOG_DIR, else nowhere)"
     )
     model: Any = setting(
         None, help="deepfm (the default), dlrm, dcn, dcnv2, wdl, package.module:function or file.py:function"
@@ -60,7 +70,13 @@ class TrainSettings(EngineSettings):
     max_eval_batches: int = setting(300, help="caps each evaluation during training; 0 for no cap", minimum=0)
     eval_batches: int = setting(0, help="caps the saved model's evaluation; 0 for no cap", minimum=0)
     display_interval: int = setting(200, help="steps between progress lines; 0 for none", minimum=0)
-    snapshot_interval: int = setting(0, help="not supported yet, so only 0 is accepted", short="s", minimum=0)
+    snapshot_interval: int = setting(
+        0, help="steps between checkpoints that are kept as models; 0 for none", short="s", minimum=0
+    )
+    checkpoint_minutes: float = setting(10.0, help="time between checkpoints; 0 for none", minimum=0)
+    restart: bool = setting(
+        False, help="delete the checkpoints and start afresh, even if the run has finished"
+    )
 
     schema: str | None = setting(None, help="a schema.pbtxt to use in place of the datasets' own")
     slot_size_array: tuple[int, ...] = setting(
@@ -76,11 +92,6 @@ class TrainSettings(EngineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.snapshot_interval:
-            raise SettingsError(
-                "--snapshot_interval: snapshots are not supported yet. Leave the flag out; "
-                "the best model is saved."
-            )
         if bool(self.decay_start) != bool(self.decay_steps) or (
             not self.decay_start and (self.end_lr or self.decay_power != 2)
         ):
@@ -98,8 +109,29 @@ class TrainSettings(EngineSettings):
             )
 
     @property
+    def model_location(self) -> str:
+        return (
+            (vertex_folder("model_dir") or "/tmp/saved_model") if self.model_dir is None else self.model_dir
+        )
+
+    @cached_property
     def model_folder(self) -> Path:
-        return local_path(default_model_dir() if self.model_dir is None else self.model_dir)
+        return local_path(self.model_location)
+
+    @property
+    def checkpoint_location(self) -> str:
+        default = vertex_folder("checkpoint_dir") or os.path.join(self.model_location, CHECKPOINTS_IN_MODEL)
+        return default if self.checkpoint_dir is None else self.checkpoint_dir
+
+    @cached_property
+    def checkpoint_folder(self) -> Path:
+        return local_path(self.checkpoint_location)
+
+    @property
+    def continues_in_place(self) -> bool:
+        return (
+            self.init_from is not None and local_path(self.init_from).resolve() == self.model_folder.resolve()
+        )
 
     @property
     def schedule(self) -> Schedule:

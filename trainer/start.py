@@ -41,7 +41,7 @@ def starting_point(
     model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
     model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
     if isinstance(model, BareModel):
-        if settings.model_folder.resolve() == root.resolve():
+        if settings.continues_in_place:
             raise SettingsError(
                 f"the new model would overwrite HugeCTR's files in {root}. Use another --model_dir."
             )

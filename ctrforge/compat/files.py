@@ -10,8 +10,8 @@ import torch
 from ctrforge.compat.errors import ScriptError
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.sizing import TableSize
-from ctrforge.store import key_layout
-from ctrforge.store.paths import writing
+from ctrforge.store import key_layout, mirror
+from ctrforge.store.paths import local_path, writing
 from ctrforge.store.weights import ModelFiles, check_count, read_array, read_table, write_array, write_table
 
 
@@ -21,7 +21,7 @@ class ScriptFiles:
 
     def save(self, prefix: str, iteration: int) -> None:
         folder, name = os.path.split(prefix)
-        root, files, state = Path(folder), ModelFiles(name, iteration), self._state
+        root, files, state = local_path(folder or "."), ModelFiles(name, iteration), self._state
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
             state.save_dense(root, files)
@@ -35,6 +35,8 @@ class ScriptFiles:
                 )
                 if table.optimizer.state_count:
                     self._save_table_states(root / files.table_optimizer(position), position, by_gpu)
+            for written in files.binaries(len(state.tables)):
+                mirror.publish(root / written)
 
     def _keys_and_rows(self, position: int) -> tuple[np.ndarray, list[np.ndarray]]:
         """The table's keys as the script knows them, and which rows each GPU would hold."""

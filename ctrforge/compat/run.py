@@ -15,7 +15,7 @@ from ctrforge.compat.trial import TRIAL, TrialOver, warn_once
 from ctrforge.engines import require_torch
 from ctrforge.errors import CtrforgeError, SettingsError
 from ctrforge.settings import Settings, setting, takes
-from ctrforge.store.paths import local_path
+from ctrforge.user_code import python_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class RunSettings(Settings):
 def run(**settings: Any) -> dict[str, Any]:
     """Runs `script` as `__main__`, with our `hugectr`. Returns its `last_loss`."""
     chosen = RunSettings.from_values(settings)
-    path = local_path(chosen.script)
+    path = python_file(chosen.script)
     if not path.is_file():
         raise SettingsError(f"{path} does not exist. Name a Python script.")
     require_torch()

@@ -1,5 +1,6 @@
 """A dataset folder in NVTabular's layout, whether ctrforge or NVTabular wrote it."""
 
+import hashlib
 import os
 import re
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ DATASET_FORMAT = Format("dataset", 1, "_manifest.json", DataError, unchecked_suf
 FINGERPRINT_KEY = b"ctrforge.workflow_fingerprint"
 METADATA_FILE = "_metadata.json"
 SCHEMA_FILE = "schema.pbtxt"
+_DIGEST_BYTES = 256 << 20
 _ROLE_TAGS = {"labels": "target", "conts": "continuous", "cats": "categorical"}
 
 
@@ -119,6 +121,22 @@ class Dataset:
     @property
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
+
+    def digest(self) -> str:
+        """Tells one dataset from another, wherever they lie.
+
+        Of large data it reads the end of each file, whose footer has each column chunk's size and range.
+        """
+        digest, share = hashlib.sha256(), _DIGEST_BYTES // len(self.parts)
+        is_small = sum(part.path.stat().st_size for part in self.parts) <= _DIGEST_BYTES
+        for part in self.parts:
+            with open(part.path, "rb") as stream:
+                size = stream.seek(-8, os.SEEK_END) + 8
+                footer = int.from_bytes(stream.read(4), "little") + 8
+                stream.seek(0 if is_small else max(size - max(share, footer), 0))
+                while block := stream.read(1 << 20):
+                    digest.update(block)
+        return digest.hexdigest()
 
     def schema(self, slot_sizes: Sequence[int] = ()) -> Schema:
         """The dataset's columns. `slot_sizes`, if given, replace the recorded ones."""

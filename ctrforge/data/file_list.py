@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ctrforge.errors import DataError
+from ctrforge.store import mirror
 from ctrforge.store.folder import StoredFolder, checksum
 from ctrforge.store.paths import encoding_of, local_path, read_text
 
@@ -25,7 +26,7 @@ def is_dataset(path: Path) -> bool:
 def is_file_list(path: Path) -> bool:
     """Whether the file starts with a line that holds only a count."""
     try:
-        with open(path, "rb") as stream:
+        with open(mirror.fetch(path), "rb") as stream:
             start = stream.read(256)
     except OSError as error:
         raise DataError(f"{path} can't be read: {error.strerror}. Check the path.") from None
@@ -62,6 +63,8 @@ def _is_copy_of(file: Path, original: Path) -> bool:
 
 
 def _locate(entry: str, file_list: Path) -> Path:
+    if entry.startswith("/gcs/") and not os.path.exists(entry) and mirror.object_name(file_list):
+        entry = entry.replace("/gcs/", "gs://", 1)
     parts = Path(entry).relative_to(Path(entry).anchor).parts
     endings = [file_list.parent.joinpath(*parts[start:]) for start in range(len(parts))]
     literal = [] if "://" in entry and any(map(os.path.isfile, endings)) else [local_path(entry)]

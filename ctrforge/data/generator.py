@@ -12,7 +12,7 @@ from pyarrow import csv
 
 from ctrforge.cli import Command
 from ctrforge.data import criteo
-from ctrforge.errors import DataError
+from ctrforge.errors import DataError, as_typed
 from ctrforge.metrics.binary import Scored, measure
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.paths import local_path, replacing_file
@@ -98,7 +98,7 @@ def generate(**settings: Any) -> dict[str, Any]:
         best_auc = measure(write_blocks(), [criteo.LABEL], os.fspath(path))["auc"]
     except DataError:  # too few rows to have both classes
         best_auc = None
-    return {"output": os.fspath(path), "rows": chosen.rows, "synthetic": True, "best_auc": best_auc}
+    return {"output": as_typed(path), "rows": chosen.rows, "synthetic": True, "best_auc": best_auc}
 
 
 command = Command("generate", "Write a synthetic Criteo-shaped click log.", GenerateSettings, generate)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrforge.errors import DataError, SettingsError
+from ctrforge.store import mirror
 
 
 def check_pyarrow() -> None:
@@ -20,7 +21,7 @@ def check_pyarrow() -> None:
 def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
     check_pyarrow()
     try:
-        with pq.ParquetFile(path, page_checksum_verification=True, pre_buffer=False) as file:
+        with pq.ParquetFile(mirror.fetch(path), page_checksum_verification=True, pre_buffer=False) as file:
             yield file
     except FileNotFoundError:
         raise DataError(f"{path} is missing. Restore it, or make it again.") from None

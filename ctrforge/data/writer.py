@@ -14,7 +14,7 @@ from ctrforge.data.file_list import FILE_LIST, write_file_list
 from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
 from ctrforge.data.schema import Schema
-from ctrforge.store.paths import write_json
+from ctrforge.store.paths import mounted_path, write_json
 from ctrforge.store.staging import Staging
 
 ROW_GROUP_ROWS = 32_768
@@ -87,4 +87,4 @@ def write_description(
         "labels": described(schema.labels),
     }
     write_json(folder / METADATA_FILE, metadata)
-    write_file_list(folder / FILE_LIST, [home.absolute() / name for name in file_rows])
+    write_file_list(folder / FILE_LIST, [mounted_path(home) / name for name in file_rows])

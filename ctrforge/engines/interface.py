@@ -16,6 +16,15 @@ from ctrforge.store.weights import ModelFiles, Weights
 
 
 @dataclass(frozen=True)
+class Resume:
+    """A verified folder that `Learner.save_checkpoint` filled after `step`."""
+
+    step: int
+    folder: Path
+    files: ModelFiles
+
+
+@dataclass(frozen=True)
 class Training:
     """Everything that decides the course of a run, beside the graph."""
 
@@ -30,6 +39,11 @@ class Training:
     workspace_mb: int | None = None
     workers: int = 1
     initial: Weights | None = None
+    resume: Resume | None = None
+
+    @property
+    def rows_done(self) -> int:
+        return self.resume.step * self.batch_size if self.resume else 0
 
     def table_sizes(self, graph: Graph, schema: Schema, gpus: int = 1) -> list[TableSize]:
         return table_sizes(graph, schema, self.optimizer, self.workspace_mb, gpus)
@@ -83,6 +97,10 @@ class Learner(Steppable):
         """Writes HugeCTR's graph and weight files, over any of the same name."""
 
     @abstractmethod
+    def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
+        """Writes the same files, and the state that `Training.resume` restores."""
+
+    @abstractmethod
     def close(self) -> None:
         """Stops background work and frees the model."""
 
@@ -97,11 +115,15 @@ class Engine(ABC):
 
     @abstractmethod
     def start(self, graph: Graph, schema: Schema, training: Training) -> Learner:
-        """A model before its first step."""
+        """A model before its first step, or where it was interrupted."""
 
     @abstractmethod
     def load(self, model: Model) -> Scorer:
         """A saved model, ready to score."""
+
+    def state_layout(self, graph: Graph, schema: Schema, training: Training) -> str:
+        """A checkpoint's state can be read only where this is the same."""
+        return self.name
 
     def rehearse(self, graph: Graph, schema: Schema, training: Training, course: Course) -> str | None:
         """Makes the checks of `start`. Returns a script that does the same job, if the engine has scripts."""

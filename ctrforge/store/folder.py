@@ -9,10 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ctrforge.errors import CtrforgeError
+from ctrforge.errors import CtrforgeError, DataError, ModelError
+from ctrforge.store import mirror
 from ctrforge.store.paths import read_json
 
 STAGING_PREFIX = ".incoming-"
+
+
+class NewerFormatError(DataError, ModelError):
+    """Not damage: a later release can read it."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class StoredFolder:
 
     @classmethod
     def open(cls, root: Path, format: Format) -> "StoredFolder":
-        for staging in reversed(committed_stagings(root, format)):
+        for staging in reversed(committed_stagings(mirror.survey(root), format)):
             return cls(root, format, read_manifest(staging / format.manifest_name, format), staging)
         file = root / format.manifest_name
         return cls(root, format, read_manifest(file, format) if os.path.exists(file) else {})
@@ -50,7 +55,7 @@ class StoredFolder:
 
     def verified(self, name: str) -> Path:
         """The file's path, once its size and checksum match the manifest."""
-        path, recorded = self.path(name), self.manifest["files"].get(name)
+        path, recorded = mirror.fetch(self.path(name)), self.manifest["files"].get(name)
         try:
             if recorded is None:
                 problem = f"is not listed in {self.format.manifest_name}"
@@ -64,16 +69,19 @@ class StoredFolder:
             problem = f"can't be read: {error.strerror}"
         raise self.format.fault(f"{path} {problem}. Restore the {self.format.name}, or make it again.")
 
+    def verified_files(self) -> dict[str, Path]:
+        return {name: self.verified(name) for name in self.manifest["files"]}
+
     def subfolder(self, name: str, format: Format) -> "StoredFolder":
         """Another stored folder, which was committed as a part of this one."""
         manifest = read_manifest(self.verified(f"{name}/{format.manifest_name}"), format)
         return StoredFolder(self.root / name, format, manifest, self.staging and self.staging / name)
 
     def copy_to(self, target: Path) -> None:
-        files = {name: self.verified(name) for name in self.manifest["files"]}
+        files = self.verified_files()
         for name, file in {**files, self.format.manifest_name: self.path(self.format.manifest_name)}.items():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target / name)
+            shutil.copyfile(mirror.fetch(file), target / name)
 
     @contextlib.contextmanager
     def reading_manifest(self) -> Iterator[dict[str, Any]]:
@@ -97,7 +105,9 @@ def hold_on(staging: Path) -> Path:
 
 
 def is_committed(staging: Path, format: Format) -> bool:
-    return os.path.exists(staging / format.manifest_name) and not os.path.exists(hold_on(staging))
+    return os.path.exists(staging / format.manifest_name) and not os.path.exists(
+        mirror.survey(hold_on(staging))
+    )
 
 
 def committed_stagings(root: Path, format: Format) -> list[Path]:
@@ -110,14 +120,18 @@ def holds_other_files(root: Path, format: Format) -> bool:
     return visible and not (root / format.manifest_name).exists() and not committed_stagings(root, format)
 
 
-def read_manifest(file: Path, format: Format) -> dict[str, Any]:
-    manifest = read_json(file, format.fault)
-    version, files = manifest.get("format_version"), manifest.get("files")
+def check_version(file: Path, version: Any, format: Format) -> None:
     if isinstance(version, int) and version > format.version:
-        raise format.fault(
+        raise NewerFormatError(
             f"{file} has format version {version}, and this ctrforge reads up to {format.version}. "
             "Upgrade ctrforge."
         )
+
+
+def read_manifest(file: Path, format: Format) -> dict[str, Any]:
+    manifest = read_json(file, format.fault)
+    version, files = manifest.get("format_version"), manifest.get("files")
+    check_version(file, version, format)
     is_ours = manifest.get("format") == format.name and isinstance(version, int)
     if not is_ours or not isinstance(files, dict) or not all(map(_is_file_entry, files, files.values())):
         raise format.fault(f"{file} is damaged, or not a {format.name}'s manifest. Check the folder.")
@@ -132,7 +146,7 @@ def _is_file_entry(name: str, entry: Any) -> bool:
 
 def checksum(path: Path) -> str:
     digest = hashlib.sha256()
-    with open(path, "rb") as stream:
+    with open(mirror.fetch(path), "rb") as stream:
         while block := stream.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()

@@ -9,23 +9,36 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ctrforge.environment import bucket_mount
 from ctrforge.errors import CtrforgeError, OutputError, SettingsError
-
-BUCKET_MOUNT = Path("/gcs")
+from ctrforge.store import mirror
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:
+    """A bucket is reached through its mount or, without one, through mirror.py."""
     text = os.fspath(location)
     if not text:
         raise SettingsError("a path is empty. Name a file or folder; the current folder is `.`.")
-    if text.startswith("gs://") and BUCKET_MOUNT.is_dir():
-        return BUCKET_MOUNT / text.removeprefix("gs://")
-    if re.match(r"\w+://", text):
-        raise SettingsError(
-            f"{text} can't be reached: only local paths work, and gs:// where buckets are mounted at "
-            f"{BUCKET_MOUNT}. Use a local path."
-        )
+    if text.startswith("gs://"):
+        name = bucket_name(text)
+        is_mounted = os.path.isdir(bucket_mount() / name.partition("/")[0])
+        return bucket_mount() / name if is_mounted else mirror.survey(mirror.twin(name))
+    if re.match(r"\w+://|gs:/", text):
+        raise SettingsError(f"{text} can't be reached. Use a local path or gs://BUCKET/PATH, given as text.")
     return Path(os.path.expanduser(text))
+
+
+def bucket_name(url: str) -> str:
+    """`bucket/path`, of `gs://bucket/path`."""
+    name = url.removeprefix("gs://").rstrip("/")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*(/[^/]+)*", name) or {".", ".."} & set(name.split("/")):
+        raise SettingsError(f"{url} is no place in a bucket. Write gs://BUCKET/PATH, without `..` or `//`.")
+    return name
+
+
+def mounted_path(path: Path) -> Path:
+    """Where a Vertex AI job finds the same file."""
+    return Path("/gcs", name) if (name := mirror.object_name(path)) else path.absolute()
 
 
 def encoding_of(start: bytes) -> str:
@@ -37,7 +50,7 @@ def encoding_of(start: bytes) -> str:
 
 def read_text(path: Path, fault: type[CtrforgeError]) -> str:
     try:
-        content = path.read_bytes()
+        content = mirror.fetch(path).read_bytes()
         return content.decode(encoding_of(content))
     except OSError as error:
         raise fault(f"{path} can't be read: {error.strerror}. Check the path.") from None
@@ -83,5 +96,6 @@ def replacing_file(path: Path) -> Iterator[BinaryIO]:
             with open(draft, "wb") as stream:
                 yield stream
             os.replace(draft, target)
+            mirror.publish(target)
         finally:
             draft.unlink(missing_ok=True)

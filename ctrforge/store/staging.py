@@ -8,9 +8,9 @@ together are held back by one file, whose removal commits them all.
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
-import shutil
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -19,6 +19,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ctrforge.errors import CtrforgeError, OutputError
+from ctrforge.store import mirror
 from ctrforge.store.folder import (
     STAGING_PREFIX,
     Format,
@@ -53,59 +54,95 @@ class Staging:
         return StoredFolder(self.path, self.format, self.manifest(content))
 
     def commit(self, content: dict[str, Any]) -> None:
-        self._seal(content)
+        self.seal(content)
         _finish_commits(self.root, self.format)
 
-    def _seal(self, content: dict[str, Any]) -> None:
+    def seal(self, content: dict[str, Any]) -> None:
+        """Writes the manifest. A new folder that is its own `root` needs nothing more."""
         manifest = self.manifest(content)
         _check_room(self.root, manifest)
         draft = self.path / f"{self.format.manifest_name}.draft"
         write_json(draft, manifest)
         for file in [*(self.path / name for name in manifest["files"]), draft]:
-            with open(file, "rb") as stream:
-                os.fsync(stream.fileno())
-        os.replace(draft, self.path / self.format.manifest_name)
+            mirror.publish(file)
+        mirror.move(draft, self.path / self.format.manifest_name)
 
 
-def _staging_name() -> str:
-    return f"{STAGING_PREFIX}{time.time_ns()}-{os.getpid()}-{socket.gethostname()}"
+def _staging_name(owner: str | None) -> str:
+    tag = f"+{hashlib.sha256(os.fsencode(owner)).hexdigest()[:12]}" if owner else ""
+    return f"{STAGING_PREFIX}{time.time_ns()}-{os.getpid()}-{socket.gethostname()}{tag}"
+
+
+def check_writable(folder: Path) -> None:
+    """Making a folder proves nothing on a bucket."""
+    probe = folder / f".probe-{os.getpid()}"
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            probe.write_bytes(b"\n")
+            mirror.publish(probe)
+        finally:
+            mirror.remove(probe)
 
 
 @contextlib.contextmanager
-def replacing(root: Path, format: Format, name: str | None = None) -> Iterator[Staging]:
-    """Stages new content for `root`. Leaving without a commit leaves `root` as it was."""
+def replacing(root: Path, format: Format, owner: str | None = None) -> Iterator[Staging]:
+    """Stages new content for `root`. Leaving without a commit leaves `root` as it was.
+
+    An `owner` is a task that runs once at a time. What it staged before, on any machine, is dropped.
+    """
+    with _staged(root, format, _staging_name(owner)) as staging:
+        yield staging
+
+
+@contextlib.contextmanager
+def _staged(root: Path, format: Format, name: str) -> Iterator[Staging]:
+    path = mirror.survey(root) / name
+    with removed_if_left_empty(root):
+        try:
+            with writing(root):
+                _check_manifest_is_ours(root, format)
+                root.mkdir(parents=True, exist_ok=True)
+                _finish_commits(root, format)
+                _drop_abandoned(root, format, name.partition("+")[2])
+                path.mkdir()
+                check_writable(path)
+                yield Staging(root, format, path)
+        finally:
+            _drop_unless_committed(path, format)
+
+
+@contextlib.contextmanager
+def removed_if_left_empty(root: Path) -> Iterator[None]:
+    """Applies to `root` and its parents, if they don't exist yet."""
     created = [folder for folder in [root, *root.parents] if not os.path.exists(folder)]
-    path = root / (name or _staging_name())
     try:
-        with writing(root):
-            path.mkdir(parents=True)
-            _check_manifest_is_ours(root, format)
-            _finish_commits(root, format)
-            _drop_abandoned(root, format)
-            yield Staging(root, format, path)
+        yield
     finally:
-        _drop_unless_committed(path, format)
         for folder in created:
             with contextlib.suppress(OSError):  # it stays if anything is in it
                 folder.rmdir()
 
 
 @contextlib.contextmanager
-def replacing_together(parent: Path, formats: Mapping[str, Format]) -> Iterator[dict[str, Staging]]:
+def replacing_together(
+    parent: Path, formats: Mapping[str, Format], owner: str | None = None
+) -> Iterator[dict[str, Staging]]:
     """Stages the named folders in `parent`, for `commit_together`."""
-    name = _staging_name()
+    name = _staging_name(owner)
     with contextlib.ExitStack() as stack:
         yield {
-            key: stack.enter_context(replacing(parent / key, format, name)) for key, format in formats.items()
+            key: stack.enter_context(_staged(parent / key, format, name)) for key, format in formats.items()
         }
 
 
 def commit_together(siblings: Mapping[str, Staging], contents: Mapping[str, dict[str, Any]]) -> None:
     hold = hold_on(next(iter(siblings.values())).path)
     hold.touch()
+    mirror.publish(hold)
     for key, staging in siblings.items():
-        staging._seal(contents[key])
-    hold.unlink()
+        staging.seal(contents[key])
+    mirror.remove(hold)
     for staging in siblings.values():
         _finish_commits(staging.root, staging.format)
 
@@ -122,21 +159,25 @@ def _finish_commits(root: Path, format: Format) -> None:
         os.close(descriptor)
 
 
-def _drop_abandoned(root: Path, format: Format) -> None:
+def _drop_abandoned(root: Path, format: Format, own_tag: str) -> None:
     for staging in stagings(root):
-        _, _, process, host = staging.name.split("-", 3)
-        if host == socket.gethostname() and process.isdigit() and not _is_running(int(process)):
+        name, _, tag = staging.name.partition("+")
+        _, _, process, host = name.split("-", 3)
+        has_died = host == socket.gethostname() and process.isdigit() and not _is_running(int(process))
+        if has_died or (tag and tag == own_tag):
             _drop_unless_committed(staging, format)
 
 
 def _drop_unless_committed(staging: Path, format: Format) -> None:
     if not is_committed(staging, format):
-        shutil.rmtree(staging, ignore_errors=True)
+        if os.path.exists(staging / format.manifest_name):  # or it would count once its hold is gone
+            mirror.remove(staging / format.manifest_name)
+        mirror.discard(staging)
     hold = hold_on(staging)
     if os.path.exists(hold) and not any(
         (sibling / staging.name).exists() for sibling in hold.parent.iterdir()
     ):
-        hold.unlink()
+        mirror.remove(hold)
 
 
 def _is_running(process: int) -> bool:
@@ -150,7 +191,7 @@ def _is_running(process: int) -> bool:
 def _check_manifest_is_ours(root: Path, format: Format) -> None:
     file = root / format.manifest_name
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(mirror.fetch(file).read_bytes())
     except (FileNotFoundError, ValueError):  # a damaged manifest is replaced like any other
         return
     if not isinstance(content, dict) or content.get("format") != format.name:
@@ -176,11 +217,11 @@ def _promote(staging: Path, root: Path, format: Format) -> None:
     for name in new_files:
         if (staging / name).exists():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(staging / name, root / name)
+            mirror.move(staging / name, root / name)
     for name in old_files.keys() - new_files.keys():
-        (root / name).unlink(missing_ok=True)
+        mirror.remove(root / name)
         for parent in PurePosixPath(name).parents[:-1]:
             with contextlib.suppress(OSError):
                 (root / parent).rmdir()
-    os.replace(staging / format.manifest_name, root / format.manifest_name)
-    shutil.rmtree(staging, ignore_errors=True)
+    mirror.move(staging / format.manifest_name, root / format.manifest_name)
+    mirror.discard(staging)

@@ -10,6 +10,7 @@ import numpy as np
 from ctrforge.errors import ModelError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.embedding import Embedding
+from ctrforge.store import mirror
 from ctrforge.store.paths import read_json
 
 _REMEDY = "Restore the model, or check that the files belong together."
@@ -44,6 +45,11 @@ class ModelFiles:
     def table_optimizer(self, position: int) -> str:
         return f"{self.name}{position}_opt_sparse_{self.iteration}.model"
 
+    def binaries(self, tables: int) -> list[str]:
+        """Every file and folder that `save_params_to_files` may write."""
+        sparse = [name(position) for position in range(tables) for name in (self.table, self.table_optimizer)]
+        return [self.dense, self.statistics, self.dense_optimizer, *sparse]
+
 
 @dataclass(frozen=True)
 class TableRows:
@@ -77,7 +83,7 @@ class Weights:
 def check_count(file: Path, dtype: str, count: int | None = None) -> int:
     """How many values the file holds."""
     try:
-        size, width = file.stat().st_size, np.dtype(dtype).itemsize
+        size, width = mirror.fetch(file).stat().st_size, np.dtype(dtype).itemsize
     except OSError as error:
         raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
     if size % width or count not in (None, size // width):
@@ -94,9 +100,17 @@ def read_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
         raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
 
 
-def read_table(locate: Callable[[str], Path], folder: str, layer: Embedding) -> TableRows:
+def read_keys(
+    locate: Callable[[str], Path], folder: str, layer: Embedding
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """And their slots, if the table records them."""
     keys = read_array(locate(f"{folder}/key"), "<i8")
     slots = read_array(locate(f"{folder}/slot_id"), "<i8", len(keys)) if layer.shard_by == "slot" else None
+    return keys, slots
+
+
+def read_table(locate: Callable[[str], Path], folder: str, layer: Embedding) -> TableRows:
+    keys, slots = read_keys(locate, folder, layer)
     vectors = read_array(locate(f"{folder}/emb_vector"), "<f4", len(keys) * layer.width)
     return TableRows(keys, slots, vectors.reshape(-1, layer.width))
 

@@ -47,6 +47,10 @@ class DeferredSteps:
         reach = min(step, len(self._terms))
         self.sums[step - reach : step] += factor * self._terms[-reach:]
 
+    def restore(self, sums: np.ndarray) -> None:
+        """`sums` are those of every step so far."""
+        self.sums = np.concatenate([sums, np.zeros_like(self.sums)])
+
     def settle(self, blocks: torch.Tensor, settled_at: np.ndarray, step: int) -> None:
         """Brings `[rows, 1 + states, width]` blocks, each as of its `settled_at`, up to `step`."""
         if not len(self.sums):

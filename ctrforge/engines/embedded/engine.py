@@ -7,6 +7,7 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
+from ctrforge.engines.embedded.checkpoint import load_state, save_state
 from ctrforge.engines.embedded.devices import choose_device, memory_bytes, share_cores
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State, TableSpec
@@ -40,9 +41,8 @@ class EmbeddedLearner(Learner):
         reader = Reader(
             training.train, schema, min(training.workers, 1 + usable_cores() // _CORES_PER_DECODER)
         )
-        self._batches = reader.forever(
-            training.batch_size, None if training.shuffle is False else training.seed
-        )
+        seed = None if training.shuffle is False else training.seed
+        self._batches = reader.forever(training.batch_size, seed, training.rows_done)
 
     def train(self, steps: int) -> list[float]:
         network, schedule = self._network, self._training.schedule
@@ -61,6 +61,10 @@ class EmbeddedLearner(Learner):
         graph = graph_to_json(state.graph, [state.optimizer] * len(sizes), sizes)
         (folder / files.graph).write_text(graph, encoding="ascii")
         state.save_weights(folder, files)
+
+    def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
+        self.save(folder, files)
+        save_state(self._network.state, folder)
 
     def close(self) -> None:
         self._batches.close()
@@ -87,7 +91,9 @@ class EmbeddedEngine(Engine):
             TableSpec(training.optimizer, size.capacity) for size in training.table_sizes(graph, schema)
         ]
         state = State(graph, training.optimizer, training.seed, self._device, tables)
-        if training.initial:
+        if training.resume:
+            load_state(state, training.resume)
+        elif training.initial:
             state.load(training.initial)
         else:
             state.initialise_dense()

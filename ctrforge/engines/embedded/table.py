@@ -89,14 +89,24 @@ class Table:
 
     def load(self, rows: TableRows, step: int) -> None:
         """Replaces all rows, and clears their optimizer state. Of equal keys, the last counts."""
-        self._check_room(len(rows.keys), step)
         blocks = rows.vectors[:, None]
         if self.optimizer.state_count:
             blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
-        self.index = KeyIndex(rows.keys)
+        self.replace_rows(rows.keys, rows.slots, blocks, np.full(len(rows.keys), step, np.int32), step)
+
+    def replace_rows(
+        self,
+        keys: np.ndarray,
+        slots: np.ndarray | None,
+        blocks: np.ndarray,
+        settled_at: np.ndarray,
+        step: int,
+    ) -> None:
+        self._check_room(len(keys), step)
+        self.index = KeyIndex(keys)
         self.blocks = torch.from_numpy(blocks).to(self.blocks.device)
-        self.settled_at = np.full(len(rows.keys), step, np.int32)
-        self.slots = np.zeros(len(rows.keys), np.int32) if rows.slots is None else rows.slots.astype(np.int32)
+        self.settled_at = settled_at
+        self.slots = np.zeros(len(keys), np.int32) if slots is None else slots.astype(np.int32)
 
     def settled_blocks(self, rows: np.ndarray, step: int) -> torch.Tensor:
         """A copy of the rows as they stand after `step`."""

@@ -103,8 +103,11 @@ def memory_text(parts: dict[str, int]) -> str:
     return f"memory on each GPU: about {total} ({shares}), plus HugeCTR's key index, reader and CUDA context"
 
 
-def finish_saved_files(folder: Path, files: ModelFiles, graph: Graph) -> list[str]:
-    """HugeCTR logs a failed save and carries on. Returns the model's file names, if all are whole."""
+def finish_saved_files(folder: Path, files: ModelFiles, graph: Graph, states: int) -> list[str]:
+    """HugeCTR logs a failed save and carries on. Returns the model's file names, if all are whole.
+
+    With `states` values beside each weight, the optimizer's dumps are among them.
+    """
     try:
         written = read_graph(folder / files.graph)
         content = read_json(folder / files.graph, ModelError)
@@ -115,6 +118,9 @@ def finish_saved_files(folder: Path, files: ModelFiles, graph: Graph) -> list[st
 
         names = [files.graph, files.dense]
         check_count(folder / files.dense, "<f4", graph.dense_parameter_count)
+        if states:
+            check_count(folder / files.dense_optimizer, "<f4", states * graph.dense_parameter_count)
+            names.append(files.dense_optimizer)
         if graph.batch_norms:
             read_statistics(folder / files.statistics, graph)
             names.append(files.statistics)
@@ -127,6 +133,11 @@ def finish_saved_files(folder: Path, files: ModelFiles, graph: Graph) -> list[st
             for name, (dtype, count) in counts.items():
                 check_count(folder / table / name, dtype, count)
                 names.append(f"{table}/{name}")
+            if states:
+                names.append(files.table_optimizer(position))
+                rows, rest = divmod(check_count(folder / names[-1], "<f4"), states * node.layer.width)
+                if rest or rows < keys:
+                    raise ModelError(f"{names[-1]} is too short.")
     except ModelError as error:
         cause = str(error).split(". ")[0].rstrip(".")
         raise EngineError(

@@ -19,7 +19,7 @@ from ctrforge.engines import EngineSettings, Purpose
 from ctrforge.engines.hugectr import checks, lowering, runtime, sources
 from ctrforge.engines.hugectr.calls import make
 from ctrforge.engines.hugectr.script import write_script
-from ctrforge.engines.interface import Course, Engine, Learner, Scorer, Training
+from ctrforge.engines.interface import Course, Engine, Learner, Resume, Scorer, Training
 from ctrforge.errors import EngineError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.log import log
@@ -37,14 +37,29 @@ def _scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
+def _copy_checkpoint(resume: Resume, graph: Graph, folder: Path) -> None:
+    """To a local disk, as HugeCTR's MPI reader may not work on a bucket mount."""
+    stored, wanted = (files.binaries(len(graph.tables)) for files in (resume.files, lowering.INITIAL_FILES))
+    for name, new_name in zip(stored, wanted, strict=True):
+        if (source := resume.folder / name).is_dir():
+            shutil.copytree(source, folder / new_name)
+        elif source.exists():
+            shutil.copyfile(source, folder / new_name)
+
+
 class HugeCTRLearner(Learner):
     # Each call to `fit` logs a dozen lines, and a step takes about a millisecond.
     stretch_steps = 200
 
     def __init__(
-        self, hugectr: ModuleType, graph: Graph, program: lowering.Program, staged: lowering.Sources
+        self,
+        hugectr: ModuleType,
+        graph: Graph,
+        training: Training,
+        program: lowering.Program,
+        staged: lowering.Sources,
     ) -> None:
-        self._graph, self._staged = graph, staged
+        self._graph, self._staged, self._optimizer = graph, staged, training.optimizer
         # Removes the staged data.
         self.scratch = contextlib.ExitStack()
         variables: dict[str, Any] = {}
@@ -57,6 +72,10 @@ class HugeCTRLearner(Learner):
             self._model.compile()
             for method, files in program.loads.items():
                 getattr(self._model, method)(files)
+            if training.resume:  # `fit` draws from this very object, whose count no file holds
+                scheduler = self._model.get_learning_rate_scheduler()
+                for _ in range(training.resume.step):
+                    scheduler.get_next()
 
     def train(self, steps: int) -> list[float]:
         with runtime.calling("train"):
@@ -74,12 +93,18 @@ class HugeCTRLearner(Learner):
         return {"rows": self._staged.eval_batches * self._staged.eval_batch_size, "auc": found["AUC"], **loss}
 
     def save(self, folder: Path, files: ModelFiles) -> None:
+        self._save(folder, files, states=0)
+
+    def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
+        self._save(folder, files, self._optimizer.state_count)
+
+    def _save(self, folder: Path, files: ModelFiles, states: int) -> None:
         # HugeCTR's MPI writer neither truncates old files nor takes remote paths, hence a fresh folder.
         with _scratch() as fresh:
             with runtime.calling("save the model"):
                 self._model.save_params_to_files(prefix=str(fresh / files.name))
                 self._model.graph_to_json(graph_config_file=str(fresh / files.graph))
-            names = checks.finish_saved_files(fresh, files, self._graph)
+            names = checks.finish_saved_files(fresh, files, self._graph, states)
             with writing(folder):
                 for name in names:
                     (folder / name).parent.mkdir(exist_ok=True)
@@ -173,21 +198,30 @@ class HugeCTREngine(Engine):
         log.info(checks.memory_text(checks.memory_per_gpu(graph, schema, training, gpus)))
         batches, size = sources.evaluation_shape(valid, training.batch_size, training.max_eval_batches, gpus)
         with writing(folder):
-            train_list = sources.stage(training.train, schema, folder / "train")
+            train_list = sources.stage(
+                sources.from_row(training.train, training.rows_done), schema, folder / "train"
+            )
             valid_list = sources.stage_copy(valid, schema, folder / "valid", batches * size)
             if training.initial:
                 training.initial.write(folder, lowering.INITIAL_FILES)
+            if training.resume:
+                _copy_checkpoint(training.resume, graph, folder)
         staged = lowering.Sources(train_list, valid_list, batches, size)
-        initial = folder if training.initial else None
+        initial = folder if training.initial or training.resume else None
         return lowering.lower(graph, schema, training, self._gpus, staged, initial), staged
 
     def start(self, graph: Graph, schema: Schema, training: Training) -> HugeCTRLearner:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX)))
             program, staged = self._prepare(graph, schema, training, folder)
-            learner = HugeCTRLearner(self._hugectr, graph, program, staged)
+            learner = HugeCTRLearner(self._hugectr, graph, training, program, staged)
             learner.scratch = stack.pop_all()
         return learner
+
+    def state_layout(self, graph: Graph, schema: Schema, training: Training) -> str:
+        """Optimizer dumps hold each GPU's whole workspace."""
+        megabytes = [size.workspace_mb for size in training.table_sizes(graph, schema, self.gpu_count)]
+        return f"hugectr on {self.gpu_count} GPUs with workspaces of {megabytes} MB"
 
     def load(self, model: Model) -> HugeCTRScorer:
         return HugeCTRScorer(self._hugectr, model, self._inference_gpu, self._settings)

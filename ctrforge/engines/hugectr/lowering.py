@@ -53,7 +53,7 @@ def lower(
     sources: Sources,
     initial: Path | None,
 ) -> Program:
-    """`initial` is a folder of weights named as `INITIAL_FILES`."""
+    """`initial` is a folder of weights, and of optimizer dumps on resuming, named as `INITIAL_FILES`."""
     schedule, metrics = training.schedule, {Member("MetricsType.AUC"): 1.0}
     if reports_log_loss(graph):
         metrics[Member("MetricsType.AverageLoss")] = 0.0
@@ -99,6 +99,11 @@ def lower(
     if initial:
         loads["load_dense_weights"] = str(initial / INITIAL_FILES.dense)
         loads["load_sparse_weights"] = [str(initial / INITIAL_FILES.table(n)) for n in range(len(tables))]
+    if initial and training.resume and training.optimizer.state_count:
+        loads["load_dense_optimizer_states"] = str(initial / INITIAL_FILES.dense_optimizer)
+        loads["load_sparse_optimizer_states"] = [
+            str(initial / INITIAL_FILES.table_optimizer(n)) for n in range(len(tables))
+        ]
     return Program(definitions, [_input(graph.data), *tables, *map(_dense_layer, graph.nodes)], loads)
 
 

@@ -4,6 +4,7 @@ That reader takes columns by position, reads any bytes as float32, ignores nulls
 literally. So a dataset gets a description of its own in a scratch folder, or a copy where that is not enough.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -30,6 +31,13 @@ def evaluation_shape(data: Dataset, batch_size: int, max_batches: int | None, gp
     if rows < gpus:
         raise DataError(f"{data.source} has {rows} rows, too few to share among {gpus} GPUs. Use more.")
     return batches, rows // batches // gpus * gpus
+
+
+def from_row(data: Dataset, row: int) -> Dataset:
+    """The files in turn, from the one that holds that row of the endless stream. The reader can't seek."""
+    ends = list(itertools.accumulate(part.rows for part in data.parts))
+    first = bisect.bisect_right(ends, row % data.rows) if row else 0
+    return replace(data, parts=data.parts[first:] + data.parts[:first])
 
 
 def stage(data: Dataset, schema: Schema, folder: Path) -> Path:

@@ -1,0 +1,211 @@
+"""Loopback stand-ins for Cloud Storage and Vertex AI. conftest.py imports this before any Google library."""
+
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+import urllib.parse
+import urllib.request
+import uuid
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from tests.offline import network_guard
+
+ENTRYPOINT = Path(sys.executable).with_name("ctrforge-entrypoint")
+METADATA = socket.create_server(("127.0.0.1", 0))
+os.environ.update(
+    dict.fromkeys(
+        ["GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"],
+        f"127.0.0.1:{METADATA.getsockname()[1]}",
+    ),
+    NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+)
+
+
+@pytest.fixture
+def offline(monkeypatch, tmp_path_factory):
+    """Returns a function that opens one port to this process and its children."""
+    record = tmp_path_factory.mktemp("guard") / "refusals"
+    record.touch()
+    monkeypatch.setenv(network_guard.RECORD, str(record))
+    monkeypatch.setenv(network_guard.PORTS, "")
+    monkeypatch.setenv("PYTHONPATH", str(Path(network_guard.__file__).parent))
+    monkeypatch.setenv("CTRFORGE_BUCKET_MOUNT", str(record.parent / "nothing-mounted"))
+    network_guard.close_other_doors(monkeypatch.setattr)
+    yield lambda port: monkeypatch.setenv(network_guard.PORTS, f"{os.environ[network_guard.PORTS]} {port}")
+    assert record.read_text() == ""
+    assert not select.select([METADATA], [], [], 0)[0]
+
+
+@pytest.fixture(scope="session")
+def storage_port():
+    from gcp_storage_emulator.server import create_server
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = create_server("127.0.0.1", port, in_memory=True)
+    server.start()
+    yield port
+    server.stop()
+
+
+class Bucket:
+    """Reached over plain HTTP, so that it shows what is really stored."""
+
+    def __init__(self, host):
+        self.name, self._host = f"bucket-{uuid.uuid4().hex[:8]}", host
+        self._call("/storage/v1/b", json.dumps({"name": self.name}).encode(), "application/json")
+
+    def __truediv__(self, path):
+        return f"gs://{self.name}/{path}"
+
+    def _call(self, path, body=None, kind="application/octet-stream"):
+        with urllib.request.urlopen(
+            urllib.request.Request(self._host + path, body, {"Content-Type": kind})
+        ) as r:
+            return r.read()
+
+    def names(self, prefix=""):
+        items = json.loads(self._call(f"/storage/v1/b/{self.name}/o")).get("items", [])
+        return sorted(item["name"].removeprefix(prefix) for item in items if item["name"].startswith(prefix))
+
+    def read(self, name):
+        return self._call(f"/download/storage/v1/b/{self.name}/o/{urllib.parse.quote(name, '')}?alt=media")
+
+    def write(self, name, content):
+        query = urllib.parse.urlencode({"uploadType": "media", "name": name})
+        self._call(f"/upload/storage/v1/b/{self.name}/o?{query}", content)
+
+    def put(self, folder, prefix):
+        for file in (file for file in folder.rglob("*") if file.is_file()):
+            self.write(f"{prefix}/{file.relative_to(folder)}", file.read_bytes())
+        return self / prefix
+
+    def get(self, prefix, folder):
+        for name in self.names(f"{prefix}/"):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(self.read(f"{prefix}/{name}"))
+        return folder
+
+
+@pytest.fixture
+def bucket(storage_port, offline, monkeypatch):
+    offline(storage_port)
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{storage_port}")
+    return Bucket(os.environ["STORAGE_EMULATOR_HOST"])
+
+
+class Vertex(HTTPServer):
+    """Runs each job as real processes, from the request's `args`, in an empty folder.
+
+    `points` are a study's trials. With `states`, nothing runs, and each look at a job takes the next of them.
+    """
+
+    def __init__(self, scratch):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.scratch, self.jobs, self.logs, self.points, self.states = scratch, {}, [], [], None
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+
+    def create(self, path, body):
+        from google.cloud import aiplatform_v1
+
+        kind = (
+            aiplatform_v1.CustomJob if path.endswith("customJobs") else aiplatform_v1.HyperparameterTuningJob
+        )
+        job = json.loads(kind.to_json(kind.from_json(body), use_integers_for_enums=False))
+        job.update(name=f"{path}/{len(self.jobs) + 1}", state="JOB_STATE_PENDING")
+        self.jobs[job["name"]] = job
+        if self.states is None:
+            threading.Thread(target=self._run, args=[job], daemon=True).start()
+        return dict(job)
+
+    def _run(self, job):
+        job["state"] = "JOB_STATE_RUNNING"
+        code = self._run_containers(job["jobSpec"], "", []) if "jobSpec" in job else self._run_study(job)
+        if code:
+            job["error"] = {"code": 3, "message": f"The replica exited with a non-zero status of {code}."}
+        job["state"] = "JOB_STATE_FAILED" if code else "JOB_STATE_SUCCEEDED"
+
+    def _run_study(self, job):
+        for number, point in enumerate(self.points[: job["maxTrialCount"]], start=1):
+            assert set(point) == {parameter["parameterId"] for parameter in job["studySpec"]["parameters"]}
+            parameters = [{"parameterId": name, "value": value} for name, value in point.items()]
+            job["trials"].append(trial := {"id": str(number), "state": "ACTIVE", "parameters": parameters})
+            words = [word for name, value in point.items() for word in (f"--{name}", str(value))]
+            if self._run_containers(job["trialJobSpec"], str(number), words):
+                trial.update(state="INFEASIBLE", infeasibleReason="Training job failed.")
+                continue
+            tag = job["studySpec"]["metrics"][0]["metricId"]
+            last = json.loads((self.scratch / f"metrics{number}").read_text().splitlines()[-1])
+            measurement = {"metrics": [{"metricId": tag, "value": float(last[tag])}]}
+            trial.update(finalMeasurement=measurement, state="SUCCEEDED")
+        return 0
+
+    def _run_containers(self, spec, trial, words):
+        base = f"{spec['baseOutputDirectory']['outputUriPrefix']}/{trial}".rstrip("/")
+        folders = {"MODEL": "model", "CHECKPOINT": "checkpoints", "TENSORBOARD_LOG": "logs"}
+        given = {f"AIP_{name}_DIR": f"{base}/{folder}/" for name, folder in folders.items()}
+        given.update(
+            CLOUD_ML_JOB_ID=str(len(self.jobs)), CLOUD_ML_HP_METRIC_FILE=f"{self.scratch}/metrics{trial}"
+        )
+        given.update({"CLOUD_ML_TRIAL_ID": trial} if trial else {})
+        (pool,) = spec["workerPoolSpecs"]
+        assert not pool["containerSpec"].get("command")
+        command = [ENTRYPOINT, *pool["containerSpec"]["args"], *words]
+        done = subprocess.run(
+            command, env={**os.environ, **given}, cwd=self.scratch, capture_output=True, text=True
+        )
+        self.logs.append(done.stderr + done.stdout)
+        return done.returncode
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        path, body = self._name(), self.rfile.read(int(self.headers["Content-Length"]))
+        if path.endswith(":cancel") and path.removesuffix(":cancel") in self.server.jobs:
+            self.server.jobs[path.removesuffix(":cancel")]["state"] = "JOB_STATE_CANCELLING"
+            self._answer({})
+        elif path.endswith("Jobs") and "/forbidden/" not in path:
+            self._answer(self.server.create(path, body))
+        else:
+            self._fail(403 if "/forbidden/" in path else 404)
+
+    def do_GET(self):
+        job = self.server.jobs.get(self._name())
+        state = self.server.states.pop(0) if job and self.server.states else None
+        if job is None or isinstance(state, int):
+            return self._fail(state or 404)
+        job.update({"state": f"JOB_STATE_{state}"} if state else {})
+        self._answer(job)
+
+    def _name(self):
+        return self.path.partition("?")[0].removeprefix("/v1/")
+
+    def _fail(self, code):
+        self._answer({"error": {"code": code, "message": f"the stand-in answers {code}"}}, code)
+
+    def _answer(self, content, code=200):
+        body = json.dumps(content).encode()
+        self.send_response(code)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *details):
+        pass
+
+
+@pytest.fixture
+def service(offline, tmp_path_factory):
+    with Vertex(tmp_path_factory.mktemp("container")) as server:
+        offline(server.server_port)
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()

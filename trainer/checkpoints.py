@@ -1,0 +1,177 @@
+"""When a run takes checkpoints, and how it picks one up.
+
+A checkpoint stands after a step and before that step's evaluation, so SIGTERM never waits for one.
+"""
+
+import contextlib
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ctrforge.engines.interface import Learner
+from ctrforge.errors import ModelError, SettingsError, listing
+from ctrforge.log import log
+from ctrforge.loop import Callback, Loop, Progress
+from ctrforge.metrics.binary import Metrics
+from ctrforge.store.checkpoint import BEST_FOLDER, Checkpoint, CheckpointFolder
+from ctrforge.store.model import WORKFLOW_FOLDER
+from ctrforge.store.weights import ModelFiles
+from trainer.identity import differences
+from trainer.selection import Selection
+from trainer.settings import TrainSettings
+
+
+@dataclass
+class RunState:
+    """All that the trainer itself must remember."""
+
+    identity: dict[str, Any]
+    ending: dict[str, Any]
+    started: float
+    progress: Progress = field(default_factory=Progress)
+    selection: Selection = field(default_factory=Selection)
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+    def to_record(self) -> dict[str, Any]:
+        progress = self.progress
+        return {
+            "identity": self.identity,
+            "ending": self.ending,
+            "step": progress.step,
+            "seconds": self.seconds,
+            "training_seconds": progress.training_seconds,
+            "loss_limit": progress.loss_limit,
+            "selection": vars(self.selection),
+        }
+
+    def restore(self, record: dict[str, Any]) -> None:
+        self.started -= record["seconds"]
+        self.progress = Progress(
+            record["step"], training_seconds=record["training_seconds"], loss_limit=record["loss_limit"]
+        )
+        self.selection = Selection(**record["selection"])
+
+
+def resume(folder: CheckpointFolder, state: RunState, restart: bool, staged: Path) -> Checkpoint | None:
+    """Restores `state` from the newest whole checkpoint, and its best model so far into `staged`."""
+    newest = None if restart else folder.newest_whole()
+    if newest:
+        record, last_step = newest.record(), state.ending["max_steps"]
+        remedy = "Pass --restart to delete the checkpoints there and start afresh"
+        if changed := differences(record["identity"], state.identity):
+            raise SettingsError(
+                f"{newest.path} is from another run, which differs in {listing(changed)}. {remedy}, or use "
+                "another --model_dir and --checkpoint_dir."
+            )
+        if last_step and newest.step > last_step:
+            raise SettingsError(f"{newest.path} is past this run's last step, {last_step}. {remedy}.")
+        log.info(f"resuming from {newest.path}")
+        state.restore(record)
+        if state.selection.step:
+            _copy_files(newest.path / BEST_FOLDER, staged)
+    for checkpoint in reversed(folder.all()):
+        if restart or not checkpoint.is_committed:
+            checkpoint.remove()
+    return newest
+
+
+def drop_spent(folder: CheckpointFolder, state: RunState) -> None:
+    """Once the model is saved, only snapshots are of use. Another run's checkpoints stay."""
+    for checkpoint in reversed(folder.all()):
+        with contextlib.suppress(ModelError):
+            record = checkpoint.record() if checkpoint.is_committed else state.to_record()
+            is_ours = not differences(record["identity"], state.identity)
+            if is_ours and record["step"] <= state.progress.step and not checkpoint.is_snapshot:
+                checkpoint.remove()
+
+
+def _copy_files(source: Path, target: Path, leaving_out: str = "") -> None:
+    """`shutil.copytree` sets modes and times, which a bucket mount may refuse."""
+    for file in source.rglob("*"):
+        name = file.relative_to(source)
+        if file.is_file() and name.parts[0] != leaving_out:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target / name)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+class Checkpoints(Callback):
+    """Put it first among the callbacks: it lets SIGTERM interrupt an evaluation, but not what follows one."""
+
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        settings: TrainSettings,
+        state: RunState,
+        staged: Path,
+        description: dict[str, Any],
+    ) -> None:
+        self.interval = settings.snapshot_interval
+        self._seconds_apart = 60 * settings.checkpoint_minutes
+        self._folder, self._state, self._staged, self._description = folder, state, staged, description
+        self._saved_step = state.progress.step
+        self._is_asked_to_end = self._is_evaluating = False
+
+    @contextlib.contextmanager
+    def catching_sigterm(self) -> Iterator[None]:
+        """After the last evaluation the signal is passed over, as saving the model is all that is left."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(signal.SIGTERM, self._on_sigterm)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        self._is_asked_to_end = True
+        if self._is_evaluating:
+            self._is_evaluating = False
+            raise _Terminated
+
+    def run(self, loop: Loop, learner: Learner) -> None:
+        self._learner, self._saved_at = learner, time.monotonic()
+        try:
+            loop.run()
+        except _Terminated:
+            if loop.progress.step != self._saved_step:
+                self._save(loop.progress.step, is_snapshot=False)
+            log.info(f"stopped by SIGTERM at step {loop.progress.step}; the same command resumes from there")
+            raise SystemExit(128 + signal.SIGTERM) from None
+        finally:
+            self._is_evaluating = False
+            del self._learner
+
+    def after_steps(self, progress: Progress) -> None:
+        is_snapshot = bool(self.interval) and progress.step % self.interval == 0
+        if is_snapshot or 0 < self._seconds_apart <= time.monotonic() - self._saved_at:
+            self._save(progress.step, is_snapshot)
+        if self._is_asked_to_end:
+            raise _Terminated
+
+    def before_evaluation(self, progress: Progress) -> None:
+        self._is_evaluating = True
+
+    def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
+        self._is_evaluating = False
+
+    def _save(self, step: int, is_snapshot: bool) -> None:
+        with self._folder.adding(step, is_snapshot, self._state.to_record()) as new:
+            self._learner.save_checkpoint(new.path, ModelFiles(self._description["name"]))
+            _copy_files(self._staged / WORKFLOW_FOLDER, new.path / WORKFLOW_FOLDER)
+            _copy_files(self._staged, new.path / BEST_FOLDER, leaving_out=WORKFLOW_FOLDER)
+            new.seal(self._description)
+        self._saved_step, self._saved_at = step, time.monotonic()
+        log.info(f"step {step:>6}  saved {new.path}")

@@ -1,0 +1,87 @@
+"""What makes two runs the same run. Each entry is named as a message would name it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ctrforge.engines.interface import Engine, Training
+from ctrforge.graph.hugectr_json import graph_to_json
+from ctrforge.graph.sizing import table_sizes
+from ctrforge.store.weights import ModelFiles
+from trainer.pace import Pace
+from trainer.settings import TrainSettings
+from trainer.start import Start
+
+# With any of these changed, the steps already taken would have come out differently.
+_DECIDING = (
+    *("optimizer", "update_type", "lr", "warmup_steps", "decay_start", "decay_steps", "decay_power"),
+    *("end_lr", "seed", "keep", "max_eval_batches"),
+)
+
+
+def run_identity(
+    settings: TrainSettings, start: Start, files: ModelFiles, training: Training, engine: Engine
+) -> dict[str, Any]:
+    """A checkpoint can be resumed by a run for which all this is equal."""
+    graph, optimizer = start.graph, training.optimizer
+    sizes = table_sizes(graph, start.schema, optimizer)
+    layers = json.loads(graph_to_json(graph, [optimizer] * len(sizes), sizes))["layers"]
+    for table in layers[1 : 1 + len(sizes)]:  # the optimizer has entries of its own
+        del table["optimizer"], table["sparse_embedding_hparam"]["workspace_size_per_gpu_in_mb"]
+        del table["sparse_embedding_hparam"]["max_vocabulary_size_global"]
+    return {
+        "the training data": training.train.digest(),
+        "the validation data": training.valid.digest(),
+        "the model": _digest([json.dumps([layers, start.schema.to_json()], sort_keys=True).encode()]),
+        "the model's name": files.name,
+        "the engine": engine.state_layout(graph, start.schema, training),
+        "the batch size": training.batch_size,
+        "the model of --init_from": _initial_weights(settings, start),
+        "--shuffle": settings.shuffle is not False,
+        **{f"--{name}": getattr(settings, name) for name in _DECIDING},
+    }
+
+
+def run_ending(settings: TrainSettings, pace: Pace, engine: Engine) -> dict[str, Any]:
+    """These may change on resuming. A saved model is this run's result only if they are equal too."""
+    return {
+        "max_steps": pace.max_steps,
+        "eval_interval": pace.eval_interval,
+        "patience": pace.patience,
+        "eval_batches": settings.eval_batches,
+        "snapshot_interval": settings.snapshot_interval,
+        "workspace": settings.workspace_size_per_gpu,
+        "device": engine.device,
+        "kernels": settings.kernels,
+    }
+
+
+def differences(stored: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+    return [
+        f"{name} ({value} then, {ours.get(name)} now)" if _is_readable(name) else name
+        for name, value in stored.items()
+        if ours.get(name) != value
+    ]
+
+
+def _is_readable(name: str) -> bool:
+    return name.startswith("--") or name in ("the model's name", "the engine", "the batch size")
+
+
+def _initial_weights(settings: TrainSettings, start: Start) -> str | None:
+    if start.weights is None:
+        return None
+    if settings.continues_in_place:  # or each start of a finished job would train it further
+        return "in place"
+    arrays = [start.weights.dense, *(rows.vectors for rows in start.weights.tables)]
+    return _digest(np.ascontiguousarray(array).reshape(-1).data for array in arrays)
+
+
+def _digest(pieces: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""`ctrforge tune` and `ctrforge vertex`."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ctrforge.cli import Command, Group
+from vertex import jobs, settings
+from vertex.local import tune
+from vertex.space import as_flags
+from vertex.trials import table
+
+
+class _JobCommand(Command):
+    def render(self, result: Mapping[str, Any]) -> str:
+        if "displayName" in result:  # a dry run's request
+            return json.dumps(result, indent=2)
+        rest = {name: value for name, value in result.items() if name != "trials"}
+        if "parameters" in rest:
+            rest["parameters"] = shlex.join(as_flags(rest["parameters"]))
+        tables = [table(result["trials"])] if result.get("trials") else []
+        return "\n\n".join([*tables, super().render(rest)])
+
+
+class _ForwardingCommand(_JobCommand):
+    """What follows `--` belongs to the job."""
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        end = argv.index("--") if "--" in argv else len(argv)
+        return {**super().read(argv[:end]), "flags": argv[end + 1 :]}
+
+
+class _NamingCommand(_JobCommand):
+    """The job's name needs no flag."""
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        return super().read(["--job", *argv] if argv and not argv[0].startswith("-") else argv)
+
+
+tune_command = _ForwardingCommand(
+    "tune", "Run a study on this machine. The trainer's flags follow `--`.", settings.TuneSettings, tune
+)
+vertex_command = Group(
+    "vertex",
+    "Run jobs on Vertex AI.",
+    [
+        _ForwardingCommand(
+            "vertex preprocess",
+            "Preprocess in a job. Its flags follow `--`.",
+            settings.JobSettings,
+            jobs.submit_preprocess,
+        ),
+        _ForwardingCommand(
+            "vertex train",
+            "Train in a job. The trainer's flags follow `--`.",
+            settings.TrainJobSettings,
+            jobs.submit_train,
+        ),
+        _ForwardingCommand(
+            "vertex tune",
+            "Run a study. The trainer's flags follow `--`.",
+            settings.TuneJobSettings,
+            jobs.submit_tune,
+        ),
+        _NamingCommand(
+            "vertex status", "Show a job's state and result.", settings.StatusSettings, jobs.status
+        ),
+        _NamingCommand("vertex cancel", "Stop a job.", settings.CancelSettings, jobs.cancel),
+    ],
+)

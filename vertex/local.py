@@ -1,0 +1,155 @@
+"""`ctrforge tune`: a study on this machine. Its record, `study.json`, is all that resuming needs."""
+
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ctrforge.environment import usable_cores
+from ctrforge.errors import DataError, JobError, OutputError, SettingsError, as_typed, listing
+from ctrforge.log import log
+from ctrforge.settings import takes
+from ctrforge.store.exclusive import exclusive
+from ctrforge.store.folder import Format, StoredFolder, check_version
+from ctrforge.store.model import MODEL_FORMAT
+from ctrforge.store.paths import local_path, read_json, replacing_file
+from ctrforge.store.staging import replacing
+from trainer.inputs import open_datasets
+from trainer.settings import TrainSettings
+from vertex.forwarded import Forwarded, without_flag
+from vertex.search import next_point
+from vertex.settings import TuneSettings
+from vertex.space import as_flags, probes
+from vertex.study import Study
+from vertex.trial_process import TrialProcess
+from vertex.trials import Trial, best_of, study_result, table
+
+STUDY_FORMAT = Format("study", 1, "study.json", DataError)
+_BEST_FOLDER = "best"
+_POLL_SECONDS = 0.1
+
+
+@takes(TuneSettings)
+def tune(**settings: Any) -> dict[str, Any]:
+    """Takes the settings of `ctrforge tune`, and the trainer's fixed `flags` as a list of words.
+
+    Returns the `trials`, and the best one's `parameters`, `auc` and `model_dir`.
+    """
+    chosen = TuneSettings.from_values(settings)
+    study, flags, root = Study.read(chosen.study), Forwarded(chosen.words), local_path(chosen.output)
+    counts = chosen.counts(study)
+    flags.check_trainer(study)
+    with exclusive(root, "--output"):
+        record = _Record.open(root, _identity(study, flags))
+        _run(study, record, chosen, counts)
+        _keep_best(record)
+    result = study_result(record.trials, chosen.output)
+    failed = [trial for trial in record.trials if trial.state == "INFEASIBLE"]
+    if "best_trial" not in result or 0 < counts["maxFailedTrialCount"] <= len(failed):
+        log.info(table(result["trials"]))
+        raise JobError(
+            f"{len(failed)} of {len(record.trials)} trials failed, the last with: {failed[-1].reason} "
+            f"See {root / failed[-1].id}/trial.log. Once that is mended, choose a new --output."
+        )
+    return {**result, "model_dir": as_typed(root / _BEST_FOLDER)}
+
+
+def _identity(study: Study, flags: Forwarded) -> dict[str, Any]:
+    """Opens the data too, so that a mistake in it costs no trials."""
+    given = flags.given(TrainSettings, as_flags(probes(study.parameters)[0]))
+    sources = {name: given.get(name) for name in ("train_data", "valid_data", "schema")}
+    fixed = {name: value for name, value in flags.given(TrainSettings).items() if name not in sources}
+    unparsed = [word for word in without_flag(flags.words, "--config")[0] if word not in sources.values()]
+    return {
+        "the study file": study.to_json(),
+        "the trainer's flags": json.loads(json.dumps([fixed, unparsed], default=str)),
+        "the data": [data.digest() for data in open_datasets(TrainSettings.from_values(sources))],
+    }
+
+
+@dataclass
+class _Record:
+    root: Path
+    identity: dict[str, Any]
+    trials: list[Trial]
+
+    @classmethod
+    def open(cls, root: Path, identity: dict[str, Any]) -> "_Record":
+        file = root / STUDY_FORMAT.manifest_name
+        if not os.path.exists(file):
+            if any(name.isdecimal() or name == _BEST_FOLDER for name in os.listdir(root)):
+                raise OutputError(
+                    f"{root} holds folders that the trials would replace. Choose a new --output."
+                )
+            return cls(root, identity, [])
+        with StoredFolder(root, STUDY_FORMAT, read_json(file, DataError)).reading_manifest() as stored:
+            check_version(file, stored["format_version"], STUDY_FORMAT)
+            trials = [Trial(**trial) for trial in stored["trials"]]
+            changed = [name for name, value in stored["identity"].items() if identity.get(name) != value]
+        if changed:
+            raise SettingsError(
+                f"{root} holds a study that differs in {listing(changed)}. Choose a new --output."
+            )
+        log.info(
+            f"resuming the study in {root}, {sum(t.has_ended for t in trials)} of whose trials have ended"
+        )
+        return cls(root, identity, trials)
+
+    def save(self) -> None:
+        version = {"format": STUDY_FORMAT.name, "format_version": STUDY_FORMAT.version}
+        content = {**version, "identity": self.identity, "trials": list(map(asdict, self.trials))}
+        with replacing_file(self.root / STUDY_FORMAT.manifest_name) as stream:
+            stream.write(json.dumps(content, indent=2).encode())
+
+
+def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str, int]) -> None:
+    parallel, trials = counts["parallelTrialCount"], record.trials
+    threads = {"OMP_NUM_THREADS": str(max(usable_cores() // parallel, 1))} if parallel > 1 else {}
+    interrupted = [trial for trial in trials if not trial.has_ended]
+
+    def next_trial() -> Trial | None:
+        if 0 < counts["maxFailedTrialCount"] <= sum(trial.state == "INFEASIBLE" for trial in trials):
+            return None
+        if interrupted:
+            return interrupted.pop(0)
+        if len(trials) >= counts["maxTrialCount"] or not (point := next_point(study, trials, settings.seed)):
+            return None
+        trials.append(Trial(str(len(trials) + 1), point))
+        record.save()
+        return trials[-1]
+
+    running: list[TrialProcess] = []
+    try:
+        while True:
+            while len(running) < parallel and (trial := next_trial()):
+                log.info(trial)
+                running.append(TrialProcess(trial, settings.output.rstrip("/"), settings.words, threads))
+            if not running:
+                return
+            while not (ended := next((process for process in running if process.has_ended), None)):
+                time.sleep(_POLL_SECONDS)
+            running.remove(ended)
+            ended.conclude(study.takes_best_measurement)
+            record.save()
+            log.info(ended.trial)
+            _keep_best(record)
+    finally:
+        for process in running:
+            process.ask_to_stop()
+        for process in running:
+            process.wait()
+
+
+def _keep_best(record: _Record) -> None:
+    if (best := best_of(record.trials)) is None:
+        return
+    model = StoredFolder.open(record.root / best.id / "model", MODEL_FORMAT)
+    target = record.root / _BEST_FOLDER
+    # The user may have deleted old trials to make room.
+    if model.manifest and StoredFolder.open(target, MODEL_FORMAT).manifest != model.manifest:
+        with replacing(target, MODEL_FORMAT) as staging:
+            model.copy_to(staging.path)
+            (staging.path / MODEL_FORMAT.manifest_name).unlink()
+            staging.commit(model.manifest)

@@ -1,0 +1,79 @@
+"""The machines of Vertex AI's training service, and the GPUs that each can have. The SDK checks neither."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ctrforge.errors import SettingsError, listing, suggestion
+
+_CPU_SIZES = {
+    "c2-standard": (4, 8, 16, 30, 60),
+    "e2-highcpu": (16, 32),
+    "e2-highmem": (2, 4, 8, 16),
+    "e2-standard": (4, 8, 16, 32),
+    "m1-megamem": (96,),
+    "m1-ultramem": (40, 80, 160),
+    "n1-highcpu": (16, 32, 64, 96),
+    "n1-highmem": (2, 4, 8, 16, 32, 64, 96),
+    "n1-standard": (4, 8, 16, 32, 64, 96),
+    "n2-highcpu": (16, 32, 48, 64, 80),
+    "n2-highmem": (2, 4, 8, 16, 32, 48, 64, 80),
+    "n2-standard": (4, 8, 16, 32, 48, 64, 80),
+    **{f"n4-{kind}": (2, 4, 8, 16, 32, 48, 64, 80) for kind in ("highcpu", "highmem", "standard")},
+}
+_CORES = {f"{family}-{cores}": cores for family, sizes in _CPU_SIZES.items() for cores in sizes}
+_BUILT_IN_GPUS = {
+    **{f"a2-highgpu-{count}g": ("NVIDIA_TESLA_A100", count) for count in (1, 2, 4, 8)},
+    "a2-megagpu-16g": ("NVIDIA_TESLA_A100", 16),
+    **{f"a2-ultragpu-{count}g": ("NVIDIA_A100_80GB", count) for count in (1, 2, 4, 8)},
+    **{f"a3-highgpu-{count}g": ("NVIDIA_H100_80GB", count) for count in (1, 2, 4, 8)},
+    "a3-megagpu-8g": ("NVIDIA_H100_MEGA_80GB", 8),
+    "a3-ultragpu-8g": ("NVIDIA_H200_141GB", 8),
+    "a4-highgpu-8g": ("NVIDIA_B200", 8),
+    "a4x-highgpu-4g": ("NVIDIA_GB200", 4),
+    **{f"g2-standard-{cores}": ("NVIDIA_L4", 1) for cores in (4, 8, 12, 16, 32)},
+    **{f"g2-standard-{12 * count}": ("NVIDIA_L4", count) for count in (2, 4, 8)},
+    **{f"g4-standard-{48 * count}": ("NVIDIA_RTX_PRO_6000", count) for count in (1, 2, 4, 8)},
+}
+# For each count of GPUs, the most cores that an N1 machine may have.
+_N1_GPUS = {
+    "NVIDIA_TESLA_T4": {1: 16, 2: 32, 4: 96},
+    "NVIDIA_TESLA_P4": {1: 16, 2: 32, 4: 96},
+    "NVIDIA_TESLA_V100": {1: 8, 2: 16, 4: 32, 8: 96},
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    type: str
+    accelerator: str | None = None
+    gpus: int = 0
+
+    @classmethod
+    def of(cls, type: str, accelerator: str | None, count: int | None) -> "Machine":
+        """Fills in what the machine's type leaves no choice about."""
+        accelerator = accelerator and accelerator.upper().replace("-", "_")
+        if type in _BUILT_IN_GPUS:
+            own, own_count = _BUILT_IN_GPUS[type]
+            if accelerator not in (None, own) or count not in (None, own_count):
+                raise SettingsError(
+                    f"{type} always has {own_count} {own}. Leave the accelerator flags out, or choose "
+                    "another --machine_type."
+                )
+            return cls(type, own, own_count)
+        if type not in _CORES:
+            near = suggestion(type, [*_BUILT_IN_GPUS, *_CORES])
+            raise SettingsError(f"--machine_type: Vertex AI trains on no machine called {type!r}.{near}")
+        if accelerator is None and not count:
+            return cls(type)
+        if not type.startswith("n1-"):
+            raise SettingsError(f"{type} takes no GPU. Choose an N1, G2 or A2 --machine_type.")
+        if accelerator not in _N1_GPUS:
+            raise SettingsError(f"on {type}, --accelerator_type must be one of {listing(_N1_GPUS)}.")
+        counts = [count for count, cores in _N1_GPUS[accelerator].items() if _CORES[type] <= cores]
+        if count not in (None, *counts):
+            raise SettingsError(f"with {accelerator} on {type}, --accelerator_count must be one of {counts}.")
+        return cls(type, accelerator, count or counts[0])
+
+    def to_json(self) -> dict[str, Any]:
+        gpus = {"acceleratorType": self.accelerator, "acceleratorCount": self.gpus} if self.gpus else {}
+        return {"machineType": self.type, **gpus}

@@ -1,0 +1,98 @@
+"""Makes sure that a job can reach every file that its flags name."""
+
+import hashlib
+import modulefinder
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ctrforge import user_code
+from ctrforge.errors import DataError, SettingsError
+from ctrforge.log import log
+from ctrforge.store.paths import bucket_name, local_path, replacing_file
+from vertex.forwarded import without_flag
+
+# Small enough to copy. The last two may end in `:name`.
+STAGED = ("config", "schema", "model", "workflow")
+DATA = ("train", "valid", "train_data", "valid_data", "init_from")
+
+
+def as_url(location: str) -> str | None:
+    """None for a place that is not in a bucket."""
+    url = location.replace("/gcs/", "gs://", 1) if location.startswith("/gcs/") else location
+    return f"gs://{bucket_name(url)}" if url.startswith("gs://") else None
+
+
+def local_file(name: str, value: Any) -> str | None:
+    """The file on this machine that a setting's value names."""
+    location = user_code.split(str(value))[0] if name in ("model", "workflow") else str(value)
+    is_file = name in STAGED and (name != "model" or location.endswith(".py"))
+    return location if is_file and not as_url(location) else None
+
+
+def data_urls(given: Mapping[str, Any]) -> list[str]:
+    urls = []
+    for name in (name for name in DATA if name in given):
+        for location in map(str, given[name] if isinstance(given[name], list) else [given[name]]):
+            if (url := as_url(location)) is None:
+                raise SettingsError(
+                    f"--{name} is {location}, which the job can't reach. Copy it to a bucket, and give gs://..."
+                )
+            urls.append(url)
+    return urls
+
+
+def check_exist(urls: Sequence[str]) -> None:
+    for url in urls:
+        try:
+            is_there = os.path.exists(local_path(url))
+        except DataError as error:  # the job's service account may have rights that the user lacks
+            log.warning(error)
+            continue
+        if not is_there:
+            raise DataError(f"{url} does not exist. Check the path.")
+
+
+@dataclass
+class StagedFlags:
+    """The job's flags, with local files replaced by their copies under `output`."""
+
+    words: list[str]
+    output: str
+    uploads: dict[str, Path] = field(default_factory=dict)
+
+    def stage(self, given: Mapping[str, Any]) -> None:
+        given = {**given, "config": without_flag(self.words, "--config")[1]}
+        for name in (name for name in STAGED if given.get(name) is not None):
+            if location := local_file(name, given[name]):
+                url = self._place(local_path(location).absolute(), name)
+                ending = str(given[name]).removeprefix(location)
+                self.words = [*without_flag(self.words, f"--{name}")[0], f"--{name}={url}{ending}"]
+            elif name == "model" and ":" in str(given[name]) and ".py:" not in str(given[name]):
+                log.info(f"{given[name]} must be installed in the image; only a file.py:function is staged")
+
+    def _place(self, file: Path, name: str) -> str:
+        """Named by content, so that a later submission can't change a running job's files."""
+        if not file.is_file():
+            raise SettingsError(f"--{name}: {file} does not exist. Check the path.")
+        files = _with_neighbours(file) if file.suffix == ".py" else [file]
+        digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+        folder = f"{self.output}/staged/{digest[:12]}"
+        self.uploads.update({f"{folder}/{path.relative_to(file.parent).as_posix()}": path for path in files})
+        return f"{folder}/{file.name}"
+
+    def upload(self) -> None:
+        for url, file in self.uploads.items():
+            log.info(f"copying {file} to {url}")
+            with replacing_file(local_path(url)) as stream:
+                stream.write(file.read_bytes())
+
+
+def _with_neighbours(file: Path) -> list[Path]:
+    """The file, and the modules that it imports from its own folder."""
+    finder = modulefinder.ModuleFinder([str(file.parent)], excludes=list(user_code.PACKAGES))
+    finder.run_script(str(file))
+    found = {Path(name) for module in finder.modules.values() if (name := vars(module)["__file__"])}
+    return sorted(path for path in found if file.parent in path.parents)
