@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint bench install
+DOCKER ?= docker
+TARGET ?= hugectr
+IMAGE ?= trainer
+
+.PHONY: demo test lint bench install image push check-images
 
 demo: install
 	$(BIN)/python examples/demo.py demo
@@ -18,6 +22,17 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
+
+image:
+	$(DOCKER) build --platform linux/amd64 --target $(TARGET) --tag $(IMAGE) $(BUILD_FLAGS) .
+
+push:
+	$(if $(findstring /,$(IMAGE)),,$(error name the image, as in IMAGE=REGION-docker.pkg.dev/PROJECT/REPOSITORY/trainer))
+	$(MAKE) image
+	$(DOCKER) push $(IMAGE)
+
+check-images:
+	tests/check-images
 
 install: $(INSTALLED)
 

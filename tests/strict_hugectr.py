@@ -81,7 +81,10 @@ class Checked:
         ):
             return getattr(self._real, name)
         if name in own.get("methods", ()):
-            return self._callable(name, own["methods"][name], None)
+            is_scheduler = name == "get_learning_rate_scheduler"
+            return self._callable(
+                name, own["methods"][name], is_scheduler and "hugectr.LearningRateScheduler"
+            )
         if path in release["functions"]:
             return self._callable(
                 name, release["functions"][path]["overloads"], f"{self._kind}.{RETURNED[name]}"

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import os
@@ -108,10 +109,8 @@ def test_a_lost_connection_at_any_call_leaves_the_old_or_the_new_content(bucket,
             calls = itertools.count()
             for name in ("upload", "copy", "delete"):
                 patch.setattr(objects, name, limited(getattr(objects, name), calls, allowed))
-            try:
+            with contextlib.suppress(OutputError):
                 write(str(allowed), new)
-            except OutputError:
-                pass
         # Another machine's view: a copy of the objects as they stand.
         elsewhere = bucket.put(bucket.get(str(allowed), tmp_path / str(allowed)), f"copy{allowed}")
         files = StoredFolder.open(local_path(elsewhere), MODEL_FORMAT).verified_files()

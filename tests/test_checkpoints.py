@@ -45,9 +45,10 @@ def interrupted(monkeypatch):
                 signal.raise_signal(signal.SIGTERM)
             return real(*arguments)
 
-        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        with monkeypatch.context() as patch:
             patch.setattr(EmbeddedLearner, method, signalling)
-            train(**settings)
+            with pytest.raises(SystemExit, match="143"):
+                train(**settings)
 
     return run
 

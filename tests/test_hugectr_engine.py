@@ -4,12 +4,13 @@ import runpy
 import shutil
 import sys
 import tempfile
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from ctrforge import EngineError, GraphError
+from ctrforge import EngineError, GraphError, SettingsError
 from ctrforge import graph as g
 from ctrforge.compat import api
 from ctrforge.compat.run import standing_in
@@ -17,6 +18,7 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.engines.hugectr import runtime
 from ctrforge.engines.hugectr.checks import check_graph
+from ctrforge.engines.hugectr.sources import from_row
 from ctrforge.graph.declare import declare
 from ctrforge.store.model import SavedModel
 from inference import evaluate
@@ -352,3 +354,35 @@ def test_a_dry_run_needs_no_gpu_and_prints_the_script_alone(run, tmp_path, monke
     assert outcome.out.startswith('"""Written by')
     assert "vvgpu=[[0, 1, 2, 3]]" in outcome.out
     run("--dry_run", "--dim", 500, "--workspace_size_per_gpu", 1).refused("aborts when a table is full")
+
+
+@pytest.mark.parametrize("release", [TARGET, LATEST])
+@pytest.mark.parametrize("optimizer", ["momentum", "adagrad", "sgd"])
+def test_resuming_restores_weights_optimizer_state_and_schedule(optimizer, release, install, small, tmp_path):
+    """Adam is left out, as HugeCTR loses its count of steps. Each start reads whole epochs."""
+    settings = {**small, "gpus": [[0, 1]], "per_gpu_batch_size": 250, "optimizer": optimizer, "dropout": 0}
+    settings.update(
+        warmup_steps=4, decay_start=6, decay_steps=20, keep="last", snapshot_interval=8, max_iter=16
+    )
+    install(release)
+    train(**settings, model_dir=tmp_path / "unbroken")
+    train(**{**settings, "max_iter": 10}, model_dir=tmp_path / "broken")
+    calls = install(release)
+    assert train(**settings, model_dir=tmp_path / "broken")["steps"] == 16
+    assert sum(call["max_iter"] for call in calls.of("fit")) == 8
+    resumed, unbroken = (SavedModel.find(tmp_path / name).weights() for name in ("broken", "unbroken"))
+    assert resumed.dense == pytest.approx(unbroken.dense, abs=1e-6)
+    ours, theirs = (w.tables[0].vectors[w.tables[0].keys.argsort()] for w in (resumed, unbroken))
+    assert ours == pytest.approx(theirs, abs=1e-6)
+    assert not list((tmp_path / "broken").glob("*_opt_*"))
+
+    with pytest.raises(SettingsError, match=r"the engine \(hugectr on 2 GPUs"):
+        train(**{**settings, "gpus": [[0]], "per_gpu_batch_size": 500}, model_dir=tmp_path / "broken")
+
+
+def test_a_resumed_reader_starts_at_the_file_it_had_reached(data):
+    whole = Dataset.open(data / "train")
+    parts = tuple(replace(whole.parts[0], row_groups=(rows,)) for rows in (10, 0, 20, 30))
+    for row, first in [(0, 10), (9, 10), (10, 20), (59, 30), (75, 20)]:
+        turned = from_row(replace(whole, parts=parts), row)
+        assert (turned.parts[0].rows, turned.rows) == (first, 60)

@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 from ctrforge.environment import usable_cores
 from tests.helpers import ROOT
 
-COMMANDS = ["generate", "preprocess", "train", "evaluate", "run"]
+COMMANDS = ["generate", "preprocess", "train", "evaluate", "run", "tune", "vertex"]
 
 
 def test_imports_point_one_way():
@@ -21,10 +21,12 @@ def test_imports_point_one_way():
     assert "2 kept, 0 broken" in result.stdout
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_help_needs_no_pytorch(command):
-    script = "import sys; sys.modules['torch'] = None; from ctrforge.cli import main; main()"
-    assert "--config" in subprocess.check_output([sys.executable, "-c", script, command, "--help"], text=True)
+@pytest.mark.parametrize("command", [*COMMANDS[:-1], "vertex tune"])
+def test_help_needs_no_pytorch_and_no_extra(command):
+    absent = dict.fromkeys(["torch", "google", "gcsfs", "optuna", "tensorboard"])
+    script = f"import sys; sys.modules.update({absent}); from ctrforge.cli import main; main()"
+    printed = subprocess.check_output([sys.executable, "-c", script, *command.split(), "--help"], text=True)
+    assert "--config" in printed
 
 
 def test_the_command_lists_its_subcommands(cli):
@@ -64,7 +66,7 @@ def test_the_job_runs_from_a_wheel_outside_the_checkout(tmp_path):
     shutil.rmtree(source)
 
     def modules(folder):
-        packages = ("ctrforge", "inference", "preprocess", "trainer")
+        packages = ("ctrforge", "inference", "preprocess", "trainer", "vertex")
         return {file.relative_to(folder) for package in packages for file in (folder / package).rglob("*.py")}
 
     def run(*command):

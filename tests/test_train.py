@@ -259,7 +259,6 @@ def test_python_takes_a_function_defined_on_the_spot(data, tmp_path):
         (["--end_lr", "0.1"], ["--decay_start and --decay_steps"]),
         (["--hidden", "10000000000"], ["narrower layers"]),
         (["--inference_gpu", "0"], ["--engine hugectr only"]),
-        (["-s", "100"], ["--snapshot_interval", "not supported"]),
         (["-b", "2048.5"], ["--per_gpu_batch_size must be a whole number"]),
         (["--lr", "nan"], ["--lr must be a finite number"]),
         (["--lr", "-1"], ["at least 0"]),

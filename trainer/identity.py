@@ -1,4 +1,4 @@
-"""What makes two runs the same run. Each entry is named as a message would name it."""
+"""What makes two runs the same run. Checkpoints and models store these entries."""
 
 import hashlib
 import json
@@ -20,6 +20,13 @@ _DECIDING = (
     *("optimizer", "update_type", "lr", "warmup_steps", "decay_start", "decay_steps", "decay_power"),
     *("end_lr", "seed", "keep", "max_eval_batches"),
 )
+_DIGESTS = {
+    "train_data": "the training data",
+    "valid_data": "the validation data",
+    "model": "the model",
+    "init_from": "the model of --init_from",
+}
+_PHRASES = {"engine": "the engine", "batch_size": "the batch size", "model_name": "the model's name"}
 
 
 def run_identity(
@@ -33,15 +40,15 @@ def run_identity(
         del table["optimizer"], table["sparse_embedding_hparam"]["workspace_size_per_gpu_in_mb"]
         del table["sparse_embedding_hparam"]["max_vocabulary_size_global"]
     return {
-        "the training data": training.train.digest(),
-        "the validation data": training.valid.digest(),
-        "the model": _digest([json.dumps([layers, start.schema.to_json()], sort_keys=True).encode()]),
-        "the model's name": files.name,
-        "the engine": engine.state_layout(graph, start.schema, training),
-        "the batch size": training.batch_size,
-        "the model of --init_from": _initial_weights(settings, start),
-        "--shuffle": settings.shuffle is not False,
-        **{f"--{name}": getattr(settings, name) for name in _DECIDING},
+        "train_data": training.train.digest(),
+        "valid_data": training.valid.digest(),
+        "model": _digest([json.dumps([layers, start.schema.to_json()], sort_keys=True).encode()]),
+        "model_name": files.name,
+        "engine": engine.state_layout(graph, start.schema, training),
+        "batch_size": training.batch_size,
+        "init_from": _initial_weights(settings, start),
+        "shuffle": settings.shuffle is not False,
+        **{name: getattr(settings, name) for name in _DECIDING},
     }
 
 
@@ -61,14 +68,10 @@ def run_ending(settings: TrainSettings, pace: Pace, engine: Engine) -> dict[str,
 
 def differences(stored: dict[str, Any], ours: dict[str, Any]) -> list[str]:
     return [
-        f"{name} ({value} then, {ours.get(name)} now)" if _is_readable(name) else name
+        _DIGESTS.get(name) or f"{_PHRASES.get(name, f'--{name}')} ({value} then, {ours.get(name)} now)"
         for name, value in stored.items()
         if ours.get(name) != value
     ]
-
-
-def _is_readable(name: str) -> bool:
-    return name.startswith("--") or name in ("the model's name", "the engine", "the batch size")
 
 
 def _initial_weights(settings: TrainSettings, start: Start) -> str | None:

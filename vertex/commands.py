@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ctrforge.cli import Command, Group
+from ctrforge.errors import SettingsError
 from vertex import jobs, settings
 from vertex.local import tune
 from vertex.space import as_flags
@@ -28,7 +29,12 @@ class _ForwardingCommand(_JobCommand):
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         end = argv.index("--") if "--" in argv else len(argv)
-        return {**super().read(argv[:end]), "flags": argv[end + 1 :]}
+        try:
+            return {**super().read(argv[:end]), "flags": argv[end + 1 :]}
+        except SettingsError as error:
+            if str(error).startswith("there is no flag"):
+                raise SettingsError(f"{error} The job's own flags go after `--`.") from None
+            raise
 
 
 class _NamingCommand(_JobCommand):

@@ -3,7 +3,7 @@
 import importlib.machinery
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from preprocess.job import command as preprocess_command
 from trainer.model_source import ModelSource, model_arguments
 from trainer.settings import TrainSettings
 from trainer.task import command as train_command
-from vertex.space import as_flags, probes
+from vertex.space import as_flags, every_parameter, probes
 from vertex.study import Study
 
 _NOT_FOR_JOBS = {
@@ -86,9 +86,10 @@ class Forwarded:
             raise SettingsError(f"the study tunes {listing(sorted(both))}, which the flags fix. Drop one.")
         if len(_spelled_once(study.names)) < len(study.names):
             raise SettingsError("dropout_rate is another name for dropout. Tune one of them.")
+        doubles = {p.name.replace("-", "_") for p in every_parameter(study.parameters) if p.kind == "double"}
         for point in probes(study.parameters):
             try:
-                self._check_point(as_flags(point))
+                self._check_point(as_flags(point), doubles & {name.replace("-", "_") for name in point})
             except SettingsError as error:
                 raise SettingsError(f"a trial with {' '.join(as_flags(point))} would fail: {error}") from None
 
@@ -97,7 +98,7 @@ class Forwarded:
         (option,) = [option for option in TrainSettings.options() if option.name == "model_args"]
         return {*given, *flags, *(option.convert(given.get(option.name)) or {})}
 
-    def _check_point(self, tuned: Sequence[str]) -> None:
+    def _check_point(self, tuned: Sequence[str], doubles: Collection[str] = ()) -> None:
         given = self.given(TrainSettings, tuned)
         if not self._can_read_config:
             return self._check_singly(TrainSettings, given, "--config")
@@ -109,6 +110,9 @@ class Forwarded:
         values.pop(JSON_OPTION.name, None)
         source = ModelSource.find(TrainSettings.from_values(values).model)
         source.arguments(model_arguments(values, source))
+        for option in [*TrainSettings.options(), *source.options]:
+            if option.name in doubles and option.value_type is int:
+                raise SettingsError(f"{option.name} takes whole numbers. Give it an integerValueSpec.")
 
     def _can_load(self, model: Any) -> bool:
         location, name = user_code.split(str(model))

@@ -29,6 +29,7 @@ from vertex.trials import Trial, best_of, study_result, table
 STUDY_FORMAT = Format("study", 1, "study.json", DataError)
 _BEST_FOLDER = "best"
 _POLL_SECONDS = 0.1
+_IDENTITY = {"study": "the study file", "flags": "the trainer's flags", "data": "the data"}
 
 
 @takes(TuneSettings)
@@ -63,9 +64,9 @@ def _identity(study: Study, flags: Forwarded) -> dict[str, Any]:
     fixed = {name: value for name, value in flags.given(TrainSettings).items() if name not in sources}
     unparsed = [word for word in without_flag(flags.words, "--config")[0] if word not in sources.values()]
     return {
-        "the study file": study.to_json(),
-        "the trainer's flags": json.loads(json.dumps([fixed, unparsed], default=str)),
-        "the data": [data.digest() for data in open_datasets(TrainSettings.from_values(sources))],
+        "study": study.to_json(),
+        "flags": json.loads(json.dumps([fixed, unparsed], default=str)),
+        "data": [data.digest() for data in open_datasets(TrainSettings.from_values(sources))],
     }
 
 
@@ -87,7 +88,9 @@ class _Record:
         with StoredFolder(root, STUDY_FORMAT, read_json(file, DataError)).reading_manifest() as stored:
             check_version(file, stored["format_version"], STUDY_FORMAT)
             trials = [Trial(**trial) for trial in stored["trials"]]
-            changed = [name for name, value in stored["identity"].items() if identity.get(name) != value]
+            changed = [
+                phrase for name, phrase in _IDENTITY.items() if stored["identity"][name] != identity[name]
+            ]
         if changed:
             raise SettingsError(
                 f"{root} holds a study that differs in {listing(changed)}. Choose a new --output."

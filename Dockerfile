@@ -1,0 +1,38 @@
+ARG HUGECTR_BASE=nvcr.io/nvidia/merlin/merlin-hugectr:23.08
+ARG PORTABLE_BASE=python:3.11-slim-bookworm
+
+FROM ${PORTABLE_BASE} AS portable
+# Vertex AI mounts the GPU driver under /usr/local/nvidia.
+ENV PATH=/opt/ctrforge/bin:/usr/local/nvidia/bin:${PATH} \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY constraints.txt /tmp/source/
+# Empty for PyPI's build, which has CUDA. https://download.pytorch.org/whl/cpu has a far smaller one without.
+ARG TORCH_INDEX=
+RUN python3 -m venv /opt/ctrforge \
+    && pip install --no-cache-dir --constraint /tmp/source/constraints.txt \
+        ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
+COPY . /tmp/source
+RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[gcs,tensorboard,tune]' \
+    && rm -r /tmp/source
+WORKDIR /workspace
+ENTRYPOINT ["ctrforge-entrypoint"]
+
+# Last, and so the default.
+FROM ${HUGECTR_BASE} AS hugectr
+COPY requirements-hugectr.txt /tmp/source/
+# The image's packages stay as they are. Ours go into an environment that sees them, and whose own folder comes
+# first, because the image's PYTHONPATH leads to older versions as well as to hugectr.
+RUN python3 -m venv --without-pip --system-site-packages /opt/ctrforge \
+    && site=$(echo /opt/ctrforge/lib/python3*/site-packages) \
+    && echo "import sys; sys.path.insert(0, '$site')" > "$site/first.pth" \
+    && /opt/ctrforge/bin/python -m pip install --no-cache-dir --requirement /tmp/source/requirements-hugectr.txt \
+        "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
+COPY . /tmp/source
+RUN /opt/ctrforge/bin/python -m pip install --no-cache-dir --no-deps /tmp/source \
+    && ln -s /opt/ctrforge/bin/ctrforge /opt/ctrforge/bin/ctrforge-entrypoint /usr/local/bin/ \
+    && rm -r /tmp/source
+ENV PATH=${PATH}:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64
+WORKDIR /workspace
+ENTRYPOINT ["ctrforge-entrypoint"]
