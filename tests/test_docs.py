@@ -16,6 +16,7 @@ from inference.evaluation import EvaluateSettings
 from preprocess.job import PreprocessSettings
 from tests.helpers import ROOT
 from trainer.settings import TrainSettings
+from vertex.settings import StatusSettings, TuneJobSettings, TuneSettings
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -25,14 +26,16 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch):
+def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch, offline):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(raw, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     for number, (language, code) in enumerate(blocks(page)):
-        commands = [
-            shlex.split(line, comments=True) for line in code.splitlines() if line.startswith("ctrforge ")
-        ]
+        lines = code.replace("\\\n", " ").splitlines()
+        commands = [shlex.split(line, comments=True) for line in lines if line.startswith("ctrforge ")]
+        if language == "yaml":
+            (tmp_path / "cloud.yaml").write_text(code)
         if language == "python":
             exec(code, {})
             (tmp_path / f"example{number}.py").write_text(code)
@@ -40,7 +43,9 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
                 folders = ["-t", own_data / "train", "-v", own_data / "valid", "--model_dir", "own"]
                 commands.append(["ctrforge", "train", *folders, "--model", f"example{number}.py:{name}"])
         for command in commands:
-            outcome = cli(*command[1:], *(["-i", 2] if command[1] == "train" else []))
+            if command[1] == "vertex":
+                command.insert(3, "--dry_run")
+            outcome = cli(*command[1:], *(["-i", 2] if command[1] in ("train", "tune") else []))
             assert outcome.code == 0, outcome.err
 
 
@@ -49,9 +54,12 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
     [
         (GenerateSettings, ["preprocessing.md"]),
         (PreprocessSettings, ["preprocessing.md"]),
-        (TrainSettings, ["training.md", "hugectr.md"]),
+        (TrainSettings, ["training.md", "checkpoints.md", "hugectr.md"]),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (RunSettings, ["scripts.md"]),
+        (TuneSettings, ["tuning.md"]),
+        (TuneJobSettings, ["vertex.md", "tuning.md"]),
+        (StatusSettings, ["vertex.md"]),
     ],
 )
 def test_every_flag_is_documented(settings, pages):
@@ -66,7 +74,16 @@ def test_every_layer_that_scripts_can_use_is_listed():
 
 @pytest.mark.parametrize(
     "module",
-    ["ctrforge", "ctrforge.data", "ctrforge.graph", "ctrforge.models", "inference", "preprocess", "trainer"],
+    [
+        "ctrforge",
+        "ctrforge.data",
+        "ctrforge.graph",
+        "ctrforge.models",
+        "inference",
+        "preprocess",
+        "trainer",
+        "vertex",
+    ],
 )
 def test_every_public_name_is_documented(module):
     documented = set(re.findall(r"`(\w+)", PAGES["python.md"].read_text() + PAGES["models.md"].read_text()))

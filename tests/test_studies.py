@@ -117,7 +117,7 @@ def test_the_default_search_beats_the_random_one_and_repeats_with_its_seed(tmp_p
     def late_median(algorithm):
         space = ranged("x", 0.001, 1, scaleType="UNIT_REVERSE_LOG_SCALE"), listed("y", 1, 2, 3)
         file = write_study(tmp_path, *space, algorithm=algorithm)
-        runs = [search(file, 24, closeness, seed) for seed in range(3)]
+        runs = [search(file, 24, closeness, seed) for seed in range(8)]
         assert runs[0][:10] == search(file, 10, closeness) != runs[1][:10]
         return np.median([closeness(point) for points in runs for point in points[12:]])
 
