@@ -1,10 +1,9 @@
 """The `ctrforge` command. Subcommands are entry points, and only the one that runs is imported."""
 
-import contextlib
 import json
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
@@ -14,6 +13,7 @@ from ctrforge.environment import job_id
 from ctrforge.errors import CtrforgeError, listing, suggestion
 from ctrforge.flags import read_layers
 from ctrforge.log import log, log_python_faults
+from ctrforge.processes import on_sigterm
 from ctrforge.settings import Option, Settings
 
 JSON_OPTION = Option("json", bool, help="print the result as one JSON object")
@@ -48,7 +48,7 @@ class Command:
         if job_id():
             log_python_faults()
         try:
-            with _unwinding_on_sigterm():
+            with on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)):  # so that half-written output goes
                 values = self.read(argv)
                 as_json = JSON_OPTION.convert(values.pop(JSON_OPTION.name, False))
                 result = self.function(**values)
@@ -58,6 +58,8 @@ class Command:
         except KeyboardInterrupt:
             log.info("interrupted")
             return 130
+        if not result:  # a follower of another process
+            return 0
         if as_json:
             print(json.dumps(dict(result)))
         elif job_id():
@@ -65,16 +67,6 @@ class Command:
         else:
             print(self.render(result))
         return 0
-
-
-@contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that half-written output is removed."""
-    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,50 @@
-"""Keeps a child process from outliving the one that started it."""
+"""Signals, for processes that work together."""
 
+import contextlib
 import ctypes
+import os
 import signal
 import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 
 
-def end_with_parent() -> None:
-    """For `preexec_fn`. On Linux the child then gets SIGTERM, even if its parent got SIGKILL."""
+def end_with_parent(number: int = signal.SIGTERM) -> None:
+    """For `preexec_fn`. On Linux the child then gets that signal, even if its parent got SIGKILL."""
     if sys.platform == "linux":
-        _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
+        _libc.prctl(_PR_SET_PDEATHSIG, int(number))
+
+
+def python_command(module: str, function: str) -> list[str]:
+    """Leaves the current folder off the path, where a user's trainer/ or preprocess.py would shadow ours."""
+    path = [entry for entry in sys.path if entry and entry != os.getcwd()]
+    if not any(Path(entry, "ctrforge") == Path(__file__).parent for entry in path):
+        path.append(str(Path(__file__).parents[1]))
+    return [sys.executable, "-c", f"import sys; sys.path = {path!r}; import {module}; {module}.{function}()"]
+
+
+@contextlib.contextmanager
+def on_sigterm(action: Callable[[], Any]) -> Iterator[None]:
+    """Does nothing outside the main thread, which alone may handle signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
+def deferring_sigterm() -> Iterator[None]:
+    arrived = threading.Event()
+    with on_sigterm(arrived.set):
+        yield
+    if arrived.is_set():
+        signal.raise_signal(signal.SIGTERM)

@@ -56,7 +56,8 @@ def evaluate(**settings: Any) -> Metrics:
         if chosen.compare_engines:
             metrics = _compare(chosen, model, data)
         else:
-            metrics = choose_engine(chosen, "score").load(model).measure(data, chosen.batch_size)
+            with choose_engine(chosen, "score") as engine:
+                metrics = engine.load(model).measure(data, chosen.batch_size)
         if isinstance(model, BareModel):
             metrics["keys_found"] = share_of_keys_found(model.weights(), data, model.schema)
             metrics["slot_offsets"] = model.gpu_counts is None

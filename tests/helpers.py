@@ -9,6 +9,7 @@ from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import write_dataset
+from ctrforge.engines.embedded.files import save_weights
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.hugectr_json import graph_to_json
@@ -55,7 +56,7 @@ def make_dataset(folder, table, schema):
 def make_network(declared, tuned, optimizer=None, seed=0):
     state = State(declared.graph, optimizer or Optimizer(), seed, torch.device("cpu"))
     state.initialise_dense()
-    return Network(state, tuned)
+    return Network(state, {True: "numba", False: "reference"}[tuned])
 
 
 def save_network(network, schema, folder):
@@ -63,7 +64,7 @@ def save_network(network, schema, folder):
     folder.mkdir(exist_ok=True)
     sizes = table_sizes(state.graph, schema, state.optimizer)
     (folder / "m.json").write_text(graph_to_json(state.graph, [state.optimizer] * len(sizes), sizes))
-    state.save_weights(folder, ModelFiles("m"))
+    save_weights(state, folder, ModelFiles("m"))
     return folder
 
 

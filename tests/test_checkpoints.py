@@ -12,7 +12,7 @@ import pytest
 
 from ctrforge import ModelError, OutputError, SettingsError
 from ctrforge import graph as g
-from ctrforge.engines.embedded import checkpoint as embedded_checkpoint
+from ctrforge.engines.embedded import files as embedded_files
 from ctrforge.engines.embedded.engine import EmbeddedLearner
 from ctrforge.store.exclusive import exclusive
 from inference import evaluate
@@ -232,7 +232,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(embedded_checkpoint, "write_array", fill)
+        patch.setattr(embedded_files, "write_array", fill)
         cli("train", *as_flags(settings)).refused(tmp_path / "checkpoints", "No space left on device")
     assert contents(tmp_path) == before
     train(**settings)

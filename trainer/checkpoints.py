@@ -6,9 +6,7 @@ A checkpoint stands after a step and before that step's evaluation, so SIGTERM n
 import contextlib
 import shutil
 import signal
-import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from ctrforge.errors import ModelError, SettingsError, listing
 from ctrforge.log import log
 from ctrforge.loop import Callback, Loop, Progress
 from ctrforge.metrics.binary import Metrics
+from ctrforge.processes import on_sigterm
 from ctrforge.store.checkpoint import BEST_FOLDER, Checkpoint, CheckpointFolder
 from ctrforge.store.model import WORKFLOW_FOLDER
 from ctrforge.store.weights import ModelFiles
@@ -123,19 +122,11 @@ class Checkpoints(Callback):
         self._saved_step = state.progress.step
         self._is_asked_to_end = self._is_evaluating = False
 
-    @contextlib.contextmanager
-    def catching_sigterm(self) -> Iterator[None]:
+    def catching_sigterm(self) -> contextlib.AbstractContextManager[None]:
         """After the last evaluation the signal is passed over, as saving the model is all that is left."""
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        previous = signal.signal(signal.SIGTERM, self._on_sigterm)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        return on_sigterm(self._on_sigterm)
 
-    def _on_sigterm(self, number: int, frame: object) -> None:
+    def _on_sigterm(self) -> None:
         self._is_asked_to_end = True
         if self._is_evaluating:
             self._is_evaluating = False

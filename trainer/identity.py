@@ -17,9 +17,10 @@ from trainer.start import Start
 
 # With any of these changed, the steps already taken would have come out differently.
 _DECIDING = (
-    *("optimizer", "update_type", "lr", "warmup_steps", "decay_start", "decay_steps", "decay_power"),
+    *("optimizer", "update_type", "warmup_steps", "decay_start", "decay_steps", "decay_power"),
     *("end_lr", "seed", "keep", "max_eval_batches"),
 )
+_ROUNDING = ("kernels", "precision", "loss_scale", "compression", "compression_rank")
 _DIGESTS = {
     "train_data": "the training data",
     "valid_data": "the validation data",
@@ -49,6 +50,7 @@ def run_identity(
         "init_from": _initial_weights(settings, start),
         "shuffle": settings.shuffle is not False,
         **{name: getattr(settings, name) for name in _DECIDING},
+        "lr": training.schedule.lr,
     }
 
 
@@ -62,7 +64,7 @@ def run_ending(settings: TrainSettings, pace: Pace, engine: Engine) -> dict[str,
         "snapshot_interval": settings.snapshot_interval,
         "workspace": settings.workspace_size_per_gpu,
         "device": engine.device,
-        "kernels": settings.kernels,
+        **{name: getattr(settings, name) for name in _ROUNDING},
     }
 
 

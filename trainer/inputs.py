@@ -52,9 +52,11 @@ def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> 
     return replace(schema, sparse=(tuple(slots),), key_limit=limit)
 
 
-def check_validation(valid: Dataset, schema: Schema, batch_size: int, settings: TrainSettings) -> None:
+def check_validation(
+    valid: Dataset, schema: Schema, batch_size: int, gpus: int, settings: TrainSettings
+) -> None:
     """Reads every row that will be evaluated, so that none can spoil a finished run."""
-    caps = settings.max_eval_batches * batch_size, settings.eval_batches * settings.per_gpu_batch_size
+    caps = settings.max_eval_batches * batch_size, settings.eval_batches * (batch_size // gpus)
     shortest, longest = sorted(min(cap or valid.rows, valid.rows) for cap in caps)
     rows, clicks = 0, np.zeros(len(schema.labels))
     for batch in Reader(valid, schema).once(batch_size, math.ceil(longest / batch_size)):

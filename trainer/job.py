@@ -8,7 +8,7 @@ from typing import Any
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.engines import choose_engine
-from ctrforge.engines.interface import Course, Training
+from ctrforge.engines.interface import Course, Engine, Training
 from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize
 from ctrforge.log import log
@@ -33,13 +33,22 @@ from trainer.start import Start, starting_point
 def train(**values: Any) -> Metrics:
     """Takes the settings of `ctrforge train` and the model's own arguments. `model` may be a function.
 
-    Returns what it writes to `metrics.json`, and `model_dir`.
+    Returns what it writes to `metrics.json`, and `model_dir`. Under a launcher, only the first process does.
     """
     started = time.perf_counter()
     settings = _settings(values)
     source = ModelSource.find(settings.model)
     given = model_arguments(values, source)
-    engine = choose_engine(settings, "rehearse" if settings.dry_run else "train")
+    with choose_engine(settings, "rehearse" if settings.dry_run else "train") as engine:
+        if engine.leads:
+            return _lead(settings, source, given, engine, started)
+        engine.follow()
+        return {}
+
+
+def _lead(
+    settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], engine: Engine, started: float
+) -> Metrics:
     train_data, valid_data = open_datasets(settings)
     start = starting_point(
         settings, source, given, train_data, training_schema(settings, train_data, valid_data)
@@ -48,7 +57,7 @@ def train(**values: Any) -> Metrics:
     training = _training(settings, engine.gpu_count, train_data, valid_data, start)
     pace = Pace.of(settings, training.batch_size, train_data.rows, valid_data.rows)
     train_data.check_fits(schema)
-    check_validation(valid_data, schema, training.batch_size, settings)
+    check_validation(valid_data, schema, training.batch_size, engine.gpu_count, settings)
 
     model_dir = settings.model_folder
     check_folders(settings)
@@ -89,14 +98,18 @@ def _training(
     return Training(
         train=train_data,
         valid=valid_data,
-        batch_size=gpus * settings.per_gpu_batch_size,
+        batch_size=settings.global_batch(gpus),
         optimizer=Optimizer(settings.optimizer, settings.update_type),
-        schedule=settings.schedule,
+        schedule=settings.schedule(gpus),
         seed=settings.seed,
         shuffle=settings.shuffle,
         max_eval_batches=settings.max_eval_batches or None,
         workspace_mb=settings.workspace_size_per_gpu,
         workers=settings.num_workers,
+        precision=settings.precision,
+        loss_scale=settings.loss_scale,
+        compression=settings.compression,
+        compression_rank=settings.compression_rank or Training.compression_rank,
         initial=start.weights,
     )
 

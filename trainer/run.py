@@ -27,6 +27,8 @@ from trainer.settings import CHECKPOINTS_IN_MODEL, TrainSettings
 from trainer.start import Start
 from trainer.trackers import Hypertune, tensorboard
 
+_OVERFLOWS_TO_FIND_A_SCALE = 16
+
 
 @dataclass(frozen=True)
 class Run:
@@ -78,7 +80,7 @@ class Run:
         if checkpoint := resume(folder, state, settings.restart, staging.path):
             point = Resume(checkpoint.step, checkpoint.path, self.files)
             training = replace(training, initial=None, resume=point)
-        trackers = [hypertune, tensorboard(settings, state.progress.step)]
+        trackers = [hypertune, tensorboard(settings, training.schedule, state.progress.step)]
         checkpoints = Checkpoints(folder, settings, state, staging.path, self.description)
 
         learner = self.engine.start(self.start.graph, self.start.schema, training)
@@ -95,8 +97,13 @@ class Run:
             ]
             loop = Loop(learner, self.pace.max_steps, self.pace.eval_interval, callbacks, state.progress)
             checkpoints.run(loop, learner)
+            statistics = learner.statistics()
+        if statistics.get("overflowed_steps", 0) > max(state.progress.step // 10, _OVERFLOWS_TO_FIND_A_SCALE):
+            log.warning(
+                f"{statistics['overflowed_steps']} steps overflowed. Lower --loss_scale, or use bf16."
+            )
 
-        metrics = self._measure(staging)
+        metrics = {**self._measure(staging), **statistics}
         write_json(staging.path / METRICS_FILE, metrics)
         staging.commit({**self.description, "run": self._signature})
         log.info(
@@ -110,9 +117,11 @@ class Run:
         if self.engine.can_score:
             saved = self.engine.load(SavedModel(staging.preview(self.description)))
             valid = self.training.valid
-            measured = saved.measure(valid, settings.per_gpu_batch_size, settings.eval_batches or None)
+            measured = saved.measure(
+                valid, self.training.batch_size // self.engine.gpu_count, settings.eval_batches or None
+            )
         else:
-            log.info("this release of HugeCTR can't score saved files, so the metrics are those of training")
+            log.info("HugeCTR can't score saved files here, so the metrics are those of training")
         return {
             **measured,
             "saved_step": state.selection.step,

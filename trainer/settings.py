@@ -1,5 +1,6 @@
 """The trainer's settings."""
 
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ctrforge.engines import EngineSettings
+from ctrforge.engines.interface import Compression, PrecisionName
 from ctrforge.environment import vertex_folder
 from ctrforge.errors import SettingsError
 from ctrforge.optimizer import OptimizerKind, Schedule, UpdateType
@@ -15,6 +17,7 @@ from ctrforge.settings import setting
 from ctrforge.store.paths import local_path
 
 CHECKPOINTS_IN_MODEL = "checkpoints"
+_USUAL_BATCH = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +52,21 @@ class TrainSettings(EngineSettings):
     decay_steps: int | None = setting(None, help="how many steps the decay takes", minimum=1)
     decay_power: float = setting(2.0, help="1 is a linear decay", minimum=1)
     end_lr: float = setting(0.0, help="the rate never decays below this", minimum=0)
-    per_gpu_batch_size: int = setting(2048, help="rows in a step", short="b", minimum=1)
+    scale_lr: Literal["none", "linear", "sqrt"] = setting(
+        "none", help="multiplies the rate by the count of GPUs, or by its root"
+    )
+    per_gpu_batch_size: int | None = setting(
+        None, help=f"rows in a step on each GPU (default: {_USUAL_BATCH})", short="b", minimum=1
+    )
+    batch_size: int | None = setting(
+        None, help="in its place: rows in a step on all GPUs together", minimum=1
+    )
+    precision: PrecisionName = setting("fp32", help="of the dense layers in training")
+    loss_scale: float | None = setting(
+        None, help="with fp16, a fixed scale (default: a dynamic one)", minimum=1
+    )
+    compression: Compression = setting("none", help="of the dense gradients between ranks")
+    compression_rank: int | None = setting(None, help="PowerSGD's matrix rank (default: 4)", minimum=1)
     seed: int = setting(0, help="decides initial weights, dropout and the order of rows", minimum=0)
     shuffle: bool | None = setting(None, help="a new order of rows each epoch (default: if the engine can)")
 
@@ -92,6 +109,14 @@ class TrainSettings(EngineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.batch_size and self.per_gpu_batch_size:
+            raise SettingsError(
+                "--batch_size and --per_gpu_batch_size each decide the other. Give one of them."
+            )
+        if self.loss_scale and self.precision != "fp16":
+            raise SettingsError("--loss_scale applies to --precision fp16 only. Leave it out.")
+        if self.compression_rank and self.compression != "powersgd":
+            raise SettingsError("--compression_rank applies to --compression powersgd only. Leave it out.")
         if bool(self.decay_start) != bool(self.decay_steps) or (
             not self.decay_start and (self.end_lr or self.decay_power != 2)
         ):
@@ -133,10 +158,17 @@ class TrainSettings(EngineSettings):
             self.init_from is not None and local_path(self.init_from).resolve() == self.model_folder.resolve()
         )
 
-    @property
-    def schedule(self) -> Schedule:
-        decay = self.decay_start, self.decay_steps or 1, self.decay_power, self.end_lr
-        return Schedule(self.lr, self.warmup_steps, *decay)
+    def global_batch(self, gpus: int) -> int:
+        if self.batch_size and self.batch_size % gpus:
+            raise SettingsError(
+                f"--batch_size {self.batch_size} does not divide among {gpus} GPUs. Make it a multiple."
+            )
+        return self.batch_size or gpus * (self.per_gpu_batch_size or _USUAL_BATCH)
+
+    def schedule(self, gpus: int) -> Schedule:
+        scale = {"none": 1, "linear": gpus, "sqrt": math.sqrt(gpus)}[self.scale_lr]
+        decay = self.decay_start, self.decay_steps or 1, self.decay_power, self.end_lr * scale
+        return Schedule(self.lr * scale, self.warmup_steps, *decay)
 
 
 def is_model_name(name: str) -> bool:

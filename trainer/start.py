@@ -51,7 +51,7 @@ def starting_point(
         )
     else:
         schema, fed = _with_saved_sizes(schema, model.schema, bool(settings.slot_size_array))
-        weights = model.weights()
+        weights = model.weights(mapped=True)
     graph = Graph(model.graph.data.with_list_lengths(fed), [*model.graph.tables, *model.graph.nodes])
     start = Start(model.files.name, graph.with_explicit_reuse(), fed, {}, weights)
 

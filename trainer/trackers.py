@@ -114,12 +114,12 @@ class TensorBoard(Callback):
         mirror.publish(self._file)
 
 
-def tensorboard(settings: TrainSettings, step: int) -> Callback:
+def tensorboard(settings: TrainSettings, schedule: Schedule, step: int) -> Callback:
     location = settings.tensorboard_dir or vertex_folder("tensorboard_dir")
     if location is None:
         return Callback()
     try:
-        return TensorBoard(local_path(location), settings.schedule, step)
+        return TensorBoard(local_path(location), schedule, step)
     except ImportError:
         if settings.tensorboard_dir:
             raise missing_extra("--tensorboard_dir", "tensorboard") from None

@@ -89,7 +89,7 @@ def _check_machine_suits(settings: TrainJobSettings, given: Mapping[str, Any]) -
             f"--device cpu would leave the GPUs of {machine.type} idle. Choose a --machine_type such as "
             "n2-standard-16."
         )
-    if settings.replicas > 1 and engine != "embedded":
+    if settings.replicas > 1 and machine.gpus and engine != "embedded":
         raise SettingsError(
             "HugeCTR needs mpirun to span machines, which Vertex AI doesn't run. Use one replica, or the "
             "portable image with --engine embedded."

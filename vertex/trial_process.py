@@ -5,20 +5,14 @@ import json
 import math
 import os
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 
-from ctrforge.processes import end_with_parent
+from ctrforge.processes import end_with_parent, python_command
 from ctrforge.store import mirror
 from ctrforge.store.paths import local_path, writing
 from trainer.trackers import METRIC_TAG
 from vertex.space import as_flags
 from vertex.trials import Trial
-
-# Without the current folder on the path, where a user's own trainer/ or preprocess.py would shadow ours.
-_ENTRYPOINT = (
-    "import sys; sys.path = [p for p in sys.path if p]; from ctrforge.entrypoint import main; main()"
-)
 
 
 class TrialProcess:
@@ -43,7 +37,12 @@ class TrialProcess:
             self._metric_file.write_bytes(b"")
             with open(mirror.fetch(self.log_file), "ab") as log:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-c", _ENTRYPOINT, "train", *words, *as_flags(trial.parameters)],
+                    [
+                        *python_command("ctrforge.entrypoint", "main"),
+                        "train",
+                        *words,
+                        *as_flags(trial.parameters),
+                    ],
                     env={**os.environ, **environment, **given},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +25,21 @@ WINDOW_ROWS = 131_072
 
 
 @dataclass(frozen=True)
-class _Piece:
+class Piece:
     """Consecutive row groups of one file."""
 
     path: Path
     row_groups: Sequence[int]
     first_row: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Window:
+    """The last `rows` of some pieces, once the seed `mixing` has mixed them."""
+
+    pieces: Sequence[Piece]
+    mixing: tuple[int, int, int] | None
     rows: int
 
 
@@ -55,23 +64,20 @@ class Reader:
             starts = [0, *itertools.accumulate(part.row_groups)]
             for run in _runs(part.row_groups, PIECE_ROWS):
                 rows = starts[run.stop] - starts[run.start]
-                self._pieces.append(_Piece(part.path, list(run), starts[run.start], rows))
+                self._pieces.append(Piece(part.path, list(run), starts[run.start], rows))
         self._decoded: dict[tuple[Path, int], Batch] = {}
 
     def once(self, batch_size: int, max_batches: int | None = None) -> Generator[Batch, None, None]:
         """Every row once, in the order of the files. The last batch can be short."""
-        with closing(prefetched(map(self._decode, self._pieces))) as blocks:
+        with closing(prefetched(map(self.decode, self._pieces))) as blocks:
             yield from itertools.islice(rebatched(blocks, batch_size), max_batches)
 
     def forever(self, batch_size: int, seed: int | None, start: int = 0) -> Generator[Batch, None, None]:
         """Full batches, epoch after epoch, from row `start` of that stream. No seed, no shuffling."""
-        with (
-            ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool,
-            closing(prefetched(self._windows(pool, seed, start))) as windows,
-        ):
+        with closing(prefetched(map(self.read, self.windows(seed, start)))) as windows:
             yield from rebatched(windows, batch_size)
 
-    def _windows(self, pool: ThreadPoolExecutor, seed: int | None, start: int) -> Iterator[Batch]:
+    def windows(self, seed: int | None, start: int) -> Iterator[Window]:
         first_epoch, skip = divmod(start, self._rows)
         for epoch in itertools.count(first_epoch):
             pieces = self._pieces
@@ -81,18 +87,34 @@ class Reader:
                 chosen = pieces[run.start : run.stop]
                 rows = sum(piece.rows for piece in chosen)
                 if skip < rows:
-                    window = Batch.join(list(pool.map(self._decode, chosen)))
-                    if seed is not None:
-                        window = window.take(np.random.default_rng([seed, epoch, number]).permutation(rows))
-                    yield window.slice(skip, rows)
+                    yield Window(chosen, None if seed is None else (seed, epoch, number), rows - skip)
                 skip = max(0, skip - rows)
 
-    def _decode(self, piece: _Piece) -> Batch:
-        if (piece.path, piece.first_row) in self._decoded:
-            return self._decoded[piece.path, piece.first_row]
-        with open_parquet(piece.path) as file:
-            table = file.read_row_groups(piece.row_groups, columns=self._schema.columns, use_threads=False)
-        batch = decode(table, self._schema, Origin(str(piece.path), piece.first_row + 1))
+    def read(self, window: Window) -> Batch:
+        with ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool:
+            rows = Batch.join(list(pool.map(self.decode, window.pieces)))
+        if window.mixing:
+            rows = rows.take(np.random.default_rng(window.mixing).permutation(len(rows)))
+        return rows.slice(len(rows) - window.rows, len(rows))
+
+    def first_pieces(self, max_rows: int | None) -> list[Piece]:
+        pieces, left = [], max_rows or self._rows
+        for piece in self._pieces:
+            if left > 0:
+                pieces.append(replace(piece, rows=min(piece.rows, left)))
+            left -= piece.rows
+        return pieces
+
+    def no_rows(self) -> Batch:
+        return self._decode(replace(self._pieces[0], row_groups=[]))
+
+    def decode(self, piece: Piece) -> Batch:
+        batch = self._decoded.get((piece.path, piece.first_row)) or self._decode(piece)
         if self._rows <= WINDOW_ROWS:  # a small dataset is read many times, and fits in memory
             self._decoded[piece.path, piece.first_row] = batch
-        return batch
+        return batch.slice(0, piece.rows)
+
+    def _decode(self, piece: Piece) -> Batch:
+        with open_parquet(piece.path) as file:
+            table = file.read_row_groups(piece.row_groups, columns=self._schema.columns, use_threads=False)
+        return decode(table, self._schema, Origin(str(piece.path), piece.first_row + 1))

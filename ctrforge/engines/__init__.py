@@ -9,7 +9,7 @@ from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
 
 Purpose = Literal["train", "score", "rehearse"]
-_HUGECTR_ONLY = ("inference_gpu", "cache_size_percentage", "hit_rate_threshold")
+_HUGECTR_ONLY = ("inference_gpu", "cache_size_percentage", "hit_rate_threshold", "scratch_dir")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,10 +19,11 @@ class EngineSettings(Settings):
     )
     device: Literal["auto", "cpu", "cuda"] = setting("auto", help="auto takes a GPU if there is one")
     gpus: tuple[tuple[int, ...], ...] | None = setting(
-        None, help="GPU numbers, one inner list per machine, such as '[[0,1,2,3]]'"
+        None,
+        help="GPU numbers, one inner list per machine, such as '[[0,1,2,3]]'; with --device cpu, processes",
     )
-    kernels: Literal["auto", "reference"] = setting(
-        "auto", help="embedded engine: reference uses plain PyTorch operations; slower, and easy to check"
+    kernels: Literal["auto", "reference", "triton"] = setting(
+        "auto", help="embedded engine: reference is plain PyTorch; triton is the tuned path for GPUs"
     )
     inference_gpu: int | None = setting(
         None, help="HugeCTR engine: the GPU that scores (default: the first of --gpus)", minimum=0
@@ -32,6 +33,10 @@ class EngineSettings(Settings):
     )
     hit_rate_threshold: float | None = setting(
         None, help="HugeCTR engine: below 1, scoring may read keys that miss the cache as zeros", minimum=0
+    )
+    scratch_dir: str | None = setting(
+        None,
+        help="HugeCTR engine: where its files are staged, which all machines must see (default: $TMPDIR)",
     )
 
     def __post_init__(self) -> None:
@@ -66,9 +71,9 @@ def choose_engine(settings: EngineSettings, purpose: Purpose = "train") -> Engin
             f"{settings.hugectr_only_flags[0]} applies to --engine hugectr only. Leave it out."
         )
     require_torch()
-    from ctrforge.engines.embedded.engine import EmbeddedEngine
+    from ctrforge.engines.embedded.choice import embedded_engine
 
-    return EmbeddedEngine(settings)
+    return embedded_engine(settings, purpose)
 
 
 def require_torch() -> None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
@@ -13,6 +14,9 @@ from ctrforge.metrics.binary import Metrics, Scored, measure
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.model import Model
 from ctrforge.store.weights import ModelFiles, Weights
+
+PrecisionName = Literal["fp32", "tf32", "bf16", "fp16"]
+Compression = Literal["none", "fp16", "powersgd"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Training:
     max_eval_batches: int | None = None
     workspace_mb: int | None = None
     workers: int = 1
+    precision: PrecisionName = "fp32"
+    loss_scale: float | None = None  # None: dynamic
+    compression: Compression = "none"
+    compression_rank: int = 4
     initial: Weights | None = None
     resume: Resume | None = None
 
@@ -100,18 +108,36 @@ class Learner(Steppable):
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
         """Writes the same files, and the state that `Training.resume` restores."""
 
+    def statistics(self) -> Metrics:
+        """What the run's result should say of the engine's work."""
+        return {}
+
     @abstractmethod
     def close(self) -> None:
         """Stops background work and frees the model."""
 
 
 class Engine(ABC):
-    """An implementation of HugeCTR's mathematics and files, bound to its devices."""
+    """An implementation of HugeCTR's mathematics and files, bound to its devices.
+
+    Use it in a `with` block. Of several processes one `leads`, and the others only `follow`.
+    """
 
     name: str
     device: str
     gpu_count = 1
     can_score = True
+    leads = True
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        return None
+
+    def follow(self) -> None:
+        """Takes part in the leader's calls, until its block ends."""
+        raise NotImplementedError
 
     @abstractmethod
     def start(self, graph: Graph, schema: Schema, training: Training) -> Learner:

@@ -107,7 +107,7 @@ class BareModel(Model):
             + ("" if is_certain else " If it did have offsets, give its --slot_size_array.")
         )
 
-    def weights(self) -> Weights:
+    def weights(self, mapped: bool = False) -> Weights:
         if self.gpu_counts is None:
             return self._stored
         return replace(

@@ -27,9 +27,14 @@ _fetching = threading.Lock()
 def _root() -> Path:
     root = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
     (root / ".keep").touch()  # stops the removal of empty folders here
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    atexit.register(clean_up)
     PATH_ALIASES[f"{root}/"] = "gs://"
     return root
+
+
+def clean_up() -> None:
+    if _root.cache_info().currsize:
+        shutil.rmtree(_root(), ignore_errors=True)
 
 
 def twin(name: str) -> Path:

@@ -49,9 +49,9 @@ class Model:
     def locate(self, name: str) -> Path:
         return self.root / name
 
-    def weights(self) -> Weights:
+    def weights(self, mapped: bool = False) -> Weights:
         """With the keys that `schema` makes."""
-        return Weights.read(self.locate, self.files, self.graph)
+        return Weights.read(self.locate, self.files, self.graph, mapped)
 
 
 class SavedModel(Model):

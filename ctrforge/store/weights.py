@@ -1,6 +1,7 @@
 """HugeCTR's weight files, which have no headers: reading checks every size against the graph."""
 
 import json
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,9 +69,14 @@ class Weights:
     tables: Sequence[TableRows]
 
     @classmethod
-    def read(cls, locate: Callable[[str], Path], files: ModelFiles, graph: Graph) -> "Weights":
-        """`locate` turns a file's name into its path."""
-        tables = [read_table(locate, files.table(n), table.layer) for n, table in enumerate(graph.tables)]
+    def read(
+        cls, locate: Callable[[str], Path], files: ModelFiles, graph: Graph, mapped: bool = False
+    ) -> "Weights":
+        """`locate` turns a file's name into its path. `mapped` tables stay on disk."""
+        read = map_array if mapped else read_array
+        tables = [
+            read_table(locate, files.table(n), table.layer, read) for n, table in enumerate(graph.tables)
+        ]
         statistics = read_statistics(locate(files.statistics), graph) if graph.batch_norms else []
         return cls(read_array(locate(files.dense), "<f4", graph.dense_parameter_count), statistics, tables)
 
@@ -100,18 +106,38 @@ def read_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
         raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
 
 
+def map_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
+    if not check_count(file, dtype, count):
+        return np.empty(0, dtype)
+    try:
+        return np.asarray(np.memmap(file, dtype, "r"))
+    except OSError as error:
+        raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
+
+
+def release_pages(array: np.ndarray) -> None:
+    """Lets go of what has been read of a mapped array."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if isinstance(base, mmap.mmap):
+        base.madvise(mmap.MADV_DONTNEED)
+
+
 def read_keys(
-    locate: Callable[[str], Path], folder: str, layer: Embedding
+    locate: Callable[[str], Path], folder: str, layer: Embedding, read: Callable[..., np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """And their slots, if the table records them."""
-    keys = read_array(locate(f"{folder}/key"), "<i8")
-    slots = read_array(locate(f"{folder}/slot_id"), "<i8", len(keys)) if layer.shard_by == "slot" else None
+    keys = read(locate(f"{folder}/key"), "<i8")
+    slots = read(locate(f"{folder}/slot_id"), "<i8", len(keys)) if layer.shard_by == "slot" else None
     return keys, slots
 
 
-def read_table(locate: Callable[[str], Path], folder: str, layer: Embedding) -> TableRows:
-    keys, slots = read_keys(locate, folder, layer)
-    vectors = read_array(locate(f"{folder}/emb_vector"), "<f4", len(keys) * layer.width)
+def read_table(
+    locate: Callable[[str], Path], folder: str, layer: Embedding, read: Callable[..., np.ndarray] = read_array
+) -> TableRows:
+    keys, slots = read_keys(locate, folder, layer, read)
+    vectors = read(locate(f"{folder}/emb_vector"), "<f4", len(keys) * layer.width)
     return TableRows(keys, slots, vectors.reshape(-1, layer.width))
 
 

@@ -10,10 +10,12 @@ That is exact when either term of the divisor dominates. With momentum it is alw
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
+from ctrforge.engines.embedded.devices import to_device
 from ctrforge.optimizer import Optimizer
 
 _NEGLIGIBLE = 1e-10
@@ -31,7 +33,7 @@ class DeferredSteps:
             self._decays = ratios = [optimizer.momentum] * 2
         reach = math.ceil(math.log(_NEGLIGIBLE) / math.log(ratios[0])) if 0 < ratios[0] < 1 else 1
         # What a step adds to the sums of the steps before it, oldest first.
-        self._terms = np.array(ratios) ** np.arange(reach, 0, -1)[:, None]
+        self.terms = np.array(ratios) ** np.arange(reach, 0, -1)[:, None]
         # Empty if absent rows don't move.
         self.sums = np.zeros((1024 if optimizer.moves_absent_rows else 0, 2))
 
@@ -41,11 +43,13 @@ class DeferredSteps:
             return
         if step >= len(self.sums):
             self.sums = np.concatenate([self.sums, np.zeros_like(self.sums)])
-        factor = {"adam": step_size, "momentum": 1.0, "nesterov": self._optimizer.momentum}[
+        reach = min(step, len(self.terms))
+        self.sums[step - reach : step] += self.factor(step_size) * self.terms[-reach:]
+
+    def factor(self, step_size: Any) -> Any:
+        return {"adam": step_size, "momentum": 1.0, "nesterov": self._optimizer.momentum}[
             self._optimizer.kind
         ]
-        reach = min(step, len(self._terms))
-        self.sums[step - reach : step] += factor * self._terms[-reach:]
 
     def restore(self, sums: np.ndarray) -> None:
         """`sums` are those of every step so far."""
@@ -57,7 +61,7 @@ class DeferredSteps:
             return
 
         def per_row(values: np.ndarray) -> torch.Tensor:
-            return torch.from_numpy(values[:, None]).to(blocks)
+            return to_device(values.astype(np.float32)[:, None], blocks.device)
 
         weights, *states = blocks.unbind(1)
         a, b = self.sums[settled_at].T

@@ -1,34 +1,66 @@
-"""Picks the device, and sizes the thread pools."""
+"""Gives each rank its device, and sizes the thread pools."""
 
 import os
+from dataclasses import dataclass
 
 import numba
+import numpy as np
 import torch
 
 from ctrforge.engines import EngineSettings
 from ctrforge.environment import usable_cores
 from ctrforge.errors import SettingsError
+from ctrforge.launch import Launch
 
 
-def choose_device(settings: EngineSettings) -> torch.device:
-    """A job that asks for a GPU never falls back to the CPU."""
-    wanted = [gpu for node in settings.gpus or () for gpu in node]
-    asked = f"--gpus {[list(node) for node in settings.gpus]}" if settings.gpus else "--device cuda"
+@dataclass(frozen=True)
+class Layout:
+    """A rank is one process on one device. This one has the first of `devices`, and starts the rest."""
+
+    size: int
+    devices: dict[int, torch.device]
+    ranks_on_machine: int
+
+    @property
+    def rank(self) -> int:
+        return min(self.devices)
+
+    def __str__(self) -> str:
+        device = self.devices[self.rank]
+        return str(device) if self.size == 1 else f"{self.size} ranks on {device.type}"
+
+
+def choose_layout(settings: EngineSettings, launch: Launch, all_gpus: bool) -> Layout:
+    """A job that asks for a GPU never falls back to the CPU. `all_gpus` is for when --gpus is not given."""
     present = 0 if settings.device == "cpu" else torch.cuda.device_count()
-    if settings.device != "cpu" and (wanted or settings.device == "cuda") and max(wanted or [0]) >= present:
+    asked = f"--gpus {[list(node) for node in settings.gpus]}" if settings.gpus else "--device cuda"
+    is_one_per_device = launch.by in ("torchrun", "mpirun")
+    nodes = settings.gpus or [tuple(range(present if all_gpus and present else 1))] * launch.count
+    gpus = [gpu for node in nodes for gpu in node]
+    if is_one_per_device and not settings.gpus:
+        size, own = launch.count, {launch.index: launch.local_index}
+    elif is_one_per_device and len(gpus) == launch.count:
+        size, own = launch.count, {launch.index: gpus[launch.index]}
+    elif len(nodes) == launch.count:
+        size, own = len(gpus), dict(enumerate(nodes[launch.index], sum(map(len, nodes[: launch.index]))))
+    else:
+        started = "this process was started alone" if launch.count == 1 else f"{launch.by} has {launch.count}"
         raise SettingsError(
-            f"{asked} needs GPU {max(wanted or [0])}, but PyTorch sees {present or 'no'} GPU"
-            f"{'' if present == 1 else 's'} here. To use the CPU, pass --device cpu and leave --gpus out."
+            f"{asked} needs a process on each of {len(nodes)} machines, or one for each of {len(gpus)} "
+            f"GPUs, but {started}. Match them, under torchrun, mpirun or Vertex AI."
         )
-    if len(wanted) > 1:
+
+    wants_gpu = settings.device == "cuda" or (settings.device == "auto" and bool(present or settings.gpus))
+    if wants_gpu and (highest := max(own.values())) >= present:
         raise SettingsError(
-            f"{asked}: several GPUs are not supported yet on the embedded engine. Name one, "
-            "as in --gpus '[[0]]', "
-            "or leave --gpus out."
+            f"{asked if settings.gpus or not present else launch.by} needs GPU {highest}, but PyTorch sees "
+            f"{present or 'no'} GPU{'' if present == 1 else 's'} here. To use the CPU, pass --device cpu and "
+            "leave --gpus out."
         )
-    if settings.device == "cpu" and any(wanted):
-        raise SettingsError(f"{asked} names a GPU, but --device cpu uses none. Leave one of them out.")
-    return torch.device("cuda", (wanted or [0])[0]) if present else torch.device("cpu")
+    devices = {
+        rank: torch.device("cuda", gpu) if wants_gpu else torch.device("cpu") for rank, gpu in own.items()
+    }
+    return Layout(size, devices, size if launch.is_on_one_machine else launch.local_count * len(own))
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -39,11 +71,18 @@ def memory_bytes(device: torch.device) -> int:
 
 def first_device() -> torch.device:
     share_cores()
-    return choose_device(EngineSettings())
+    return choose_layout(EngineSettings(), Launch(), all_gpus=False).devices[0]
 
 
-def share_cores() -> None:
-    """Gives numba the threads that PyTorch has, within the container's quota."""
-    threads = min(torch.get_num_threads(), usable_cores(), numba.config.NUMBA_NUM_THREADS)
+def share_cores(processes: int = 1) -> None:
+    """Gives numba the threads that PyTorch has, within this process's part of the container's quota."""
+    cores = max(usable_cores() // processes, 1)
+    threads = min(torch.get_num_threads(), cores, numba.config.NUMBA_NUM_THREADS)
     numba.set_num_threads(threads)
     torch.set_num_threads(threads)
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """From pinned memory, a copy to a GPU doesn't make the host wait."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,28 +1,51 @@
-"""The embedded engine behind the engine interface."""
+"""One rank of the embedded engine. Alone, it is the whole engine."""
 
-from collections.abc import Iterator
+import contextlib
+import importlib.util
+import os
+from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
-from ctrforge.engines import EngineSettings
-from ctrforge.engines.embedded.checkpoint import load_state, save_state
-from ctrforge.engines.embedded.devices import choose_device, memory_bytes, share_cores
-from ctrforge.engines.embedded.network import Network
+from ctrforge.engines.embedded import files as stored
+from ctrforge.engines.embedded.cuda.feed import staged_ahead
+from ctrforge.engines.embedded.devices import memory_bytes
+from ctrforge.engines.embedded.network import Kernels, Network, usual_kernels
+from ctrforge.engines.embedded.precision import Precision
+from ctrforge.engines.embedded.ranks import feed
+from ctrforge.engines.embedded.ranks.gradients import DenseAverage
+from ctrforge.engines.embedded.ranks.peers import Peers
 from ctrforge.engines.embedded.state import State, TableSpec
+from ctrforge.engines.embedded.team import Team
 from ctrforge.engines.interface import Engine, Learner, Scorer, Training
 from ctrforge.environment import usable_cores
-from ctrforge.errors import SettingsError
+from ctrforge.errors import ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
 from ctrforge.metrics.binary import Metrics, Scored, measure
+from ctrforge.optimizer import Optimizer
+from ctrforge.store.checkpoint import STATE_FOLDER
 from ctrforge.store.model import Model
-from ctrforge.store.weights import ModelFiles
+from ctrforge.store.paths import read_json, write_json
+from ctrforge.store.weights import ModelFiles, Weights
 
-# Decoding is some thirty times faster than training on the same core.
-_CORES_PER_DECODER = 8
+# Decoding is some thirty times faster than training on the same core, and slower than training on a GPU.
+_CORES_PER_DECODER = {"cpu": 8, "cuda": 2}
+# A GPU waits for the host at the end of each stretch.
+STRETCH_STEPS = {"cpu": 8, "cuda": 64}
+_COUNTERS_FILE = f"{STATE_FOLDER}/counters.json"
+
+
+def _scored(network: Network, reader: Reader, batch_size: int, max_rows: int | None) -> Iterator[Scored]:
+    if isinstance(team := network.state.team, Peers):
+        return feed.scored_together(team, network, reader, batch_size, max_rows)
+    return network.score(reader.once(batch_size, max_rows and max_rows // batch_size))
 
 
 class EmbeddedScorer(Scorer):
@@ -31,74 +54,154 @@ class EmbeddedScorer(Scorer):
         self.schema = schema
 
     def score(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Iterator[Scored]:
-        return self._network.score(Reader(data, self.schema).once(batch_size, max_batches))
+        return _scored(
+            self._network, Reader(data, self.schema), batch_size, max_batches and max_batches * batch_size
+        )
 
 
 class EmbeddedLearner(Learner):
-    def __init__(self, network: Network, schema: Schema, training: Training) -> None:
-        self._network, self._schema, self._training = network, schema, training
+    def __init__(self, state: State, kernels: Kernels, schema: Schema, training: Training) -> None:
+        self._schema, self._training, team, device = schema, training, state.team, state.device
+        self.stretch_steps = STRETCH_STEPS[device.type]
+        self._average = DenseAverage(state, team, training) if isinstance(team, Peers) else None
+        self._network = Network(state, kernels, self._average or (lambda gradient: None))
         self._valid = Reader(training.valid, schema)
-        reader = Reader(
-            training.train, schema, min(training.workers, 1 + usable_cores() // _CORES_PER_DECODER)
+        workers = min(training.workers, 1 + usable_cores() // _CORES_PER_DECODER[device.type])
+        reader = Reader(training.train, schema, workers)
+        place = training.batch_size, None if training.shuffle is False else training.seed, training.rows_done
+        batches = (
+            feed.own_batches(team, reader, *place) if isinstance(team, Peers) else reader.forever(*place)
         )
-        seed = None if training.shuffle is False else training.seed
-        self._batches = reader.forever(training.batch_size, seed, training.rows_done)
+        self._batches: Generator[Any, None, None] = staged_ahead(batches, self._network.stage, device)
+        if training.resume:
+            self._restore_counters(training.resume.folder / _COUNTERS_FILE)
 
     def train(self, steps: int) -> list[float]:
-        network, schedule = self._network, self._training.schedule
-        return [
-            network.train(next(self._batches), schedule.rate(network.state.step + 1)) for _ in range(steps)
-        ]
+        network, state, schedule = self._network, self._network.state, self._training.schedule
+        with state.team.traffic.counting() if isinstance(state.team, Peers) else contextlib.nullcontext():
+            losses = [network.step(next(self._batches), schedule.rate(state.step + 1)) for _ in range(steps)]
+            return state.team.mean(torch.stack(losses).sum(1)).tolist()
 
     def validate(self) -> Metrics:
-        training = self._training
-        batches = self._valid.once(training.batch_size, training.max_eval_batches)
-        return measure(self._network.score(batches), self._schema.labels, str(training.valid.source))
+        training, state = self._training, self._network.state
+        state.take_leaders_statistics()
+        max_rows = training.max_eval_batches and training.max_eval_batches * training.batch_size
+        scored = _scored(self._network, self._valid, training.batch_size // state.team.size, max_rows)
+        if not state.team.leads:
+            list(scored)
+            return {}
+        return measure(scored, self._schema.labels, str(training.valid.source))
+
+    def statistics(self) -> Metrics:
+        return {
+            **self._network.state.precision.statistics(),
+            **(self._average.statistics() if self._average else {}),
+        }
 
     def save(self, folder: Path, files: ModelFiles) -> None:
         state = self._network.state
-        sizes = self._training.table_sizes(state.graph, self._schema)
-        graph = graph_to_json(state.graph, [state.optimizer] * len(sizes), sizes)
-        (folder / files.graph).write_text(graph, encoding="ascii")
-        state.save_weights(folder, files)
+        stored.save_weights(state, folder, files)
+        if state.team.leads:
+            sizes = self._training.table_sizes(state.graph, self._schema, state.team.size)
+            graph = graph_to_json(state.graph, [state.optimizer] * len(sizes), sizes)
+            (folder / files.graph).write_text(graph, encoding="ascii")
 
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
+        state = self._network.state
         self.save(folder, files)
-        save_state(self._network.state, folder)
+        stored.save_state(state, folder)
+        if state.team.leads:
+            traffic = {"traffic": self._average.totals()} if self._average else {}
+            write_json(folder / _COUNTERS_FILE, {"precision": state.precision.counters.tolist(), **traffic})
+
+    def _restore_counters(self, file: Path) -> None:
+        state = self._network.state
+        counters = state.team.share(read_json(file, ModelError) if state.team.leads else {})
+        state.precision.restore(counters["precision"])
+        if self._average and "traffic" in counters:
+            self._average.restore(counters["traffic"])
 
     def close(self) -> None:
         self._batches.close()
-        del self._network
+        del self._network, self._average
 
 
 class EmbeddedEngine(Engine):
     name = "embedded"
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self._device = choose_device(settings)
-        self._tuned = settings.kernels != "reference"
-        self.device = str(self._device)
-        share_cores()
+    def __init__(self, device: torch.device, kernels: str, team: Team | None = None) -> None:
+        self._device, self._kernels, self._team = device, kernels, team or Team()
+        self.device = str(device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
 
     def start(self, graph: Graph, schema: Schema, training: Training) -> EmbeddedLearner:
-        needed = dense_bytes(graph, training.optimizer) + activation_bytes(graph, training.batch_size) // 4
-        if needed > (present := memory_bytes(self._device)):
+        team, device = self._team, self._device
+        kernels = choose_kernels(self._kernels, device, training, team.size)
+        needed = (
+            dense_bytes(graph, training.optimizer)
+            + activation_bytes(graph, training.batch_size // team.size) // 4
+        )
+        if needed > (present := memory_bytes(device)):
             raise SettingsError(
-                f"the dense layers need over {bytes_text(needed)} at this batch size, and {self.device} has "
+                f"the dense layers need over {bytes_text(needed)} at this batch size, and {device} has "
                 f"{bytes_text(present)}. Use narrower layers or a smaller batch."
             )
         tables = [
-            TableSpec(training.optimizer, size.capacity) for size in training.table_sizes(graph, schema)
+            TableSpec(
+                training.optimizer,
+                size.capacity,
+                (offsets, [s.size for s in slots]) if kernels == "triton" else None,
+            )
+            for size, offsets, slots in zip(
+                training.table_sizes(graph, schema, team.size), schema.offsets, schema.sparse, strict=True
+            )
         ]
-        state = State(graph, training.optimizer, training.seed, self._device, tables)
+        state = State(graph, training.optimizer, training.seed, device, tables, team=team)
+        state.precision = Precision(training.precision, training.loss_scale, device)
         if training.resume:
-            load_state(state, training.resume)
+            stored.load_state(state, training.resume)
         elif training.initial:
-            state.load(training.initial)
+            stored.load_weights(state, training.initial)
         else:
             state.initialise_dense()
-        return EmbeddedLearner(Network(state, self._tuned), schema, training)
+        return EmbeddedLearner(state, kernels, schema, training)
 
     def load(self, model: Model) -> EmbeddedScorer:
-        state = State.for_scoring(model.graph, model.weights(), self._device)
-        return EmbeddedScorer(Network(state, self._tuned), model.schema)
+        return self.scorer(model.graph, model.schema, model.weights(mapped=self._team.size > 1))
+
+    def scorer(self, graph: Graph, schema: Schema, weights: Weights) -> EmbeddedScorer:
+        if self._team.size == 1:
+            state = State.for_scoring(graph, weights, self._device)
+        else:
+            # Without offsets, a key can occur in several slots.
+            state = State(
+                graph,
+                Optimizer("sgd"),
+                0,
+                self._device,
+                team=self._team,
+                by_key=schema.fixed_offsets is not None,
+            )
+            stored.load_weights(state, weights)
+        return EmbeddedScorer(Network(state, "reference" if self._kernels == "reference" else None), schema)
+
+    def rehearse(self, graph: Graph, schema: Schema, training: Training, course: object) -> None:
+        choose_kernels(self._kernels, self._device, training, self._team.size)
+
+
+def choose_kernels(asked: str, device: torch.device, training: Training, ranks: int) -> Kernels:
+    """Also refuses what this device or count of ranks can't do."""
+    if training.precision == "tf32" and device.type != "cuda":
+        raise SettingsError("--precision tf32 is a format of NVIDIA's GPUs. On a CPU, leave it out.")
+    if training.compression != "none" and ranks == 1:
+        raise SettingsError("--compression applies between ranks, and there is only one. Leave it out.")
+    if asked == "triton":
+        if importlib.util.find_spec("triton") is None:
+            raise SettingsError(
+                "--kernels triton needs Triton, which PyTorch's CUDA builds bring. Install one."
+            )
+        if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+            raise SettingsError("--kernels triton needs a GPU. On a CPU, leave it out.")
+        return "triton"
+    return "reference" if asked == "reference" or training.precision != "fp32" else usual_kernels(device)

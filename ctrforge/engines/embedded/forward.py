@@ -42,7 +42,7 @@ def forward(
         case dense.LayerNorm():
             return [functional.layer_norm(x, x.shape[-1:], weights[0], weights[1], layer.eps)]
         case dense.BatchNorm():
-            return [_batch_norm(layer, x, context) * weights[0] + weights[1]]
+            return [_batch_norm(layer, x.float(), context) * weights[0] + weights[1]]
         case crossing.FmOrder2():
             fields = x.reshape(len(x), -1, layer.out_dim)
             return [0.5 * (fields.sum(1).square() - fields.square().sum(1))]
@@ -84,7 +84,7 @@ def forward(
         case elementwise.ElementwiseMultiply():
             return [functools.reduce(torch.mul, inputs)]
         case routing.Reshape() if layer.selected_slots:
-            return [x[:, list(layer.selected_slots)].flatten(1)]
+            return [torch.cat([x[:, slot] for slot in layer.selected_slots], dim=1)]
         case routing.Reshape():
             return [x.reshape(-1, *([layer.time_step] if layer.time_step else []), layer.leading_dim)]
         case routing.Slice():
@@ -99,9 +99,9 @@ def forward(
             return [-x.log_softmax(1).gather(1, (inputs[1] >= 0.5).long())]
         case losses.MultiCrossEntropyLoss():
             each = functional.binary_cross_entropy_with_logits(x, inputs[1], reduction="none")
-            return [
-                (each * (inputs[1] >= -0.5) * x.new_tensor(layer.target_weight_vec)).mean(1, keepdim=True)
-            ]
+            # Filled on the device, because a CUDA graph can't copy from the host.
+            factors = torch.stack([x.new_full((), weight) for weight in layer.target_weight_vec])
+            return [(each * (inputs[1] >= -0.5) * factors).mean(1, keepdim=True)]
     raise NotImplementedError(f"{layer.type} has no forward pass")
 
 

@@ -1,45 +1,85 @@
 """A model's state, and the path that computes with it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.embedder import Embedder, ReferenceEmbedder
 from ctrforge.engines.embedded.forward import forward, probabilities
-from ctrforge.engines.embedded.reference import ReferencePath
+from ctrforge.engines.embedded.ranks.exchange import ShardedEmbedder
+from ctrforge.engines.embedded.reference import Averaging, ReferencePath
 from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.tuned.lookup import Lookup
 from ctrforge.engines.embedded.tuned.path import TunedPath
 from ctrforge.metrics.binary import Scored
 
+Kernels = Literal["reference", "numba", "triton"]
+
+
+def usual_kernels(device: torch.device) -> Kernels:
+    """Triton's become the default on a GPU once `python -m benchmarks.gpu` has passed on one."""
+    return "numba" if device.type == "cpu" else "reference"
+
 
 class Network:
-    def __init__(self, state: State, tuned: bool = True) -> None:
+    def __init__(
+        self, state: State, kernels: Kernels | None = None, average: Averaging = lambda _: None
+    ) -> None:
         self.state = state
         # As in HugeCTR, they weigh the reported losses but not the gradients.
         self.loss_weights = np.ones(len(state.graph.losses))
-        self._path = TunedPath(state) if tuned and state.device.type == "cpu" else ReferencePath(state)
+        kernels = kernels or usual_kernels(state.device)
+        make_path: Any
+        make_embedder: Any
+        if kernels == "triton":
+            from ctrforge.engines.embedded.cuda.embedder import TritonEmbedder as make_embedder
+            from ctrforge.engines.embedded.cuda.path import TritonPath as make_path
+        else:
+            make_path, make_embedder = (
+                (TunedPath, Lookup) if kernels == "numba" else (ReferencePath, ReferenceEmbedder)
+            )
+        self._embedders: list[Embedder] = []
+        for node, table, shards in zip(state.graph.tables, state.tables, state.shards, strict=True):
+            own = make_embedder(state, table, node.layer)
+            self._embedders.append(
+                own if state.team.size == 1 else ShardedEmbedder(state, node.layer, shards, own)
+            )
+        self._path = make_path(state, self._embedders, average)
+
+    def stage(self, batch: Batch) -> Any:
+        """What `step` takes. Another thread may call it."""
+        return self._path.stage(batch)
+
+    def step(self, staged: Any, rate: float, table_rates: Sequence[float] | None = None) -> torch.Tensor:
+        """Returns each loss, without waiting for a GPU. Tables share the dense layers' rate by default."""
+        sizes = self.state.step_sizes(rate, table_rates or [rate] * len(self.state.tables))
+        losses = self._path.train(staged, sizes)
+        self.state.finish_step(sizes)
+        return losses
 
     def train(self, batch: Batch, rate: float, table_rates: Sequence[float] | None = None) -> float:
-        """One step. Tables share the dense layers' learning rate unless they are given their own."""
-        sizes = self.state.step_sizes(rate, table_rates or [rate] * len(self.state.tables))
-        losses = self._path.train(batch, sizes)
-        self.state.finish_step(sizes)
-        return float(losses @ self.loss_weights)
+        return float(self.step(self.stage(batch), rate, table_rates).cpu().numpy() @ self.loss_weights)
 
     def probabilities(self, batch: Batch) -> np.ndarray:
-        return self._as_probabilities(self._path.logits(batch))
+        """A rank without rows still answers the others' keys."""
+        if len(batch):
+            return self._as_probabilities(self._path.logits(self.stage(batch)))
+        for node, embedder, keys in zip(self.state.graph.tables, self._embedders, batch.sparse, strict=True):
+            embedder.read(keys, self.state.dense.new_empty((0, node.layer.width)), False)
+        return np.empty(batch.labels.shape, np.float32)
 
     def probabilities_and_loss(self, batch: Batch) -> tuple[np.ndarray, float]:
-        graph, logits = self.state.graph, self._path.logits(batch)
+        graph, logits = self.state.graph, self._path.logits(self.stage(batch))
         labels = (
             torch.from_numpy(batch.labels).to(self.state.device).split(list(graph.data.labels.values()), 1)
         )
         pairs = zip(graph.losses, logits, labels, strict=True)
-        losses = [forward(node.layer, [logit, label])[0].mean().item() for node, logit, label in pairs]
-        return self._as_probabilities(logits), float(
-            (losses + self.state.penalties(len(batch))) @ self.loss_weights
-        )
+        losses = torch.stack([forward(node.layer, [logit, label])[0].mean() for node, logit, label in pairs])
+        total = (losses + self.state.penalties(len(batch))).cpu().numpy() @ self.loss_weights
+        return self._as_probabilities(logits), float(total)
 
     def score(self, batches: Iterable[Batch]) -> Iterator[Scored]:
         return ((batch.labels, self.probabilities(batch)) for batch in batches)

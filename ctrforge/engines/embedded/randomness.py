@@ -21,14 +21,16 @@ class DropoutMask:
     stream: int
     threshold: int
     scale: float
+    # Which of a batch's equal parts it is for.
+    part: int = 0
 
     @classmethod
-    def draw(cls, rate: float, seed: int, step: int, layer: int) -> "DropoutMask":
+    def draw(cls, rate: float, seed: int, step: int, layer: int, part: int = 0) -> "DropoutMask":
         threshold = min(round(rate * 2**32), _LOW_32_BITS)
-        return cls(stream(seed, "dropout", step, layer) & _LOW_32_BITS, threshold, 1 / (1 - rate))
+        return cls(stream(seed, "dropout", step, layer) & _LOW_32_BITS, threshold, 1 / (1 - rate), part)
 
     def kept(self, rows: int, width: int, device: torch.device) -> torch.Tensor:
-        row_keys = _mix(_mix(torch.arange(rows, device=device)) ^ self.stream)
+        row_keys = _mix(_mix(torch.arange(rows, device=device) + self.part * rows) ^ self.stream)
         return _mix(row_keys[:, None] + torch.arange(width, device=device) * 0x9E3779B9) >= self.threshold
 
 

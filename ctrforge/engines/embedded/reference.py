@@ -1,84 +1,102 @@
 """The reference path: plain PyTorch operations on any device, easy to check against the formulae."""
 
-import numpy as np
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 
-from ctrforge.data.batch import Batch, Keys
-from ctrforge.engines.embedded.forward import forward
+from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.devices import to_device
+from ctrforge.engines.embedded.embedder import Embedder
+from ctrforge.engines.embedded.forward import Context, forward
 from ctrforge.engines.embedded.rules import apply_rule
 from ctrforge.engines.embedded.state import State, StepSizes
-from ctrforge.graph.layers.embedding import Embedding
+from ctrforge.graph.layers.losses import Loss
+
+# Replaces a rank's dense gradient by the mean of all ranks'.
+Averaging = Callable[[torch.Tensor], None]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A batch on the device. `sparse` is in the form that the embedders take."""
+
+    labels: torch.Tensor
+    dense: torch.Tensor
+    sparse: Sequence[Any]
+
+    def tensors(self) -> list[torch.Tensor]:
+        keys = [tensor for keys in self.sparse if isinstance(keys, tuple) for tensor in keys]
+        return [self.labels, self.dense, *(tensor for tensor in keys if tensor is not None)]
 
 
 class ReferencePath:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, embedders: Sequence[Embedder], average: Averaging) -> None:
+        self._state, self._embedders, self._average = state, embedders, average
 
-    def train(self, batch: Batch, sizes: StepSizes) -> np.ndarray:
+    def stage(self, batch: Batch) -> Inputs:
+        device = self._state.device
+        return Inputs(to_device(batch.labels, device), to_device(batch.dense, device), batch.sparse)
+
+    def train(self, inputs: Inputs, sizes: StepSizes) -> torch.Tensor:
         """Returns each loss."""
+        return self._step(inputs, self._state.contexts(training=True), sizes)
+
+    def logits(self, inputs: Inputs) -> list[torch.Tensor]:
         state = self._state
-        rows, blocks, vectors, embedded = [], [], [], []
-        for node, table, keys in zip(state.graph.tables, state.tables, batch.sparse, strict=True):
-            distinct, first, numbers = np.unique(keys.values, return_index=True, return_inverse=True)
-            first_cells = np.searchsorted(keys.cell_offsets(), first, "right") - 1
-            rows.append(table.admit(distinct, first_cells % keys.slot_count, state.step))
-            blocks.append(table.settled_blocks(rows[-1], state.step))
-            vectors.append(blocks[-1][:, 0].clone().requires_grad_())
-            embedded.append(self._pool(node.layer, vectors[-1], numbers, keys))
-
-        with torch.enable_grad():
-            weights = state.dense[0].clone().requires_grad_()
-            values = self._run(batch, embedded, weights, training=True)
-            losses = torch.stack([values[node.name].mean() for node in state.graph.losses])
-            dense_gradient, *gradients = torch.autograd.grad(
-                losses.sum(), [weights, *vectors], materialize_grads=True
-            )
-
-        penalties = state.penalties(len(batch), dense_gradient)
-        apply_rule(state.optimizer, state.dense, dense_gradient, sizes.dense)
-        for n, table in enumerate(state.tables):
-            apply_rule(table.optimizer, blocks[n], gradients[n], sizes.tables[n])
-            table.blocks[self._on_device(rows[n])] = blocks[n]
-            table.settled_at[rows[n]] = state.step + 1
-        return losses.detach().cpu().numpy() + penalties
-
-    def logits(self, batch: Batch) -> list[torch.Tensor]:
-        state = self._state
-        embedded = []
-        for node, table, keys in zip(state.graph.tables, state.tables, batch.sparse, strict=True):
-            distinct, numbers = np.unique(keys.values, return_inverse=True)
-            rows = table.index.find(distinct)
-            vectors = table.blocks.new_zeros((len(rows), node.layer.width))
-            vectors[self._on_device(rows >= 0)] = table.settled_blocks(rows[rows >= 0], state.step)[:, 0]
-            embedded.append(self._pool(node.layer, vectors, numbers, keys))
-        values = self._run(batch, embedded, state.dense[0], training=False)
+        values = self._run(inputs, self._embed(inputs, False), state.dense[0], state.contexts(training=False))
         return [values[name] for name in state.graph.logits]
 
-    def _on_device(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._state.device)
+    def _step(self, inputs: Inputs, contexts: Mapping[str, Context], sizes: StepSizes) -> torch.Tensor:
+        state, precision = self._state, self._state.precision
+        embedded = [vectors.requires_grad_() for vectors in self._embed(inputs, training=True)]
+        with torch.enable_grad(), precision.matrix_products():
+            weights = state.dense[0].detach().requires_grad_()
+            with precision.forward_pass():
+                values = self._run(inputs, embedded, weights, contexts)
+            losses = torch.stack([values[node.name].mean() for node in state.graph.losses])
+            found = torch.autograd.grad(
+                precision.scaled(losses.sum()), [weights, *embedded], materialize_grads=True
+            )
+        # Autograd may return one tensor twice, or a view that repeats a value.
+        owned = [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+        dense_gradient, *gradients = precision.unscaled(owned, state.team)
 
-    @torch.enable_grad()
-    def _pool(self, layer: Embedding, vectors: torch.Tensor, numbers: np.ndarray, keys: Keys) -> torch.Tensor:
-        pooled = vectors.index_select(0, self._on_device(numbers))
-        if keys.offsets is not None:
-            lengths = self._on_device(np.diff(keys.offsets))
-            cells = torch.repeat_interleave(lengths)
-            pooled = vectors.new_zeros((len(lengths), layer.width)).index_add(0, cells, pooled)
-            if layer.combiner == "mean":
-                pooled = pooled / lengths.clamp(min=1)[:, None]
-        return pooled.view(-1, keys.slot_count, layer.width)
+        penalties = state.penalties(len(inputs.labels), dense_gradient)
+        self._average(dense_gradient)
+        self._update_dense(dense_gradient, sizes.dense)
+        for embedder, gradient, size in zip(self._embedders, gradients, sizes.tables, strict=True):
+            embedder.update(gradient.flatten(0, 1), size)
+        return losses.detach() + penalties
+
+    def _update_dense(self, gradient: torch.Tensor, step_size: Any) -> None:
+        apply_rule(self._state.optimizer, self._state.dense, gradient, step_size)
+
+    def _embed(self, inputs: Inputs, training: bool) -> list[torch.Tensor]:
+        graph, embedded = self._state.graph, []
+        for node, embedder, keys in zip(graph.tables, self._embedders, inputs.sparse, strict=True):
+            embedded.append(inputs.dense.new_empty((len(inputs.labels), *graph.shapes[node.name][1:])))
+            embedder.read(keys, embedded[-1].flatten(0, 1), training)
+        return embedded
 
     def _run(
-        self, batch: Batch, embedded: list[torch.Tensor], weights: torch.Tensor, training: bool
+        self,
+        inputs: Inputs,
+        embedded: list[torch.Tensor],
+        weights: torch.Tensor,
+        contexts: Mapping[str, Context],
     ) -> dict[str, torch.Tensor]:
         graph, by_layer = self._state.graph, self._state.by_layer(weights)
-        contexts = self._state.contexts(training)
-        labels = self._on_device(batch.labels).split(list(graph.data.labels.values()), dim=1)
-        values = {graph.data.dense: self._on_device(batch.dense)}
+        values = {graph.data.dense: inputs.dense}
+        labels = inputs.labels.split(list(graph.data.labels.values()), dim=1)
         values.update(zip(graph.data.labels, labels, strict=True))
         values.update(zip((table.name for table in graph.tables), embedded, strict=True))
         for node in graph.nodes:
-            inputs = [values[name] for name in node.bottoms]
-            outputs = forward(node.layer, inputs, by_layer[node.name], contexts[node.name])
+            bottoms = [
+                values[name].float() if isinstance(node.layer, Loss) else values[name]
+                for name in node.bottoms
+            ]
+            outputs = forward(node.layer, bottoms, by_layer[node.name], contexts[node.name])
             values.update(zip(node.tops, outputs, strict=True))
         return values

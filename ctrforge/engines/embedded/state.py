@@ -3,23 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from ctrforge.engines.embedded.cuda.table import DirectTable
 from ctrforge.engines.embedded.forward import Context
+from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask, stream
+from ctrforge.engines.embedded.shards import Shards
 from ctrforge.engines.embedded.table import Table
+from ctrforge.engines.embedded.team import Team
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.elementwise import Dropout
 from ctrforge.optimizer import Optimizer
-from ctrforge.store.weights import ModelFiles, Weights, write_dense, write_table
+from ctrforge.store.weights import ModelFiles, Weights, write_dense
 
 
 @dataclass(frozen=True)
 class TableSpec:
     optimizer: Optimizer
     capacity: int | None = None
+    # Each slot's offset and size, for a table that reserves a row for every key.
+    declared: tuple[Sequence[int], Sequence[int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class StepSizes:
 class State:
     """`dense` is `[1 + states, parameters]`, with the weights in the order of HugeCTR's dense file.
 
-    `gpus` is how many the batch would be split over, which a regulariser's strength depends on.
+    `gpus` is how many this rank's batch would be split over, which a regulariser's strength depends on.
+    `by_key` splits every table over the team by key.
     """
 
     def __init__(
@@ -42,10 +50,14 @@ class State:
         device: torch.device,
         tables: Sequence[TableSpec] | None = None,
         gpus: int = 1,
+        team: Team | None = None,
+        by_key: bool = False,
     ) -> None:
         self.graph = graph
         self.optimizer = optimizer
         self.device = device
+        self.team = team or Team()
+        self.precision = Precision("fp32", None, device)
         self.step = 0
         self._seed, self._gpus = seed, gpus
         self._dropouts = {n.name: n.layer.dropout_rate for n in graph.nodes if isinstance(n.layer, Dropout)}
@@ -56,25 +68,30 @@ class State:
             node.name: self.dense.new_tensor([[0], [1]]).repeat(1, graph.shapes[node.name][1])
             for node in graph.batch_norms
         }
-        self.tables = []
+        self.shards = [
+            Shards(self.team.size, n.layer.shard_by == "slot" and not by_key) for n in graph.tables
+        ]
+        self.tables: list[Any] = []
         for position, node in enumerate(graph.tables):
             spec = tables[position] if tables else TableSpec(optimizer)
             limits = node.layer.initial_limits(graph.shapes[node.name][1])
             rows = stream(seed, "table", position)
-            self.tables.append(Table(node.layer.width, spec.optimizer, limits, rows, spec.capacity, device))
+            shape_and_start = node.layer.width, spec.optimizer, limits, rows, spec.capacity, device
+            ranges = spec.declared and self.shards[position].ranges(self.team.rank, *spec.declared)
+            self.tables.append(DirectTable(*shape_and_start, ranges) if ranges else Table(*shape_and_start))
 
     @classmethod
     def for_scoring(cls, graph: Graph, weights: Weights, device: torch.device) -> "State":
         state = cls(graph, Optimizer("sgd"), 0, device)  # SGD keeps nothing beside the weights
-        state.load(weights)
+        state.load_dense(weights.dense, weights.statistics)
+        for table, rows in zip(state.tables, weights.tables, strict=True):
+            table.load(rows, 0)
         return state
 
-    def load(self, weights: Weights) -> None:
-        self.dense[0] = torch.from_numpy(weights.dense)
-        for ours, values in zip(self.statistics.values(), weights.statistics, strict=True):
+    def load_dense(self, weights: np.ndarray, statistics: Sequence[np.ndarray]) -> None:
+        self.dense[0] = torch.from_numpy(weights)
+        for ours, values in zip(self.statistics.values(), statistics, strict=True):
             ours.copy_(torch.from_numpy(values))
-        for table, rows in zip(self.tables, weights.tables, strict=True):
-            table.load(rows, self.step)
 
     def initialise_dense(self) -> None:
         weights = [weight for node in self.graph.nodes for weight in self.graph.weights(node)]
@@ -90,26 +107,32 @@ class State:
     def _split(self, flat: torch.Tensor) -> Sequence[torch.Tensor]:
         return flat.split([weight.count for node in self.graph.nodes for weight in self.graph.weights(node)])
 
+    def masks(self) -> dict[str, DropoutMask]:
+        """Each Dropout layer's, for the coming step."""
+        return {
+            name: DropoutMask.draw(rate, self._seed, self.step + 1, position, self.team.rank)
+            for position, (name, rate) in enumerate(self._dropouts.items())
+        }
+
     def contexts(self, training: bool) -> dict[str, Context]:
         """Each layer's, for the coming step or for evaluation."""
-        masks = {
-            name: DropoutMask.draw(rate, self._seed, self.step + 1, position)
-            for position, (name, rate) in enumerate(self._dropouts.items() if training else ())
-        }
-        names = (node.name for node in self.graph.nodes)
+        masks, names = self.masks() if training else {}, (node.name for node in self.graph.nodes)
         return {
             name: Context(training, masks.get(name, KEEP_ALL), self.statistics.get(name)) for name in names
         }
 
-    def penalties(self, rows: int, gradient: torch.Tensor | None = None) -> np.ndarray:
+    def take_leaders_statistics(self) -> None:
+        """As in HugeCTR, each rank normalises its own rows, and the first one's running values count."""
+        for values in self.statistics.values():
+            values.copy_(self.team.share(values.cpu()))
+
+    def penalties(self, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
         """Each loss's regularisation term. Their gradients are added to `gradient`."""
-        weights, terms = self.dense[0], np.zeros(len(self.graph.losses))
+        weights, terms = self.dense[0], self.dense.new_zeros(len(self.graph.losses))
         for position, loss in enumerate(node.layer for node in self.graph.losses):
             if loss.lambda_:
                 strength, is_l2 = loss.lambda_ * self._gpus / rows, loss.regularizer_type == "L2"
-                terms[position] = (
-                    strength * (weights.square().sum() / 2 if is_l2 else weights.abs().sum()).item()
-                )
+                terms[position] = strength * (weights.square().sum() / 2 if is_l2 else weights.abs().sum())
                 if gradient is not None:
                     gradient.add_(weights if is_l2 else weights.sign(), alpha=strength)
         return terms
@@ -127,10 +150,3 @@ class State:
     def save_dense(self, folder: Path, files: ModelFiles) -> None:
         statistics = [values.cpu().numpy() for values in self.statistics.values()]
         write_dense(folder, files, self.dense[0].cpu().numpy(), statistics)
-
-    def save_weights(self, folder: Path, files: ModelFiles) -> None:
-        self.save_dense(folder, files)
-        for position, (node, table) in enumerate(zip(self.graph.tables, self.tables, strict=True)):
-            slots = table.slots[: len(table)] if node.layer.shard_by == "slot" else None
-            vectors = table.settled_values(np.arange(len(table)), self.step)
-            write_table(folder / files.table(position), table.index.keys, slots, vectors)

@@ -1,17 +1,29 @@
 """An embedding table that maps any int64 key to a row, and grows with the keys it sees."""
 
 from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from ctrforge.engines.embedded.deferred import DeferredSteps
+from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.kernels.keys import draw_rows, find_rows, insert_keys
 from ctrforge.errors import SettingsError
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import TableRows
 
-_ROWS_PER_PIECE = 1 << 16
+ROWS_PER_PIECE = 1 << 16
+Column = Literal["keys", "slots", "blocks", "settled_at"]
+
+
+class Rows(NamedTuple):
+    """Optimizer states that `blocks` lacks are zero."""
+
+    keys: np.ndarray
+    slots: np.ndarray
+    blocks: np.ndarray
+    settled_at: np.ndarray
 
 
 def power_of_two(at_least: int) -> int:
@@ -89,35 +101,34 @@ class Table:
 
     def load(self, rows: TableRows, step: int) -> None:
         """Replaces all rows, and clears their optimizer state. Of equal keys, the last counts."""
+        self._check_room(len(rows.keys), step)
         blocks = rows.vectors[:, None]
         if self.optimizer.state_count:
             blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
-        self.replace_rows(rows.keys, rows.slots, blocks, np.full(len(rows.keys), step, np.int32), step)
-
-    def replace_rows(
-        self,
-        keys: np.ndarray,
-        slots: np.ndarray | None,
-        blocks: np.ndarray,
-        settled_at: np.ndarray,
-        step: int,
-    ) -> None:
-        self._check_room(len(keys), step)
-        self.index = KeyIndex(keys)
+        self.index = KeyIndex(rows.keys)
         self.blocks = torch.from_numpy(blocks).to(self.blocks.device)
-        self.settled_at = settled_at
-        self.slots = np.zeros(len(keys), np.int32) if slots is None else slots.astype(np.int32)
+        self.settled_at = np.full(len(rows.keys), step, np.int32)
+        self.slots = np.zeros(len(rows.keys), np.int32) if rows.slots is None else rows.slots.astype(np.int32)
+
+    def pieces(self, column: Column) -> Iterator[np.ndarray]:
+        values = self.index.keys if column == "keys" else getattr(self, column)[: len(self)]
+        for start in range(0, len(self), ROWS_PER_PIECE):
+            piece = values[start : start + ROWS_PER_PIECE]
+            yield piece.cpu().numpy() if isinstance(piece, torch.Tensor) else piece
+
+    def vectors(self, step: int) -> Iterator[np.ndarray]:
+        return self.settled_values(np.arange(len(self)), step)
 
     def settled_blocks(self, rows: np.ndarray, step: int) -> torch.Tensor:
         """A copy of the rows as they stand after `step`."""
-        blocks = self.blocks.index_select(0, torch.from_numpy(rows).to(self.blocks.device))
+        blocks = self.blocks.index_select(0, to_device(rows, self.blocks.device))
         self.deferred.settle(blocks, self.settled_at[rows], step)
         return blocks
 
     def settled_values(self, rows: np.ndarray, step: int, depth: int = 0) -> Iterator[np.ndarray]:
         """The rows' weights, or at a `depth` one of their optimizer states, a piece at a time."""
-        for start in range(0, len(rows), _ROWS_PER_PIECE):
-            yield self.settled_blocks(rows[start : start + _ROWS_PER_PIECE], step)[:, depth].cpu().numpy()
+        for start in range(0, len(rows), ROWS_PER_PIECE):
+            yield self.settled_blocks(rows[start : start + ROWS_PER_PIECE], step)[:, depth].cpu().numpy()
 
     def _check_room(self, count: int, step: int) -> None:
         if self._capacity is not None and count > self._capacity:
@@ -133,23 +144,22 @@ class Table:
         new = np.flatnonzero(rows < 0)
         if len(new):
             rows[new] = np.arange(len(self), len(self) + len(new))
-            self._append(keys[new], slots[new], step)
+            vectors = np.empty((len(new), self.blocks.shape[2]), np.float32)
+            draw_rows(keys[new], self._initial_limits[slots[new]], self._stream, vectors)
+            self.add(Rows(keys[new], slots[new], vectors[:, None], np.full(len(new), step, np.int32)), step)
         return rows
 
-    def _append(self, keys: np.ndarray, slots: np.ndarray, step: int) -> None:
-        start, stop = len(self), len(self) + len(keys)
+    def add(self, rows: Rows, step: int) -> None:
+        start, stop, depth = len(self), len(self) + len(rows.keys), rows.blocks.shape[1]
         self._check_room(stop, step)
-        self.index.append(keys)
+        self.index.append(rows.keys)
         self.slots = grown(self.slots, start, stop)
-        self.slots[start:stop] = slots
+        self.slots[start:stop] = rows.slots
         self.settled_at = grown(self.settled_at, start, stop)
-        self.settled_at[start:stop] = step
+        self.settled_at[start:stop] = rows.settled_at
         self._reserve(start, stop)
-
-        vectors = np.empty((len(keys), self.blocks.shape[2]), np.float32)
-        draw_rows(keys, self._initial_limits[slots], self._stream, vectors)
-        self.blocks[start:stop, 0] = torch.from_numpy(vectors)
-        self.blocks[start:stop, 1:] = 0
+        self.blocks[start:stop, :depth] = to_device(rows.blocks, self.blocks.device)
+        self.blocks[start:stop, depth:] = 0
 
     def _reserve(self, used: int, needed: int) -> None:
         if self.blocks.is_cpu:  # numpy asks for huge pages, which speeds up scattered reads

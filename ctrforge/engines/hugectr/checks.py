@@ -29,12 +29,22 @@ def check_graph(graph: Graph) -> None:
         raise GraphError(f"HugeCTR needs an embedding and a dense layer with weights. {_OTHER_ENGINE}")
 
 
-def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) -> None:
-    check_graph(graph)
-    if training.shuffle:
+def check_choices(shuffle: bool | None, precision: str, compression: str) -> None:
+    if shuffle:
         raise SettingsError(
             "HugeCTR's reader can't shuffle. Leave --shuffle out; preprocessing mixes the rows."
         )
+    if precision not in ("fp32", "tf32"):
+        raise SettingsError(
+            f"the HugeCTR engine has no --precision {precision}. Use tf32, or --engine embedded."
+        )
+    if compression != "none":
+        raise SettingsError(f"HugeCTR has no --compression. {_OTHER_ENGINE}")
+
+
+def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) -> None:
+    check_graph(graph)
+    check_choices(training.shuffle, training.precision, training.compression)
     if len(graph.losses) > 1:
         raise GraphError(
             "with several losses, HugeCTR's validation AUC reads only the first, and past its end. "

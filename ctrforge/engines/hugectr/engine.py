@@ -3,12 +3,12 @@
 import contextlib
 import json
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,12 @@ from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings, Purpose
 from ctrforge.engines.hugectr import checks, lowering, runtime, sources
 from ctrforge.engines.hugectr.calls import make
+from ctrforge.engines.hugectr.machines import Machines
 from ctrforge.engines.hugectr.script import write_script
 from ctrforge.engines.interface import Course, Engine, Learner, Resume, Scorer, Training
 from ctrforge.errors import EngineError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
+from ctrforge.launch import Launch, find_launch, mpi_world
 from ctrforge.log import log
 from ctrforge.metrics.binary import Metrics, NonFiniteScoresError, Scored
 from ctrforge.store.model import Model
@@ -32,9 +34,15 @@ _SCRATCH_PREFIX = "ctrforge-hugectr-"
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX) as folder:
+def _scratch(parent: Path) -> Iterator[Path]:
+    with writing(parent), tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent) as folder:
         yield Path(folder)
+
+
+def _scratch_dir(settings: EngineSettings) -> Path:
+    if settings.scratch_dir and not os.path.isdir(settings.scratch_dir):
+        raise SettingsError(f"--scratch_dir {settings.scratch_dir} is no folder on a disk. Make it first.")
+    return Path(settings.scratch_dir or tempfile.gettempdir()).absolute()
 
 
 def _copy_checkpoint(resume: Resume, graph: Graph, folder: Path) -> None:
@@ -53,40 +61,22 @@ class HugeCTRLearner(Learner):
 
     def __init__(
         self,
-        hugectr: ModuleType,
+        machines: Machines,
         graph: Graph,
         training: Training,
-        program: lowering.Program,
         staged: lowering.Sources,
+        scratch_dir: Path,
     ) -> None:
-        self._graph, self._staged, self._optimizer = graph, staged, training.optimizer
+        self._machines, self._graph, self._staged = machines, graph, staged
+        self._optimizer, self._scratch_dir = training.optimizer, scratch_dir
         # Removes the staged data.
         self.scratch = contextlib.ExitStack()
-        variables: dict[str, Any] = {}
-        with runtime.calling("build the model"):
-            for name, call in program.definitions.items():
-                variables[name] = make(call, hugectr, variables)
-            self._model = variables["model"]
-            for layer in program.layers:
-                self._model.add(make(layer, hugectr, variables))
-            self._model.compile()
-            for method, files in program.loads.items():
-                getattr(self._model, method)(files)
-            if training.resume:  # `fit` draws from this very object, whose count no file holds
-                scheduler = self._model.get_learning_rate_scheduler()
-                for _ in range(training.resume.step):
-                    scheduler.get_next()
 
     def train(self, steps: int) -> list[float]:
-        with runtime.calling("train"):
-            self._model.fit(**lowering.fit_arguments(steps))
-            return [self._model.get_current_loss()]
+        return [self._machines.call("train", steps)]
 
     def validate(self) -> Metrics:
-        with runtime.calling("evaluate"):
-            for _ in range(self._staged.eval_batches):
-                self._model.eval()
-            found = dict(self._model.get_eval_metrics())
+        found = self._machines.call("evaluate", self._staged.eval_batches)
         if not all(map(math.isfinite, found.values())):
             raise NonFiniteScoresError("HugeCTR's validation metrics are not numbers.")
         loss = {"logloss": found["AverageLoss"]} if "AverageLoss" in found else {}
@@ -100,10 +90,10 @@ class HugeCTRLearner(Learner):
 
     def _save(self, folder: Path, files: ModelFiles, states: int) -> None:
         # HugeCTR's MPI writer neither truncates old files nor takes remote paths, hence a fresh folder.
-        with _scratch() as fresh:
+        with _scratch(self._scratch_dir) as fresh:
+            self._machines.call("save", str(fresh / files.name))
             with runtime.calling("save the model"):
-                self._model.save_params_to_files(prefix=str(fresh / files.name))
-                self._model.graph_to_json(graph_config_file=str(fresh / files.graph))
+                self._machines.own.model.graph_to_json(graph_config_file=str(fresh / files.graph))
             names = checks.finish_saved_files(fresh, files, self._graph, states)
             with writing(folder):
                 for name in names:
@@ -111,8 +101,7 @@ class HugeCTRLearner(Learner):
                     shutil.copyfile(fresh / name, folder / name)
 
     def close(self) -> None:
-        with runtime.calling("free the model"):
-            del self._model
+        self._machines.call("free")
         self.scratch.close()
 
 
@@ -126,7 +115,7 @@ class HugeCTRScorer(Scorer):
         model, schema = self._model, self.schema
         checks.check_list_lengths(model.graph, schema, data)
         batches = min(math.ceil(data.rows / batch_size), max_batches or data.rows)
-        with _scratch() as folder:
+        with _scratch(_scratch_dir(self._settings)) as folder:
             file_list = sources.stage(data, schema, folder / "data")
             graph_file = self._graph_for_inference(folder)
 
@@ -157,6 +146,18 @@ class HugeCTRScorer(Scorer):
         return folder / "graph.json"
 
 
+def _check_launch(launch: Launch, machines: int) -> None:
+    if launch.count > 1 and launch.by != "mpirun":
+        raise SettingsError(
+            f"HugeCTR spans machines under mpirun only, not {launch.by}. Use --engine embedded."
+        )
+    if launch.count != machines:
+        raise SettingsError(
+            f"--gpus lists {machines} machines, and HugeCTR needs one process on each, not {launch.count}. "
+            f"Start it with `mpirun -n {machines}`, or correct --gpus."
+        )
+
+
 class HugeCTREngine(Engine):
     name = "hugectr"
 
@@ -164,15 +165,20 @@ class HugeCTREngine(Engine):
         if settings.device == "cpu" or settings.kernels != "auto":
             flag = "--device cpu" if settings.device == "cpu" else "--kernels"
             raise SettingsError(f"{flag} applies to the embedded engine only. Use --engine embedded.")
-        if settings.gpus and len(settings.gpus) > 1:
-            raise SettingsError("--gpus: several machines are not supported yet. Give one inner list.")
         self._settings = settings
+        self._machines: Machines | None = None
         if purpose != "rehearse":
             self._hugectr = runtime.load()
         present = runtime.visible_gpus()
-        self._gpus = settings.gpus[0] if settings.gpus else tuple(range(present or 1))
+        launch = find_launch() if purpose == "train" else Launch()
+        self._nodes = settings.gpus or (tuple(range(present or 1)),) * launch.count
+        if purpose != "rehearse":
+            _check_launch(launch, len(self._nodes))
+        if len(set(map(len, self._nodes))) > 1:
+            raise SettingsError("HugeCTR needs as many GPUs on each machine as on the first. Correct --gpus.")
+        self._gpus, self.leads = self._nodes[launch.index], launch.index == 0
         self._inference_gpu = self._gpus[0] if settings.inference_gpu is None else settings.inference_gpu
-        self.gpu_count, self.device = len(self._gpus), f"GPUs {list(self._gpus)}"
+        self.gpu_count, self.device = sum(map(len, self._nodes)), f"GPUs {list(map(list, self._nodes))}"
         if purpose == "rehearse":
             return
 
@@ -182,13 +188,26 @@ class HugeCTREngine(Engine):
                 "before the image. To use the CPU, pass --engine embedded --device cpu and leave --gpus out."
             )
         self.can_score = runtime.has_inference(self._hugectr)
-        if not self.can_score and (purpose == "score" or settings.hugectr_only_flags):
+        if not self.can_score and (
+            purpose == "score" or set(settings.hugectr_only_flags) - {"--scratch_dir"}
+        ):
             raise SettingsError(
                 f"HugeCTR {getattr(self._hugectr, '__version__', '')} has no InferenceSession; "
                 "23.08 was the last "
                 "release with it. Score with --engine embedded, which reads the same files."
             )
         runtime.start_mpi()
+        self._machines = Machines(self._hugectr, mpi_world() if launch.count > 1 else None)
+        # InferenceSession is not made for a process that is one of several.
+        self.can_score &= launch.count == 1
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if self.leads and self._machines:
+            self._machines.dismiss()
+
+    def follow(self) -> None:
+        assert self._machines
+        self._machines.follow()
 
     def _prepare(
         self, graph: Graph, schema: Schema, training: Training, folder: Path
@@ -208,13 +227,21 @@ class HugeCTREngine(Engine):
                 _copy_checkpoint(training.resume, graph, folder)
         staged = lowering.Sources(train_list, valid_list, batches, size)
         initial = folder if training.initial or training.resume else None
-        return lowering.lower(graph, schema, training, self._gpus, staged, initial), staged
+        return lowering.lower(graph, schema, training, self._nodes, staged, initial), staged
 
     def start(self, graph: Graph, schema: Schema, training: Training) -> HugeCTRLearner:
         with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX)))
+            assert self._machines
+            parent = _scratch_dir(self._settings)
+            with writing(parent):
+                folder = Path(
+                    stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent))
+                )
+            for shared in (folder, training.train.parts[0].path.absolute().parent):
+                self._machines.check_shared(shared)
             program, staged = self._prepare(graph, schema, training, folder)
-            learner = HugeCTRLearner(self._hugectr, graph, training, program, staged)
+            self._machines.call("build", program, training.resume.step if training.resume else 0)
+            learner = HugeCTRLearner(self._machines, graph, training, staged, parent)
             learner.scratch = stack.pop_all()
         return learner
 
@@ -227,7 +254,7 @@ class HugeCTREngine(Engine):
         return HugeCTRScorer(self._hugectr, model, self._inference_gpu, self._settings)
 
     def rehearse(self, graph: Graph, schema: Schema, training: Training, course: Course) -> str:
-        folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
+        folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=_scratch_dir(self._settings)))
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, folder)
             program, staged = self._prepare(graph, schema, training, folder)
@@ -236,4 +263,5 @@ class HugeCTREngine(Engine):
         size, gpu = staged.eval_batch_size, self._inference_gpu
         session = lowering.session(graph, course.files, course.folder.joinpath, size, gpu, self._settings)
         evaluation = lowering.predict_arguments(staged.valid, schema, staged.eval_batches)
-        return write_script(program, course, lowering.projection_dims(graph), session, evaluation)
+        scoring = (session, evaluation) if len(self._nodes) == 1 else None
+        return write_script(program, course, lowering.projection_dims(graph), scoring)

@@ -49,7 +49,7 @@ def lower(
     graph: Graph,
     schema: Schema,
     training: Training,
-    gpus: Sequence[int],
+    nodes: Sequence[Sequence[int]],
     sources: Sources,
     initial: Path | None,
 ) -> Program:
@@ -68,10 +68,11 @@ def lower(
         "batchsize": training.batch_size,
         "batchsize_eval": sources.eval_batch_size,
         "max_eval_batches": sources.eval_batches,
-        "vvgpu": [list(gpus)],
+        "vvgpu": list(map(list, nodes)),
         "repeat_dataset": True,
         "i64_input_key": True,
         "metrics_spec": metrics,
+        **({"enable_tf32_compute": True} if training.precision == "tf32" else {}),
     }
     reader = {
         **_PARQUET,
@@ -93,7 +94,7 @@ def lower(
         "optimizer": _optimizer(training.optimizer),
         "model": Call("Model", model),
     }
-    sizes = training.table_sizes(graph, schema, len(gpus))
+    sizes = training.table_sizes(graph, schema, sum(map(len, nodes)))
     tables = [_table(node, size.workspace_mb) for node, size in zip(graph.tables, sizes, strict=True)]
     loads: dict[str, Any] = {}
     if initial:

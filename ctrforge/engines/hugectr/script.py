@@ -23,6 +23,14 @@ _SAVE = """
 def save():
     os.makedirs(MODEL_DIR, exist_ok=True)
     model.save_params_to_files(prefix=PREFIX)
+"""
+
+_FIRST_RANK_ONLY = """\
+    if MPI.COMM_WORLD.rank:  # mpirun starts this script once on each machine
+        return
+"""
+
+_SAVE_GRAPH = """\
     model.graph_to_json(graph_config_file=PREFIX + '.json')
 """
 
@@ -60,9 +68,17 @@ def write_script(
     program: Program,
     course: Course,
     projections: Mapping[str, int],
-    session: Call,
-    evaluation: Mapping[str, Any],
+    scoring: tuple[Call, Mapping[str, Any]] | None,
 ) -> str:
+    """`scoring` makes and uses an InferenceSession. Without it, the script is for several machines."""
+    ending = []
+    if scoring:
+        ending = [
+            "del model  # frees the GPUs",
+            f"session = {source(scoring[0])}",
+            f"auc = session.evaluate({argument_source(scoring[1])})",
+            "print('AUC of the saved model', auc)",
+        ]
     constants = {
         "MODEL_DIR": os.fspath(course.folder),
         "PREFIX": os.fspath(course.folder / course.files.name),
@@ -83,11 +99,11 @@ def write_script(
             "model.compile()",
             *(f"model.{method}({source(files)})" for method, files in program.loads.items()),
             "model.summary()\n",
-            _SAVE + (_RESTORE_PROJECTIONS if projections else ""),
+            _SAVE
+            + ("" if scoring else _FIRST_RANK_ONLY)
+            + _SAVE_GRAPH
+            + (_RESTORE_PROJECTIONS if projections else ""),
             _LOOP.format(fit=argument_source(fit_arguments(Variable("steps")), "    ")),
-            "del model  # frees the GPUs",
-            f"session = {source(session)}",
-            f"auc = session.evaluate({argument_source(evaluation)})",
-            "print('AUC of the saved model', auc)",
+            *ending,
         ]
     )

@@ -15,7 +15,7 @@ def _mix(value: np.uint32) -> np.uint32:
 
 
 @inline
-def _row_key(row: int, stream: int) -> np.uint32:
+def _row_key(row: np.int64, stream: int) -> np.uint32:
     return _mix(_mix(np.uint32(row)) ^ np.uint32(stream))
 
 
@@ -26,7 +26,7 @@ def _is_kept(row_key: np.uint32, column: int, threshold: int) -> np.bool_:
 
 @parallel
 def bias_relu_dropout(
-    values: np.ndarray, bias: np.ndarray, stream: int, threshold: int, scale: float
+    values: np.ndarray, bias: np.ndarray, stream: int, threshold: int, scale: float, part: int
 ) -> None:
     zero, factor = np.float32(0), np.float32(scale)
     for i in prange(len(values)):
@@ -35,7 +35,7 @@ def bias_relu_dropout(
                 value = values[i, j] + bias[j]
                 values[i, j] = zero if value <= zero else value
         else:
-            row_key = _row_key(i, stream)
+            row_key = _row_key(np.int64(i) + part * len(values), stream)
             for j in range(len(bias)):
                 value = values[i, j] + bias[j]
                 dropped = (value <= zero) | (not _is_kept(row_key, j, threshold))
@@ -60,11 +60,11 @@ def relu_dropout_gradient(outputs: np.ndarray, gradients: np.ndarray, scale: flo
 
 @parallel
 def drop(
-    source: np.ndarray, target: np.ndarray, stream: int, threshold: int, scale: float, add: bool
+    source: np.ndarray, target: np.ndarray, stream: int, threshold: int, scale: float, part: int, add: bool
 ) -> None:
     zero, factor = np.float32(0), np.float32(scale)
     for i in prange(len(source)):
-        row_key = _row_key(i, stream)
+        row_key = _row_key(np.int64(i) + part * len(source), stream)
         for j in range(source.shape[1]):
             scaled = source[i, j] * factor
             value = scaled if _is_kept(row_key, j, threshold) else zero

@@ -1,6 +1,7 @@
 """The sparse part of a tuned step. Its cost follows the batch's keys, never the table's size."""
 
 import numpy as np
+import torch
 
 from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.kernels.keys import group_cells, number_keys
@@ -8,7 +9,6 @@ from ctrforge.engines.embedded.kernels.routing import pool_cells
 from ctrforge.engines.embedded.kernels.updates import rule_for, settle_rows, update_rows
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.table import Table, power_of_two
-from ctrforge.engines.embedded.tuned.buffers import Buffer
 from ctrforge.graph.layers.embedding import Embedding
 
 
@@ -27,17 +27,18 @@ class Lookup:
         self._vectors = np.empty((capacity, self._layer.width), np.float32)
         self._one_per_cell = np.arange(capacity + 1)
 
-    def read(self, keys: Keys, output: Buffer, training: bool) -> None:
+    def read(self, keys: Keys, output: torch.Tensor, training: bool, slots: np.ndarray | None = None) -> None:
         state, table, size = self._state, self._table, len(keys.values)
         if size > len(self._distinct):
-            self._allocate(size if keys.offsets is None else size + size // 4)
+            self._allocate(size if keys.offsets is None and slots is None else size + size // 4)
         self._keys = keys
         self._offsets = self._one_per_cell[: size + 1] if keys.offsets is None else keys.offsets
         count = number_keys(
             keys.values, self._offsets, self._seen, self._distinct, self._first_cells, self._numbers
         )
         if training:
-            slots = self._first_cells[:count] % keys.slot_count
+            cells = self._first_cells[:count]
+            slots = cells % keys.slot_count if slots is None else slots[cells]
             self._rows = table.admit(self._distinct[:count], slots, state.step)
         else:
             self._rows = table.index.find(self._distinct[:count])
@@ -45,15 +46,12 @@ class Lookup:
         blocks, sums = table.blocks.numpy(), table.deferred.sums
         rule = rule_for(table.optimizer, 0.0)
         settle_rows(rule, blocks, table.settled_at, self._rows, sums, state.step, training, self._vectors)
-        pooled = output.value.view(-1, self._layer.width).numpy()
+        pooled = output.numpy()
         pool_cells(self._vectors, self._numbers, self._offsets, pooled)
         self._divide_for_mean(pooled)
 
-    def update(self, output: Buffer, step_size: float) -> None:
-        """Follows a `read` in training."""
-        if not output.has_gradient:
-            output.gradient.zero_()
-        gradients = output.gradient.view(-1, self._layer.width).numpy()
+    def update(self, cell_gradients: torch.Tensor, step_size: float) -> None:
+        gradients = cell_gradients.numpy()
         self._divide_for_mean(gradients)
         starts = self._starts[: len(self._rows) + 2]
         group_cells(self._numbers[: len(self._keys.values)], self._offsets, starts, self._cells)

@@ -46,7 +46,7 @@ class Linear(Operation):
         if self._relu:
             mask = self._mask(contexts)
             activations.bias_relu_dropout(
-                self._y.numpy(), bias.numpy(), mask.stream, mask.threshold, mask.scale
+                self._y.numpy(), bias.numpy(), mask.stream, mask.threshold, mask.scale, mask.part
             )
         else:
             self._y += bias
@@ -78,7 +78,7 @@ class Dropout(Operation):
     def _drop(self, contexts: Contexts, source: torch.Tensor, target: torch.Tensor, add: bool) -> None:
         mask = contexts[self._name].mask
         rows = (tensor.view(-1, self._width).numpy() for tensor in (source, target))
-        activations.drop(*rows, mask.stream, mask.threshold, mask.scale, add)
+        activations.drop(*rows, mask.stream, mask.threshold, mask.scale, mask.part, add)
 
 
 class FmOrder2(Operation):

@@ -1,13 +1,15 @@
 """A whole step on the tuned path."""
 
-import numpy as np
+from collections.abc import Sequence
+
 import torch
 
 from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.kernels.updates import rule_for, update_dense
+from ctrforge.engines.embedded.reference import Averaging
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.tuned.buffers import Contexts
-from ctrforge.engines.embedded.tuned.lookup import Lookup
 from ctrforge.engines.embedded.tuned.operations import Parameters
 from ctrforge.engines.embedded.tuned.plan import Plan
 
@@ -16,26 +18,31 @@ _PLANS_KEPT = 3
 
 
 class TunedPath:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, embedders: Sequence[Embedder], average: Averaging) -> None:
+        self._state, self._embedders, self._average = state, embedders, average
+        self._widths = [node.layer.width for node in state.graph.tables]
         self._gradient = torch.zeros_like(state.dense[0])
         weights, gradients = state.by_layer(state.dense[0]), state.by_layer(self._gradient)
         self._parameters = {name: Parameters(weights[name], gradients[name]) for name in weights}
-        self._lookups = [
-            Lookup(state, t, n.layer) for t, n in zip(state.tables, state.graph.tables, strict=True)
-        ]
         self._plans: dict[int, Plan] = {}
 
-    def train(self, batch: Batch, sizes: StepSizes) -> np.ndarray:
+    def stage(self, batch: Batch) -> Batch:
+        return batch
+
+    def train(self, batch: Batch, sizes: StepSizes) -> torch.Tensor:
         """Returns each loss."""
         state = self._state
         contexts = state.contexts(training=True)
         plan = self._forward(batch, contexts, training=True)
         if any(loss.layer.lambda_ for loss in state.graph.losses):
             self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
-        losses = plan.backward(contexts) + state.penalties(len(batch), self._gradient)
-        for lookup, output, size in zip(self._lookups, plan.embedded, sizes.tables, strict=True):
-            lookup.update(output, size)
+        losses = torch.tensor(plan.backward(contexts)) + state.penalties(len(batch), self._gradient)
+        for embedder, output, width, size in zip(
+            self._embedders, plan.embedded, self._widths, sizes.tables, strict=True
+        ):
+            gradient = output.gradient if output.has_gradient else output.gradient.zero_()
+            embedder.update(gradient.view(-1, width), size)
+        self._average(self._gradient)
         update_dense(
             rule_for(state.optimizer, sizes.dense), state.dense.numpy()[None], self._gradient.numpy()
         )
@@ -53,8 +60,10 @@ class TunedPath:
         for labels in (buffer.value.numpy() for buffer in plan.labels):
             labels[:] = batch.labels[:, start : start + labels.shape[1]]
             start += labels.shape[1]
-        for lookup, keys, output in zip(self._lookups, batch.sparse, plan.embedded, strict=True):
-            lookup.read(keys, output, training)
+        for embedder, keys, output, width in zip(
+            self._embedders, batch.sparse, plan.embedded, self._widths, strict=True
+        ):
+            embedder.read(keys, output.value.view(-1, width), training)
         plan.forward(contexts)
         return plan
 

@@ -1,0 +1,34 @@
+"""The ranks that hold one model together. Alone, as here, each exchange is with oneself."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Team:
+    """Every rank makes the same calls in the same order. Rank 0 leads, and alone reads and writes models."""
+
+    rank = 0
+    size = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, value: T) -> T:
+        """The leader's value."""
+        return value
+
+    def deal(self, parts: Sequence[T]) -> T:
+        """This rank's one of the leader's parts."""
+        return parts[0]
+
+    def collect(self, pieces: Iterable[T]) -> Iterator[T]:
+        """Gives the leader every rank's pieces in turn, one at a time. The others get none."""
+        return iter(pieces)
+
+    def mean(self, values: torch.Tensor) -> torch.Tensor:
+        return values
