@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNTIME := .venv/.runtime
 INSTALLED := .venv/.installed
 
 DOCKER ?= docker
@@ -8,11 +9,12 @@ IMAGE ?= trainer
 
 .PHONY: demo test lint bench install image push check-images
 
-demo: install
+demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py demo
 
+# Idle threads that spin would starve the other worker.
 test: install
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -22,6 +24,7 @@ lint: install
 bench: install
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.sharding
 
 image:
 	$(DOCKER) build --platform linux/amd64 --target $(TARGET) --tag $(IMAGE) $(BUILD_FLAGS) .
@@ -36,7 +39,11 @@ check-images:
 
 install: $(INSTALLED)
 
-$(INSTALLED): setup.cfg pyproject.toml constraints.txt
+$(RUNTIME): setup.cfg pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+$(INSTALLED): $(RUNTIME)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@

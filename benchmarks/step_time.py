@@ -20,7 +20,7 @@ from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.engines.interface import Training
 from ctrforge.graph.declare import declare
 from ctrforge.graph.graph import Graph
-from ctrforge.graph.layers import InnerProduct
+from ctrforge.graph.layers.dense import InnerProduct
 from ctrforge.models import deepfm, dlrm
 from ctrforge.optimizer import Optimizer
 
@@ -34,13 +34,14 @@ FLOOR_TARGET, SIZE_TARGET = 1.5, 1.15
 Contender = Callable[[int], object]
 
 
-def floor(graph: Graph) -> Contender:
+def floor(graph: Graph, batch: int = BATCH, device: torch.device | None = None) -> Contender:
     """The float32 products of a forward and a backward pass, into reused buffers."""
     products = []
     for node in graph.nodes:
-        if isinstance(node.layer, InnerProduct) and node.layer.width > 1:
+        if isinstance(node.layer, InnerProduct) and node.layer.num_output > 1:
             fan_in, fan_out = graph.weights(node)[0].shape
-            x, w, dy = torch.randn(BATCH, fan_in), torch.randn(fan_in, fan_out), torch.randn(BATCH, fan_out)
+            shapes = (batch, fan_in), (fan_in, fan_out), (batch, fan_out)
+            x, w, dy = (torch.randn(shape, device=device) for shape in shapes)
             products += [(x, w, torch.empty_like(dy)), (x.T, dy, torch.empty_like(w))]
             if node.bottoms != (graph.data.dense,):  # the data needs no gradient
                 products.append((dy, w.T, torch.empty_like(x)))
@@ -52,18 +53,23 @@ def floor(graph: Graph) -> Contender:
     return run
 
 
-def interleave(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    contenders: dict[str, Contender],
+    rounds: int,
+    round_steps: int = ROUND_STEPS,
+    turn_steps: int = TURN_STEPS,
+) -> dict[str, list[float]]:
     """Seconds a step in each round. Short turns spread the machine's moods evenly."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         totals = dict.fromkeys(contenders, 0.0)
-        for _ in range(ROUND_STEPS // TURN_STEPS):
+        for _ in range(round_steps // turn_steps):
             for name, run in contenders.items():
                 started = time.perf_counter()
-                run(TURN_STEPS)
+                run(turn_steps)
                 totals[name] += time.perf_counter() - started
         for name, total in totals.items():
-            times[name].append(total / ROUND_STEPS)
+            times[name].append(total / round_steps)
     return {name: values[1:] for name, values in times.items()}  # the first round compiles and warms up
 
 

@@ -1,9 +1,12 @@
 import json
+import os
 import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 from ctrforge.cli import main
 from ctrforge.data.generator import generate
@@ -12,6 +15,11 @@ from tests.cloud import bucket, offline, service, storage_port  # noqa: F401
 from trainer import train
 
 SHARED = Path(__file__).parents[2] / "shared"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+# Only the processes that mpirun starts need the real MPI, and they talk through memory or loopback.
+sys.modules["mpi4py.MPI"] = None
+os.environ.update(UCX_TLS="self,sm", FI_TCP_IFACE="lo", FI_SOCKETS_IFACE="lo")
 
 
 @pytest.fixture(scope="session")

@@ -122,6 +122,25 @@ def test_a_lost_connection_at_any_call_leaves_the_old_or_the_new_content(bucket,
     assert seen == [old] * changes + [new] * (len(seen) - changes)
 
 
+def test_a_checkpoint_whose_upload_and_removal_both_failed_is_no_obstacle(bucket, small, monkeypatch):
+    settings = {**small, "model_dir": bucket / "model", "max_iter": 2, "snapshot_interval": 2}
+
+    def failing(function, ending):
+        def call(*arguments):
+            if "snapshot" in arguments[-1] and arguments[-1].endswith(ending):
+                raise OutputError("lost")
+            return function(*arguments)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        patch.setattr(objects, "upload", failing(objects.upload, "state/dense"))
+        patch.setattr(objects, "delete", failing(objects.delete, "emb_vector"))
+        with pytest.raises(OutputError):
+            train(**settings)
+    assert train(**settings)["steps"] == 2
+
+
 def test_messages_name_the_bucket(bucket, cli, data):
     valid = ["-v", data / "valid"]
     cli("train", "-t", bucket / "absent", *valid).refused(f"{bucket / 'absent'} does not exist")

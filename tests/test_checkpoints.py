@@ -18,6 +18,7 @@ from ctrforge.store.exclusive import exclusive
 from inference import evaluate
 from tests.cloud import ENTRYPOINT
 from tests.helpers import contents, rewrite_column, weight_files
+from tests.launching import as_flags
 from trainer import train
 
 
@@ -27,10 +28,6 @@ def model_files(folder):
 
 def checkpoints(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
-
-
-def as_flags(settings):
-    return [f"--{name}={value}" for name, value in settings.items()]
 
 
 @pytest.fixture
@@ -227,7 +224,9 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
     interrupted(settings)
     before = contents(tmp_path)
 
-    def fill(file, *content):
+    def fill(file, *content, write=embedded_files.write_array):
+        if file.name != "dense":
+            return write(file, *content)
         file.write_bytes(b"a part")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -247,6 +246,22 @@ def test_divergence_keeps_the_last_checkpoint(small, cli, data, tmp_path):
     assert evaluate(model_dir=tmp_path / "checkpoints" / checkpoints(tmp_path)[0], data=data / "valid")[
         "rows"
     ]
+
+
+def test_continuing_in_place_is_done_once_and_never_from_an_older_start(small, own_model):
+    settings = {**small, "init_from": own_model, "model_dir": own_model, "snapshot_interval": 10}
+    first = train(**{**settings, "max_iter": 10})
+    assert train(**{**settings, "max_iter": 10}) == first
+    with pytest.raises(SettingsError, match="differs in the model of --init_from"):
+        train(**settings)
+
+
+def test_restart_deletes_nothing_for_a_run_that_cant_start(small, tmp_path):
+    settings = {**small, "model_dir": tmp_path, "snapshot_interval": 20}
+    train(**settings)
+    with pytest.raises(OutputError):
+        train(**settings, restart=True, tensorboard_dir=tmp_path / "metrics.json/events")
+    assert checkpoints(tmp_path) == ["snapshot-00000020"]
 
 
 def test_two_runs_cant_share_checkpoints(small, tmp_path):

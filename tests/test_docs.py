@@ -54,7 +54,7 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
     [
         (GenerateSettings, ["preprocessing.md"]),
         (PreprocessSettings, ["preprocessing.md"]),
-        (TrainSettings, ["training.md", "checkpoints.md", "hugectr.md"]),
+        (TrainSettings, ["training.md", "checkpoints.md", "distributed.md", "gpu.md", "hugectr.md"]),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (RunSettings, ["scripts.md"]),
         (TuneSettings, ["tuning.md"]),

@@ -230,7 +230,9 @@ def test_a_missing_module_says_how_to_get_it(run):
     ("more", "message"),
     [
         (["--gpus", "[[0,4]]"], "needs GPU 4, but the driver shows 4"),
-        (["--gpus", "[[0],[0]]"], "several machines"),
+        (["--gpus", "[[0],[0]]"], "mpirun -n 2"),
+        (["--precision", "bf16"], "no --precision bf16"),
+        (["--compression", "fp16"], "no --compression"),
         (["--device", "cpu"], "embedded engine only"),
         (["--shuffle"], "can't shuffle"),
         (["--dim", 500, "--workspace_size_per_gpu", 1], "aborts when a table is full"),

@@ -138,6 +138,7 @@ def flags(data):
         (listed("dropout", 0.1), ["--model_args", '{"dropout": 0.2}'], "tunes dropout"),
         (ranged("learning_rate", 0.1, 1), [], "there is no flag --learning_rate"),
         (ranged("seed", 0, 9), [], "seed takes whole numbers"),
+        (ranged("dropout", 0, 1.5), [], "--dropout=1.5 would fail"),
         (listed("optimizer", "adam", "adamw"), [], "--optimizer=adamw would fail"),
         (ranged("lr", -1, 1), [], "at least 0"),
         (listed("lr", 0.1), ["--model_dir", "m"], "leave --model_dir out"),
@@ -179,6 +180,8 @@ def test_a_study_outlives_a_failed_trial_and_a_kill_and_keeps_the_best_model(cli
     assert [line.split()[1] for line in cli(*command[:5], *command[6:]).out.splitlines()[1:4]] == [
         *("succeeded", "succeeded", "infeasible")
     ]
+    assert cli(*command, "-b", 128.0).json == result
+    cli(*command, "--dim", 3).refused("differs in the trainer's flags, the model")
     cli(*command, "--seed", 1).refused("differs in the trainer's flags")
 
 

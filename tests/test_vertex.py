@@ -15,7 +15,7 @@ CLOUD = ["--project", "my-project", "--image", "us-docker.pkg.dev/my-project/ima
 DATA = ["-t", "gs://b/data/train", "-v", "gs://b/data/valid"]
 MODEL = """
 from ctrforge.graph import concat, embedding, flatten, mlp
-from widths import WIDTH
+from sizes.widths import WIDTH
 
 def mine(x, factors: int = 2):
     return mlp(concat(flatten(embedding(x.sparse, factors)), x.dense), [WIDTH, 1])
@@ -38,10 +38,8 @@ def dry_run(cli, offline, monkeypatch):
 def call(cli, service):
     def run(task, *words):
         pace = [] if task == "cancel" else ["--poll_seconds", 0.05]
-        first = words[: task in ("status", "cancel")] or CLOUD
-        return cli(
-            "vertex", task, *first, "--api_endpoint", service.endpoint, *pace, *words[first is not CLOUD :]
-        )
+        own = [] if task in ("status", "cancel") else CLOUD
+        return cli("vertex", task, *own, "--api_endpoint", service.endpoint, *pace, *words)
 
     return run
 
@@ -50,8 +48,15 @@ def test_from_raw_files_in_a_bucket_to_the_best_trials_model(
     call, service, bucket, raw, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    files = {"mine.py": MODEL, "widths.py": "WIDTH = 8", "recipe.py": RECIPE, "secret.py": "not imported"}
+    files = {
+        "mine.py": MODEL,
+        "sizes/widths.py": "from .base import WIDTH",
+        "sizes/base.py": "WIDTH = 8",
+        "recipe.py": RECIPE,
+        "secret.py": "not imported",
+    }
     files["train.yaml"] = "model: mine.py:mine\nmax_iter: 40\nper_gpu_batch_size: 128\n"
+    (tmp_path / "sizes").mkdir()
     for name, content in files.items():
         (tmp_path / name).write_text(content)
     bucket.put(raw, "raw")
@@ -65,10 +70,11 @@ def test_from_raw_files_in_a_bucket_to_the_best_trials_model(
     flags += ["-t", bucket / "data/train", "-v", bucket / "data/valid", "--config", "train.yaml"]
     job = call("train", "--output", bucket / "job", *flags, "--factors", 3).json
     assert (job["model_dir"], job["steps"]) == (bucket / "job/model", 40)
-    assert sorted(name.split("/")[1] for name in bucket.names("job/staged/")) == [
+    assert sorted(name.split("/", 1)[1] for name in bucket.names("job/staged/")) == [
         "mine.py",
+        "sizes/base.py",
+        "sizes/widths.py",
         "train.yaml",
-        "widths.py",
     ]
     assert len(bucket.names("job/logs/")) == 1
 
@@ -94,12 +100,13 @@ def test_from_raw_files_in_a_bucket_to_the_best_trials_model(
     call("train", "--output", bucket / "job", *flags, "-t", bucket / "absent").refused(
         "absent does not exist"
     )
+    call("train", "--output", bucket / "job", *flags, "-t", bucket / "raw/train.tsv").refused("is no dataset")
     assert len(service.jobs) == 3
 
 
 @pytest.fixture
 def submit(call, service, bucket):
-    bucket.write("data/file", b"never read")
+    bucket.write("data/_file_list.txt", b"never read")
 
     def run(states, *words):
         service.states = list(states)
@@ -114,17 +121,20 @@ def submit(call, service, bucket):
 def test_waiting_outlasts_an_outage_and_ends_on_every_bad_state(ending, submit):
     outcome = submit(["QUEUED", 503, "RUNNING", "RUNNING", ending])
     outcome.refused(f"ended as {ending}", code=1)
-    assert [line.split()[0] for line in outcome.err.splitlines()[1:4]] == ["pending", "queued", "running"]
+    shown = [line.split()[0] for line in outcome.err.splitlines() if line.endswith(" min")]
+    assert shown == ["pending", "queued", "running", ending.lower()]
 
 
 def test_a_job_can_be_left_looked_at_and_cancelled(submit, call, service):
     job = submit([], "--wait", "false", "--json").json["job"]
     assert call("status", job, "--json").json == {"job": job, "state": "PENDING"}
+    submit([]).refused(f"{job} is still working")
     assert call("cancel", job, "--json").json["state"] == "CANCELLING"
     service.states = ["CANCELLING", "CANCELLED"]
-    call("status", job, "--wait").refused("CANCELLED", code=1)
+    call("status", "--wait", job).refused("CANCELLED", code=1)
     call("status", job + "0").refused("Vertex AI refused to read", "404")
-    call("status", "123").refused("not a job's full name")
+    call("status", "--job", "123").refused("not a job's full name")
+    submit([], "--output", "gs://no-such-bucket/job").refused("can't be written")
     submit([], "--project", "forbidden").refused("refused to create the job", "403")
 
 
@@ -217,6 +227,10 @@ def test_an_n1_machine_takes_the_documented_counts(machine, gpu, counts):
         ([], ["--gpus", "[[0]]"], "follows from the machine"),
         ([], ["--restart"], "every interruption"),
         ([], ["--hiden", 8], "Did you mean --hidden"),
+        ([], ["--dropout", 1.5], "1.5"),
+        ([], ["--model", "wdl", "--dim", 0], "width"),
+        ([], ["--engine", "hugectr", "--shuffle", "true"], "can't shuffle"),
+        (["--timeout_hours", 1e12], [], "at most"),
         ([], ["--dim", 2.5], "whole number"),
         ([], ["--decay_start", 5], "--decay_steps"),
         ([], ["-t", "data/train"], "can't reach"),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.engines.interface import Learner
+from ctrforge.environment import job_id
 from ctrforge.errors import ModelError, SettingsError, listing
 from ctrforge.log import log
 from ctrforge.loop import Callback, Loop, Progress
@@ -59,26 +60,24 @@ class RunState:
         self.selection = Selection(**record["selection"])
 
 
-def resume(folder: CheckpointFolder, state: RunState, restart: bool, staged: Path) -> Checkpoint | None:
+def resume(folder: CheckpointFolder, state: RunState, staged: Path) -> Checkpoint | None:
     """Restores `state` from the newest whole checkpoint, and its best model so far into `staged`."""
-    newest = None if restart else folder.newest_whole()
-    if newest:
-        record, last_step = newest.record(), state.ending["max_steps"]
-        remedy = "Pass --restart to delete the checkpoints there and start afresh"
-        if changed := differences(record["identity"], state.identity):
-            raise SettingsError(
-                f"{newest.path} is from another run, which differs in {listing(changed)}. {remedy}, or use "
-                "another --model_dir and --checkpoint_dir."
-            )
-        if last_step and newest.step > last_step:
-            raise SettingsError(f"{newest.path} is past this run's last step, {last_step}. {remedy}.")
-        log.info(f"resuming from {newest.path}")
-        state.restore(record)
-        if state.selection.step:
-            _copy_files(newest.path / BEST_FOLDER, staged)
-    for checkpoint in reversed(folder.all()):
-        if restart or not checkpoint.is_committed:
-            checkpoint.remove()
+    if (newest := folder.newest_whole()) is None:
+        return None
+    record, last_step = newest.record(), state.ending["max_steps"]
+    remedy = "Pass --restart to delete the checkpoints there, or use another --model_dir and --checkpoint_dir"
+    if job_id():
+        remedy = "Give the job a new --output, or delete the checkpoints there"
+    if changed := differences(record["identity"], state.identity):
+        raise SettingsError(
+            f"{newest.path} is from another run, which differs in {listing(changed)}. {remedy}."
+        )
+    if last_step and newest.step > last_step:
+        raise SettingsError(f"{newest.path} is past this run's last step, {last_step}. {remedy}.")
+    log.info(f"resuming from {newest.path}")
+    state.restore(record)
+    if state.selection.step:
+        _copy_files(newest.path / BEST_FOLDER, staged)
     return newest
 
 

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from ctrforge.data.schema import Schema
 from ctrforge.engines.interface import Engine, Training
+from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
-from ctrforge.store.weights import ModelFiles
+from ctrforge.optimizer import Optimizer
+from ctrforge.store.weights import ModelFiles, release_pages
 from trainer.pace import Pace
 from trainer.settings import TrainSettings
 from trainer.start import Start
@@ -21,6 +24,7 @@ _DECIDING = (
     *("end_lr", "seed", "keep", "max_eval_batches"),
 )
 _ROUNDING = ("kernels", "precision", "loss_scale", "compression", "compression_rank")
+_VALUES_PER_PIECE = 1 << 22
 _DIGESTS = {
     "train_data": "the training data",
     "valid_data": "the validation data",
@@ -34,24 +38,28 @@ def run_identity(
     settings: TrainSettings, start: Start, files: ModelFiles, training: Training, engine: Engine
 ) -> dict[str, Any]:
     """A checkpoint can be resumed by a run for which all this is equal."""
-    graph, optimizer = start.graph, training.optimizer
-    sizes = table_sizes(graph, start.schema, optimizer)
-    layers = json.loads(graph_to_json(graph, [optimizer] * len(sizes), sizes))["layers"]
-    for table in layers[1 : 1 + len(sizes)]:  # the optimizer has entries of its own
-        del table["optimizer"], table["sparse_embedding_hparam"]["workspace_size_per_gpu_in_mb"]
-        del table["sparse_embedding_hparam"]["max_vocabulary_size_global"]
     return {
         "train_data": training.train.digest(),
         "valid_data": training.valid.digest(),
-        "model": _digest([json.dumps([layers, start.schema.to_json()], sort_keys=True).encode()]),
+        "model": model_digest(start.graph, start.schema),
         "model_name": files.name,
-        "engine": engine.state_layout(graph, start.schema, training),
+        "engine": engine.state_layout(start.graph, start.schema, training),
         "batch_size": training.batch_size,
-        "init_from": _initial_weights(settings, start),
+        "init_from": _initial_weights(start),
         "shuffle": settings.shuffle is not False,
         **{name: getattr(settings, name) for name in _DECIDING},
         "lr": training.schedule.lr,
     }
+
+
+def model_digest(graph: Graph, schema: Schema) -> str:
+    """Of the layers and columns, without the optimizer and the workspace."""
+    sizes = table_sizes(graph, schema, Optimizer())
+    layers = json.loads(graph_to_json(graph, [Optimizer()] * len(sizes), sizes))["layers"]
+    for table in layers[1 : 1 + len(sizes)]:
+        del table["optimizer"], table["sparse_embedding_hparam"]["workspace_size_per_gpu_in_mb"]
+        del table["sparse_embedding_hparam"]["max_vocabulary_size_global"]
+    return _digest([json.dumps([layers, schema.to_json()], sort_keys=True).encode()])
 
 
 def run_ending(settings: TrainSettings, pace: Pace, engine: Engine) -> dict[str, Any]:
@@ -63,6 +71,7 @@ def run_ending(settings: TrainSettings, pace: Pace, engine: Engine) -> dict[str,
         "eval_batches": settings.eval_batches,
         "snapshot_interval": settings.snapshot_interval,
         "workspace": settings.workspace_size_per_gpu,
+        "in_place": settings.continues_in_place,
         "device": engine.device,
         **{name: getattr(settings, name) for name in _ROUNDING},
     }
@@ -76,16 +85,20 @@ def differences(stored: dict[str, Any], ours: dict[str, Any]) -> list[str]:
     ]
 
 
-def _initial_weights(settings: TrainSettings, start: Start) -> str | None:
+def _initial_weights(start: Start) -> str | None:
     if start.weights is None:
         return None
-    if settings.continues_in_place:  # or each start of a finished job would train it further
-        return "in place"
     arrays = [start.weights.dense, *(rows.vectors for rows in start.weights.tables)]
-    return _digest(np.ascontiguousarray(array).reshape(-1).data for array in arrays)
+    return _digest(piece for array in arrays for piece in _in_pieces(array.reshape(-1)))
 
 
-def _digest(pieces: Iterable[bytes | memoryview]) -> str:
+def _in_pieces(values: np.ndarray) -> Iterator[bytes]:
+    for start in range(0, len(values), _VALUES_PER_PIECE):
+        yield values[start : start + _VALUES_PER_PIECE].tobytes()
+        release_pages(values)
+
+
+def _digest(pieces: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(piece)

@@ -66,8 +66,13 @@ class Run:
     def _earlier_result(self, model_dir: Path) -> Metrics | None:
         with contextlib.suppress(ModelError):  # a damaged model is trained again
             saved = StoredFolder.open(model_dir, MODEL_FORMAT)
-            if saved.manifest.get("run") == self._signature:
-                return read_json(saved.verified_files()[METRICS_FILE], ModelError)
+            stored, identity = saved.manifest.get("run", {}), self.state.identity
+            if self.settings.continues_in_place:  # finishing has replaced the weights that it began with
+                identity = {**identity, "init_from": stored.get("identity", {}).get("init_from")}
+            if stored == {**self._signature, "identity": identity}:
+                metrics = read_json(saved.verified_files()[METRICS_FILE], ModelError)
+                self.state.identity = identity
+                return metrics
         return None
 
     def _train(
@@ -77,7 +82,7 @@ class Run:
         staging = stack.enter_context(replacing(model_dir, MODEL_FORMAT, settings.checkpoint_location))
         if workflow := find_workflow(training.train):
             workflow.copy_to(staging.path / WORKFLOW_FOLDER)
-        if checkpoint := resume(folder, state, settings.restart, staging.path):
+        if checkpoint := not settings.restart and resume(folder, state, staging.path):
             point = Resume(checkpoint.step, checkpoint.path, self.files)
             training = replace(training, initial=None, resume=point)
         trackers = [hypertune, tensorboard(settings, training.schedule, state.progress.step)]
@@ -86,6 +91,10 @@ class Run:
         learner = self.engine.start(self.start.graph, self.start.schema, training)
         stack.enter_context(checkpoints.catching_sigterm())
         with contextlib.closing(learner), progress_bar(self.pace) as bar:
+            # Only now, when nothing more can keep the run from starting.
+            for old in reversed(folder.all()):
+                if settings.restart or not old.is_committed:
+                    old.remove()
             callbacks: list[Callback] = [
                 checkpoints,
                 ProgressLines(self.pace, training.batch_size, settings.display_interval),

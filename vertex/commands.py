@@ -8,6 +8,7 @@ from typing import Any
 from ctrforge.cli import Command, Group
 from ctrforge.errors import SettingsError
 from vertex import jobs, settings
+from vertex.forwarded import without_flag
 from vertex.local import tune
 from vertex.space import as_flags
 from vertex.trials import table
@@ -41,7 +42,12 @@ class _NamingCommand(_JobCommand):
     """The job's name needs no flag."""
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        return super().read(["--job", *argv] if argv and not argv[0].startswith("-") else argv)
+        words, name = without_flag(argv, "--job")
+        bare = [
+            w for n, w in enumerate(words) if w.startswith("projects/") or (n == 0 and not w.startswith("-"))
+        ]
+        named = [f"--job={job}" for job in [*bare[:1], name] if job is not None]
+        return super().read([*(word for word in words if word not in bare[:1]), *named])
 
 
 tune_command = _ForwardingCommand(

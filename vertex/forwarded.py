@@ -3,13 +3,16 @@
 import importlib.machinery
 import importlib.util
 import os
+import typing
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ctrforge import user_code
+from ctrforge import models, user_code
 from ctrforge.cli import JSON_OPTION
-from ctrforge.errors import SettingsError, listing
+from ctrforge.data.schema import Schema, Slot
+from ctrforge.engines.hugectr.checks import check_choices, check_settings
+from ctrforge.errors import GraphError, SettingsError, listing
 from ctrforge.flags import read_layers
 from ctrforge.log import log
 from ctrforge.settings import Settings
@@ -78,7 +81,7 @@ class Forwarded:
     def check_trainer(self, study: Study | None = None) -> None:
         given = self.given(TrainSettings)
         for name in [*given, *(study.names if study else ())]:
-            if name in _NOT_FOR_JOBS and given.get(name) is not False:
+            if name in _NOT_FOR_JOBS and str(given.get(name)).lower() not in ("false", "no", "0"):
                 raise SettingsError(f"leave --{name} out of the trainer's flags. {_NOT_FOR_JOBS[name]}.")
         if study is None:
             return self._check_point([])
@@ -106,13 +109,23 @@ class Forwarded:
             own = {option.name for option in TrainSettings.options()}
             TrainSettings.from_values({name: given[name] for name in given if name in own})
             return self._check_singly(TrainSettings, {}, "--model")
+        settings, source, arguments = self.read_trainer(tuned)
+        for option in [*TrainSettings.options(), *source.options]:
+            if option.name in doubles and int in (option.value_type, *typing.get_args(option.value_type)):
+                raise SettingsError(f"{option.name} takes whole numbers. Give it an integerValueSpec.")
+        if settings.engine == "hugectr":
+            check_settings(settings)
+            check_choices(settings.shuffle, settings.precision, settings.compression)
+        if settings.model is None or settings.model in models.__all__:
+            _check_built_in(source, arguments)
+
+    def read_trainer(self, tuned: Sequence[str]) -> tuple[TrainSettings, ModelSource, dict[str, Any]]:
+        """The settings, the model, and all its arguments."""
         values = train_command.read([*self.words, *tuned])
         values.pop(JSON_OPTION.name, None)
-        source = ModelSource.find(TrainSettings.from_values(values).model)
-        source.arguments(model_arguments(values, source))
-        for option in [*TrainSettings.options(), *source.options]:
-            if option.name in doubles and option.value_type is int:
-                raise SettingsError(f"{option.name} takes whole numbers. Give it an integerValueSpec.")
+        settings = TrainSettings.from_values(values)
+        source = ModelSource.find(settings.model)
+        return settings, source, source.arguments(model_arguments(values, source))
 
     def _can_load(self, model: Any) -> bool:
         location, name = user_code.split(str(model))
@@ -129,6 +142,16 @@ class Forwarded:
         if not vars(self).get("_has_warned"):
             vars(self)["_has_warned"] = True
             log.warning(f"{unread} can't be read from here, so the flags that depend on it are not checked.")
+
+
+def _check_built_in(source: ModelSource, arguments: dict[str, Any]) -> None:
+    """These fit any columns, so made-up ones stand for the data's, beside any that an argument names."""
+    lists = [value for value in arguments.values() if isinstance(value, tuple | list)]
+    names = dict.fromkeys([*(item for items in lists for item in items if isinstance(item, str)), "?"])
+    try:
+        source.declare(Schema(("label",), ("dense",), (tuple(Slot(name, 10) for name in names),)), arguments)
+    except GraphError as error:
+        raise SettingsError(str(error)) from None
 
 
 def _spelled_once(names: set[str]) -> set[str]:

@@ -2,17 +2,21 @@
 
 import contextlib
 import os
+import re
 import time
+from pathlib import Path
 from typing import Any
 
-from ctrforge.errors import CtrforgeError, JobError, ModelError, OutputError
+from ctrforge.errors import CtrforgeError, JobError, ModelError, OutputError, SettingsError
 from ctrforge.log import log
 from ctrforge.settings import takes
 from ctrforge.store.model import METRICS_FILE
-from ctrforge.store.paths import local_path, read_json
+from ctrforge.store.paths import local_path, read_json, read_text, replacing_file
+from ctrforge.store.staging import check_writable
 from trainer.trackers import METRIC_TAG
 from vertex.service import Service
 from vertex.settings import (
+    JOB_NAME,
     CancelSettings,
     JobSettings,
     StatusSettings,
@@ -26,6 +30,7 @@ from vertex.trials import Trial, study_result, table
 
 _GOOD_ENDINGS = ("SUCCEEDED", "PARTIALLY_SUCCEEDED")
 _ENDINGS = (*_GOOD_ENDINGS, "FAILED", "CANCELLED", "EXPIRED", "PAUSED")
+_LAST_JOB_FILE = "vertex_job.txt"
 _OUTAGE_SECONDS = 600
 _SIGN_OF_LIFE_SECONDS = 300
 
@@ -81,12 +86,31 @@ def _submit(request: Request, settings: JobSettings) -> dict[str, Any]:
         return request.body
     service = Service(settings.region, settings.api_endpoint)
     check_exist(request.inputs)
-    if "studySpec" in request.body and os.path.exists(local_path(f"{request.staged.output}/1")):
-        raise OutputError(f"{settings.output} holds another study's trials. Choose a new --output.")
+    output = local_path(request.staged.output)
+    _check_output(output, "studySpec" in request.body, settings)
     request.staged.upload()
     job = service.create(request.parent, request.collection, request.body)
     log.info(f"submitted {job['name']}")
+    with replacing_file(output / _LAST_JOB_FILE) as stream:
+        stream.write(job["name"].encode())
     return _follow(service, job, settings) if settings.wait else _result(job)
+
+
+def _check_output(output: Path, is_study: bool, settings: JobSettings) -> None:
+    """A bucket has no locks, so the folder remembers its last job."""
+    check_writable(output)
+    if is_study and any(name.isdecimal() for name in os.listdir(output)):
+        raise OutputError(f"{output} holds another study's trials. Choose a new --output.")
+    last = (
+        read_text(output / _LAST_JOB_FILE, OutputError).strip() if (output / _LAST_JOB_FILE).exists() else ""
+    )
+    if match := re.fullmatch(JOB_NAME, last):
+        with contextlib.suppress(SettingsError):  # it has been deleted, or is not the user's to see
+            if _state(Service(match[1], settings.api_endpoint).get(last)) not in _ENDINGS:
+                raise OutputError(
+                    f"{last} is still working in {output}. Follow it with `ctrforge vertex status --wait`, "
+                    "cancel it, or choose another --output."
+                )
 
 
 def _follow(service: Service, job: dict[str, Any], settings: WaitingSettings) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`ctrforge tune`: a study on this machine. Its record, `study.json`, is all that resuming needs."""
 
+import contextlib
 import json
 import os
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.environment import usable_cores
-from ctrforge.errors import DataError, JobError, OutputError, SettingsError, as_typed, listing
+from ctrforge.errors import DataError, GraphError, JobError, OutputError, SettingsError, as_typed, listing
 from ctrforge.log import log
 from ctrforge.settings import takes
 from ctrforge.store.exclusive import exclusive
@@ -16,9 +17,10 @@ from ctrforge.store.folder import Format, StoredFolder, check_version
 from ctrforge.store.model import MODEL_FORMAT
 from ctrforge.store.paths import local_path, read_json, replacing_file
 from ctrforge.store.staging import replacing
-from trainer.inputs import open_datasets
+from trainer.identity import model_digest
+from trainer.inputs import open_datasets, training_schema
 from trainer.settings import TrainSettings
-from vertex.forwarded import Forwarded, without_flag
+from vertex.forwarded import Forwarded
 from vertex.search import next_point
 from vertex.settings import TuneSettings
 from vertex.space import as_flags, probes
@@ -29,7 +31,14 @@ from vertex.trials import Trial, best_of, study_result, table
 STUDY_FORMAT = Format("study", 1, "study.json", DataError)
 _BEST_FOLDER = "best"
 _POLL_SECONDS = 0.1
-_IDENTITY = {"study": "the study file", "flags": "the trainer's flags", "data": "the data"}
+# As many as Vertex AI gives a pre-empted job.
+_RESTARTS = 6
+_IDENTITY = {
+    "study": "the study file",
+    "flags": "the trainer's flags",
+    "model": "the model",
+    "data": "the data",
+}
 
 
 @takes(TuneSettings)
@@ -50,23 +59,33 @@ def tune(**settings: Any) -> dict[str, Any]:
     failed = [trial for trial in record.trials if trial.state == "INFEASIBLE"]
     if "best_trial" not in result or 0 < counts["maxFailedTrialCount"] <= len(failed):
         log.info(table(result["trials"]))
+        reason = str(failed[-1].reason).rstrip(".")
         raise JobError(
-            f"{len(failed)} of {len(record.trials)} trials failed, the last with: {failed[-1].reason} "
+            f"{len(failed)} of {len(record.trials)} trials failed, the last with: {reason}. "
             f"See {root / failed[-1].id}/trial.log. Once that is mended, choose a new --output."
         )
     return {**result, "model_dir": as_typed(root / _BEST_FOLDER)}
 
 
 def _identity(study: Study, flags: Forwarded) -> dict[str, Any]:
-    """Opens the data too, so that a mistake in it costs no trials."""
-    given = flags.given(TrainSettings, as_flags(probes(study.parameters)[0]))
-    sources = {name: given.get(name) for name in ("train_data", "valid_data", "schema")}
-    fixed = {name: value for name, value in flags.given(TrainSettings).items() if name not in sources}
-    unparsed = [word for word in without_flag(flags.words, "--config")[0] if word not in sources.values()]
+    """Of one trial, as they all share it. Opens the data too, so that a mistake in it costs no trials."""
+    settings, source, arguments = flags.read_trainer(as_flags(probes(study.parameters)[0]))
+    train, valid = open_datasets(settings)
+    model = None
+    with contextlib.suppress(GraphError):  # other trials may still work
+        declared = source.declare(training_schema(settings, train, valid), arguments)
+        model = model_digest(declared.graph, declared.schema)
+    defaults = {option.name: option.default for option in TrainSettings.options()}
+    chosen = {
+        name: value
+        for name, value in asdict(settings).items()
+        if value != defaults[name] and name not in ("train_data", "valid_data", "model", "model_args")
+    }
     return {
         "study": study.to_json(),
-        "flags": json.loads(json.dumps([fixed, unparsed], default=str)),
-        "data": [data.digest() for data in open_datasets(TrainSettings.from_values(sources))],
+        "flags": json.loads(json.dumps([chosen, arguments], default=str)),
+        "model": model,
+        "data": [train.digest(), valid.digest()],
     }
 
 
@@ -123,6 +142,7 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
         record.save()
         return trials[-1]
 
+    restarts: list[str] = []
     running: list[TrialProcess] = []
     try:
         while True:
@@ -134,6 +154,10 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
             while not (ended := next((process for process in running if process.has_ended), None)):
                 time.sleep(_POLL_SECONDS)
             running.remove(ended)
+            if ended.was_pre_empted and restarts.count(ended.trial.id) < _RESTARTS:
+                restarts.append(ended.trial.id)
+                interrupted.append(ended.trial)
+                continue
             ended.conclude(study.takes_best_measurement)
             record.save()
             log.info(ended.trial)
@@ -150,8 +174,10 @@ def _keep_best(record: _Record) -> None:
         return
     model = StoredFolder.open(record.root / best.id / "model", MODEL_FORMAT)
     target = record.root / _BEST_FOLDER
-    # The user may have deleted old trials to make room.
-    if model.manifest and StoredFolder.open(target, MODEL_FORMAT).manifest != model.manifest:
+    kept = StoredFolder.open(target, MODEL_FORMAT).manifest
+    if not (model.manifest or kept):  # deleting the trials alone, to make room, does no harm
+        raise DataError(f"the best model is gone from {model.root} and {target}. Choose a new --output.")
+    if model.manifest and kept != model.manifest:
         with replacing(target, MODEL_FORMAT) as staging:
             model.copy_to(staging.path)
             (staging.path / MODEL_FORMAT.manifest_name).unlink()

@@ -14,7 +14,7 @@ from vertex.study import Study
 
 JOB_NAME = r"projects/[^/\s]+/locations/([a-z0-9-]+)/(customJobs|hyperparameterTuningJobs)/\d+"
 _DEFAULT_TRIALS = 20
-_MAX_DISK_GB = 64_000
+_LIMITS = {"disk_size_gb": 64_000, "timeout_hours": 365 * 24}
 _MAX_NAME_LENGTH = 128
 
 
@@ -100,8 +100,9 @@ class JobSettings(ForwardingSettings, WaitingSettings):
         ]:
             if (value := getattr(self, name)) is not None and not re.fullmatch(pattern, value):
                 raise SettingsError(f"--{name} must be {expected}, not {value!r}.")
-        if self.disk_size_gb > _MAX_DISK_GB:
-            raise SettingsError(f"--disk_size_gb must be at most {_MAX_DISK_GB}.")
+        for name, most in _LIMITS.items():
+            if (getattr(self, name) or 0) > most:
+                raise SettingsError(f"--{name} must be at most {most}.")
 
     @property
     def machine(self) -> Machine:

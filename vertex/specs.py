@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctrforge.errors import SettingsError
+from ctrforge.log import log
 from preprocess.job import PreprocessSettings
 from trainer.settings import TrainSettings
 from vertex.forwarded import Forwarded
@@ -24,7 +25,7 @@ class Request:
     body: dict[str, Any]
     staged: StagedFlags
     # What the job will read.
-    inputs: list[str]
+    inputs: list[tuple[str, str]]
 
 
 def preprocess_request(settings: JobSettings) -> Request:
@@ -60,7 +61,7 @@ def _staged(settings: JobSettings, given: Mapping[str, Any]) -> StagedFlags:
 
 def _training_job(
     settings: TrainJobSettings, study: Study | None
-) -> tuple[dict[str, Any], StagedFlags, list[str]]:
+) -> tuple[dict[str, Any], StagedFlags, list[tuple[str, str]]]:
     flags, inputs = _forwarded(settings), []
     flags.check_trainer(study)
     for point in probes(study.parameters if study else ()):
@@ -80,6 +81,8 @@ def _training_job(
 
 def _check_machine_suits(settings: TrainJobSettings, given: Mapping[str, Any]) -> None:
     machine, engine, device = settings.machine, *(str(given.get(n)).lower() for n in ("engine", "device"))
+    if machine.type.startswith("a4x-"):
+        log.warning(f"{machine.type} has Arm processors, and `make image` builds for x86. Check the image.")
     if "gpus" in given:
         raise SettingsError("leave --gpus out of the trainer's flags. It follows from the machine.")
     if not machine.gpus and (engine == "hugectr" or device == "cuda"):
@@ -129,7 +132,7 @@ def _request(
     collection: str,
     body: dict[str, Any],
     staged: StagedFlags,
-    inputs: list[str],
+    inputs: list[tuple[str, str]],
 ) -> Request:
     names = {"displayName": settings.display_name or f"ctrforge-{task}", "labels": settings.label_map}
     parent = f"projects/{settings.project}/locations/{settings.region}"

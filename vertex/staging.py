@@ -1,14 +1,15 @@
 """Makes sure that a job can reach every file that its flags name."""
 
+import ast
 import hashlib
-import modulefinder
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ctrforge import user_code
+from ctrforge.data.file_list import FILE_LIST
 from ctrforge.errors import DataError, SettingsError
 from ctrforge.log import log
 from ctrforge.store.paths import bucket_name, local_path, replacing_file
@@ -17,6 +18,7 @@ from vertex.forwarded import without_flag
 # Small enough to copy. The last two may end in `:name`.
 STAGED = ("config", "schema", "model", "workflow")
 DATA = ("train", "valid", "train_data", "valid_data", "init_from")
+_RAW_SUFFIXES = {".csv", ".gz", ".parquet", ".tsv"}
 
 
 def as_url(location: str) -> str | None:
@@ -32,27 +34,37 @@ def local_file(name: str, value: Any) -> str | None:
     return location if is_file and not as_url(location) else None
 
 
-def data_urls(given: Mapping[str, Any]) -> list[str]:
+def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """What the job will read from buckets, each with its setting's name."""
     urls = []
-    for name in (name for name in DATA if name in given):
+    for name in (name for name in (*DATA, "schema") if name in given):
         for location in map(str, given[name] if isinstance(given[name], list) else [given[name]]):
-            if (url := as_url(location)) is None:
+            if url := as_url(location):
+                urls.append((name, url))
+            elif name in DATA:
                 raise SettingsError(
                     f"--{name} is {location}, which the job can't reach. Copy it to a bucket, and give gs://..."
                 )
-            urls.append(url)
     return urls
 
 
-def check_exist(urls: Sequence[str]) -> None:
-    for url in urls:
+def check_exist(urls: Sequence[tuple[str, str]]) -> None:
+    """By their names alone, as the files may be huge."""
+    for name, url in urls:
         try:
-            is_there = os.path.exists(local_path(url))
+            path = local_path(url)
         except DataError as error:  # the job's service account may have rights that the user lacks
             log.warning(error)
             continue
-        if not is_there:
+        if not os.path.exists(path):
             raise DataError(f"{url} does not exist. Check the path.")
+        is_raw = (
+            not (path / FILE_LIST).exists() if path.is_dir() else bool(_RAW_SUFFIXES & set(path.suffixes))
+        )
+        if name in ("train_data", "valid_data") and is_raw:
+            raise DataError(
+                f"--{name}: {url} is no dataset. Give a folder that `ctrforge vertex preprocess` wrote."
+            )
 
 
 @dataclass
@@ -91,8 +103,27 @@ class StagedFlags:
 
 
 def _with_neighbours(file: Path) -> list[Path]:
-    """The file, and the modules that it imports from its own folder."""
-    finder = modulefinder.ModuleFinder([str(file.parent)], excludes=list(user_code.PACKAGES))
-    finder.run_script(str(file))
-    found = {Path(name) for module in finder.modules.values() if (name := vars(module)["__file__"])}
-    return sorted(path for path in found if file.parent in path.parents)
+    """The file, and the modules that it imports from its own folder, directly or not."""
+    found, unread = {file}, [file]
+    while unread:
+        for module in _imported(unread.pop(), file.parent):
+            for candidate in (module.with_name(f"{module.name}.py"), module / "__init__.py"):
+                if candidate not in found and file.parent in candidate.parents and candidate.is_file():
+                    found.add(candidate)
+                    unread.append(candidate)
+    return sorted(found)
+
+
+def _imported(file: Path, root: Path) -> Iterator[Path]:
+    """Where each imported module and package would lie, without its ending."""
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):  # the job may never import it
+        return
+    for node in (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)):
+        level, prefix = getattr(node, "level", 0), getattr(node, "module", None)
+        base = file.parents[min(level, len(file.parents)) - 1] if level else root
+        for alias in node.names:
+            parts = [*(prefix.split(".") if prefix else ()), *alias.name.split(".")]
+            if level or parts[0] not in user_code.PACKAGES:
+                yield from (base.joinpath(*parts[:length]) for length in range(1, len(parts) + 1))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
@@ -55,6 +56,10 @@ class TrialProcess:
     @property
     def has_ended(self) -> bool:
         return self._process.poll() is not None
+
+    @property
+    def was_pre_empted(self) -> bool:
+        return self._process.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM)
 
     def ask_to_stop(self) -> None:
         self._process.terminate()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ctrforge.errors import ModelError
+from ctrforge.errors import ModelError, OutputError
 from ctrforge.log import log
 from ctrforge.store import mirror
 from ctrforge.store.folder import Format, NewerFormatError, StoredFolder, check_version
@@ -86,6 +86,8 @@ class CheckpointFolder:
         marker = new.path / CHECKPOINT_FORMAT.manifest_name
         if new in self.all():  # a damaged one
             new.remove()
+        if os.path.exists(new.path):
+            raise OutputError(f"{new.path} is in the way, and is no checkpoint of ctrforge's. Move it away.")
         with writing(new.path):
             new.path.mkdir(parents=True)
             try:
@@ -95,12 +97,17 @@ class CheckpointFolder:
                 yield Staging(new.path, MODEL_FORMAT, new.path)
             finally:
                 if not new.is_committed:
-                    mirror.discard(new.path)
+                    with contextlib.suppress(OutputError):  # the next start finishes it
+                        new.remove()
         for old in [checkpoint for checkpoint in self.all() if checkpoint.step <= step][_KEPT:]:
             if not old.is_snapshot:
                 old.remove()
 
 
 def _is_ours(path: Path) -> bool:
-    has_marker = os.path.exists(path / CHECKPOINT_FORMAT.manifest_name)
-    return has_marker or (path.is_dir() and not any(file.is_file() for file in path.rglob("*")))
+    if os.path.exists(path / CHECKPOINT_FORMAT.manifest_name):
+        return True
+    with contextlib.suppress(ModelError):
+        if CHECKPOINT_FORMAT.manifest_name in StoredFolder.open(path, MODEL_FORMAT).manifest.get("files", ()):
+            return True
+    return path.is_dir() and not any(file.is_file() for file in path.rglob("*"))

@@ -61,7 +61,7 @@ class DeferredSteps:
             return
 
         def per_row(values: np.ndarray) -> torch.Tensor:
-            return to_device(values.astype(np.float32)[:, None], blocks.device)
+            return to_device(values[:, None], blocks.device).to(blocks.dtype)
 
         weights, *states = blocks.unbind(1)
         a, b = self.sums[settled_at].T

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
+from ctrforge.engines import EngineSettings
 from ctrforge.engines.hugectr.lowering import restore_projections
 from ctrforge.engines.interface import Training
 from ctrforge.errors import DataError, EngineError, GraphError, ModelError, SettingsError
@@ -27,6 +28,12 @@ def check_graph(graph: Graph) -> None:
             )
     if not graph.tables or not graph.dense_parameter_count:
         raise GraphError(f"HugeCTR needs an embedding and a dense layer with weights. {_OTHER_ENGINE}")
+
+
+def check_settings(settings: EngineSettings) -> None:
+    if settings.device == "cpu" or settings.kernels != "auto":
+        flag = "--device cpu" if settings.device == "cpu" else "--kernels"
+        raise SettingsError(f"{flag} applies to the embedded engine only. {_OTHER_ENGINE}")
 
 
 def check_choices(shuffle: bool | None, precision: str, compression: str) -> None:

@@ -162,9 +162,7 @@ class HugeCTREngine(Engine):
     name = "hugectr"
 
     def __init__(self, settings: EngineSettings, purpose: Purpose) -> None:
-        if settings.device == "cpu" or settings.kernels != "auto":
-            flag = "--device cpu" if settings.device == "cpu" else "--kernels"
-            raise SettingsError(f"{flag} applies to the embedded engine only. Use --engine embedded.")
+        checks.check_settings(settings)
         self._settings = settings
         self._machines: Machines | None = None
         if purpose != "rehearse":

@@ -67,7 +67,12 @@ class Machines:
             return getattr(self.own, method)(*arguments)
         with deferring_sigterm(), self._aborting():
             self._world.bcast((method, *arguments))
-            return getattr(self.own, method)(*arguments)
+            return self._take_part(method, *arguments)
+
+    def _take_part(self, method: str, *arguments: Any) -> Any:
+        result = getattr(self.own, method)(*arguments)
+        self._world.Barrier()  # or the leader could move files that another still uses
+        return result
 
     def check_shared(self, folder: Path) -> None:
         if self._world is not None:
@@ -89,7 +94,7 @@ class Machines:
                 if isinstance(order, Path):
                     self._world.gather(os.path.isdir(order))
                 else:
-                    getattr(self.own, order[0])(*order[1:])
+                    self._take_part(*order)
 
     @contextlib.contextmanager
     def _aborting(self) -> Iterator[None]:

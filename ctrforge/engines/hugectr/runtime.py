@@ -68,7 +68,9 @@ def calling(action: str) -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except RuntimeError as error:
-        raise EngineError(f"HugeCTR failed to {action}: {error}. Its log is above.") from error
+        raise EngineError(
+            f"HugeCTR failed to {action}: {str(error).rstrip('.')}. Its log is above."
+        ) from error
     finally:
         ctypes.CDLL(None).fflush(None)
         os.dup2(saved, 1)

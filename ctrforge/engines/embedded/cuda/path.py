@@ -53,14 +53,11 @@ class TritonPath(ReferencePath):
         inputs, device = super().stage(batch), self._state.device
         if not self._is_alone:
             return inputs
-        # Alone, a table's rows are its keys.
-        sparse = [
-            DeviceRows(
-                to_device(keys.values, device),
-                None if keys.offsets is None else to_device(keys.offsets, device),
-            )
-            for keys in batch.sparse
-        ]
+        sparse = []
+        for table, keys in zip(self._state.tables, batch.sparse, strict=True):
+            rows = keys.values - table.first_key  # it holds every key from there on
+            offsets = None if keys.offsets is None else to_device(keys.offsets, device)
+            sparse.append(DeviceRows(to_device(rows, device), offsets))
         return replace(inputs, sparse=sparse)
 
     def train(self, inputs: Inputs, sizes: StepSizes) -> torch.Tensor:

@@ -30,6 +30,7 @@ class DirectTable:
         ranges: Sequence[range],
     ) -> None:
         self.optimizer, self.deferred, self._device = optimizer, DeferredSteps(optimizer), device
+        self.first_key = ranges[0].start
         self._first_keys = np.array([keys.start for keys in ranges])
         self._first_rows = np.cumsum([0, *map(len, ranges)])
         self._stride, count = max(keys.step for keys in ranges), int(self._first_rows[-1])

@@ -1,0 +1,83 @@
+"""DeepFM and DLRM as people write them in PyTorch, at the sizes of ours."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from ctrforge.data.batch import Batch
+from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.dense import InnerProduct
+
+
+def _mlp(widths: Sequence[int], dropout: float = 0.0) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in itertools.pairwise(widths):
+        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])]
+    return nn.Sequential(*layers)
+
+
+class DeepFM(nn.Module):
+    def __init__(self, keys: int, slots: int, dense: int, dim: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.table = nn.Embedding(keys, dim, sparse=True)
+        self.dense_fields = nn.Parameter(torch.randn(dense, dim) * 0.05)
+        self.deep = nn.Sequential(
+            _mlp([(slots + dense) * (dim - 1), *widths[:-1]], 0.5), nn.Linear(widths[-2], 1)
+        )
+
+    def forward(self, dense: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        rows = torch.cat([self.table(keys), dense[:, :, None] * self.dense_fields], dim=1)
+        fields, first_order = rows[:, :, :-1], rows[:, :, -1].sum(1, keepdim=True)
+        second_order = 0.5 * (fields.sum(1).square() - fields.square().sum(1)).sum(1, keepdim=True)
+        return self.deep(fields.flatten(1)) + first_order + second_order
+
+
+class DLRM(nn.Module):
+    def __init__(self, keys: int, slots: int, dense: int, dim: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        bottom = widths.index(dim) + 1
+        self.table = nn.Embedding(keys, dim, sparse=True)
+        self.bottom = _mlp([dense, *widths[:bottom]])
+        self.pairs = nn.Buffer(torch.tril_indices(slots + 1, slots + 1, -1))
+        self.top = nn.Sequential(
+            _mlp([dim + self.pairs.shape[1], *widths[bottom:-1]]), nn.Linear(widths[-2], 1)
+        )
+
+    def forward(self, dense: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        bottom = self.bottom(dense)
+        vectors = torch.cat([bottom[:, None], self.table(keys)], dim=1)
+        products = (vectors @ vectors.transpose(1, 2))[:, self.pairs[0], self.pairs[1]]
+        return self.top(torch.cat([bottom, products], dim=1))
+
+
+def plain_trainer(
+    kind: type[DeepFM | DLRM],
+    graph: Graph,
+    keys: int,
+    adam: bool,
+    batches: Sequence[Batch],
+    device: torch.device,
+) -> Callable[[int], None]:
+    """Its batches are already on the device, which favours it."""
+    widths = [node.layer.num_output for node in graph.nodes if isinstance(node.layer, InnerProduct)]
+    slots, dim = graph.shapes[graph.tables[0].name][1:]
+    with device:
+        model = kind(keys, slots, graph.data.dense_width, dim, widths)
+    nn.init.uniform_(model.table.weight, -0.05, 0.05)
+    dense_weights = [weight for weight in model.parameters() if weight is not model.table.weight]
+    optimizers: list[torch.optim.Optimizer] = [torch.optim.SGD(model.parameters(), 0.001)]
+    if adam:
+        optimizers = [torch.optim.Adam(dense_weights), torch.optim.SparseAdam([model.table.weight])]
+    arrays = [(batch.labels, batch.dense, batch.sparse[0].values.reshape(-1, slots)) for batch in batches]
+    stream = itertools.cycle([[torch.from_numpy(array).to(device) for array in batch] for batch in arrays])
+
+    def run(steps: int) -> None:
+        for labels, *features in itertools.islice(stream, steps):
+            model.zero_grad()
+            nn.functional.binary_cross_entropy_with_logits(model(*features), labels).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    return run
