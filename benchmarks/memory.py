@@ -60,7 +60,7 @@ def main() -> None:
         compare(f"preprocess, {rows:,} rows -> the same ten times", preprocess(once), preprocess(tenfold))
         data = folder / "once/train"
         train = ["train", "-t", data, "-v", data, "-i", 100, "-r", 0, "--model_dir", folder / "model"]
-        train += ["--max_eval_batches", 10, "--eval_batches", 10]
+        train += ["--max_eval_batches", 10, "--eval_batches", 10, "--restart"]
         compare(
             "train, true slot sizes -> a billion each", train, [*train, "--slot_size_array", *[10**9] * 26]
         )
