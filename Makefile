@@ -7,7 +7,7 @@ DOCKER ?= docker
 TARGET ?= hugectr
 IMAGE ?= trainer
 
-.PHONY: demo test lint bench install image push check-images
+.PHONY: demo test lint bench install nvtabular image push check-images
 
 demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py demo
@@ -21,10 +21,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: install
+bench: install nvtabular
 	$(BIN)/python -m benchmarks.step_time
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.preprocessing
 
 image:
 	$(DOCKER) build --platform linux/amd64 --target $(TARGET) --tag $(IMAGE) $(BUILD_FLAGS) .
@@ -36,6 +37,15 @@ push:
 
 check-images:
 	tests/check-images
+
+nvtabular: .venv-nvtabular/.installed
+
+# NVTabular needs old libraries, and declares dependencies that pip refuses.
+.venv-nvtabular/.installed: requirements-nvtabular.txt
+	$(PYTHON) -m venv .venv-nvtabular
+	.venv-nvtabular/bin/pip install --quiet --requirement requirements-nvtabular.txt
+	.venv-nvtabular/bin/pip install --quiet --no-deps nvtabular==23.8.0 merlin-core==23.8.0
+	touch $@
 
 install: $(INSTALLED)
 

@@ -14,48 +14,78 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from benchmarks.plain import DLRM, DeepFM, plain_trainer
 from benchmarks.step_time import Contender, floor, interleave, spread
 from benchmarks.workload import SMALL_SLOTS, power_law_dataset
+from ctrforge.data.dataset import DATASET_FORMAT, Dataset
+from ctrforge.data.generator import power_law_ranks
 from ctrforge.data.reader import Reader
+from ctrforge.data.schema import Schema, Slot
+from ctrforge.data.writer import write_dataset
 from ctrforge.engines.embedded.engine import EmbeddedEngine
 from ctrforge.engines.interface import PrecisionName, Training
+from ctrforge.graph import Inputs, Tensor, embedding, flatten, mlp
 from ctrforge.graph.declare import Declaration, declare
 from ctrforge.models import deepfm, dlrm
-from ctrforge.optimizer import Optimizer, Schedule
+from ctrforge.optimizer import KIND_NAMES, Optimizer, Schedule
+from ctrforge.store.staging import replacing
 from ctrforge.store.weights import ModelFiles, Weights
 
 CASES = {"DeepFM, Adam": (deepfm, DeepFM, Optimizer("adam")), "DLRM, SGD": (dlrm, DLRM, Optimizer("sgd"))}
-TARGET, TOLERANCE = 3.0, 1e-4
+TARGET, TOLERANCE = 3.0, 0.01
 PLAIN, FLOOR, TUNED = "plain PyTorch", "the floor", "triton, fp32"
 
 
 def trained(
     kernels: str, declared: Declaration, training: Training, device: torch.device, steps: int
-) -> np.ndarray:
-    """The losses, the validation loss and every weight, end to end."""
+) -> list[np.ndarray]:
+    """The losses with that of validation, the dense weights, and the rows."""
     learner = EmbeddedEngine(device, kernels).start(declared.graph, declared.schema, training)
     with contextlib.closing(learner), tempfile.TemporaryDirectory() as folder:
         losses = [*learner.train(steps), learner.validate()["logloss"]]
         learner.save(Path(folder), ModelFiles("model"))
         weights = Weights.read(Path(folder).joinpath, ModelFiles("model"), declared.graph)
     (rows,) = weights.tables
-    return np.concatenate([losses, weights.dense, rows.vectors[rows.keys.argsort()].ravel()])
+    return [np.array(losses), weights.dense, rows.vectors[rows.keys.argsort()]]
+
+
+def pooled(x: Inputs) -> Tensor:
+    return mlp(flatten(embedding(x.sparse, 70, combiner="mean")), [16, 1], dropout=0.2)
 
 
 def agrees(name: str, declared: Declaration, training: Training, device: torch.device, steps: int) -> bool:
+    """Dense weights and rows are each held to a share of how far they have moved."""
     # Adam moves a weight by the whole rate whatever its gradient, so a tiny one's rounding would decide.
+    optimizer = replace(training.optimizer, epsilon=1e-4)
     training = replace(
-        training, optimizer=replace(training.optimizer, epsilon=1e-4), schedule=Schedule(0.003)
+        training, optimizer=optimizer, schedule=Schedule(0.003 if optimizer.kind.startswith("ada") else 0.05)
     )
     ours, theirs = (
         trained(kernels, declared, training, device, steps) for kernels in ("triton", "reference")
     )
-    difference = np.abs(ours - theirs).max() if ours.shape == theirs.shape else np.inf
-    print(f"{name}: after {steps} steps, the paths' losses and weights differ by at most {difference:.1e}")
-    return bool(difference <= TOLERANCE)
+    still = trained("reference", declared, replace(training, schedule=Schedule(0)), device, steps)
+    shares = [
+        np.linalg.norm(a - b) / np.linalg.norm(b - c) if a.shape == b.shape else np.inf
+        for a, b, c in zip(ours, theirs, still, strict=True)
+    ]
+    is_close = all(share <= TOLERANCE for share in shares)
+    verdict = "ok" if is_close else "FAILED"
+    print(f"{name}: after {steps} steps the paths differ by {max(shares):.1e} of their movement: {verdict}")
+    return is_close
+
+
+def lists_agree(folder: Path, device: torch.device, batch: int, steps: int) -> bool:
+    random, schema = np.random.default_rng(0), Schema(("label",), (), ((Slot("tags", 20 * batch, True, 4),),))
+    tags = [power_law_ranks(random, 20 * batch, length) for length in random.integers(5, size=batch * steps)]
+    rows = pa.table({"tags": tags, "label": np.arange(len(tags)) % 2})
+    with replacing(folder, DATASET_FORMAT) as staging:
+        staging.commit(write_dataset(staging, [rows], schema, None))
+    data, declared = Dataset.open(folder), declare(pooled, schema)
+    trainings = [Training(data, data, batch, Optimizer(kind), max_eval_batches=4) for kind in KIND_NAMES]
+    return all(agrees(f"lists, {each.optimizer.kind}", declared, each, device, steps) for each in trainings)
 
 
 def waiting(run: Contender, device: torch.device) -> Contender:
@@ -87,12 +117,13 @@ def main() -> int:
 
     passed = True
     with tempfile.TemporaryDirectory() as folder:
-        data = power_law_dataset(Path(folder), slots, rows)
+        if not lists_agree(Path(folder, "lists"), device, batch, 3 if is_rehearsal else 20):
+            return 1
+        data = power_law_dataset(Path(folder, "clicks"), slots, rows)
         for name, (model, plain, optimizer) in CASES.items():
             declared = declare(model, data.schema())
             training = Training(data, data, batch, optimizer, max_eval_batches=4, workers=8)
             if not agrees(name, declared, training, device, 2 if is_rehearsal else 20):
-                print(f"FAILED: that is over {TOLERANCE}")
                 return 1
             with contextlib.ExitStack() as stack:
                 batches = list(itertools.islice(Reader(data, declared.schema).once(batch), 256))

@@ -1,11 +1,10 @@
-"""Peak memory against the rows read and the sizes declared.
+"""Peak memory in training, against the sizes declared.
 
 python -m benchmarks.memory [--rows N]
 """
 
 import argparse
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,9 +13,12 @@ from pathlib import Path
 
 
 def measure(*arguments: object) -> tuple[float, float]:
-    """A command's peak resident mebibytes and its seconds."""
-    started = time.perf_counter()
-    command = [sys.executable, "-m", "ctrforge", *map(str, arguments)]
+    return measure_process([sys.executable, "-m", "ctrforge", *arguments])
+
+
+def measure_process(words: list[object]) -> tuple[float, float]:
+    """Its peak resident mebibytes and its seconds."""
+    started, command = time.perf_counter(), list(map(str, words))
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -39,26 +41,9 @@ def main() -> None:
     rows = parser.parse_args().rows
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        once, tenfold = folder / "once.tsv", folder / "tenfold.tsv"
-        measure("generate", "--rows", rows, "--output", once)
-        with open(tenfold, "wb") as target:
-            for _ in range(10):
-                with open(once, "rb") as source:
-                    shutil.copyfileobj(source, target)
-
-        def preprocess(file: Path) -> list[object]:
-            return [
-                "preprocess",
-                "--preset",
-                "criteo-classic",
-                "--train",
-                file,
-                "--output",
-                folder / file.stem,
-            ]
-
-        compare(f"preprocess, {rows:,} rows -> the same ten times", preprocess(once), preprocess(tenfold))
-        data = folder / "once/train"
+        log, data = folder / "log.tsv", folder / "train"
+        measure("generate", "--rows", rows, "--output", log)
+        measure("preprocess", "--preset", "criteo-classic", "--train", log, "--output", folder)
         train = ["train", "-t", data, "-v", data, "-i", 100, "-r", 0, "--model_dir", folder / "model"]
         train += ["--max_eval_batches", 10, "--eval_batches", 10, "--restart"]
         compare(

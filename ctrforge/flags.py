@@ -7,8 +7,6 @@ import typing
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
-import yaml
-
 from ctrforge.errors import SettingsError, suggestion
 from ctrforge.settings import REQUIRED, Option, is_sequence
 from ctrforge.store.paths import local_path, read_text
@@ -65,7 +63,11 @@ def _add_flag(parser: argparse.ArgumentParser, option: Option) -> None:
     if option.default is REQUIRED:
         note = " (required)"
     else:
-        note = "" if option.default is None or option.default == () else f" (default: {option.default})"
+        note = (
+            ""
+            if option.default in (None, ()) or "(default" in option.help
+            else f" (default: {option.default})"
+        )
     names = [f"-{option.short}", option.flag] if option.short else [option.flag]
     text = (option.help + note).replace("%", "%%")
     parser.add_argument(*names, dest=option.name, default=argparse.SUPPRESS, help=text, **details)
@@ -86,6 +88,8 @@ def read_mapping(file: str, expected: str) -> dict[Any, Any]:
     try:
         config = json.loads(text)  # first, because YAML refuses JSON that is indented with tabs
     except json.JSONDecodeError:
+        import yaml  # here, so that the engine and its benchmarks run without it
+
         try:
             config = yaml.safe_load(text)
         except (yaml.YAMLError, ValueError) as error:

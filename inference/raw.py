@@ -3,7 +3,6 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,24 @@ from ctrforge.data.writer import write_dataset
 from ctrforge.environment import usable_cores
 from ctrforge.store.model import SavedModel
 from ctrforge.store.staging import replacing
+from preprocess.memory import Budget
+from preprocess.rows import Preparation, Rows, reading_for
 from preprocess.sources import as_sources
 from preprocess.storage import WORKFLOW_FORMAT, read_workflow
+from preprocess.transforming import transformed
+from preprocess.workers import Workers
 
 
 @contextlib.contextmanager
 def transformed_dataset(data: Any, model: SavedModel) -> Iterator[Dataset]:
     """A temporary dataset of the rows, in their order, which either engine can read."""
-    sources = as_sources(data, "data")
     fitted = read_workflow(model.workflow_folder(WORKFLOW_FORMAT))
-    with (
-        tempfile.TemporaryDirectory(prefix="ctrforge-") as folder,
-        ThreadPoolExecutor(usable_cores()) as pool,
-    ):
-        with replacing(Path(folder), DATASET_FORMAT) as staging:
-            tables = fitted.transform(sources, pool)
+    fitted = replace(fitted, workflow=fitted.workflow._changed(keep=()))
+    budget = Budget.of(None, usable_cores())
+    preparation = Preparation(reading_for(fitted.workflow), fitted.workflow)
+    rows = Rows(as_sources(data, "data"), preparation, Workers(budget.workers))
+    with tempfile.TemporaryDirectory(prefix="ctrforge-") as folder:
+        with replacing(Path(folder, "rows"), DATASET_FORMAT) as staging:
+            tables = transformed(fitted, rows, budget, Path(folder))
             staging.commit(write_dataset(staging, tables, fitted.schema, model.provenance.fingerprint))
-        yield replace(Dataset.open(Path(folder)), source=Path(sources[0].name))
+        yield replace(Dataset.open(staging.root), source=Path(rows.sources[0].name))

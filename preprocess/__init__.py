@@ -1,7 +1,31 @@
-"""Raw click logs to datasets and a fitted workflow. See docs/preprocessing.md."""
+"""Raw tables to datasets and a fitted workflow. See docs/preprocessing.md."""
 
 from preprocess.job import preprocess
-from preprocess.operators import Categorify, Clip, FillMissing, LogOp, Normalize
+from preprocess.operators import (
+    Bucketize,
+    Categorify,
+    Clip,
+    FillMedian,
+    FillMissing,
+    HashBucket,
+    LogOp,
+    Normalize,
+    Split,
+)
+from preprocess.recipes import get_embedding_sizes
 from preprocess.workflow import Workflow
 
-__all__ = ["Categorify", "Clip", "FillMissing", "LogOp", "Normalize", "Workflow", "preprocess"]
+__all__ = [
+    "Bucketize",
+    "Categorify",
+    "Clip",
+    "FillMedian",
+    "FillMissing",
+    "HashBucket",
+    "LogOp",
+    "Normalize",
+    "Split",
+    "Workflow",
+    "get_embedding_sizes",
+    "preprocess",
+]

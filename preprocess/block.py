@@ -1,18 +1,63 @@
-"""A stretch of raw rows, and the matching of a workflow's columns to a file's."""
+"""A stretch of raw rows, what was noticed in it, and the matching of a workflow's columns to a file's."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError, listing
+
+MAX_COLUMNS = 10_000
+_EXAMPLES_KEPT = 5
+
+
+@dataclass
+class Notes:
+    """Adds up over blocks, so that nothing concluded from it depends on where they were cut."""
+
+    # By source.
+    rows: Counter[str] = field(default_factory=Counter)
+    # By column, or source, and the kind of sign.
+    signs: Counter[tuple[str, str]] = field(default_factory=Counter)
+    skipped: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def add(self, other: "Notes") -> None:
+        self.rows.update(other.rows)
+        self.signs.update(other.signs)
+        self.skipped += other.skipped
+        self.examples = [*self.examples, *other.examples][:_EXAMPLES_KEPT]
+
+    def skip(self, fault: DataError, count: int = 1) -> None:
+        self.add(Notes(skipped=count, examples=[str(fault)]))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to read from raw files, and how."""
+
+    # Those that are wanted. `untouched` ones, which are among them, keep their words for a missing value.
+    columns: Sequence[str]
+    untouched: Sequence[str] = ()
+    # Of a file without a header.
+    names: Sequence[str] = ()
+    separator: str | None = None
+    skips_bad_rows: bool = False
 
 
 @dataclass(frozen=True)
 class Block:
     table: pa.Table
     origin: Origin
+
+    def only(self, mask: np.ndarray) -> "Block":
+        if mask.all():
+            return self
+        kept = np.flatnonzero(mask) if self.origin.kept is None else self.origin.kept[mask]
+        return Block(self.table.filter(mask), replace(self.origin, kept=kept))
 
 
 def matches(found: Sequence[str], column: str) -> list[int]:
@@ -23,7 +68,13 @@ def matches(found: Sequence[str], column: str) -> list[int]:
     ]
 
 
+def check_width(count: int, source: str) -> None:
+    if count > MAX_COLUMNS:
+        raise DataError(f"{source} has {count:,} columns, and {MAX_COLUMNS:,} is the most. Is this a table?")
+
+
 def find_columns(found: Sequence[str], columns: Sequence[str], source: str) -> list[int]:
+    check_width(len(found), source)
     positions = []
     for column in columns:
         places = matches(found, column)

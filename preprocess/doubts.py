@@ -1,49 +1,65 @@
-"""Signs that valid rows may not mean what their owner thinks."""
+"""Signs, over a whole pass, that valid rows may not mean what their owner thinks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrforge.data.schema import Schema
-from ctrforge.errors import listing
-from preprocess.statistics import FIRST_ID
+from ctrforge.errors import DataError, listing
+from preprocess.block import Notes
+from preprocess.labels import check_label_signs
+from preprocess.values import TEXT, bytes_of, matching
+from preprocess.workflow import Workflow
 
-# Fewer rows may all be rare by chance.
-_ENOUGH_ROWS = 100
 _GROUPED_BY_POINTS = r"^-?(0|[1-9]\d{0,2}(\.\d{3})?)$"
 
 
-class Doubts:
-    """Each doubt is held until a block dispels it, so clean data costs one look at its first block."""
+def note_number_signs(raw: pa.Array, values: np.ndarray, name: str, notes: Notes) -> None:
+    if raw.type != TEXT:
+        return
+    content, signs = bytes_of(raw), notes.signs
+    if b"." not in content and b"," not in content:
+        signs[name, "whole"] += bool(content)
+        signs[name, "ungrouped"] += bool((np.abs(values) >= 1000).any())
+        return
+    words = pc.unique(raw).drop_null()
+    signs[name, "whole"] += bool(matching(words, r"^[^.,]*$").any())
+    signs[name, "ungrouped"] += not matching(words, _GROUPED_BY_POINTS).all()
+    signs[name, "point"] += bool(matching(words, r"^[^,]*\.[^,]*$").any())
+    signs[name, "point or thousands"] += bool(matching(words, r"^[-+]?[1-9]\d{0,2}\.\d{3}$").any())
+    signs[name, "comma"] += bool(matching(words, r"^[^,]*,\d*$").any())
 
-    def __init__(self, schema: Schema) -> None:
-        self._blank = [*(slot.name for slot in schema.slots), *schema.dense]
-        self._unseen = [slot.name for slot in schema.slots if slot.size > FIRST_ID]
-        self._rows = 0
-        # For each column that could be whole numbers written like 1.234: with a point, without, or both.
-        self._has_point: dict[str, set[bool]] = {name: set() for name in schema.dense}
 
-    def observe(self, raw: pa.Table, features: Mapping[str, pa.Array]) -> None:
-        self._blank = [name for name in self._blank if raw[name].null_count == len(raw)]
-        self._unseen = [name for name in self._unseen if pc.max(features[name]).as_py() < FIRST_ID]
-        self._rows += len(raw)
-        for name in list(self._has_point):
-            words = pc.unique(raw[name]).drop_null() if pa.types.is_large_string(raw[name].type) else None
-            if words is None or pc.all(pc.match_substring_regex(words, _GROUPED_BY_POINTS)).as_py() is False:
-                del self._has_point[name]
-            else:
-                self._has_point[name].update(pc.unique(pc.match_substring(words, ".")).to_pylist())
-
-    def __iter__(self) -> Iterator[str]:
-        if self._blank:
-            yield f"no row has a value for {listing(self._blank)}."
-        if (
-            unseen := [name for name in self._unseen if name not in self._blank]
-        ) and self._rows >= _ENOUGH_ROWS:
-            yield f"no value of {listing(unseen)} has an id from training. Is it written as it was then?"
-        if grouped := [name for name, kinds in self._has_point.items() if len(kinds) == 2]:
-            yield (
-                f"in {listing(grouped)}, a point is read as a decimal point, though it is always followed by "
-                "three digits. If it separates thousands, remove it."
+def check_signs(
+    workflow: Workflow, time_column: str | None, notes: Notes, source: str, is_training: bool
+) -> None:
+    for name, positive in workflow._positives.items():
+        check_label_signs(name, positive, notes, source, is_training)
+    for name in workflow._chains if workflow._decimal == "auto" else ():
+        if notes.signs[name, "comma"] and notes.signs[name, "point or thousands"]:
+            raise DataError(
+                f"{source}, column {name!r}: it has decimal commas, "
+                "so a point as in 1.234 may mark thousands. "
+                "Pass --decimal comma if it does."
             )
+    if time_column and notes.signs[time_column, "date"] and notes.signs[time_column, "not a date"]:
+        raise DataError(
+            f"{source}, column {time_column!r}: it mixes dates and numbers. Write all of them one way."
+        )
+
+
+def doubts(workflow: Workflow, notes: Notes) -> Iterator[str]:
+    signs = notes.signs
+    if blank := [name for name in workflow._chains if not signs[name, "present"]]:
+        yield f"no row has a value for {listing(blank)}."
+    grouped = [
+        name
+        for name in workflow._chains
+        if signs[name, "point"] and signs[name, "whole"] and not signs[name, "ungrouped"]
+    ]
+    if grouped and workflow._decimal == "auto":
+        yield (
+            f"in {listing(grouped)}, a point is read as a decimal point, though it is always followed by "
+            "three digits. If it separates thousands, pass --decimal comma."
+        )

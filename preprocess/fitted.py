@@ -1,33 +1,30 @@
-"""A workflow with its statistics: fitting it, and applying it to blocks of raw rows."""
+"""A workflow with its statistics, and what it does to one block."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ctrforge.data.decode import Origin, check_labels, first_true
+from ctrforge.data.decode import first_true, is_list
 from ctrforge.data.schema import Schema, Slot
-from ctrforge.errors import listing
-from ctrforge.log import log
-from preprocess.doubts import Doubts
-from preprocess.operators import LearningOperator, Statistic
-from preprocess.sources import Block, Source, read_blocks
-from preprocess.statistics import Vocabulary
-from preprocess.values import BadValueError, as_labels, as_numbers
+from preprocess.block import Block, Notes
+from preprocess.operators import Bucketize, Categorify, HashBucket, Statistic
+from preprocess.rows import blaming
+from preprocess.string_index import StringIndex
+from preprocess.values import (
+    BadValueError,
+    as_numbers,
+    as_text,
+    flags,
+    in_lists,
+    item_by_item,
+    items_of,
+    one_array,
+)
+from preprocess.vocabulary import Vocabulary
 from preprocess.workflow import Workflow
-
-
-@contextlib.contextmanager
-def _blaming(origin: Origin, column: str) -> Iterator[None]:
-    try:
-        yield
-    except BadValueError as error:
-        raise origin.fault(column, error.problem, error.row) from None
 
 
 @dataclass(frozen=True)
@@ -35,92 +32,109 @@ class FittedWorkflow:
     workflow: Workflow
     # By column and position in its chain.
     statistics: dict[tuple[str, int], Statistic]
-
-    @classmethod
-    def fit(cls, workflow: Workflow, sources: Sequence[Source], pool: Executor) -> "FittedWorkflow":
-        """One pass over the data, and one more for each further learning operator in a chain."""
-        fitted = cls(workflow, {})
-        while pending := fitted._unfitted():
-            accumulators = {name: operator._start() for name, (_, operator) in pending.items()}
-            for block in fitted._blocks(sources):
-                fitted._labels(block)  # a bad label should not wait for the second pass
-                list(
-                    pool.map(
-                        partial(fitted._observe, block), pending, pending.values(), accumulators.values()
-                    )
-                )
-            origin = Origin(listing(source.name for source in sources))
-            for name, (position, operator) in pending.items():
-                with _blaming(origin, name):
-                    fitted.statistics[name, position] = operator._finish(accumulators.pop(name))
-        return fitted
+    # The columns that hold lists.
+    lists: frozenset[str] = frozenset()
+    # The fingerprints of the workflows that this one extends, oldest first.
+    ancestors: tuple[str, ...] = ()
 
     @property
     def schema(self) -> Schema:
-        slots, dense = [], []
-        for name in self.workflow._chains:
-            if vocabulary := self.vocabulary(name):
-                slots.append(Slot(name, vocabulary.cardinality))
-            else:
-                dense.append(name)
-        return Schema(self.workflow._labels, tuple(dense), (tuple(slots),))
+        sizes = {name: self.cardinality(name) for name in self.workflow._chains}
+        slots = tuple(Slot(name, size, name in self.lists) for name, size in sizes.items() if size)
+        return Schema(
+            self.workflow._labels, tuple(name for name, size in sizes.items() if not size), (slots,)
+        )
 
-    def vocabulary(self, name: str) -> Vocabulary | None:
-        statistic = self.statistics.get((name, len(self.workflow._chains[name]) - 1))
-        return statistic if isinstance(statistic, Vocabulary) else None
+    def cardinality(self, name: str) -> int | None:
+        """None for a continuous column."""
+        match self.workflow._chains[name]:
+            case (*_, Categorify() as last):
+                return last._first_id + len(self.vocabularies[name])
+            case (*_, HashBucket() as hashing):
+                return hashing.num_buckets
+            case (*_, Bucketize() as bounds):
+                return len(bounds.boundaries) + 1
+        return None
 
-    def transform(self, sources: Sequence[Source], pool: Executor) -> Iterator[pa.Table]:
-        names = self.workflow._chains
-        doubts = Doubts(self.schema)
-        for block in self._blocks(sources):
-            features = dict(zip(names, pool.map(partial(self._feature, block), names), strict=True))
-            doubts.observe(block.table, features)
-            yield pa.table({**features, **self._labels(block)})
-        for doubt in doubts:
-            log.warning("%s: %s", listing(source.name for source in sources), doubt)
+    @property
+    def small_statistics(self) -> dict[tuple[str, int], Statistic]:
+        return {place: found for place, found in self.statistics.items() if not isinstance(found, Vocabulary)}
 
-    def _blocks(self, sources: Sequence[Source]) -> Iterator[Block]:
-        return read_blocks(sources, self.workflow._columns, self.workflow._names)
+    @property
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        return {name: found for (name, _), found in self.statistics.items() if isinstance(found, Vocabulary)}
 
-    def _unfitted(self) -> dict[str, tuple[int, LearningOperator]]:
-        """Each chain's first operator that has yet to learn."""
-        pending: dict[str, tuple[int, LearningOperator]] = {}
-        for name, chain in self.workflow._chains.items():
-            for position, operator in enumerate(chain):
-                if isinstance(operator, LearningOperator) and (name, position) not in self.statistics:
-                    pending.setdefault(name, (position, operator))
-        return pending
 
-    def _observe(
-        self, block: Block, name: str, learner: tuple[int, LearningOperator], accumulator: Any
-    ) -> None:
-        position, operator = learner
-        with _blaming(block.origin, name):
-            operator._observe(accumulator, self._through(block, name, position))
+@dataclass(frozen=True)
+class Transformation:
+    """What a worker needs. A Categorify without an index leaves its column as text."""
 
-    def _through(self, block: Block, name: str, stop: int | None = None) -> pa.Array:
-        column = block.table[name].combine_chunks()
+    workflow: Workflow
+    statistics: Mapping[tuple[str, int], Statistic]
+    indexes: Mapping[str, StringIndex] = field(default_factory=dict)
+    schema: Schema | None = None
+
+    def through(self, items: pa.Array, name: str, stop: int | None = None) -> pa.Array:
         for position, operator in enumerate(self.workflow._chains[name][:stop]):
-            column = pa.array(operator._apply(column, self.statistics.get((name, position))))
-        return column
+            if isinstance(operator, Categorify) and name not in self.indexes:
+                return as_text(items)
+            learned = (
+                self.indexes[name]
+                if isinstance(operator, Categorify)
+                else self.statistics.get((name, position))
+            )
+            result = operator._apply(items, learned)
+            items = result if isinstance(result, pa.Array) else pa.array(result)
+        return items
 
-    def _feature(self, block: Block, name: str) -> pa.Array:
-        with _blaming(block.origin, name):
-            column = self._through(block, name)
-            if self.vocabulary(name):
-                return column
-            values = as_numbers(column)
-            if (row := first_true(np.isnan(values))) is not None:
-                raise BadValueError("the value is missing. Add FillMissing() to the column's operators.", row)
-            if (row := first_true(np.abs(values) > np.finfo(np.float32).max)) is not None:
-                raise BadValueError(f"{values[row]:g} is too large for float32. Add Clip or LogOp.", row)
-            return pa.array(values.astype(np.float32))
+    def transform(self, block: Block, notes: Notes) -> pa.Table:
+        assert self.schema
+        slots, columns = {slot.name: slot for slot in self.schema.slots}, {}
+        for name in self.workflow._chains:
+            column = one_array(block.table, name)
+            missing = items_of(column).is_null(nan_is_null=True).true_count
+            notes.signs.update(
+                {(name, "missing"): missing, (name, "present"): len(items_of(column)) - missing}
+            )
+            with blaming(block.origin, name):
+                column = _shaped(column, name in slots and slots[name].is_list, name in slots)
+                column = item_by_item(column, partial(self.through, name=name))
+                columns[name] = _narrowed(column, slots[name].size) if name in slots else _as_feature(column)
+        return pa.table(
+            {
+                **columns,
+                **{name: block.table[name] for name in (*self.workflow._labels, *self.workflow._keep)},
+            }
+        )
 
-    def _labels(self, block: Block) -> dict[str, np.ndarray]:
-        labels = {}
-        for name in self.workflow._labels:
-            with _blaming(block.origin, name):
-                values = as_labels(block.table[name].combine_chunks())
-            check_labels(values, name, block.origin)
-            labels[name] = values.astype(np.float32)
-        return labels
+
+def _shaped(column: pa.Array, holds_lists: bool, is_categorical: bool) -> pa.Array:
+    if is_list(column.type) and not holds_lists:
+        remedy = (
+            "It had none in training."
+            if is_categorical
+            else "End its operators with Bucketize or Categorify."
+        )
+        raise BadValueError(f"it holds lists, where one value a row is needed. {remedy}")
+    if holds_lists and not is_list(column.type):
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            raise BadValueError(
+                "it held lists in training, and holds text here. Put Split first among its operators."
+            )
+        present = ~flags(column.is_null(nan_is_null=True))
+        return in_lists(column.filter(present), present.astype(np.int64))
+    return column
+
+
+def _narrowed(column: pa.Array, size: int) -> pa.Array:
+    """Halves what a shuffle must move."""
+    return column.cast(pa.int32(), safe=False) if column.type == pa.int64() and size < 2**31 else column
+
+
+def _as_feature(column: pa.Array) -> pa.Array:
+    values = as_numbers(column)
+    if (row := first_true(np.isnan(values))) is not None:
+        raise BadValueError("the value is missing. Add FillMissing() to the column's operators.", row)
+    if (row := first_true(np.abs(values) > np.finfo(np.float32).max)) is not None:
+        raise BadValueError(f"{values[row]:g} is too large for float32. Add Clip or LogOp.", row)
+    return pa.array(values.astype(np.float32))

@@ -1,107 +1,170 @@
 """`ctrforge preprocess`: fit on the training files, then write transformed datasets and the workflow."""
 
 import os
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from ctrforge import user_code
 from ctrforge.cli import Command
 from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.writer import write_dataset
 from ctrforge.environment import job_id, usable_cores
-from ctrforge.errors import OutputError, SettingsError, as_typed, listing
+from ctrforge.errors import OutputError, SettingsError, as_typed
 from ctrforge.log import log
-from ctrforge.settings import Settings, setting, takes
+from ctrforge.settings import takes
 from ctrforge.store.folder import Format, holds_other_files
 from ctrforge.store.model import MODEL_FORMAT
 from ctrforge.store.paths import local_path
-from ctrforge.store.staging import commit_together, replacing_together
+from ctrforge.store.staging import Staging, commit_together, replacing_together
+from preprocess import summary
 from preprocess.fitted import FittedWorkflow
-from preprocess.presets import PRESETS
-from preprocess.shuffle import shuffled
-from preprocess.sources import as_sources
-from preprocess.storage import WORKFLOW_FORMAT, write_workflow
+from preprocess.fitting import extend, fit
+from preprocess.memory import Budget, give_back, parse_limit
+from preprocess.nvt.engine import fit_on_nvtabular
+from preprocess.nvt.vocabularies import with_vocabularies
+from preprocess.recipes import adjusted, find_recipe
+from preprocess.roles import infer_workflow
+from preprocess.rows import Preparation, Rows, reading_for
+from preprocess.settings import PreprocessSettings
+from preprocess.shuffle import read_tables, shuffled, write_tables
+from preprocess.sources import Source, as_sources
+from preprocess.split import split
+from preprocess.storage import WORKFLOW_FORMAT, fingerprint, write_workflow
+from preprocess.transforming import transformed
+from preprocess.workers import Workers, workers
 from preprocess.workflow import Workflow
 
-
-@dataclass(frozen=True, kw_only=True)
-class PreprocessSettings(Settings):
-    train: Sequence[Any] = setting(help="the files to fit on and transform: text, gzipped text or Parquet")
-    valid: Sequence[Any] = setting((), help="the files to transform only")
-    output: str = setting(help="the folder that gets train/, valid/ and workflow/")
-    preset: Literal["criteo", "criteo-classic"] | None = setting(None, help="the recipe")
-    workflow: Any = setting(
-        None, help="a recipe of your own: file.py, which sets `workflow`, or file.py:name"
-    )
-    shuffle: bool = setting(True, help="mix the rows of each dataset")
-    seed: int = setting(0, help="decides the order of the shuffled rows", minimum=0)
-
-    def recipe(self) -> Workflow:
-        if self.preset and self.workflow is None:
-            return PRESETS[self.preset]
-        if isinstance(self.workflow, Workflow) and not self.preset:
-            return self.workflow
-        if isinstance(self.workflow, str | os.PathLike) and not self.preset:
-            return _load_recipe(os.fspath(self.workflow))
-        raise SettingsError(f"give one recipe: either --preset ({listing(PRESETS)}) or --workflow.")
-
-
-def _load_recipe(given: str) -> Workflow:
-    location, name = user_code.split(given, "workflow")
-    if not location.endswith(".py"):
-        raise SettingsError(f"--workflow must be file.py or file.py:name, not {given!r}.")
-    recipe = getattr(user_code.load(location, "--workflow", SettingsError), name, None)
-    if not isinstance(recipe, Workflow):
-        raise SettingsError(f"--workflow: {location} has no recipe. Add `{name} = Workflow(...)` to it.")
-    return recipe
+_MOST_IN_A_CLUSTER = 256
 
 
 @takes(PreprocessSettings)
 def preprocess(**settings: Any) -> dict[str, Any]:
     """Takes the settings of `ctrforge preprocess`, with DataFrames allowed for files.
 
-    Returns the folders written (`train`, `valid`, `workflow`) and the counts of rows and keys.
+    Returns the folders written (`train`, `valid`, `workflow`), the counts of rows and keys, and `columns`.
     """
-    for role in ("train", "valid"):
-        given = settings.pop(role, None)
-        if given is not None:
-            settings[role] = given if isinstance(given, list | tuple) else [given]
     chosen = PreprocessSettings.from_values(settings)
-    recipe, output = chosen.recipe(), local_path(chosen.output)
-    splits = {"train": as_sources(chosen.train, "train")}
-    if chosen.valid:
-        splits["valid"] = as_sources(chosen.valid, "valid")
-
-    formats = {"workflow": WORKFLOW_FORMAT, **dict.fromkeys(splits, DATASET_FORMAT)}
+    recipe, output = find_recipe(chosen), local_path(chosen.output)
+    sources = {
+        name: as_sources(getattr(chosen, name), name) for name in ("train", "valid") if getattr(chosen, name)
+    }
+    datasets = [*sources, *(["valid"] if chosen.valid_fraction else [])]
+    formats = {"workflow": WORKFLOW_FORMAT, **dict.fromkeys(datasets, DATASET_FORMAT)}
     _check_output(output, formats)
+    count = chosen.num_workers or (_MOST_IN_A_CLUSTER if chosen.scheduler else usable_cores())
+    budget = Budget.of(parse_limit(chosen.memory_limit) if chosen.memory_limit else None, count)
+    scheduler = chosen.scheduler if chosen.engine == "embedded" else None
+
     with (
-        ThreadPoolExecutor(usable_cores()) as pool,
         replacing_together(output, formats, job_id()) as stagings,
+        workers(budget.workers, scheduler) as pool,
     ):
-        log.info("fitting on %s", listing(source.name for source in splits["train"]))
-        fitted = FittedWorkflow.fit(recipe, splits["train"], pool)
-        entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
-        fingerprint = entries["workflow"]["fingerprint"]
-        for number, (name, sources) in enumerate(splits.items()):
-            log.info("writing %s", output / name)
-            tables = fitted.transform(sources, pool)
-            if chosen.shuffle:
-                tables = shuffled(tables, np.random.default_rng([chosen.seed, number]), stagings[name].path)
-            entries[name] = write_dataset(stagings[name], tables, fitted.schema, fingerprint)
+        entries, result = _run(chosen, recipe, sources, stagings, pool, budget)
         commit_together(stagings, entries)
 
-    if "valid" not in splits and (output / "valid").exists():
-        log.warning("%s is left from an earlier run, and fits only that run's workflow.", output / "valid")
-    return {
-        **{name: as_typed(output / name) for name in [*splits, "workflow"]},
-        **{f"{name}_rows": entries[name]["rows"] for name in splits},
-        "keys": sum(slot.size for slot in fitted.schema.slots),
-    }
+    for name in {"train", "valid"} - set(datasets):
+        if (output / name).exists() and not (isinstance(recipe, FittedWorkflow) and not chosen.extend):
+            log.warning("%s is left from an earlier run, and fits only that run's workflow.", output / name)
+    return {**{name: as_typed(output / name) for name in [*datasets, "workflow"]}, **result}
+
+
+def _run(
+    settings: PreprocessSettings,
+    recipe: Workflow | FittedWorkflow | None,
+    sources: Mapping[str, list[Source]],
+    stagings: Mapping[str, Staging],
+    pool: Workers,
+    budget: Budget,
+) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+    """Returns each folder's manifest, and what the result says of them."""
+    # Inside a staging folder, so that what a killed run leaves is cleared away with that.
+    with tempfile.TemporaryDirectory(dir=stagings["workflow"].path) as name:
+        scratch = Path(name).absolute()
+        workflow = recipe.workflow if isinstance(recipe, FittedWorkflow) else recipe
+        workflow = adjusted(workflow or infer_workflow(settings, sources["train"], pool), settings)
+        rows = _rows(settings, workflow, sources, pool, scratch)
+        fitted = _fit(settings, recipe, workflow, rows, budget, scratch)
+        entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
+        for number, name in enumerate(rows):
+            give_back()
+            log.info("writing %s", stagings[name].root)
+            tables = transformed(fitted, rows[name], budget, scratch)
+            if settings.shuffle:
+                tables = shuffled(tables, np.random.default_rng([settings.seed, number]), scratch)
+            file_rows = None
+            if settings.output_files:
+                tables, file_rows = _counted(tables, settings.output_files, scratch / f"{name}.arrow")
+            stamp = entries["workflow"]["fingerprint"]
+            entries[name] = write_dataset(
+                stagings[name], tables, fitted.schema, stamp, file_rows, workflow._keep
+            )
+            entries[name]["workflow_ancestors"] = list(fitted.ancestors)
+        read_once = [each for each in rows.values() if not each.preparation.takes_held_out]
+        return entries, {
+            **{f"{name}_rows": entries[name]["rows"] for name in rows},
+            **(
+                {"skipped_rows": sum(each.notes.skipped for each in read_once)}
+                if settings.on_bad_rows == "skip"
+                else {}
+            ),
+            "keys": sum(slot.size for slot in fitted.schema.slots),
+            "columns": summary.describe_columns(fitted, {name: each.notes for name, each in rows.items()}),
+        }
+
+
+def _rows(
+    settings: PreprocessSettings,
+    workflow: Workflow,
+    sources: Mapping[str, list[Source]],
+    pool: Workers,
+    scratch: Path,
+) -> dict[str, Rows]:
+    reading = reading_for(workflow, settings.on_bad_rows == "skip", settings.split_by)
+    preparation = Preparation(reading, workflow, settings.split_by)
+    rows = {name: Rows(own, preparation, pool, is_training=name == "train") for name, own in sources.items()}
+    if settings.valid_fraction:
+        rows["train"], rows["valid"] = split(rows["train"], settings.valid_fraction, settings.seed, scratch)
+    return rows
+
+
+def _fit(
+    settings: PreprocessSettings,
+    recipe: Workflow | FittedWorkflow | None,
+    workflow: Workflow,
+    rows: Mapping[str, Rows],
+    budget: Budget,
+    scratch: Path,
+) -> FittedWorkflow:
+    if isinstance(recipe, FittedWorkflow) and not settings.extend:
+        return replace(recipe, workflow=workflow)
+    log.info("fitting on %s", rows["train"].name)
+    if isinstance(recipe, FittedWorkflow):
+        return extend(replace(recipe, workflow=workflow), fingerprint(recipe), rows["train"], budget, scratch)
+    if settings.engine == "nvtabular":
+        return fit_on_nvtabular(workflow, rows["train"], settings, scratch)
+    start = (
+        with_vocabularies(workflow, local_path(settings.vocabularies))
+        if settings.vocabularies
+        else FittedWorkflow(workflow, {})
+    )
+    return fit(start, rows["train"], budget, scratch)
+
+
+def _counted(tables: Iterator[pa.Table], files: int, spill: Path) -> tuple[Iterator[pa.Table], list[int]]:
+    """The same rows, and how many go into each file."""
+    total = 0
+    with write_tables([spill]) as write:
+        for table in tables:
+            write([table])
+            total += len(table)
+    if total < files:
+        raise SettingsError(f"--output_files is {files}, but a dataset has only {total} rows. Lower it.")
+    return read_tables(spill), [(total + number) // files for number in reversed(range(files))]
 
 
 def _check_output(output: Path, formats: Mapping[str, Format]) -> None:
@@ -115,4 +178,10 @@ def _check_output(output: Path, formats: Mapping[str, Format]) -> None:
             )
 
 
-command = Command("preprocess", "Turn raw click logs into datasets.", PreprocessSettings, preprocess)
+class _PreprocessCommand(Command):
+    def render(self, result: Mapping[str, Any]) -> str:
+        rest = {name: value for name, value in result.items() if name != "columns"}
+        return f"{summary.table(result['columns'])}\n\n{super().render(rest)}"
+
+
+command = _PreprocessCommand("preprocess", "Turn raw tables into datasets.", PreprocessSettings, preprocess)

@@ -1,4 +1,4 @@
-"""A text file, plain or gzipped and in any Unicode encoding, as UTF-8 chunks of whole lines."""
+"""A text file, plain or gzipped, in Unicode or Latin-1, as UTF-8 chunks of whole lines."""
 
 import codecs
 import gzip
@@ -6,11 +6,15 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from ctrforge.errors import DataError
 from ctrforge.store.paths import encoding_of
 
-CHUNK_BYTES = 8 << 20
+CHUNK_BYTES = 6 << 20
 MAX_LINE_BYTES = 1 << 20
+# What Windows puts where Latin-1 has control characters.
+_WINDOWS_LETTERS = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(128, 160)}
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"\xd0\xcf\x11\xe0": "a spreadsheet",
@@ -30,11 +34,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
         chunk, rest = _with_line_feeds(text[:end]), text[end:]
         if chunk:
             yield line, _checked(chunk, line, path)
-            line += chunk.count(b"\n")
-        if len(rest) > MAX_LINE_BYTES:
-            raise DataError(
-                f"{path}, line {line}: it is over {MAX_LINE_BYTES:,} bytes long. Is this a table?"
-            )
+            line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))  # faster than `count`
+        _check_lengths(rest, line, path)
     if rest := rest.rstrip(b"\r\x1a"):  # DOS tools end a file with Ctrl-Z
         yield line, _checked(rest + b"\n", line, path)
 
@@ -44,18 +45,49 @@ def _with_line_feeds(text: bytes) -> bytes:
 
 
 def _checked(chunk: bytes, line: int, path: Path) -> bytes:
-    try:
-        if not chunk.isascii():
-            chunk.decode()
-            # Files that were joined end to end have a byte-order mark in the middle.
-            chunk = chunk.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-        position, cause = chunk.find(b"\0"), "it holds a NUL byte, so it is not UTF-8 text"
-    except UnicodeDecodeError as error:
-        position, cause = error.start, "this is not UTF-8 text"
-    if position >= 0:
+    _check_lengths(chunk, line, path)
+    if (position := chunk.find(b"\0")) >= 0:
         line += chunk.count(b"\n", 0, position)
-        raise DataError(f"{path}, line {line}: {cause}. Save the file as UTF-8.")
-    return chunk
+        raise DataError(
+            f"{path}, line {line}: it holds a NUL byte, so it is not UTF-8 text. Save it as UTF-8."
+        )
+    if chunk.isascii():
+        return chunk
+    # Files that were joined end to end have a byte-order mark in the middle.
+    chunk = chunk.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+    return chunk if _is_utf8(chunk) else b"\n".join(map(_as_utf8, chunk.split(b"\n")))
+
+
+def _check_lengths(text: bytes, line: int, path: Path) -> None:
+    start = 0
+    while len(text) - start > MAX_LINE_BYTES:
+        if (end := text.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)) < 0:
+            line += text.count(b"\n", 0, start)
+            raise DataError(
+                f"{path}, line {line}: it is over {MAX_LINE_BYTES:,} bytes long. Is this a table?"
+            )
+        start = end + 1
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _as_utf8(line: bytes) -> bytes:
+    """Decided line by line, so that it doesn't depend on where a chunk ends."""
+    return line if _is_utf8(line) else line.decode("latin-1").translate(_WINDOWS_LETTERS).encode()
+
+
+def _encoding(start: bytes) -> str:
+    """Without a byte-order mark, UTF-16 shows in the zero halves of its first characters."""
+    for encoding, (zeros, letters) in {"utf-16-le": (1, 0), "utf-16-be": (0, 1)}.items():
+        if len(start) >= 8 and not any(start[zeros:8:2]) and all(start[letters:8:2]):
+            return encoding
+    return encoding_of(start)
 
 
 def _utf8_pieces(path: Path) -> Iterator[bytes]:
@@ -66,7 +98,7 @@ def _utf8_pieces(path: Path) -> Iterator[bytes]:
             for signature, kind in _OTHER_FORMATS.items():
                 if piece.startswith(signature):
                     raise DataError(f"{path} is {kind}. Give plain or gzipped text, or Parquet.")
-            encoding = encoding_of(piece)
+            encoding = _encoding(piece)
             decoder = None if encoding == "utf-8-sig" else codecs.getincrementaldecoder(encoding)()
             while piece:
                 yield decoder.decode(piece).encode() if decoder else piece

@@ -4,7 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, get_type_hints
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_type_hints
 
 import numpy as np
 import pyarrow as pa
@@ -12,15 +14,23 @@ import pyarrow as pa
 from ctrforge.data.decode import first_true
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Option
-from preprocess.statistics import FIRST_ID, Moments, Scale, Vocabulary
-from preprocess.string_index import StringIndex
-from preprocess.values import BadValueError, as_numbers, as_text
+from preprocess.counting import ValueCounts, count_values
+from preprocess.hashing import text_hashes
+from preprocess.memory import Budget
+from preprocess.statistics import Median, Moments, Ranks, Scale
+from preprocess.string_index import MISSING, StringIndex
+from preprocess.values import BadValueError, as_numbers, as_text, matching
+from preprocess.vocabulary import NULL_ID, UNKNOWN_ID, Vocabulary
 
-Statistic = Scale | Vocabulary
+Statistic = Scale | Median | Vocabulary
 
 
 @dataclass(frozen=True)
 class Operator(ABC):
+    """On a list column, it works item by item."""
+
+    _reads_text: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self))
         for field in fields(self):
@@ -46,11 +56,12 @@ class LearningOperator(Operator):
     """An operator that first gathers a statistic from the training data."""
 
     @abstractmethod
-    def _start(self) -> Any:
-        """An empty accumulator for one column."""
+    def _summarise(self, column: pa.Array) -> Any:
+        """One block's part of the statistic."""
 
     @abstractmethod
-    def _observe(self, accumulator: Any, column: pa.Array) -> None: ...
+    def _start(self, scratch: Path, budget: Budget) -> Any:
+        """An empty accumulator, to which summaries are added. `scratch` is a free path."""
 
     @abstractmethod
     def _finish(self, accumulator: Any) -> Statistic: ...
@@ -63,13 +74,25 @@ class FillMissing(Operator):
     fill_val: float = 0.0
 
     def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
-        try:
-            values = as_numbers(column)
-        except BadValueError as error:
-            raise BadValueError(
-                f"{error.problem} A column of categories needs no FillMissing.", error.row
-            ) from None
+        values = as_numbers(column)
         return np.where(np.isnan(values), self.fill_val, values)
+
+
+@dataclass(frozen=True)
+class FillMedian(LearningOperator):
+    """Replaces missing numbers by the training data's exact median, or by 0 if it has none."""
+
+    def _summarise(self, column: pa.Array) -> np.ndarray:
+        return as_numbers(column)
+
+    def _start(self, scratch: Path, budget: Budget) -> Ranks:
+        return Ranks(scratch)
+
+    def _finish(self, accumulator: Ranks) -> Median:
+        return Median(accumulator.median())
+
+    def _apply(self, column: pa.Array, statistic: Median) -> np.ndarray:
+        return FillMissing(statistic.value)._apply(column, None)
 
 
 @dataclass(frozen=True)
@@ -107,11 +130,11 @@ class LogOp(Operator):
 class Normalize(LearningOperator):
     """Subtracts the training data's mean, and divides by its sample deviation unless that is 0."""
 
-    def _start(self) -> Moments:
-        return Moments()
+    def _summarise(self, column: pa.Array) -> Moments:
+        return Moments.of(as_numbers(column))
 
-    def _observe(self, accumulator: Moments, column: pa.Array) -> None:
-        accumulator.add(as_numbers(column))
+    def _start(self, scratch: Path, budget: Budget) -> Moments:
+        return Moments()
 
     def _finish(self, accumulator: Moments) -> Scale:
         scale = accumulator.scale()
@@ -129,35 +152,133 @@ class Categorify(LearningOperator):
     """Turns values into ids: 1 if missing, 2 if unseen or cut, and from 3 on by falling count.
 
     `freq_threshold` keeps the values seen at least that often. `max_size` bounds the count of ids, the
-    reserved three included. 0 turns either off.
+    reserved ones included. `num_buckets` spreads unseen values over that many ids. 0 turns each off.
     """
+
+    _reads_text = True
 
     freq_threshold: int = 0
     max_size: int = 0
+    num_buckets: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.freq_threshold < 0:
-            raise self._refusal(f"freq_threshold can't be negative, as {self.freq_threshold} is.")
-        if self.max_size and self.max_size < FIRST_ID:
-            raise self._refusal(f"max_size must cover the {FIRST_ID} reserved ids, but is {self.max_size}.")
+        if min(self.freq_threshold, self.num_buckets) < 0:
+            raise self._refusal("freq_threshold and num_buckets can't be negative.")
+        if self.max_size and self.max_size < self._first_id:
+            raise self._refusal(
+                f"max_size must cover the {self._first_id} reserved ids, but is {self.max_size}."
+            )
 
-    def _start(self) -> StringIndex:
-        return StringIndex()
+    @property
+    def _first_id(self) -> int:
+        return UNKNOWN_ID + max(self.num_buckets, 1)
 
-    def _observe(self, accumulator: StringIndex, column: pa.Array) -> None:
-        accumulator.add(as_text(column))
+    def _most_values(self, known: int) -> int | None:
+        return max(self.max_size - self._first_id - known, 0) if self.max_size else None
 
-    def _finish(self, accumulator: StringIndex) -> Vocabulary:
-        at_most = self.max_size - FIRST_ID if self.max_size else None
-        return Vocabulary.most_frequent(accumulator, self.freq_threshold, at_most)
+    def _summarise(self, column: pa.Array) -> pa.Table:
+        return count_values(as_text(column))
 
-    def _apply(self, column: pa.Array, statistic: Vocabulary) -> np.ndarray:
-        return statistic.encode(as_text(column))
+    def _start(self, scratch: Path, budget: Budget) -> ValueCounts:
+        return ValueCounts(scratch, budget)
+
+    def _finish(self, accumulator: ValueCounts, known: Vocabulary | None = None) -> Vocabulary:
+        new = accumulator.most_frequent(self.freq_threshold, self._most_values(len(known or ())), known)
+        return new if known is None else Vocabulary(known.parts + new.parts)
+
+    def _apply(self, column: pa.Array, statistic: StringIndex) -> np.ndarray:
+        text = as_text(column)
+        return self._ids(text, statistic.find(text))
+
+    def _ids(self, text: pa.Array, positions: np.ndarray) -> np.ndarray:
+        if self.num_buckets <= 1:  # MISSING and UNKNOWN lie just below the positions, as their ids do
+            return positions + self._first_id
+        unknown = UNKNOWN_ID + text_hashes(text) % self.num_buckets
+        return np.where(
+            positions >= 0, positions + self._first_id, np.where(positions == MISSING, NULL_ID, unknown)
+        )
+
+
+@dataclass(frozen=True)
+class HashBucket(Operator):
+    """Gives ids from 0 to `num_buckets` - 1 without a vocabulary. A missing value gets 0.
+
+    `method` "hash" takes MurmurHash3 of the value's text, and "modulus" the whole number itself.
+    """
+
+    _reads_text = True
+
+    num_buckets: int
+    method: Literal["hash", "modulus"] = "hash"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 1 <= self.num_buckets <= 2**32:
+            raise self._refusal(f"num_buckets must be from 1 to 2**32, not {self.num_buckets}.")
+
+    def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
+        text = as_text(column)
+        if self.method == "hash":
+            return text_hashes(text) % self.num_buckets
+        text = text.fill_null("0")
+        if (row := first_true(~matching(text, r"^-?\d{1,100}$"))) is not None:
+            raise BadValueError(
+                f'{text[row].as_py()[:60]!r} is not a whole number. Use the method "hash".', row
+            )
+        try:
+            return text.cast(pa.int64()).to_numpy() % self.num_buckets
+        except pa.ArrowInvalid:  # beyond 64 bits
+            return np.array([int(word) % self.num_buckets for word in text.to_pylist()], np.int64)
+
+
+@dataclass(frozen=True)
+class Bucketize(Operator):
+    """Turns a number into the count of `boundaries` that are at or below it."""
+
+    boundaries: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.boundaries or any(low >= high for low, high in pairwise(self.boundaries)):
+            raise self._refusal(f"boundaries must ascend, and {list(self.boundaries)} don't.")
+
+    def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
+        values = as_numbers(column)
+        if (row := first_true(np.isnan(values))) is not None:
+            raise BadValueError("the value is missing. Put FillMissing before Bucketize.", row)
+        return np.digitize(values, self.boundaries)
+
+
+@dataclass(frozen=True)
+class Split(Operator):
+    """Reads text such as `a|b` or `["a", "b"]` as a list. A column of real lists stays as it is."""
+
+    separator: str = "|"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.separator:
+            raise self._refusal("the separator can't be empty.")
+
+    def _apply(self, column: pa.Array, statistic: None) -> pa.Array:
+        """Lists are made as rows are read, so this sees their items."""
+        return column
 
 
 OPERATORS: dict[str, type[Operator]] = {
-    operator.__name__: operator for operator in (Categorify, Clip, FillMissing, LogOp, Normalize)
+    operator.__name__: operator
+    for operator in (
+        Bucketize,
+        Categorify,
+        Clip,
+        FillMedian,
+        FillMissing,
+        HashBucket,
+        LogOp,
+        Normalize,
+        Split,
+    )
 }
 
 

@@ -3,47 +3,99 @@
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.writer import regrouped
+from ctrforge.prefetch import prefetched
 
-ROWS_IN_MEMORY = 131_072
-PILES = 64
+BYTES_IN_MEMORY = 24 << 20
+PILES = 128
+_ROWS_SAMPLED = 256
 
 
 def shuffled(tables: Iterable[pa.Table], random: np.random.Generator, scratch: Path) -> Iterator[pa.Table]:
     """Deals rows onto piles on disk at random, then shuffles each pile in turn, the same way."""
-    chunks = regrouped(tables, ROWS_IN_MEMORY)
+    tables = iter(tables)
+    first = []
+    for table in tables:
+        first.append(table)
+        if sum(map(len, first)) >= _ROWS_SAMPLED:
+            break
+    if any(first):
+        rows = max(BYTES_IN_MEMORY // _row_bytes(pa.concat_tables(first).slice(0, _ROWS_SAMPLED)), 2)
+        with contextlib.closing(
+            _shuffled(itertools.chain(first, tables), rows, PILES, random, scratch)
+        ) as mixed:
+            yield next(mixed)  # by now every row has been read, on this thread, where a signal can end that
+            yield from prefetched(mixed)
+
+
+def _row_bytes(sample: pa.Table) -> int:
+    """From the values alone, so that the order doesn't depend on how the rows arrived."""
+    total = 0
+    for column in sample.columns:
+        is_fixed = pa.types.is_primitive(column.type)
+        total += 4 if is_fixed else 4 * len(repr(column.to_pylist())) // len(sample)
+    return max(total, 1)
+
+
+def _shuffled(
+    tables: Iterable[pa.Table], rows: int, pile_count: int, random: np.random.Generator, scratch: Path
+) -> Generator[pa.Table, None, None]:
+    chunks = regrouped(tables, rows)
     head = list(itertools.islice(chunks, 2))
     if len(head) < 2:
         yield from (chunk.take(random.permutation(len(chunk))) for chunk in head)
         return
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        piles = [Path(folder) / f"{number}.arrow" for number in range(PILES)]
-        with contextlib.ExitStack() as stack:
-            files = [stack.enter_context(pa.OSFile(str(pile), "wb")) for pile in piles]
-            writers = [stack.enter_context(pa.ipc.new_stream(file, head[0].schema)) for file in files]
+        piles, sizes = (
+            [Path(folder) / f"{number}.arrow" for number in range(pile_count)],
+            np.zeros(pile_count, int),
+        )
+        with write_tables(piles) as write:
             while (chunk := head.pop(0) if head else next(chunks, None)) is not None:
-                _deal(chunk, writers, random)
-        for pile in piles:
-            yield from shuffled(_read_pile(pile), random, scratch)
+                targets = random.integers(pile_count, size=len(chunk), dtype=np.uint8)
+                dealt, counts = (
+                    chunk.take(np.argsort(targets, kind="stable")),
+                    np.bincount(targets, minlength=pile_count),
+                )
+                write(
+                    [
+                        dealt.slice(stop - count, count)
+                        for stop, count in zip(counts.cumsum(), counts, strict=True)
+                    ]
+                )
+                sizes += counts
+        for pile, size in zip(piles, sizes, strict=True):
+            yield from _shuffled(read_tables(pile), rows, min(2 * -(-size // rows), PILES), random, scratch)
             pile.unlink()
 
 
-def _deal(
-    chunk: pa.Table, writers: list[pa.ipc.RecordBatchStreamWriter], random: np.random.Generator
-) -> None:
-    targets = random.integers(len(writers), size=len(chunk), dtype=np.uint8)
-    dealt = chunk.take(np.argsort(targets, kind="stable"))
-    sizes = np.bincount(targets, minlength=len(writers))
-    for writer, stop, size in zip(writers, sizes.cumsum(), sizes, strict=True):
-        writer.write_table(dealt.slice(stop - size, size))
+@contextlib.contextmanager
+def write_tables(files: Sequence[Path]) -> Iterator[Callable[[Sequence[pa.Table]], None]]:
+    """Gives a function that adds one table to each file."""
+    with contextlib.ExitStack() as stack:
+        sinks = [stack.enter_context(pa.OSFile(str(file), "wb")) for file in files]
+        writers: list[pa.ipc.RecordBatchStreamWriter] = []
+
+        def write(tables: Sequence[pa.Table]) -> None:
+            if not writers:
+                pairs = zip(sinks, tables, strict=True)
+                writers.extend(
+                    stack.enter_context(pa.ipc.new_stream(sink, table.schema)) for sink, table in pairs
+                )
+            for writer, table in zip(writers, tables, strict=True):
+                writer.write_table(table.combine_chunks())
+
+        yield write
 
 
-def _read_pile(pile: Path) -> Iterator[pa.Table]:
-    with pa.OSFile(str(pile)) as file:
-        yield from (pa.Table.from_batches([rows]) for rows in pa.ipc.open_stream(file))
+def read_tables(file: Path) -> Iterator[pa.Table]:
+    with pa.OSFile(str(file)) as source:
+        yield from (
+            pa.Table.from_batches([rows]) for rows in (pa.ipc.open_stream(source) if source.size() else ())
+        )

@@ -1,6 +1,8 @@
-"""Raw files and in-memory tables, read as blocks of the columns that a workflow needs."""
+"""Raw files and in-memory tables, cut into partitions that any worker can read."""
 
+import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +14,16 @@ from ctrforge.data.dataset import stamped_fingerprint
 from ctrforge.data.decode import Origin
 from ctrforge.data.parquet import open_parquet
 from ctrforge.errors import DataError, SettingsError, as_typed
-from ctrforge.prefetch import prefetched
 from ctrforge.store import mirror
 from ctrforge.store.paths import local_path
-from preprocess.block import Block, find_columns
-from preprocess.text import read_text_blocks
+from preprocess.block import Block, Notes, Reading, find_columns
+from preprocess.json_lines import JsonPartition, is_json_lines
+from preprocess.lines import read_lines
+from preprocess.text import TextPartition, find_layout
 
-_BLOCK_ROWS = 65_536
+_BLOCK_ROWS = 32_768
+_BLOCK_BYTES = 8 << 20
+_TABLE_SUFFIXES = {".csv", ".gz", ".json", ".jsonl", ".ndjson", ".tsv", ".txt"}
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,24 @@ class Source:
     content: Any
 
 
+@dataclass(frozen=True)
+class TablePartition:
+    table: pa.Table
+    origin: Origin
+
+    def read(self, reading: Reading, notes: Notes) -> Block:
+        return Block(self.table, self.origin)
+
+
+Partition = TablePartition | TextPartition | JsonPartition
+
+
 def as_sources(given: Any, role: str) -> list[Source]:
     """`given` is a path, a DataFrame, an Arrow table, or a list of them. `role` names it in messages."""
     sources = []
     for item in given if isinstance(given, list | tuple) else [given]:
         if isinstance(item, str | os.PathLike):
-            sources += [Source(as_typed(file), file) for file in _files(local_path(item))]
+            sources += [Source(as_typed(file), file) for file in find_files(os.fspath(item))]
         elif isinstance(item, pa.Table) or _is_pandas(item):
             sources.append(Source(f"the {role} table", item))
         elif hasattr(item, "__arrow_c_stream__"):  # Polars and others
@@ -49,11 +66,32 @@ def _is_pandas(item: Any) -> bool:
     return hasattr(item, "iloc") and hasattr(item, "columns")
 
 
+def find_files(location: str) -> list[Path]:
+    """Of a file, a folder or a pattern, with day_2 before day_10."""
+    path = local_path(location)
+    found = [path]
+    if not os.path.exists(path) and glob.has_magic(location):
+        mirror.survey(next(folder for folder in path.parents if not glob.has_magic(str(folder))))
+        if not (found := list(map(Path, glob.glob(str(path), recursive=True)))):
+            raise DataError(f"no file matches {location}. Check the pattern.")
+    files = {file for path in found for file in _files(path)}
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(file)))
+
+
 def _files(path: Path) -> list[Path]:
     if os.path.isdir(path):
-        if files := sorted(file for file in path.glob("[!._]*.parquet")):
-            return files
-        raise DataError(f"{path} is a folder without .parquet files. Name the files themselves.")
+        inside = [file for file in path.rglob("*") if file.is_file()]
+        visible = [
+            file for file in inside if not any(part[0] in "._" for part in file.relative_to(path).parts)
+        ]
+        for suffixes in ({".parquet"}, _TABLE_SUFFIXES | {""}):
+            if files := [
+                file for file in visible if file.suffix.lower() in suffixes and file.stem.upper() != "README"
+            ]:
+                return files
+        raise DataError(
+            f"{path} is a folder without Parquet, CSV, TSV or JSON files. Name the files themselves."
+        )
     if not os.path.exists(path):
         raise DataError(f"{path} does not exist. Check the path.")
     if not path.is_file():
@@ -61,39 +99,76 @@ def _files(path: Path) -> list[Path]:
     return [path]
 
 
-def read_blocks(sources: Sequence[Source], columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
-    """`names` are the columns of a file without a header."""
-    return prefetched(block for source in sources for block in _nonempty_blocks(source, columns, names))
-
-
-def _nonempty_blocks(source: Source, columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
+def column_names(sources: Sequence[Source], reading: Reading) -> list[str]:
+    """All those of the first source. `reading.columns` tell its header from a title."""
+    source = sources[0]
     if not isinstance(source.content, Path):
-        blocks = _table_blocks(source, columns, names)
-    elif _is_parquet(mirror.fetch(source.content)):
-        blocks = _parquet_blocks(source.content, columns, names)
-    else:
-        blocks = read_text_blocks(source.content, columns, names)
-    rows = 0
-    for block in blocks:
-        rows += len(block.table)
-        if len(block.table):
-            yield block
-    if not rows:
-        raise DataError(f"{source.name} is empty. Leave it out, or restore its rows.")
+        frame = source.content
+        return _names(frame.column_names if isinstance(frame, pa.Table) else frame.columns, reading)
+    if _is_parquet(source.content):
+        with open_parquet(source.content) as file:
+            return _names(file.schema_arrow.names, reading)
+    for line, chunk in _chunks(source.content):
+        if not is_json_lines(chunk):
+            return list(find_layout(source.name, line, chunk, reading).names)
+        # An object may leave any key out.
+        parts = (part for part in partitions(sources, reading) if isinstance(part, JsonPartition))
+        return list({key.casefold(): key for part in parts for key in part.keys()}.values())  # noqa: SIM118
+    raise empty_error(source)
+
+
+def empty_error(source: Source) -> DataError:
+    return DataError(f"{source.name} is empty. Leave it out, or restore its rows.")
+
+
+def partitions(sources: Sequence[Source], reading: Reading) -> Iterator[Partition]:
+    for source in sources:
+        if not isinstance(source.content, Path):
+            yield from _of_table(source, reading)
+        elif _is_parquet(source.content):
+            yield from _of_parquet(source, reading)
+        else:
+            yield from _of_text(source, reading)
 
 
 def _is_parquet(path: Path) -> bool:
     try:
-        with open(path, "rb") as stream:
+        with open(mirror.fetch(path), "rb") as stream:
             return stream.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
     except OSError as error:
         raise DataError(f"{path} can't be read: {error.strerror}. Check its owner and mode.") from None
 
 
-def _positions(found: Sequence[Any], columns: Sequence[str], names: Sequence[str], source: str) -> list[int]:
+def _chunks(path: Path) -> Iterator[tuple[int, bytes]]:
+    """From the first line that isn't blank."""
+    lines = read_lines(path)
+    for line, chunk in lines:
+        if chunk.strip():
+            if re.match(rb"\s*\[\s*\{", chunk):
+                raise DataError(f"{path} is one JSON list. Save it as JSON Lines, with one object a line.")
+            blank = len(chunk) - len(chunk.lstrip(b"\n"))
+            yield line + blank, chunk[blank:]
+            yield from lines
+
+
+def _of_text(source: Source, reading: Reading) -> Iterator[Partition]:
+    layout, is_json = None, False
+    for line, chunk in _chunks(source.content):
+        if is_json := is_json or (layout is None and is_json_lines(chunk)):
+            yield JsonPartition(chunk, Origin(source.name, line, "line"))
+            continue
+        if layout is None:
+            layout = find_layout(source.name, line, chunk, reading)
+            positions = find_columns(layout.names, reading.columns, source.name)
+            line, chunk = line + layout.lines_to_skip, chunk.split(b"\n", layout.lines_to_skip)[-1]
+        if chunk:
+            yield TextPartition(chunk, Origin(source.name, line, "line"), layout, positions)
+
+
+def _names(found: Sequence[Any], reading: Reading) -> list[str]:
     """A frame that was read without a header has numbered columns, which `names` stand for."""
     labels = [str(label) for label in found]
-    return find_columns(names if labels == [str(n) for n in range(len(names))] else labels, columns, source)
+    return list(reading.names) if labels == [str(n) for n in range(len(reading.names))] else labels
 
 
 def _check_is_raw(fields: pa.Schema, source: str) -> None:
@@ -103,23 +178,27 @@ def _check_is_raw(fields: pa.Schema, source: str) -> None:
         )
 
 
-def _parquet_blocks(path: Path, columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
-    with open_parquet(path) as file:
-        _check_is_raw(file.schema_arrow, str(path))
+def _of_parquet(source: Source, reading: Reading) -> Iterator[Partition]:
+    with open_parquet(source.content, buffer_size=1 << 16) as file:
+        _check_is_raw(file.schema_arrow, source.name)
         found = file.schema_arrow.names
-        chosen = [found[position] for position in _positions(found, columns, names, str(path))]
+        chosen = [
+            found[position] for position in find_columns(_names(found, reading), reading.columns, source.name)
+        ]
+        size = sum(file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
+        rows_at_once = min(max(_BLOCK_BYTES * file.metadata.num_rows // max(size, 1), 1), _BLOCK_ROWS)
         first = 1
-        for rows in file.iter_batches(_BLOCK_ROWS, columns=chosen):
-            yield Block(pa.table([rows[name] for name in chosen], names=columns), Origin(str(path), first))
+        for rows in file.iter_batches(rows_at_once, columns=chosen, use_threads=False):
+            table = pa.table([rows[name] for name in chosen], names=list(reading.columns))
+            yield TablePartition(table, Origin(source.name, first))
             first += len(rows)
 
 
-def _table_blocks(source: Source, columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
+def _of_table(source: Source, reading: Reading) -> Iterator[Partition]:
     frame = source.content
-    is_arrow = isinstance(frame, pa.Table)
-    if is_arrow:
+    if is_arrow := isinstance(frame, pa.Table):
         _check_is_raw(frame.schema, source.name)
-    positions = _positions(frame.column_names if is_arrow else frame.columns, columns, names, source.name)
+    positions = find_columns(column_names([source], reading), reading.columns, source.name)
     for start in range(0, len(frame), _BLOCK_ROWS):
         if is_arrow:
             arrays = frame.slice(start, _BLOCK_ROWS).select(positions).columns
@@ -127,7 +206,7 @@ def _table_blocks(source: Source, columns: Sequence[str], names: Sequence[str]) 
             arrays = [
                 _from_pandas(frame.iloc[start : start + _BLOCK_ROWS, position]) for position in positions
             ]
-        yield Block(pa.table(arrays, names=columns), Origin(source.name, start + 1))
+        yield TablePartition(pa.table(arrays, names=list(reading.columns)), Origin(source.name, start + 1))
 
 
 def _from_pandas(series: Any) -> pa.Array:

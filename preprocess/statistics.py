@@ -1,20 +1,14 @@
-"""What operators learn from the training data, gathered block by block."""
+"""Statistics of numbers, gathered block by block in bounded memory."""
 
-import hashlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from preprocess.string_index import MISSING, UNKNOWN, StringIndex
-
-# NVTabular 23.08's ids. 0 is kept for padding and never given out.
-NULL_ID = 1
-UNKNOWN_ID = 2
-FIRST_ID = 3
+_VALUES_AT_ONCE = 1 << 20
+_SIGN = np.uint64(1 << 63)
 
 
 @dataclass(frozen=True)
@@ -23,69 +17,74 @@ class Scale:
     std: float
 
 
+@dataclass(frozen=True)
+class Median:
+    value: float
+
+
+@dataclass
 class Moments:
-    """Mean and sample deviation, merged in a way that survives large offsets."""
+    """Measured from the first value, which survives large offsets and gives a constant a deviation of 0."""
 
-    def __init__(self) -> None:
-        self._count = 0
-        self._origin = 0.0
-        self._mean = 0.0
-        self._squares = 0.0
-
-    def add(self, values: np.ndarray) -> None:
-        present = values[~np.isnan(values)]
-        if not len(present):
-            return
-        if not self._count:
-            # Measured from the first value, a constant column has a deviation of exactly 0.
-            self._origin = float(present[0])
-        with np.errstate(over="ignore", invalid="ignore"):
-            shifted = present - self._origin
-            mean, total = shifted.mean(), self._count + len(present)
-            gap = mean - self._mean
-            self._squares += np.square(shifted - mean).sum() + gap * gap * self._count * len(present) / total
-            self._mean += gap * len(present) / total
-        self._count = total
-
-    def scale(self) -> Scale:
-        std = math.sqrt(self._squares / (self._count - 1)) if self._count > 1 else 0.0
-        return Scale(float(self._origin + self._mean), std)
-
-
-@dataclass(frozen=True, eq=False)
-class Vocabulary:
-    """The values that have ids of their own, in the order of those ids."""
-
-    values: pa.Array
-    counts: np.ndarray
+    count: int = 0
+    origin: float = 0.0
+    mean: float = 0.0
+    squares: float = 0.0
 
     @classmethod
-    def most_frequent(cls, seen: StringIndex, at_least: int, at_most: int | None) -> "Vocabulary":
-        """By falling count. Ties go by value, so the order of the rows doesn't matter."""
-        frequent = pa.table({"value": seen.values, "count": seen.counts}).filter(seen.counts >= at_least)
-        order = pc.sort_indices(frequent, [("count", "descending"), ("value", "ascending")])
-        kept = frequent.take(order[:at_most])
-        return cls(kept["value"].combine_chunks(), kept["count"].to_numpy())
+    def of(cls, values: np.ndarray) -> "Moments":
+        if not len(present := values[~np.isnan(values)]):
+            return cls()
+        with np.errstate(over="ignore", invalid="ignore"):
+            shifted = present - present[0]
+            mean = shifted.mean()
+            return cls(len(present), present[0], mean, np.square(shifted - mean).sum())
 
-    @property
-    def cardinality(self) -> int:
-        return FIRST_ID + len(self.values)
+    def add(self, other: "Moments") -> None:
+        if not other.count:
+            return
+        self.origin = self.origin if self.count else other.origin
+        with np.errstate(over="ignore", invalid="ignore"):
+            gap, total = other.origin - self.origin + other.mean - self.mean, self.count + other.count
+            self.squares += other.squares + gap * gap * self.count * other.count / total
+            self.mean += gap * other.count / total
+        self.count = total
 
-    @cached_property
-    def digest(self) -> str:
-        lengths = pc.binary_length(self.values).to_numpy().astype("<i8")
-        digest = hashlib.sha256(lengths.tobytes())
-        for start in range(0, len(self.values), 65_536):
-            digest.update("".join(self.values[start : start + 65_536].to_pylist()).encode())
-        return digest.hexdigest()
+    def scale(self) -> Scale:
+        std = math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else 0.0
+        return Scale(float(self.origin + self.mean), std)
 
-    @cached_property
-    def _index(self) -> StringIndex:
-        index = StringIndex()
-        if len(self.values):
-            index.add(self.values)
-        return index
 
-    def encode(self, text: pa.Array) -> np.ndarray:
-        numbers = self._index.find(text)
-        return np.select([numbers == MISSING, numbers == UNKNOWN], [NULL_ID, UNKNOWN_ID], numbers + FIRST_ID)
+class Ranks:
+    """Keeps numbers in a file, and finds the one of any rank exactly, sixteen bits a pass."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self.count = file, 0
+
+    def add(self, values: np.ndarray) -> None:
+        bits = values[~np.isnan(values)].view(np.uint64)
+        with open(self._file, "ab") as stream:  # as integers, in the same order
+            stream.write(np.where(bits >= _SIGN, ~bits, bits | _SIGN).data)
+        self.count += len(bits)
+
+    def _pieces(self) -> Iterator[np.ndarray]:
+        for start in range(0, self.count, _VALUES_AT_ONCE):
+            yield np.fromfile(self._file, np.uint64, _VALUES_AT_ONCE, offset=8 * start)
+
+    def at(self, rank: int) -> float:
+        """Counted from 0, for the smallest."""
+        prefix = 0
+        for shift in map(np.uint64, (48, 32, 16, 0)):
+            counts = np.zeros(1 << 16, np.int64)
+            for piece in self._pieces():
+                leading = piece >> shift
+                digits = leading[leading >> np.uint64(16) == np.uint64(prefix)] & np.uint64(0xFFFF)
+                counts += np.bincount(digits.astype(np.int64), minlength=len(counts))
+            digit = int(np.searchsorted(counts.cumsum(), rank, "right"))
+            prefix, rank = prefix << 16 | digit, rank - int(counts[:digit].sum())
+        bits = np.array([prefix], np.uint64)
+        return float(np.where(bits >= _SIGN, bits ^ _SIGN, ~bits).view(np.float64)[0])
+
+    def median(self) -> float:
+        """0 for no numbers."""
+        return self.at((self.count - 1) // 2) / 2 + self.at(self.count // 2) / 2 if self.count else 0.0

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -12,16 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ctrforge.data.parquet import open_parquet
 from ctrforge.errors import DataError
 from ctrforge.store.folder import Format, StoredFolder
 from ctrforge.store.staging import Staging
 from preprocess.fitted import FittedWorkflow
 from preprocess.operators import OPERATORS, Columns, Statistic
-from preprocess.statistics import FIRST_ID, Scale, Vocabulary
+from preprocess.statistics import Median, Scale
+from preprocess.vocabulary import FIELDS, FIRST_ID, Vocabulary
 from preprocess.workflow import Workflow
 
 WORKFLOW_FORMAT = Format("workflow", 1, "workflow.json", DataError)
+# They say how files are read, and not what a row becomes.
+_READING = ("names", "keep", "separator", "decimal")
 
 
 def _describe(
@@ -32,14 +33,22 @@ def _describe(
         steps = []
         for position, operator in enumerate(chain):
             step: dict[str, Any] = {"operator": type(operator).__name__, "arguments": asdict(operator)}
+            if (
+                step["arguments"].get("num_buckets") == 0
+            ):  # an option that is off leaves the fingerprint alone
+                del step["arguments"]["num_buckets"]
             statistic = fitted.statistics.get((name, position))
             if isinstance(statistic, Scale):
                 step["scale"] = asdict(statistic)
+            elif isinstance(statistic, Median):
+                step["median"] = statistic.value
             elif isinstance(statistic, Vocabulary):
                 step["vocabulary"] = describe_vocabulary(name, statistic)
             steps.append(step)
-        features.append({"name": name, "steps": steps})
-    return {"labels": list(fitted.workflow._labels), "features": features}
+        features.append({"name": name, "steps": steps, **({"is_list": True} if name in fitted.lists else {})})
+    positives = list(fitted.workflow._positives.values())
+    labels = {"labels": list(fitted.workflow._labels), **({"positive": positives} if any(positives) else {})}
+    return {**labels, "features": features}
 
 
 def fingerprint(fitted: FittedWorkflow) -> str:
@@ -57,16 +66,20 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
     def write_vocabulary(name: str, vocabulary: Vocabulary) -> str:
         # Numbered, because names may differ only in case, or be too long for a file.
         file = f"categories/{numbers[name]}.{quote(name, safe='')[:100]}.parquet"
-        ids = np.arange(FIRST_ID, vocabulary.cardinality)
+        next_id = (fitted.cardinality(name) or 0) - len(vocabulary)
         (staging.path / file).parent.mkdir(exist_ok=True)
-        table = pa.table({"id": ids, "value": vocabulary.values, "count": vocabulary.counts})
-        pq.write_table(table, staging.path / file, use_dictionary=False)
+        fields = FIELDS.insert(0, pa.field("id", pa.int64()))
+        with pq.ParquetWriter(staging.path / file, fields, use_dictionary=False) as writer:
+            for piece in vocabulary.pieces():
+                writer.write_table(piece.add_column(0, "id", [np.arange(next_id, next_id + len(piece))]))
+                next_id += len(piece)
         return file
 
     return {
         "fingerprint": fingerprint(fitted),
         "ids": {"padding": 0, "missing": 1, "unknown": 2, "first": FIRST_ID},
-        "names": list(fitted.workflow._names),
+        "ancestors": list(fitted.ancestors),
+        **{name: getattr(fitted.workflow, f"_{name}") for name in _READING},
         **_describe(fitted, write_vocabulary),
     }
 
@@ -82,12 +95,10 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
                 if "scale" in step:
                     statistics[name, position] = Scale(**step["scale"])
                 elif "vocabulary" in step:
-                    statistics[name, position] = _read_vocabulary(folder.verified(step["vocabulary"]))
-        workflow = Workflow(Columns(tuple(chains)), label=manifest["labels"], names=manifest["names"])
-    return FittedWorkflow(workflow, statistics)
-
-
-def _read_vocabulary(path: Path) -> Vocabulary:
-    with open_parquet(path) as file:
-        table = file.read()
-    return Vocabulary(table["value"].combine_chunks().cast(pa.large_string()), table["count"].to_numpy())
+                    statistics[name, position] = Vocabulary((folder.verified(step["vocabulary"]),))
+                elif "median" in step:
+                    statistics[name, position] = Median(step["median"])
+        options = {name: manifest[name] for name in (*_READING, "positive") if name in manifest}
+        workflow = Workflow(Columns(tuple(chains)), label=manifest["labels"], **options)
+        lists = frozenset(feature["name"] for feature in manifest["features"] if feature.get("is_list"))
+        return FittedWorkflow(workflow, statistics, lists, tuple(manifest.get("ancestors", ())))

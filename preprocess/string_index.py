@@ -3,6 +3,8 @@
 Arrow rebuilds its table at every call, which would cost each block as much as the whole vocabulary.
 """
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
@@ -73,13 +75,13 @@ def _look_up(
 
 
 @serial
-def _tally(numbers: np.ndarray, counts: np.ndarray) -> None:
-    for number in numbers:
-        if number >= 0:
-            counts[number] += 1
+def _tally(numbers: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(numbers)):
+        if numbers[i] >= 0:
+            counts[numbers[i]] += weights[i]
 
 
-def _parts(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def parts_of(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     _, offsets, data = text.buffers()
     arrays = (
         np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1],
@@ -93,7 +95,7 @@ def _parts(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 def _with_room(array: np.ndarray, size: int) -> np.ndarray:
     if size <= len(array):
         return array
-    larger = np.zeros(2 * size, array.dtype)
+    larger = np.zeros(max(size, len(array) + len(array) // 2), array.dtype)
     larger[: len(array)] = array
     return larger
 
@@ -117,23 +119,47 @@ class StringIndex:
     def counts(self) -> np.ndarray:
         return self._counts[: self._size]
 
-    def add(self, text: pa.Array) -> None:
-        most, offsets = self._size + len(text), _parts(text)[0]
+    @property
+    def nbytes(self) -> int:
+        arrays = self._buckets, self._offsets, self._data, self._counts
+        return sum(array.nbytes for array in arrays) if self._size else 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    def reserve(self, count: int, size: int) -> None:
+        """Makes room for that many more strings, of that many bytes in all."""
+        most = self._size + count
         self._offsets = _with_room(self._offsets, most + 1)
-        self._data = _with_room(self._data, int(self._offsets[self._size] + offsets[-1] - offsets[0]))
+        self._data = _with_room(self._data, int(self._offsets[self._size]) + size)
         self._counts = _with_room(self._counts, most)
         if 4 * most > 3 * len(self._buckets):
             self._buckets = np.zeros(1 << (most + most // 2).bit_length(), np.uint64)
             known, self._size = self.values, 0
             self._numbers(known, add=True)  # each string is written back over itself
-        _tally(self._numbers(text, add=True), self._counts)
+
+    def add(self, text: pa.Array, weights: np.ndarray | None = None) -> None:
+        if len(text):
+            offsets = parts_of(text)[0]
+            self.reserve(len(text), int(offsets[-1] - offsets[0]))
+            weights = np.ones(len(text), np.int64) if weights is None else np.array(weights)
+            _tally(self._numbers(text, add=True), weights, self._counts)
 
     def find(self, text: pa.Array) -> np.ndarray:
         """Each value's number, UNKNOWN or MISSING."""
         return self._numbers(text, add=False)
 
     def _numbers(self, text: pa.Array, add: bool) -> np.ndarray:
-        numbers = np.where(text.is_null().to_numpy(zero_copy_only=False), MISSING, UNKNOWN).astype(np.int64)
-        own = self._buckets, self._offsets, self._data, self._size
-        self._size = _look_up(*own, *_parts(text), numbers, add)
+        numbers = np.full(len(text), UNKNOWN, np.int64)
+        if text.null_count:
+            numbers[text.is_null().to_numpy(zero_copy_only=False)] = MISSING
+        if len(text):
+            own = self._buckets, self._offsets, self._data, self._size
+            self._size = _look_up(*own, *parts_of(text), numbers, add)
         return numbers
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Arrays may arrive read-only, which would be another type to the kernels."""
+        vars(self).update(
+            {name: np.require(x, requirements="W") if np.ndim(x) else x for name, x in state.items()}
+        )

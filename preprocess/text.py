@@ -3,9 +3,8 @@
 import csv
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,36 +13,22 @@ from pyarrow import csv as arrow_csv
 
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError, listing
-from preprocess.block import Block, find_columns, matches
-from preprocess.lines import read_lines
+from preprocess.block import Block, Notes, Reading, check_width
+from preprocess.lines import MAX_LINE_BYTES
 
 MISSING_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "?")
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+_PUNCTUATION = "".join([*_SEPARATORS, ' "'])
 _LINES_SEARCHED = 20
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     separator: str
     names: Sequence[str]
     # The header and whatever stands above it.
     lines_to_skip: int
-
-
-def read_text_blocks(path: Path, columns: Sequence[str], names: Sequence[str]) -> Iterator[Block]:
-    layout = None
-    for line, chunk in read_lines(path):
-        if layout is None:
-            blank = len(chunk) - len(chunk.lstrip(b"\n"))
-            line, chunk = line + blank, chunk[blank:]
-            if not chunk.strip():
-                continue
-            layout = _find_layout(path, line, chunk, columns, names)
-            positions = find_columns(layout.names, columns, str(path))
-            line, chunk = line + layout.lines_to_skip, chunk.split(b"\n", layout.lines_to_skip)[-1]
-        if chunk:
-            table = _parse(path, line, chunk, layout, positions).rename_columns(columns)
-            yield _without_blank_rows(table, chunk, Origin(str(path), line, "line"))
 
 
 def _fields(line: str, separator: str) -> list[str]:
@@ -53,104 +38,151 @@ def _fields(line: str, separator: str) -> list[str]:
         return line.split(separator)
 
 
-def _find_layout(
-    path: Path, first: int, chunk: bytes, columns: Sequence[str], names: Sequence[str]
-) -> _Layout:
+def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layout:
     lines = [line.decode() for line in chunk.split(b"\n", _LINES_SEARCHED)[:-1]]
+    separators = [reading.separator] if reading.separator else list(_SEPARATORS)
+    sought = reading.columns if len(reading.columns) > 1 else reading.names or reading.columns
     for number, line in enumerate(lines):
-        for separator in _SEPARATORS:
+        for separator in separators:
             fields = _fields(line, separator)
+            check_width(len(fields), source)
+            folded = {name.strip().casefold() for name in fields}
             # Most of the names make a header, so that a misspelt one is reported as such.
-            if 2 * sum(bool(matches(fields, column)) for column in columns) > len(columns):
-                _check_no_rows_above(path, first, lines[:number], separator, len(fields))
-                return _Layout(separator, fields, number + 1)
+            if len(fields) > 1 and 2 * sum(name.strip().casefold() in folded for name in sought) > len(
+                sought
+            ):
+                _check_no_rows_above(source, first, lines[:number], separator, len(fields))
+                return Layout(separator, fields, number + 1)
 
     number, line = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
-    separator = max(_SEPARATORS, key=lambda s: sum(len(_fields(line, s)) for line in lines))
+    names = reading.names
+
+    def fitness(separator: str) -> tuple[int, int]:
+        counts = [len(_fields(line, separator)) for line in lines]
+        return counts.count(len(names)) if len(names) > 1 else 0, sum(counts)
+
+    separator = max(separators, key=fitness)
     if names:
         rows = [_fields(line, separator) for line in lines if line.strip()]
         ends_in_separator = all(fields[len(names) :] == [""] for fields in rows)
-        return _Layout(separator, [*names, ""] if ends_in_separator else names, 0)
+        return Layout(separator, [*names, ""] if ends_in_separator else names, 0)
     raise DataError(
-        f"{path}, line {first + number}: no header names the columns {listing(columns)}; the line has "
-        f"{listing(_fields(line[:200], separator))}. Add a header, or give the workflow `names`."
+        f"{source}, line {first + number}: no header names the columns {listing(reading.columns)}; "
+        "the line has "
+        f"{listing(_fields(line[:200], separator))}. Check the names, or give --names or --separator."
     )
 
 
-def _check_no_rows_above(path: Path, first: int, lines: Sequence[str], separator: str, width: int) -> None:
+def _check_no_rows_above(source: str, first: int, lines: Sequence[str], separator: str, width: int) -> None:
     for number, fields in enumerate((_fields(line, separator) for line in lines), start=first):
         if len(fields) == width and sum(map(bool, fields)) > max(width // 2, 2):
             raise DataError(
-                f"{path}, line {number}: it looks like a row, but stands above the header on line "
+                f"{source}, line {number}: it looks like a row, but stands above the header on line "
                 f"{first + len(lines)}. Put the header first."
             )
 
 
-def _parse(path: Path, first: int, chunk: bytes, layout: _Layout, positions: Sequence[int]) -> pa.Table:
-    """One row for each line, blank ones included, so that a row's line number is known."""
-    has_spaces = b" " in chunk
-    if has_spaces:
-        chunk = re.sub(rb"(?m)^ +$", b"", chunk)
-    numbered = [str(position) for position in range(len(layout.names))]
-    try:
-        table = arrow_csv.read_csv(
-            pa.py_buffer(chunk),
-            arrow_csv.ReadOptions(column_names=numbered, block_size=len(chunk) + 1, use_threads=False),
-            arrow_csv.ParseOptions(delimiter=layout.separator, ignore_empty_lines=False),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(numbered, pa.large_string()),
-                include_columns=[numbered[position] for position in positions],
-                null_values=MISSING_WORDS,
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
+@dataclass(frozen=True)
+class TextPartition:
+    """Whole lines. `positions` are those of the wanted columns."""
+
+    chunk: bytes
+    origin: Origin
+    layout: Layout
+    positions: Sequence[int]
+
+    def read(self, reading: Reading, notes: Notes) -> Block:
+        chunk, has_spaces = self.chunk, b" " in self.chunk
+        if has_spaces:
+            chunk = re.sub(rb"(?m)^ +$", b"", chunk)
+        table, good = self._parse(chunk, bool(reading.untouched)), None
+        if is_exact := table is None:
+            table, good = self._parse_by_line(chunk, reading, notes)
+        assert table is not None
+        columns = table.columns
+        if has_spaces or reading.untouched or is_exact:
+            pairs = zip(reading.columns, columns, strict=True)
+            columns = [_cleaned(column, name in reading.untouched) for name, column in pairs]
+        block = Block(pa.table(columns, names=list(reading.columns)), self.origin)
+        filled = _filled_rows(block.table, chunk)
+        return block.only(filled if good is None else filled & good)
+
+    def _parse(self, chunk: bytes, keeps_words: bool) -> pa.Table | None:
+        """One row for each line, blank ones included, so that a row's line number is known."""
+        separator, has_quotes = self.layout.separator, b'"' in chunk
+        if separator == " " or (
+            has_quotes and re.search(rb'(?m)(^|%b) +"' % re.escape(separator.encode()), chunk)
+        ):
+            return None  # Arrow would take each space for a separator, or these quotes for part of the value
+        numbered = [str(position) for position in range(len(self.layout.names))]
+        try:
+            table = arrow_csv.read_csv(
+                pa.py_buffer(chunk),
+                arrow_csv.ReadOptions(column_names=numbered, block_size=len(chunk) + 1, use_threads=False),
+                arrow_csv.ParseOptions(
+                    delimiter=separator, ignore_empty_lines=False, quote_char=has_quotes and '"'
+                ),
+                arrow_csv.ConvertOptions(
+                    column_types=dict.fromkeys(numbered, pa.large_string()),
+                    include_columns=[numbered[position] for position in self.positions],
+                    null_values=[""] if keeps_words else MISSING_WORDS,
+                    strings_can_be_null=True,
+                    check_utf8=False,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if not has_quotes:
+            return table
+        last_line = chunk[chunk.rfind(b"\n", 0, -1) + 1 : -1].decode()
+        return None if len(table) != chunk.count(b"\n") or _has_open_quote(last_line, separator) else table
+
+    def _parse_by_line(self, chunk: bytes, reading: Reading, notes: Notes) -> tuple[pa.Table, np.ndarray]:
+        """Slower, but it knows which line is wrong. Also returns which are not."""
+        rows, good = [], []
+        for number, line in enumerate(chunk.decode().split("\n")[:-1], start=self.origin.first):
+            fields = _fields(line.rstrip(" "), self.layout.separator)
+            is_blank = not line.strip(_PUNCTUATION)
+            problem = None if is_blank else self._problem(line, len(fields))
+            if problem:
+                fault = DataError(f"{self.origin.source}, line {number}: {problem}")
+                if not reading.skips_bad_rows:
+                    raise fault
+                notes.skip(fault)
+            good.append(not is_blank and not problem)
+            rows.append([fields[position] or None if good[-1] else None for position in self.positions])
+        columns = [pa.array(column, pa.large_string()) for column in zip(*rows, strict=True)]
+        return pa.table(columns, names=list(map(str, self.positions))), np.array(good)
+
+    def _problem(self, line: str, count: int) -> str | None:
+        names, separator = self.layout.names, self.layout.separator
+        if _has_open_quote(line, separator):
+            return "a quote is not closed. Keep each row on one line."
+        if count == len(names):
+            return None
+        cut = f", so column {names[count]!r} is absent" if count < len(names) else ""
+        return (
+            f"it has {count} of {len(names)} fields separated by "
+            f"{_SEPARATORS.get(separator, repr(separator))}{cut}. "
+            "Correct the line, or pass --on_bad_rows skip; a last line may have been cut off."
         )
-    except pa.ArrowInvalid:
-        table = None
-    if table is None or (
-        b'"' in chunk and (len(table) != chunk.count(b"\n") or _ends_in_quote(chunk, layout))
-    ):
-        raise _malformed_line(path, first, chunk, layout)
-    return (
-        pa.table([_trimmed(column) for column in table.columns], table.column_names) if has_spaces else table
-    )
 
 
 def _has_open_quote(line: str, separator: str) -> bool:
     return '"' in line and any("\n" in field for field in _fields(line + "\n", separator))
 
 
-def _ends_in_quote(chunk: bytes, layout: _Layout) -> bool:
-    return _has_open_quote(chunk[chunk.rfind(b"\n", 0, -1) + 1 : -1].decode(), layout.separator)
-
-
-def _malformed_line(path: Path, first: int, chunk: bytes, layout: _Layout) -> DataError:
-    expected, separator = len(layout.names), layout.separator
-    for number, line in enumerate(chunk.decode().split("\n"), start=first):
-        if _has_open_quote(line, separator):
-            return DataError(f"{path}, line {number}: a quote is not closed. Keep each row on one line.")
-        count = len(_fields(line, separator))
-        if line and count != expected:
-            cut = f", so column {layout.names[count]!r} is absent" if count < expected else ""
-            return DataError(
-                f"{path}, line {number}: it has {count} of {expected} fields separated by "
-                f"{_SEPARATORS[separator]}{cut}. Correct or remove the line; "
-                "a last line may have been cut off."
-            )
-    return DataError(f"{path}, from line {first}: a quoted field can't be read. Remove spaces around quotes.")
-
-
-def _trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _cleaned(column: pa.ChunkedArray, is_untouched: bool) -> pa.ChunkedArray:
     words = pc.utf8_trim_whitespace(column)
-    return pc.if_else(pc.is_in(words, pa.array(MISSING_WORDS, pa.large_string())), None, words)
+    missing = pa.array([""] if is_untouched else MISSING_WORDS, pa.large_string())
+    return pc.if_else(pc.is_in(words, missing), None, words)
 
 
-def _without_blank_rows(table: pa.Table, chunk: bytes, origin: Origin) -> Block:
+def _filled_rows(table: pa.Table, chunk: bytes) -> np.ndarray:
     if not all(column.null_count for column in table.columns):
-        return Block(table, origin)
+        return np.ones(len(table), bool)
     filled = functools.reduce(pc.or_, (column.is_valid() for column in table.columns)).to_numpy().copy()
-    lines, punctuation = chunk.split(b"\n"), "".join([*_SEPARATORS, ' "']).encode()
+    lines = chunk.split(b"\n")
     for row in np.flatnonzero(~filled):  # the row may have values in columns that aren't read
-        filled[row] = bool(lines[row].strip(punctuation))
-    kept = np.flatnonzero(filled)
-    return Block(table.take(kept), Origin(origin.source, origin.first, origin.unit, kept))
+        filled[row] = bool(lines[row].strip(_PUNCTUATION.encode()))
+    return filled

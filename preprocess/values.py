@@ -1,101 +1,140 @@
-"""Reads a raw column as numbers or as categories, the same way whatever type its file gave it."""
+"""Reads a raw column as numbers, categories or lists, the same way whatever type its file gave it."""
+
+import ast
+import json
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ctrforge.data.batch import offsets_of
 from ctrforge.data.decode import first_true, is_list, is_number
 
+Decimal = Literal["auto", "point", "comma"]
+MAX_LIST_LENGTH = 65_536
+TEXT = pa.large_string()
 _LARGEST_EXACT_FLOAT = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
 # How writers spell whole floats, times and booleans, and a character that each spelling must contain.
 _SPELLINGS = [
     (b".", r"^(-?\d+|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)\.0+$", r"\1"),
+    (b",", r"^(-?\d+),00?$", r"\1"),
     (b":", r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1"),
     (b"T", r"^(True|TRUE)$", "true"),
     (b"F", r"^(False|FALSE)$", "false"),
 ]
-_LABEL_WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)$"
+_BY_COMMAS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
+_BY_POINTS = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"
+EITHER_WAY = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 
 
 class BadValueError(Exception):
-    """Raised without a file or column name, which the caller adds."""
+    """Raised without a file or column name, which the caller adds. `rows` marks all that could be skipped."""
 
-    def __init__(self, problem: str, row: int | None = None) -> None:
-        self.problem = problem
-        self.row = row
+    def __init__(self, problem: str, row: int | None = None, rows: np.ndarray | None = None) -> None:
+        self.problem, self.row, self.rows = problem, row, rows
 
 
-def _plain(column: pa.Array) -> pa.Array:
+def flags(mask: pa.Array) -> np.ndarray:
+    return mask.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matching(text: pa.Array, pattern: str) -> np.ndarray:
+    return flags(pc.match_substring_regex(text, pattern))
+
+
+def bytes_of(text: pa.Array) -> bytes:
+    """A look into these is far cheaper than a pattern."""
+    _, offsets, data = text.buffers()
+    start, stop = (
+        np.frombuffer(offsets, np.int64)[[text.offset, text.offset + len(text)]] if len(text) else (0, 0)
+    )
+    return bytes(memoryview(data or b"")[start:stop])
+
+
+def one_array(table: pa.Table, name: str) -> pa.Array:
+    """`combine_chunks` would copy even a single chunk."""
+    column = table[name]
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if is_list(column.type) or pa.types.is_nested(column.type):
-        raise BadValueError(f"it holds {column.type} values, and preprocessing takes one value a row.")
+    if pa.types.is_nested(column.type):
+        raise BadValueError(f"it holds {column.type} values, where one value a row is needed.")
     return column
 
 
-def as_numbers(column: pa.Array) -> np.ndarray:
+def as_numbers(column: pa.Array, decimal: Decimal = "auto") -> np.ndarray:
     """float64 values, with NaN for the missing ones."""
-    column = _plain(column)
+    column = plain(column)
     if not is_number(column.type) and not pa.types.is_null(column.type):
-        column = _parse_numbers(column if pa.types.is_large_string(column.type) else as_text(column))
-    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if (row := first_true(np.isinf(values))) is not None:
-        raise BadValueError("the value is infinite. Correct it, or leave it blank.", row)
+        column = _parse_numbers(column if column.type == TEXT else as_text(column), decimal)
+    if column.type != pa.float64():
+        column = column.cast(pa.float64(), safe=False)
+    values = column.to_numpy(zero_copy_only=False)
+    if (row := first_true(infinite := np.isinf(values))) is not None:
+        raise BadValueError("the value is infinite. Correct it, or leave it blank.", row, infinite)
     return values
 
 
-def as_labels(column: pa.Array) -> np.ndarray:
-    try:
-        return as_numbers(column)
-    except BadValueError:
-        words = pc.utf8_lower(as_text(column))
-        for word, digit in _LABEL_WORDS.items():
-            words = pc.if_else(pc.equal(words, word), digit, words)
-    try:
-        return as_numbers(words)
-    except BadValueError as error:
-        found = words[error.row].as_py()[:60]
-        raise BadValueError(
-            f"the label is {found!r}, but must be 0 or 1. Correct or drop the row.", error.row
-        ) from None
-
-
-def _parse_numbers(text: pa.Array) -> pa.Array:
-    try:
-        return text.cast(pa.float64())
-    except pa.ArrowInvalid:
-        pass
-    # Bisect for the first value that fails, because Arrow names no position.
-    good, bad = 0, len(text)
-    while bad - good > 1:
-        middle = (good + bad) // 2
+def _parse_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
+    if decimal != "comma":
         try:
-            text[good:middle].cast(pa.float64())
-            good = middle
+            return text.cast(pa.float64())
         except pa.ArrowInvalid:
-            bad = middle
-    raise BadValueError(
-        f"{text[good].as_py()[:60]!r} is not a number. Write it like 1234.5, or leave it blank.", good
-    )
+            pass
+    if decimal == "auto" and (row := first_true(matching(text, EITHER_WAY))) is not None:
+        raise BadValueError(
+            f"in {text[row].as_py()!r}, the comma may mark decimals or thousands. Pass --decimal comma or "
+            "--decimal point.",
+            row,
+        )
+    words = with_points(text, decimal)
+    if (row := first_true(bad := flags(text.is_valid()) & ~is_a_number(words))) is not None:
+        raise BadValueError(
+            f"{text[row].as_py()[:60]!r} is not a number. Write it like 1234.5, or leave it blank.", row, bad
+        )
+    return pc.utf8_ltrim(words, "+").cast(pa.float64())
+
+
+def is_a_number(words: pa.Array) -> np.ndarray:
+    return matching(words, _NUMBER)
+
+
+def with_points(text: pa.Array, decimal: Decimal) -> pa.Array:
+    """Numbers with a decimal point and nothing between thousands. Each value is read on its own."""
+    words = text
+    if decimal != "comma":
+        words = pc.if_else(matching(text, _BY_COMMAS), pc.replace_substring(text, ",", ""), text)
+    if decimal != "point":
+        grouped = matching(words, _BY_POINTS)
+        if decimal == "auto":  # 1.234 is left alone
+            grouped = grouped & matching(words, r",|\..*\.")
+        words = pc.replace_substring(
+            pc.if_else(grouped, pc.replace_substring(words, ".", ""), words), ",", "."
+        )
+    if b"e" in (content := bytes_of(words)) or b"E" in content:
+        for word, digit in (("true", "1"), ("false", "0")):
+            words = pc.if_else(pc.equal(pc.utf8_lower(words), word), digit, words)
+    return words
 
 
 def as_text(column: pa.Array) -> pa.Array:
     """Categories are compared as text, in one spelling: 260, 260.0, "260" and "260.0" are one value."""
-    column = _plain(column)
+    column = plain(column)
     if pa.types.is_floating(column.type):
         return _floats_as_text(column)
     try:
-        return _in_one_spelling(column.cast(pa.large_string()))
+        text = column if column.type == TEXT else column.cast(TEXT)
     except pa.ArrowException:
         raise BadValueError(f"its {column.type} values are not UTF-8 text. Store them as text.") from None
-
-
-def _in_one_spelling(text: pa.Array) -> pa.Array:
-    _, offsets, data = text.buffers()
-    start, stop = np.frombuffer(offsets, np.int64)[[text.offset, text.offset + len(text)]]
-    content = bytes(memoryview(data or b"")[start:stop])
+    content = bytes_of(text)
     for sign, pattern, replacement in _SPELLINGS:
-        if sign in content:  # far cheaper than the pattern
+        if sign in content:
             text = pc.replace_substring_regex(text, pattern, replacement)
     return text
 
@@ -109,6 +148,70 @@ def _floats_as_text(column: pa.Array) -> pa.Array:
             row,
         )
     whole = values == np.floor(values)
-    integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.large_string())
-    others = pa.array(values, mask=whole | np.isnan(values)).cast(pa.large_string())
+    integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(TEXT)
+    others = pa.array(values, mask=whole | np.isnan(values)).cast(TEXT)
     return pc.if_else(whole, integers, others)
+
+
+def as_lists(column: pa.Array, separator: str) -> pa.Array:
+    """Text is split at `separator` or, in brackets, read as JSON or Python prints a list."""
+    if is_list(column.type):
+        return column
+    text = as_text(column)
+    lists = pc.split_pattern(text, separator)
+    if (bracketed := matching(text, r"^\[.*\]$")).any():
+        read = [
+            _read_list(words) if is_one else None
+            for words, is_one in zip(text.to_pylist(), bracketed, strict=True)
+        ]
+        lists = pc.if_else(bracketed, pa.array(read, lists.type), lists)
+    items = pc.utf8_trim_whitespace(lists.flatten())
+    is_item = ~flags(pc.equal(items, ""))
+    rows = np.repeat(np.arange(len(lists)), lengths_of(lists))[is_item]
+    return in_lists(items.filter(is_item), np.bincount(rows, minlength=len(lists)))
+
+
+def _read_list(text: str) -> list[str | None]:
+    readers: list[Callable[[str], Any]] = [
+        lambda t: json.loads(t, parse_int=str, parse_float=str),
+        ast.literal_eval,
+    ]
+    # numpy prints no commas, and Python would join its strings.
+    for read in readers if "," in text else readers[:1]:
+        try:
+            return [None if item is None else str(item) for item in read(text)]
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    inner = text[1:-1]
+    quote = inner.lstrip()[:1]
+    return list(
+        inner.split(quote)[1::2] if quote and quote in "'\"" else inner.split("," if "," in inner else None)
+    )
+
+
+def lengths_of(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
+def in_lists(items: pa.Array | np.ndarray, lengths: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), items)
+
+
+def item_by_item(column: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Applies a function of plain columns to a list column too. A missing list is an empty one."""
+    if not is_list(column.type):
+        return function(column)
+    lengths = lengths_of(column)
+    if (row := first_true(too_long := lengths > MAX_LIST_LENGTH)) is not None:
+        problem = f"the list has {lengths[row]:,} items, and {MAX_LIST_LENGTH:,} is the most. Shorten it."
+        raise BadValueError(problem, row, too_long)
+    try:
+        return in_lists(function(column.flatten()), lengths)
+    except BadValueError as error:
+        owners = np.repeat(np.arange(len(column)), lengths)
+        rows = None if error.rows is None else np.bincount(owners[error.rows], minlength=len(column)) > 0
+        raise BadValueError(error.problem, None if error.row is None else owners[error.row], rows) from None
+
+
+def items_of(column: pa.Array) -> pa.Array:
+    return column.flatten() if is_list(column.type) else column

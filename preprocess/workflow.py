@@ -1,22 +1,47 @@
 """A recipe: which columns are features, what is done to each, and which are labels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ctrforge.errors import SettingsError
-from preprocess.operators import Categorify, Columns, Operator
+from ctrforge.settings import converted
+from preprocess.operators import Categorify, Columns, Operator, Split
+from preprocess.values import Decimal
+
+_SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def _listed(names: Any) -> tuple[Any, ...]:
+    return tuple(names) if isinstance(names, list | tuple) else (names,)
 
 
 class Workflow:
-    """Columns whose chain ends in Categorify are categorical; the other features are continuous.
+    """Columns whose chain ends in Categorify, HashBucket or Bucketize are categorical, the rest continuous.
 
-    `names` are the columns of a text file that has no header.
+    `positive` is the value that counts as 1, or a list with one for each label. `keep` are columns to pass on
+    untouched. `names` are the columns of a text file that has no header; `separator` and `decimal` say how
+    to read text where that can't be told from the file.
     """
 
     def __init__(
-        self, features: Columns | Sequence[str], *, label: str | Sequence[str], names: Sequence[str] = ()
+        self,
+        features: Columns | Sequence[str],
+        *,
+        label: str | Sequence[str],
+        positive: Any = None,
+        keep: str | Sequence[str] = (),
+        names: Sequence[str] = (),
+        separator: str | None = None,
+        decimal: Decimal = "auto",
     ) -> None:
-        self._labels = (label,) if isinstance(label, str) else tuple(label)
-        self._names = tuple(names)
+        self._labels, self._keep, self._names = _listed(label), _listed(keep), tuple(names)
+        positives = [None] * len(self._labels) if positive is None else _listed(positive)
+        if len(positives) != len(self._labels):
+            raise SettingsError(f"--positive needs one value for each of the {len(self._labels)} labels.")
+        self._positives = {
+            n: None if p is None else str(p) for n, p in zip(self._labels, positives, strict=True)
+        }
+        self._separator, self._decimal = one_character(separator), converted(decimal, Decimal, "decimal")
         self._chains: dict[str, tuple[Operator, ...]] = {}
         for name, chain in Columns.named(features)._chains:
             if name in self._labels and not chain:  # NVTabular's recipes list the label among the features
@@ -27,12 +52,35 @@ class Workflow:
                 )
             if any(isinstance(operator, Categorify) for operator in chain[:-1]):
                 raise SettingsError(f"column {name!r} has an operator after Categorify. Put Categorify last.")
+            if any(isinstance(operator, Split) for operator in chain[1:]):
+                raise SettingsError(f"column {name!r} has an operator before Split. Put Split first.")
             self._chains[name] = chain
         if not self._chains or not self._labels or len(set(self._labels)) < len(self._labels):
             raise SettingsError("a workflow needs at least one feature, and one or more different labels.")
+        if twice := [name for name in self._keep if self._columns.count(name) > 1]:
+            raise SettingsError(f"column {twice[0]!r} can't both be kept untouched and have another role.")
         if self._names and (absent := [name for name in self._columns if self._names.count(name) != 1]):
             raise SettingsError(f"`names` must have column {absent[0]!r} exactly once.")
 
     @property
     def _columns(self) -> list[str]:
-        return [*self._chains, *self._labels]
+        return [*self._chains, *self._labels, *self._keep]
+
+    def _changed(self, **changes: Any) -> "Workflow":
+        arguments: dict[str, Any] = {
+            "features": Columns(tuple(self._chains.items())),
+            "label": self._labels,
+            "positive": list(self._positives.values()),
+            "keep": self._keep,
+            "names": self._names,
+            "separator": self._separator,
+            "decimal": self._decimal,
+        }
+        return Workflow(**{**arguments, **changes})
+
+
+def one_character(separator: str | None) -> str | None:
+    character = _SEPARATOR_WORDS.get(separator or "", separator)
+    if character is not None and (len(character.encode()) != 1 or character in '"\r\n'):
+        raise SettingsError(f"--separator must be one ASCII character, `tab` or `space`, not {separator!r}.")
+    return character

@@ -145,11 +145,24 @@ def test_a_step_could_be_recorded_and_replayed(name, number_format, tmp_path, mo
     assert not waiting_or_from_the_host & {part for name, _ in traces[1].calls for part in name.split(".")}
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are already set up for the GPU")
-def test_the_gpu_benchmark_rehearses(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["gpu", "--rehearse"])
-    assert gpu.main() == 0
-    assert capsys.readouterr().out.count("triton, fp32") == 2
+def test_the_gpu_benchmark_rehearses_with_the_engines_packages_alone():
+    absent = dict.fromkeys(["yaml", "rich", "duckdb", "hypertune"])
+    script = f"import sys; sys.modules.update({absent}); from benchmarks.gpu import main; sys.exit(main())"
+    printed = subprocess.check_output([sys.executable, "-c", script, "--rehearse"], cwd=ROOT, text=True)
+    assert (printed.count(": ok"), printed.count("triton, fp32")) == (7, 2)
+
+
+def test_the_gpu_benchmarks_check_sees_rows_that_dont_move(tmp_path, monkeypatch):
+    declared, schema = declared_case("dlrm", 0)
+    monkeypatch.setattr(
+        embedder.TritonEmbedder,
+        "update",
+        lambda self, g, size, real=embedder.TritonEmbedder.update: real(self, g * 0, size),
+    )
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    assert not gpu.agrees(
+        "dlrm", declared, training_on(schema, tmp_path, optimizer=Optimizer("sgd")), device, 2
+    )
 
 
 COMPILE = """

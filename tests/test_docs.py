@@ -13,7 +13,7 @@ from ctrforge.data.generator import GenerateSettings
 from ctrforge.graph.layers.base import LAYER_TYPES
 from ctrforge.graph.layers.embedding import Embedding
 from inference.evaluation import EvaluateSettings
-from preprocess.job import PreprocessSettings
+from preprocess.settings import PreprocessSettings
 from tests.helpers import ROOT
 from trainer.settings import TrainSettings
 from vertex.settings import StatusSettings, TuneJobSettings, TuneSettings

@@ -2,19 +2,16 @@
 
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
-from ctrforge.store.folder import StoredFolder
 from ctrforge.store.model import MODEL_FORMAT, SavedModel
 from inference import evaluate
-from preprocess.sources import as_sources
-from preprocess.storage import WORKFLOW_FORMAT, fingerprint, read_workflow
+from preprocess import preprocess
+from preprocess.storage import WORKFLOW_FORMAT
 from tests.helpers import ROOT
 from trainer import train
 
@@ -39,13 +36,12 @@ def test_a_stored_model_scores_as_it_did(sample):
 
 
 @each_version
-def test_a_stored_workflow_transforms_as_it_did(sample):
-    fitted = read_workflow(StoredFolder.open(sample / "workflow", WORKFLOW_FORMAT))
-    with ThreadPoolExecutor(1) as pool:
-        rows = pa.concat_tables(fitted.transform(as_sources(SAMPLES / "raw.csv", "data"), pool))
+def test_a_stored_workflow_transforms_as_it_did(sample, tmp_path):
+    preprocess(train=SAMPLES / "raw.csv", workflow=sample / "workflow", output=tmp_path, shuffle=False)
+    rows = pq.read_table(tmp_path / "train/part_0.parquet")
     stored = pq.read_table(sample / "train/part_0.parquet").to_pydict()
     assert rows.to_pydict() == {name: pytest.approx(values, abs=1e-6) for name, values in stored.items()}
-    assert fingerprint(fitted) == Dataset.open(sample / "train").provenance.fingerprint
+    assert Dataset.open(tmp_path / "train").provenance == Dataset.open(sample / "train").provenance
 
 
 @each_version

@@ -53,10 +53,11 @@ def check(result, folder, job, ranks):
     ("launcher", "ranks", "flags"),
     [
         (lambda: [*torchrun(2), "-m", "trainer.task"], 2, []),
+        (lambda: [*torchrun(1), "-m", "trainer.task"], 2, ["--gpus=[[0,1]]"]),
         (lambda: [*mpirun(2), ENTRYPOINT], 2, ["--kernels=reference"]),
         (lambda: [*mpirun(2), ENTRYPOINT], 4, ["--gpus=[[0,1],[0,1]]"]),
     ],
-    ids=["torchrun", "mpirun, by device", "mpirun, by machine"],
+    ids=["torchrun", "torchrun of one", "mpirun, by device", "mpirun, by machine"],
 )
 def test_a_launcher_gives_the_weights_of_one_process(launcher, ranks, flags, job, tmp_path):
     command = [*launcher(), *as_flags({**job[0], "model_dir": tmp_path}), *flags, "--json"]

@@ -1,19 +1,30 @@
+import bisect
 import collections
 import json
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from sklearn.utils import murmurhash3_32
 
 from ctrforge import DataError, SettingsError
 from ctrforge.data import criteo
-from ctrforge.store.folder import StoredFolder
-from preprocess import Categorify, Clip, FillMissing, LogOp, Normalize, Workflow, preprocess, sources
-from preprocess.statistics import Vocabulary
-from preprocess.storage import WORKFLOW_FORMAT, read_workflow
-from preprocess.values import as_text
+from preprocess import (
+    Bucketize,
+    Categorify,
+    Clip,
+    FillMedian,
+    FillMissing,
+    HashBucket,
+    LogOp,
+    Normalize,
+    Split,
+    Workflow,
+    get_embedding_sizes,
+    preprocess,
+    sources,
+)
 from tests.helpers import GOLDEN
 
 
@@ -102,7 +113,11 @@ def test_normalize_survives_offsets_constants_and_blank_columns(apply):
         ([Clip(0, 1)], [float("inf")], "row 1, column 'x': the value is infinite"),
         ([], [1e39], "too large for float32"),
         ([Normalize()], [1e200, -1e200], "too large for Normalize"),
-        ([Categorify()], [[1], [2]], "one value a row"),
+        ([Normalize()], [[1], [2]], "one value a row"),
+        ([LogOp(), Categorify()], [[1, 2], [], [3, -5]], "row 3, column 'x': LogOp"),
+        ([Categorify()], [[0] * 70_000], "65,536 is the most"),
+        ([Bucketize([1])], [1, None], "Put FillMissing before Bucketize"),
+        ([HashBucket(5, "modulus")], ["7", "a"], "row 2, column 'x': 'a' is not a whole number"),
     ],
 )
 def test_a_value_that_would_spoil_training_is_refused(apply, operators, values, message):
@@ -127,30 +142,92 @@ def test_a_wrong_recipe_is_refused(mistake, message):
         mistake()
 
 
-def test_the_classic_recipe_gives_nvtabulars_output(tmp_path):
-    golden = GOLDEN / "criteo"
-    continuous = criteo.CONTINUOUS >> FillMissing() >> Clip(min_value=0) >> Normalize()
-    features = (criteo.CATEGORICAL >> Categorify(max_size=100)) + continuous + ["label"]
-    workflow = Workflow(features, label="label", names=criteo.COLUMNS)
-    raw = {name: golden / f"raw/{name}.tsv" for name in ("train", "valid")}
-    preprocess(**raw, output=tmp_path, workflow=workflow, shuffle=False)
+def golden_recipe(case):
+    if case == "criteo":
+        continuous = criteo.CONTINUOUS >> FillMissing() >> Clip(min_value=0) >> Normalize()
+        features = (criteo.CATEGORICAL >> Categorify(max_size=100)) + continuous + ["label"]
+        return Workflow(features, label="label", names=criteo.COLUMNS)
+    features = ["user", "item", "genres", "tags"] >> Categorify(freq_threshold=3)
+    features += ("price" >> FillMedian() >> Normalize()) + (
+        "views" >> FillMissing() >> Clip(0, 1000) >> LogOp()
+    )
+    return Workflow(features, label="label")
 
-    ours, theirs = (pq.read_table(folder / "valid/part_0.parquet") for folder in (tmp_path, golden))
-    assert ours.schema.equals(theirs.schema)
-    for name in ("label", *criteo.CONTINUOUS):
-        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
 
-    # NVTabular orders equally frequent values arbitrarily, so ids are compared with its own vocabularies.
-    fitted = read_workflow(StoredFolder.open(tmp_path / "workflow", WORKFLOW_FORMAT))
-    sizes = json.loads((golden / "stats.json").read_text())["embedding_sizes"]
-    frame = pd.read_csv(raw["valid"], sep="\t", names=criteo.COLUMNS, dtype=str)
-    for name in criteo.CATEGORICAL:
-        unique = pq.read_table(golden / f"categories/unique.{name}.parquet")
-        counts = unique[f"{name}_size"].to_numpy()
-        assert fitted.vocabulary(name).cardinality == sizes[name][0]
-        assert fitted.vocabulary(name).counts.tolist() == counts.tolist()
-        vocabulary = Vocabulary(as_text(unique[name].combine_chunks()), counts)
-        assert (
-            vocabulary.encode(as_text(pa.array(frame[name].tolist(), from_pandas=True))).tolist()
-            == theirs[name].to_pylist()
-        )
+def golden_files(case):
+    return {name: next(GOLDEN.glob(f"{case}/raw/{name}.*")) for name in ("train", "valid")}
+
+
+def assert_same_rows(ours, theirs):
+    ours, theirs = (pa.concat_tables(map(pq.read_table, sorted(f.glob("part_*")))) for f in (ours, theirs))
+    assert sorted(ours.column_names) == sorted(theirs.column_names)
+    for name in ours.column_names:
+        if pa.types.is_floating(ours[name].type):
+            np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
+        else:
+            assert ours[name].to_pylist() == theirs[name].to_pylist()
+
+
+@pytest.mark.parametrize("case", ["criteo", "multihot"])
+def test_with_nvtabulars_vocabularies_the_output_is_nvtabulars(case, tmp_path):
+    settings = {**golden_files(case), "workflow": golden_recipe(case), "shuffle": False}
+    preprocess(**settings, output=tmp_path, vocabularies=GOLDEN / case)
+    for name in ("train", "valid"):
+        assert_same_rows(tmp_path / name, GOLDEN / case / name)
+
+    # NVTabular orders equally frequent values arbitrarily, so a fresh fit has its sizes and counts only.
+    preprocess(**settings, output=tmp_path)
+    sizes = json.loads((GOLDEN / case / "stats.json").read_text())["embedding_sizes"]
+    groups = sizes if isinstance(sizes, list) else [sizes]
+    assert get_embedding_sizes(tmp_path) == {
+        name: tuple(pair) for group in groups for name, pair in group.items()
+    }
+    for file in tmp_path.glob("workflow/categories/*"):
+        name = file.name.split(".")[1]
+        theirs = pq.read_table(GOLDEN / case / f"categories/unique.{name}.parquet")[f"{name}_size"]
+        assert pq.read_table(file)["count"].to_pylist() == theirs.to_pylist()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fill_median_is_exact_over_many_blocks(apply, seed):
+    random = np.random.default_rng(seed)
+    values = np.round(
+        random.lognormal(size=500 + seed) * random.choice([-1e-3, 1, 1e9], 500 + seed), 9 - 3 * seed
+    )
+    values[::11] = np.nan
+    assert apply([FillMedian()], values, [None, 1.0]) == [np.float32(np.nanmedian(values)), 1]
+    assert apply([FillMedian()], [None, None]) == [0, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_hashes_are_murmurhash3_wherever_a_value_stands(apply, seed):
+    random = np.random.default_rng(seed)
+    words = ["".join(random.choice(list("ab7é€😀"), length)) for length in random.integers(1, 12, 300)]
+    hashes = [murmurhash3_32(word, positive=True) for word in words]
+    assert apply([HashBucket(1000)], [*words, None]) == [*(bits % 1000 for bits in hashes), 0]
+    ids = apply([Categorify(num_buckets=7)], ["known"], [*words, None, "known"])
+    assert ids == [*(2 + bits % 7 for bits in hashes), 1, 9]
+
+
+def test_modulus_and_bucketize_equal_python(apply):
+    assert apply([HashBucket(10, "modulus")], ["-3", "25.0", None, str(2**70 + 1)]) == [
+        7,
+        5,
+        0,
+        (2**70 + 1) % 10,
+    ]
+    values = np.random.default_rng(0).integers(-3, 14, 300) / 2
+    assert apply([Bucketize([0, 2.5, 5])], values) == [bisect.bisect_right([0, 2.5, 5], x) for x in values]
+
+
+def test_lists_are_worked_item_by_item_however_they_are_written(apply):
+    lists, ids = [["b", "a", "b"], [], None, ["c"], ["b", None]], [[3, 4, 3], [], [], [5], [3, 1]]
+    assert apply([Categorify()], lists) == apply([Split(), Categorify()], lists) == ids
+    for written in (
+        ["b| a|b", "", None, "c"],
+        ['["b", "a","b"]', "[]", None, "['c']"],
+        ["['b' 'a' 'b']", "[ ]", "|", "[c]"],
+    ):
+        assert apply([Split(), Categorify()], lists, written) == ids[:4]
+    assert apply([FillMissing(9), LogOp(), Bucketize([1])], [[0, None], [5]]) == [[0, 1], [1]]
+    assert apply([Categorify()], [[7, 7], [8]], [8, None]) == [[4], []]

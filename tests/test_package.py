@@ -23,7 +23,7 @@ def test_imports_point_one_way():
 
 @pytest.mark.parametrize("command", [*COMMANDS[:-1], "vertex tune"])
 def test_help_needs_no_pytorch_and_no_extra(command):
-    absent = dict.fromkeys(["torch", "google", "gcsfs", "optuna", "tensorboard"])
+    absent = dict.fromkeys(["torch", "google", "distributed", "gcsfs", "optuna", "tensorboard"])
     script = f"import sys; sys.modules.update({absent}); from ctrforge.cli import main; main()"
     printed = subprocess.check_output([sys.executable, "-c", script, *command.split(), "--help"], text=True)
     assert "--config" in printed

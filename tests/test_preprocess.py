@@ -43,6 +43,23 @@ SAVED_AS = {
     "bom and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "carriage returns": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "spaces before quotes": lambda text: each_field(text, lambda _, f: f' "{f}"').replace("\t", ",").encode(),
+    "decimal commas": lambda text: (
+        each_field(text, lambda n, f: f"{f},0" if f and n < 14 else f).replace("\t", ";").encode()
+    ),
+    "minus one": lambda text: each_field(text, lambda n, f: f if n else ("-1", "+1")[int(f)]).encode(),
+    "json lines": lambda text: "".join(
+        json.dumps(
+            {
+                name: int(f) if name[0] != "C" else f
+                for name, f in zip(criteo.COLUMNS, line.split("\t"), strict=True)
+                if f
+            }
+        )
+        + "\n"
+        for line in text.splitlines()
+    ).encode(),
     "trailing separator": lambda text: text.replace("\n", "\t\n").encode(),
     "no final newline": lambda text: text[:-1].encode(),
     "blank rows": lambda text: ("\n" + text.replace("\n1\t", "\n\n  \n1\t") + "\t" * 39 + "\n\n").encode(),
@@ -134,7 +151,7 @@ def test_the_presets_differ_as_documented(raw, tmp_path):
 
 
 def test_a_shuffle_through_disk_is_a_seeded_even_permutation(tmp_path, monkeypatch):
-    monkeypatch.setattr(shuffle, "ROWS_IN_MEMORY", 300)
+    monkeypatch.setattr(shuffle, "BYTES_IN_MEMORY", 1200)
     monkeypatch.setattr(shuffle, "PILES", 4)
 
     def order(seed, block_rows):
@@ -179,7 +196,16 @@ def on_line_250(change):
         ),
         (on_line_250(lambda row: [*row, "x"]), "line 250: it has 41 of 40"),
         (on_line_250(lambda row: [*row[:-1], '"open']), "line 250: a quote is not closed"),
-        (on_line_250(lambda row: [*row[:-1], "é"]), "line 250: this is not UTF-8"),
+        (on_line_250(lambda row: [*row[:-1], "\0"]), "line 250: it holds a NUL byte"),
+        (on_line_250(lambda row: ["-1", *row[1:]]), "both -1 and 0"),
+        (
+            on_line_250(lambda row: ["1", "1,234", *row[2:]]),
+            "line 250, column 'I1': in '1,234', the comma may",
+        ),
+        (on_line_250(lambda row: [*row[:-1], "x" * 2_000_000]), "line 250: it is over"),
+        (lambda text: b"a\t" * 20_000, "10,000 is the most"),
+        (lambda text: b'[{"label": 1}]', "one JSON list"),
+        (lambda text: b'{"label": 1}\n{"label"', "line 2: it is not JSON"),
         (on_line_250(lambda row: ["2", *row[1:]]), "line 250, column 'label': the label is 2"),
         (on_line_250(lambda row: ["NaN", *row[1:]]), "line 250, column 'label': the label is missing"),
         (on_line_250(lambda row: ["1", "ten", *row[2:]]), "line 250, column 'I1': 'ten' is not a number"),

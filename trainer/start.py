@@ -1,13 +1,16 @@
 """What a run starts from: a model function, the weights of `--init_from`, or both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ctrforge.data.dataset import Dataset
-from ctrforge.data.schema import Schema
+from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import SettingsError
-from ctrforge.graph.graph import Graph
+from ctrforge.graph.graph import Graph, Node
+from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.log import log
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
@@ -39,7 +42,9 @@ def starting_point(
         return _declared(source, given, schema)
     root = local_path(settings.init_from)
     model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
-    model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
+    is_ancestor = model.provenance.fingerprint in data.provenance.ancestors
+    if not is_ancestor:
+        model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
     if isinstance(model, BareModel):
         if settings.continues_in_place:
             raise SettingsError(
@@ -50,9 +55,10 @@ def starting_point(
             [[slot.size for slot in group] for group in fed.sparse], fed.offsets
         )
     else:
-        schema, fed = _with_saved_sizes(schema, model.schema, bool(settings.slot_size_array))
-        weights = model.weights(mapped=True)
-    graph = Graph(model.graph.data.with_list_lengths(fed), [*model.graph.tables, *model.graph.nodes])
+        schema, fed = _with_saved_sizes(schema, model.schema, bool(settings.slot_size_array), is_ancestor)
+        weights = _with_shifted_keys(model.weights(mapped=True), model.schema, fed)
+    tables = map(_resized, model.graph.tables, fed.sparse) if is_ancestor else model.graph.tables
+    graph = Graph(model.graph.data.with_list_lengths(fed), [*tables, *model.graph.nodes])
     start = Start(model.files.name, graph.with_explicit_reuse(), fed, {}, weights)
 
     if settings.model is not None or given:
@@ -75,15 +81,35 @@ def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> 
     return Start(source.name, declared.graph, declared.schema, arguments)
 
 
-def _with_saved_sizes(schema: Schema, saved: Schema, sizes_were_given: bool) -> tuple[Schema, Schema]:
+def _with_saved_sizes(
+    schema: Schema, saved: Schema, sizes_were_given: bool, may_grow: bool
+) -> tuple[Schema, Schema]:
     """The data's schema and the model's, both with the model's slot sizes and the data's list lengths."""
     sizes = {slot.name: slot.size for slot in saved.slots}
+    if may_grow:
+        sizes = {slot.name: max(slot.size, sizes.get(slot.name, 0)) for slot in schema.slots}
     slots = {slot.name: replace(slot, size=sizes.get(slot.name, slot.size)) for slot in schema.slots}
     if sizes_were_given and tuple(slots.values()) != schema.slots:
         raise SettingsError("--slot_size_array differs from the sizes of --init_from's model. Leave it out.")
     groups = tuple(tuple(slots.get(slot.name, slot) for slot in group) for group in saved.sparse)
     fed = replace(saved, sparse=groups, key_limit=schema.key_limit)
     return replace(schema, sparse=(tuple(slots.values()),)), fed
+
+
+def _with_shifted_keys(weights: Weights, old: Schema, new: Schema) -> Weights:
+    """A slot that has grown moves the keys of all later ones."""
+    tables = []
+    for rows, before, after in zip(weights.tables, old.offsets, new.offsets, strict=True):
+        if before != after:
+            slots = np.searchsorted(before, rows.keys, "right") - 1
+            rows = replace(rows, keys=rows.keys + np.subtract(after, before)[slots])
+        tables.append(rows)
+    return replace(weights, tables=tables)
+
+
+def _resized(table: Node[Embedding], slots: Sequence[Slot]) -> Node[Embedding]:
+    sizes = tuple(slot.size for slot in slots) if table.layer.slot_sizes else ()
+    return replace(table, layer=replace(table.layer, slot_sizes=sizes))
 
 
 def _layout(start: Start) -> list[object]:

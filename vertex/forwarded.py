@@ -16,8 +16,9 @@ from ctrforge.errors import GraphError, SettingsError, listing
 from ctrforge.flags import read_layers
 from ctrforge.log import log
 from ctrforge.settings import Settings
-from preprocess.job import PreprocessSettings
 from preprocess.job import command as preprocess_command
+from preprocess.recipes import find_recipe
+from preprocess.settings import PreprocessSettings
 from trainer.model_source import ModelSource, model_arguments
 from trainer.settings import TrainSettings
 from trainer.task import command as train_command
@@ -76,7 +77,7 @@ class Forwarded:
         values.pop(JSON_OPTION.name, None)
         settings = PreprocessSettings.from_values(values)
         if self._can_read(settings.workflow):
-            settings.recipe()
+            find_recipe(settings)
 
     def check_trainer(self, study: Study | None = None) -> None:
         given = self.given(TrainSettings)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ctrforge.errors import SettingsError
 from ctrforge.log import log
-from preprocess.job import PreprocessSettings
+from preprocess.settings import PreprocessSettings
 from trainer.settings import TrainSettings
 from vertex.forwarded import Forwarded
 from vertex.settings import JobSettings, TrainJobSettings, TuneJobSettings

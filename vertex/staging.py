@@ -12,12 +12,16 @@ from ctrforge import user_code
 from ctrforge.data.file_list import FILE_LIST
 from ctrforge.errors import DataError, SettingsError
 from ctrforge.log import log
+from ctrforge.store.folder import checksum
 from ctrforge.store.paths import bucket_name, local_path, replacing_file
+from preprocess.recipes import open_workflow
+from preprocess.sources import find_files
+from preprocess.storage import WORKFLOW_FORMAT
 from vertex.forwarded import without_flag
 
 # Small enough to copy. The last two may end in `:name`.
 STAGED = ("config", "schema", "model", "workflow")
-DATA = ("train", "valid", "train_data", "valid_data", "init_from")
+DATA = ("train", "valid", "train_data", "valid_data", "init_from", "vocabularies")
 _RAW_SUFFIXES = {".csv", ".gz", ".parquet", ".tsv"}
 
 
@@ -56,7 +60,9 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
         except DataError as error:  # the job's service account may have rights that the user lacks
             log.warning(error)
             continue
-        if not os.path.exists(path):
+        if name in ("train", "valid"):
+            find_files(url)
+        elif not os.path.exists(path):
             raise DataError(f"{url} does not exist. Check the path.")
         is_raw = (
             not (path / FILE_LIST).exists() if path.is_dir() else bool(_RAW_SUFFIXES & set(path.suffixes))
@@ -87,10 +93,17 @@ class StagedFlags:
 
     def _place(self, file: Path, name: str) -> str:
         """Named by content, so that a later submission can't change a running job's files."""
-        if not file.is_file():
+        if name == "workflow" and (file.is_dir() or file.name == WORKFLOW_FORMAT.manifest_name):
+            stored = open_workflow(file if file.is_dir() else file.parent)
+            file, files = (
+                stored.root,
+                [stored.path(WORKFLOW_FORMAT.manifest_name), *stored.verified_files().values()],
+            )
+        elif file.is_file():
+            files = _with_neighbours(file) if file.suffix == ".py" else [file]
+        else:
             raise SettingsError(f"--{name}: {file} does not exist. Check the path.")
-        files = _with_neighbours(file) if file.suffix == ".py" else [file]
-        digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in files)).hexdigest()
+        digest = hashlib.sha256("".join(map(checksum, files)).encode()).hexdigest()
         folder = f"{self.output}/staged/{digest[:12]}"
         self.uploads.update({f"{folder}/{path.relative_to(file.parent).as_posix()}": path for path in files})
         return f"{folder}/{file.name}"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from preprocess.summary import aligned
 from vertex.space import Point, as_flags
 
 
@@ -47,8 +48,7 @@ def table(trials: Sequence[Mapping[str, Any]]) -> str:
     for trial in sorted(trials, key=lambda trial: -(trial["auc"] or 0)):
         auc, point = "" if trial["auc"] is None else f"{trial['auc']:.4f}", _rounded(trial["parameters"])
         rows.append([trial["id"], trial["state"].lower(), auc, *(str(point.get(name, "")) for name in names)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(rows)
 
 
 def _typed(point: Point) -> Point:

@@ -112,7 +112,9 @@ class Dataset:
         sizes = {f.name: f.cardinality for f in features if f.cardinality and f.name in categorical}
         stamps = {str(part.path): stamp for part in parts if (stamp := stamped_fingerprint(part.fields))}
         provenance = Provenance(
-            folder.manifest.get("workflow_fingerprint") or next(iter(stamps.values()), None), sizes
+            folder.manifest.get("workflow_fingerprint") or next(iter(stamps.values()), None),
+            sizes,
+            tuple(folder.manifest.get("workflow_ancestors", ())),
         )
         for path, stamp in stamps.items():
             provenance.check_same(Provenance(stamp), f"the rest of {source}", path)

@@ -1,5 +1,6 @@
 """HugeCTR's file list: a count, then one path a line."""
 
+import glob
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,10 +18,10 @@ def write_file_list(file: Path, paths: Sequence[Path]) -> None:
 
 
 def is_dataset(path: Path) -> bool:
-    """Whether the path is meant as one. A folder of Parquet files alone is raw data."""
+    """Whether the path is meant as one. A pattern, or a folder without a file list, is raw data."""
     if os.path.isdir(path):
-        return any(path.glob("*file_list*.txt")) or not any(path.glob("*.parquet"))
-    return not os.path.isfile(path) or is_file_list(path)
+        return any(path.glob("*file_list*.txt")) or any(path.glob(f"*/{FILE_LIST}"))
+    return is_file_list(path) if os.path.isfile(path) else not glob.has_magic(str(path))
 
 
 def is_file_list(path: Path) -> bool:

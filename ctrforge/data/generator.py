@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 from ctrforge.cli import Command
 from ctrforge.data import criteo
-from ctrforge.errors import DataError, as_typed
+from ctrforge.errors import DataError, SettingsError, as_typed, listing
 from ctrforge.metrics.binary import Scored, measure
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.paths import local_path, replacing_file
@@ -33,11 +34,34 @@ class GenerateSettings(Settings):
     rows: int = setting(help="how many rows to write", minimum=1)
     output: str = setting(help="the TSV file to write; gzipped if it ends in .gz")
     seed: int = setting(0, help="picks the rows; every seed has the same signal", minimum=0)
+    cardinalities: tuple[int, ...] = setting(
+        CARDINALITIES,
+        help="each categorical column's count of values (default: 26, as in Criteo's log)",
+        minimum=1,
+    )
+    skew: float = setting(1.1, help="a value's chance falls as 1 / rank^skew; 0 is uniform", minimum=0)
+    multi_hot: tuple[str, ...] = setting((), help="categorical columns, such as C1, that hold lists like a|b")
+    max_list_length: int = setting(5, help="of those lists", minimum=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.cardinalities or max(self.cardinalities) > 2**32:
+            raise SettingsError("--cardinalities needs one or more counts, each at most 2**32.")
+        if unknown := set(self.multi_hot) - set(self.categorical):
+            raise SettingsError(
+                f"--multi_hot: there is no column {min(unknown)!r}, only {listing(self.categorical)}."
+            )
+
+    @property
+    def categorical(self) -> list[str]:
+        return [f"C{number}" for number in range(1, len(self.cardinalities) + 1)]
 
 
-def power_law_ranks(random: np.random.Generator, cardinality: int, count: int) -> np.ndarray:
-    """Ranks from 0, with a chance that falls as 1 / rank^1.1."""
-    exponent = 1 - 1.1
+def power_law_ranks(
+    random: np.random.Generator, cardinality: int, count: int, skew: float = 1.1
+) -> np.ndarray:
+    """Ranks from 0, with a chance that falls as 1 / rank^skew."""
+    exponent = 1 - skew or 1e-6
     ranks = (1 + random.random(count) * ((cardinality + 1) ** exponent - 1)) ** (1 / exponent)
     return np.minimum(ranks.astype(np.int64), cardinality) - 1
 
@@ -49,7 +73,7 @@ def _hex_tokens(ranks: np.ndarray, column: int, missing: np.ndarray) -> pa.Array
     return pa.array(digits, pa.string(), mask=missing)
 
 
-def _block(random: np.random.Generator, rows: int) -> tuple[pa.Table, np.ndarray]:
+def _block(random: np.random.Generator, rows: int, settings: GenerateSettings) -> tuple[pa.Table, np.ndarray]:
     """Rows, and each one's true chance of a click."""
     signal = np.random.default_rng(_SIGNAL_SEED)
     logit = np.full(rows, -2.5)
@@ -64,15 +88,29 @@ def _block(random: np.random.Generator, rows: int) -> tuple[pa.Table, np.ndarray
         )  # as in the real log, I2 can be negative
 
     vectors = []
-    for position, (name, cardinality) in enumerate(zip(criteo.CATEGORICAL, CARDINALITIES, strict=True)):
-        ranks = power_law_ranks(random, cardinality, rows)
+    for position, (name, cardinality) in enumerate(
+        zip(settings.categorical, settings.cardinalities, strict=True)
+    ):
+        ranks = power_law_ranks(random, cardinality, rows, settings.skew)
         missing = random.random(rows) < (0.2 if position % 5 == 3 else 0)
         # Rare values share the last effect, and blanks have one of their own.
         kinds = np.where(missing, _VALUES_WITH_EFFECTS + 1, np.minimum(ranks, _VALUES_WITH_EFFECTS))
-        logit += signal.normal(0, 0.2, _VALUES_WITH_EFFECTS + 2)[kinds]
+        effects = signal.normal(0, 0.2, _VALUES_WITH_EFFECTS + 2)
+        logit += effects[kinds]
         vectors.append(signal.normal(0, 0.5, (_VALUES_WITH_EFFECTS + 2, 2))[kinds])
         columns[name] = _hex_tokens(ranks, position, missing)
-    logit += sum((vectors[a] * vectors[b]).sum(axis=1) for a, b in _CROSSED_COLUMNS)
+        lengths = (
+            random.integers(settings.max_list_length, size=rows) + 1 if name in settings.multi_hot else 1
+        )
+        for place in range(1, np.max(lengths)):
+            ranks, absent = (
+                power_law_ranks(random, cardinality, rows, settings.skew),
+                missing | (lengths <= place),
+            )
+            logit += np.where(absent, 0, effects[np.minimum(ranks, _VALUES_WITH_EFFECTS)])
+            longer = pc.binary_join_element_wise(columns[name], _hex_tokens(ranks, position, absent), "|")
+            columns[name] = pc.coalesce(longer, columns[name])
+    logit += sum((vectors[a] * vectors[b]).sum(axis=1) for a, b in _CROSSED_COLUMNS if b < len(vectors))
 
     chance = 1 / (1 + np.exp(-logit))
     return pa.table({criteo.LABEL: (random.random(rows) < chance).astype(np.int8), **columns}), chance
@@ -89,8 +127,12 @@ def generate(**settings: Any) -> dict[str, Any]:
         with replacing_file(path) as file:
             stream = gzip.GzipFile("", "wb", 1, file, mtime=0) if path.suffix == ".gz" else file
             with stream:
+                if chosen.categorical != list(criteo.CATEGORICAL) or chosen.multi_hot:  # no preset reads it
+                    stream.write(
+                        "\t".join([criteo.LABEL, *criteo.CONTINUOUS, *chosen.categorical]).encode() + b"\n"
+                    )
                 for start in range(0, chosen.rows, _BLOCK_ROWS):
-                    table, chance = _block(random, min(_BLOCK_ROWS, chosen.rows - start))
+                    table, chance = _block(random, min(_BLOCK_ROWS, chosen.rows - start), chosen)
                     csv.write_csv(table, stream, options)
                     yield table[criteo.LABEL].to_numpy()[:, None], chance[:, None]
 

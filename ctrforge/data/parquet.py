@@ -18,10 +18,13 @@ def check_pyarrow() -> None:
 
 
 @contextlib.contextmanager
-def open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: Path, buffer_size: int = 0) -> Iterator[pq.ParquetFile]:
+    """Without a `buffer_size`, each column of a row group is read at once."""
     check_pyarrow()
     try:
-        with pq.ParquetFile(mirror.fetch(path), page_checksum_verification=True, pre_buffer=False) as file:
+        with pq.ParquetFile(
+            mirror.fetch(path), page_checksum_verification=True, pre_buffer=False, buffer_size=buffer_size
+        ) as file:
             yield file
     except FileNotFoundError:
         raise DataError(f"{path} is missing. Restore it, or make it again.") from None

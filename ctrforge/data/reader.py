@@ -36,10 +36,11 @@ class Piece:
 
 @dataclass(frozen=True)
 class Window:
-    """The last `rows` of some pieces, once the seed `mixing` has mixed them."""
+    """`rows` of some pieces, from `start` on, once the seed `mixing` has mixed them."""
 
     pieces: Sequence[Piece]
     mixing: tuple[int, int, int] | None
+    start: int
     rows: int
 
 
@@ -87,15 +88,23 @@ class Reader:
                 chosen = pieces[run.start : run.stop]
                 rows = sum(piece.rows for piece in chosen)
                 if skip < rows:
-                    yield Window(chosen, None if seed is None else (seed, epoch, number), rows - skip)
+                    yield Window(chosen, None if seed is None else (seed, epoch, number), skip, rows - skip)
                 skip = max(0, skip - rows)
+
+    def stretch(self, seed: int | None, epoch: int, start: int, rows: int) -> Iterator[Window]:
+        """Those rows of one epoch."""
+        windows = self.windows(seed, epoch * self._rows + start)
+        while rows > 0:
+            window = next(windows)
+            yield replace(window, rows=min(window.rows, rows))
+            rows -= window.rows
 
     def read(self, window: Window) -> Batch:
         with ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool:
             rows = Batch.join(list(pool.map(self.decode, window.pieces)))
         if window.mixing:
             rows = rows.take(np.random.default_rng(window.mixing).permutation(len(rows)))
-        return rows.slice(len(rows) - window.rows, len(rows))
+        return rows.slice(window.start, window.start + window.rows)
 
     def first_pieces(self, max_rows: int | None) -> list[Piece]:
         pieces, left = [], max_rows or self._rows

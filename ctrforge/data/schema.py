@@ -74,6 +74,8 @@ class Provenance:
 
     fingerprint: str | None = None
     cardinalities: dict[str, int] = field(default_factory=dict)
+    # The fingerprints of the workflows that it extends.
+    ancestors: Sequence[str] = ()
 
     def check_same(self, other: "Provenance", name: str, other_name: str) -> None:
         """Ids from two workflows look alike and mean different things."""
@@ -85,9 +87,11 @@ class Provenance:
         if self.fingerprint and other.fingerprint and self.fingerprint != other.fingerprint:
             differences.append(f"fingerprint {other.fingerprint[:12]} against {self.fingerprint[:12]}")
         if differences:
+            is_newer = self.fingerprint in other.ancestors
             raise DataError(
                 f"{other_name} was made with another workflow than {name} ({differences[0]}), so its values "
-                "mean other things. Use datasets from one `ctrforge preprocess` run."
+                "mean other things. Use datasets from one `ctrforge preprocess` run"
+                f"{', or carry the model over with `train --init_from`' if is_newer else ''}."
             )
 
     def to_json(self) -> dict[str, Any]:

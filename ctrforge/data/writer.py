@@ -39,30 +39,47 @@ def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
         yield pending
 
 
+def _in_files(tables: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[tuple[int, pa.Table]]:
+    """Row groups, each with the number of its file."""
+    groups, pending = regrouped(tables, ROW_GROUP_ROWS), None
+    for number, left in enumerate(sizes):
+        while left:
+            if not pending and (pending := next(groups, None)) is None:
+                return
+            group, pending = pending.slice(0, left), pending.slice(min(left, len(pending)))
+            left -= len(group)
+            yield number, group
+    next(groups, None)  # lets their source finish
+
+
 def write_dataset(
     staging: Staging,
     tables: Iterable[pa.Table],
     schema: Schema,
     fingerprint: str | None,
-    one_file: bool = False,
+    file_sizes: Iterable[int] | None = None,
+    kept: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Stages the rows and their description. Returns the entries to commit in the manifest."""
+    """Stages the rows and their description. Returns the entries to commit in the manifest.
+
+    `file_sizes` are counts of rows, and `kept` are further columns.
+    """
     check_pyarrow()
-    fields = arrow_schema(schema)
-    if fingerprint:  # in every file, so that none can pass for another workflow's
-        fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})
-    further_groups = None if one_file else ROW_GROUPS_PER_FILE - 1
     max_keys = {slot.name: 1 for slot in schema.slots if slot.is_list}
     file_rows: dict[str, int] = {}
-    groups = regrouped(tables, ROW_GROUP_ROWS)
-    for number, first in enumerate(groups):
-        name = f"part_{number}.parquet"
+    fields = arrow_schema(schema)
+    groups = _in_files(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
+    for number, own in itertools.groupby(groups, lambda pair: pair[0]):
+        name, (_, first) = f"part_{number}.parquet", next(own)
+        fields = pa.schema([*arrow_schema(schema), *map(first.schema.field, kept)])
+        if fingerprint:  # in every file, so that none can pass for another workflow's
+            fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})
         file_rows[name] = 0
         with pq.ParquetWriter(
             staging.path / name, fields, compression="snappy", use_dictionary=False, write_page_checksum=True
         ) as writer:
-            for group in itertools.chain([first], itertools.islice(groups, further_groups)):
-                writer.write_table(group.select(fields.names).cast(fields))
+            for group in itertools.chain([first], (group for _, group in own)):
+                writer.write_table(group.select(fields.names).cast(fields).combine_chunks())
                 file_rows[name] += len(group)
                 for column, longest in max_keys.items():
                     max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())

@@ -11,6 +11,7 @@ from ctrforge.engines import EngineSettings
 from ctrforge.environment import usable_cores
 from ctrforge.errors import SettingsError
 from ctrforge.launch import Launch
+from ctrforge.log import log
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def choose_layout(settings: EngineSettings, launch: Launch, all_gpus: bool) -> L
             f"GPUs, but {started}. Match them, under torchrun, mpirun or Vertex AI."
         )
 
+    if is_one_per_device and not settings.gpus and launch.index == 0 and launch.local_count < present:
+        log.warning(
+            f"{launch.by} started {launch.local_count} processes here, "
+            f"so some of the {present} GPUs are idle."
+        )
     wants_gpu = settings.device == "cuda" or (settings.device == "auto" and bool(present or settings.gpus))
     if wants_gpu and (highest := max(own.values())) >= present:
         raise SettingsError(

@@ -24,7 +24,7 @@ from ctrforge.engines.embedded.state import State, TableSpec
 from ctrforge.engines.embedded.team import Team
 from ctrforge.engines.interface import Engine, Learner, Scorer, Training
 from ctrforge.environment import usable_cores
-from ctrforge.errors import ModelError, SettingsError
+from ctrforge.errors import EngineError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
@@ -40,6 +40,14 @@ _CORES_PER_DECODER = {"cpu": 8, "cuda": 2}
 # A GPU waits for the host at the end of each stretch.
 STRETCH_STEPS = {"cpu": 8, "cuda": 64}
 _COUNTERS_FILE = f"{STATE_FOLDER}/counters.json"
+
+
+@contextlib.contextmanager
+def _naming_a_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise EngineError("the GPU's memory is full. Use more GPUs, a smaller batch or fewer ids.") from error
 
 
 def _scored(network: Network, reader: Reader, batch_size: int, max_rows: int | None) -> Iterator[Scored]:
@@ -78,7 +86,10 @@ class EmbeddedLearner(Learner):
 
     def train(self, steps: int) -> list[float]:
         network, state, schedule = self._network, self._network.state, self._training.schedule
-        with state.team.traffic.counting() if isinstance(state.team, Peers) else contextlib.nullcontext():
+        with (
+            _naming_a_full_gpu(),
+            state.team.traffic.counting() if isinstance(state.team, Peers) else contextlib.nullcontext(),
+        ):
             losses = [network.step(next(self._batches), schedule.rate(state.step + 1)) for _ in range(steps)]
             return state.team.mean(torch.stack(losses).sum(1)).tolist()
 
@@ -135,6 +146,7 @@ class EmbeddedEngine(Engine):
         if device.type == "cuda":
             torch.cuda.set_device(device)
 
+    @_naming_a_full_gpu()
     def start(self, graph: Graph, schema: Schema, training: Training) -> EmbeddedLearner:
         team, device = self._team, self._device
         kernels = choose_kernels(self._kernels, device, training, team.size)
@@ -170,6 +182,7 @@ class EmbeddedEngine(Engine):
     def load(self, model: Model) -> EmbeddedScorer:
         return self.scorer(model.graph, model.schema, model.weights(mapped=self._team.size > 1))
 
+    @_naming_a_full_gpu()
     def scorer(self, graph: Graph, schema: Schema, weights: Weights) -> EmbeddedScorer:
         if self._team.size == 1:
             state = State.for_scoring(graph, weights, self._device)
@@ -196,6 +209,10 @@ def choose_kernels(asked: str, device: torch.device, training: Training, ranks: 
         raise SettingsError("--precision tf32 is a format of NVIDIA's GPUs. On a CPU, leave it out.")
     if training.compression != "none" and ranks == 1:
         raise SettingsError("--compression applies between ranks, and there is only one. Leave it out.")
+    if training.compression == "powersgd" and device.type == "cpu" and torch.cuda.is_available():
+        raise SettingsError(
+            "PyTorch's PowerSGD fails on a CPU beside a GPU. Set CUDA_VISIBLE_DEVICES to nothing."
+        )
     if asked == "triton":
         if importlib.util.find_spec("triton") is None:
             raise SettingsError(

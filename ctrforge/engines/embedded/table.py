@@ -165,5 +165,8 @@ class Table:
         if self.blocks.is_cpu:  # numpy asks for huge pages, which speeds up scattered reads
             self.blocks = torch.from_numpy(grown(self.blocks.numpy(), used, needed))
         elif needed > len(self.blocks):
-            spare = self.blocks.new_empty((needed + needed // 2 - used, *self.blocks.shape[1:]))
-            self.blocks = torch.cat([self.blocks[:used], spare])
+            larger = self.blocks.new_empty(
+                (min(needed + needed // 4, self._capacity or 2 * needed), *self.blocks.shape[1:])
+            )
+            larger[:used] = self.blocks[:used]
+            self.blocks = larger

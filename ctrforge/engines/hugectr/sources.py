@@ -14,7 +14,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
-from ctrforge.data.decode import Origin, decode
+from ctrforge.data.decode import Origin, decode, is_number
 from ctrforge.data.file_list import FILE_LIST
 from ctrforge.data.parquet import open_parquet
 from ctrforge.data.schema import Schema
@@ -82,7 +82,7 @@ def stage_copy(data: Dataset, schema: Schema, folder: Path, rows: int, one_file:
                 return
 
     with replacing(folder, DATASET_FORMAT) as staging:
-        staging.commit(write_dataset(staging, tables(), numbered, None, one_file))
+        staging.commit(write_dataset(staging, tables(), numbered, None, [rows] if one_file else None))
     return folder / FILE_LIST
 
 
@@ -99,6 +99,8 @@ def _is_readable_in_place(data: Dataset, schema: Schema) -> bool:
         if positions != sorted(set(positions)):
             return False
     alike = all(part.fields.equals(first.fields) for part in data.parts)
+    # It decodes every column, and takes numbers only.
+    alike = alike and all(is_number(f.type) or f.name in data.categorical for f in first.fields)
     return alike and all(first.fields.field(field.name).type == field.type for field in needed)
 
 

@@ -48,6 +48,8 @@ class TritonPath(ReferencePath):
         self._fixed: Inputs | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._steps = 0
+        # From another pool than the reader's, whose copies must not be recorded.
+        self._stream = torch.cuda.Stream(state.device, priority=-1) if state.device.type == "cuda" else None
 
     def stage(self, batch: Batch) -> Inputs:
         inputs, device = super().stage(batch), self._state.device
@@ -78,7 +80,7 @@ class TritonPath(ReferencePath):
         if self._graph is None:
             self._graph = torch.cuda.CUDAGraph()
             # The reader's thread goes on copying batches.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
                 self._losses = self.device_step(fixed)
         self._graph.replay()
         return self._losses.clone()
@@ -94,7 +96,7 @@ class TritonPath(ReferencePath):
 
     def _warm_up(self, inputs: Inputs) -> torch.Tensor:
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(self._stream):
             losses = self.device_step(inputs)
         torch.cuda.synchronize()
         return losses

@@ -87,6 +87,8 @@ class DistributedEngine(Engine):
             if watch.failure:
                 raise watch.failure
             yield
+            if watch.failure:  # an aborted exchange leaves its results undefined
+                raise watch.failure
         except BaseException as error:
             self.is_broken = True
             if isinstance(error, RuntimeError) and (cause := watch.wait_for_failure(CAUSE_SECONDS)):

@@ -65,7 +65,8 @@ def find_seat(launch: Launch, layout: Layout, kernels: str) -> Seat:
         launch.port,
         LOOPBACK if launch.is_on_one_machine and launch.by != "torchrun" else launch.host,
     )
-    if layout.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    has_store = launch.by == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if layout.rank == 0 and not has_store:
         port = _host_store(port, launch.is_on_one_machine).port
     if launch.by == "mpirun":
         port = mpi_world().bcast(port)
@@ -114,6 +115,7 @@ class Meeting:
             )
         with _on_loopback() if seat.is_on_one_machine else contextlib.nullcontext():
             self.peers = Peers(store, seat.rank, seat.size, seat.device)
+            self.watch.on_failure = self.peers.abort
             self.peers.mean(torch.zeros(1, device=seat.device))  # NCCL connects at its first call
         return self.peers
 
@@ -121,7 +123,9 @@ class Meeting:
         """The leader goes last."""
         self.watch.end()
         seat, store = self._seat, self._store
-        if self.peers and (is_orderly or seat.device.type == "cpu"):  # NCCL would wait for the dead
+        if self.peers:
+            if not is_orderly:
+                self.peers.abort()
             self.peers.close()
         for child in self._children.values():
             with contextlib.suppress(subprocess.TimeoutExpired):

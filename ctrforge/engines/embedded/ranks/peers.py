@@ -58,7 +58,8 @@ class Peers(Team):
         self.rank, self.size, self.traffic = rank, size, Traffic()
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         self.device_group: Any = dist.group.WORLD
-        if device.type == "cuda":
+        self._uses_nccl = device.type == "cuda"
+        if self._uses_nccl:
             torch.cuda.set_device(device)
             self.device_group = dist.new_group(backend="nccl", timeout=_PATIENCE)
         # The reader's thread has its own, as a group's calls must come in one order.
@@ -113,6 +114,12 @@ class Peers(Team):
             dist.all_to_all_single(received, rows.contiguous(), receiving, sending, group=group)
         self.traffic.sent(rows.nbytes * (len(rows) - sending[self.rank]) // max(len(rows), 1))
         return received
+
+    def abort(self) -> None:
+        """NCCL would wait for the dead. Any thread may call it."""
+        if self._uses_nccl:
+            self._uses_nccl = False
+            self.device_group.abort()
 
     def close(self) -> None:
         del self.device_group, self._rows_group

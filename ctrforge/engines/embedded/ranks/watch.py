@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from torch import distributed as dist
@@ -48,6 +48,7 @@ class Watch:
         self._ended, self._failed = threading.Event(), threading.Event()
         self.failure: CtrforgeError | None = None
         self._giving_up = threading.Lock()
+        self.on_failure: Callable[[], None] = lambda: None
         self.wants_to_stop = False
         # Whether the main thread may be waiting for another rank.
         self.is_exchanging = rank != 0
@@ -115,6 +116,7 @@ class Watch:
             return
         if self._rank == 0:  # it has files to tidy, if the others' going lets it
             threading.Thread(target=self.report, args=[self.failure], daemon=True).start()
+            threading.Thread(target=self.on_failure, daemon=True).start()
             for child in self._children.values():
                 child.kill()
             while not self._ended.wait(_UNWINDING_SECONDS) and not self.is_exchanging:

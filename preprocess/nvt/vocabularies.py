@@ -1,0 +1,72 @@
+"""Takes over the ids in NVTabular's `categories/` folder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrforge.data.decode import Origin
+from ctrforge.data.parquet import open_parquet
+from ctrforge.errors import DataError
+from ctrforge.log import log
+from ctrforge.store import mirror
+from preprocess.fitted import FittedWorkflow
+from preprocess.operators import Categorify, Columns
+from preprocess.rows import blaming
+from preprocess.sources import find_files
+from preprocess.values import as_text
+from preprocess.vocabulary import FIRST_ID, UNKNOWN_ID, Vocabulary, as_table
+from preprocess.workflow import Workflow
+
+
+def with_vocabularies(workflow: Workflow, folder: Path) -> FittedWorkflow:
+    """Fitted as far as its Categorify columns go."""
+    folder = folder / "categories" if (mirror.survey(folder) / "categories").is_dir() else folder
+    chains, statistics = dict(workflow._chains), {}
+    for name, chain in workflow._chains.items():
+        if chain and isinstance(last := chain[-1], Categorify):
+            statistics[name, len(chain) - 1], first_id = read_vocabulary(folder, name)
+            buckets = first_id - UNKNOWN_ID if first_id > FIRST_ID else 0
+            chains[name] = (*chain[:-1], replace(last, num_buckets=buckets, max_size=0))
+    return FittedWorkflow(workflow._changed(features=Columns(tuple(chains.items()))), dict(statistics))
+
+
+def read_vocabulary(folder: Path, name: str) -> tuple[Vocabulary, int]:
+    """Also the id of its first value."""
+    path = folder / f"unique.{name}.parquet"
+    if not path.exists():
+        raise DataError(
+            f"{folder} has no {path.name}. Give the categories/ folder of a workflow with that column."
+        )
+    tables, starts = [], []
+    for part in find_files(str(path)):
+        with open_parquet(part) as file:
+            tables.append(file.read())
+        indexes = (tables[-1].schema.pandas_metadata or {}).get("index_columns", [])
+        starts += [index["start"] for index in indexes if isinstance(index, dict)]
+    table = pa.concat_tables(tables)
+    if name not in table.column_names:
+        raise DataError(
+            f"{path} has no column {name!r}, so it is not that column's vocabulary. Check the folder."
+        )
+    if table[name].null_count or not starts or starts[0] < FIRST_ID:
+        log.warning(
+            f"{path} is from an NVTabular before 23.06. Its values keep their order, but ids start at 3."
+        )
+        table, starts = table.filter(table[name].is_valid()), [FIRST_ID]
+    elif starts[0] > FIRST_ID:
+        log.warning(f"{path} has buckets for unseen values, which ctrforge fills by a hash of its own.")
+    with blaming(Origin(str(path)), name):
+        values = as_text(table[name].combine_chunks())
+    if len(pc.unique(values)) < len(values):
+        raise DataError(
+            f"{path} gives two ids to one value, as in 7 and 7.0. Fit afresh, without --vocabularies."
+        )
+    counts = (
+        table[f"{name}_size"].combine_chunks()
+        if f"{name}_size" in table.column_names
+        else np.zeros(len(values), int)
+    )
+    return Vocabulary((as_table(values, counts),)), starts[0]

@@ -1,0 +1,145 @@
+"""Finds the workflow that --preset or --workflow names, and applies the flags that adjust one."""
+
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from ctrforge import user_code
+from ctrforge.errors import DataError, SettingsError, listing, suggestion
+from ctrforge.flags import read_mapping
+from ctrforge.store.folder import StoredFolder
+from ctrforge.store.model import WORKFLOW_FOLDER
+from ctrforge.store.paths import local_path
+from preprocess.fitted import FittedWorkflow
+from preprocess.operators import OPERATORS, Categorify, Columns, Operator
+from preprocess.presets import PRESETS
+from preprocess.settings import PreprocessSettings
+from preprocess.storage import WORKFLOW_FORMAT, read_workflow
+from preprocess.workflow import Workflow
+
+_RECIPE_FIELDS = ("features", "label", "positive", "keep", "names", "separator", "decimal")
+
+
+def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | None:
+    """None where roles are to be inferred."""
+    given = PRESETS[settings.preset] if settings.preset else settings.workflow
+    found = _load(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+    if not isinstance(found, Workflow | FittedWorkflow | None):
+        raise SettingsError(f"--workflow must be a file, a folder or a Workflow, not {type(found).__name__}.")
+    if isinstance(found, FittedWorkflow):
+        changing = ["vocabularies", *([] if settings.extend else ["max_size", "freq_threshold"])]
+        for name in (name for name in changing if getattr(settings, name) is not None):
+            raise SettingsError(f"--{name} can't change a workflow that is already fitted. Leave it out.")
+    elif settings.extend:
+        raise SettingsError("--extend needs a fitted workflow. Give its folder as --workflow.")
+    if settings.engine == "nvtabular" and (isinstance(found, FittedWorkflow) or settings.vocabularies):
+        raise SettingsError("--engine nvtabular fits a recipe from scratch. Leave it out.")
+    if not settings.train and (settings.extend or not isinstance(found, FittedWorkflow)):
+        raise SettingsError("--train must be given, for the workflow to learn from.")
+    return found
+
+
+def adjusted(workflow: Workflow, settings: PreprocessSettings) -> Workflow:
+    limits = {
+        name: getattr(settings, name)
+        for name in ("max_size", "freq_threshold")
+        if getattr(settings, name) is not None
+    }
+    chains = tuple(
+        (name, tuple(replace(op, **limits) if isinstance(op, Categorify) else op for op in chain))
+        for name, chain in workflow._chains.items()
+    )
+    changes = {name: getattr(settings, name) for name in ("positive", "names", "separator", "decimal")}
+    changes["keep"] = () if settings.label else settings.keep_columns
+    return workflow._changed(
+        features=Columns(chains), **{name: value for name, value in changes.items() if value}
+    )
+
+
+def open_workflow(path: Path) -> StoredFolder:
+    """`path` is a workflow's folder, or that of a model or of preprocessing's output."""
+    for root in (path, path / WORKFLOW_FOLDER):
+        if (folder := StoredFolder.open(root, WORKFLOW_FORMAT)).manifest:
+            return folder
+    raise DataError(
+        f"{path} has no {WORKFLOW_FORMAT.manifest_name}. Give a folder that `ctrforge preprocess` wrote; "
+        "NVTabular's ids come in through --vocabularies."
+    )
+
+
+def get_embedding_sizes(workflow: str | os.PathLike[str]) -> dict[str, tuple[int, int]]:
+    """Each categorical column's cardinality in a fitted workflow, and NVTabular's width for that."""
+    slots = read_workflow(open_workflow(local_path(workflow))).schema.slots
+    return {slot.name: (slot.size, min(512, max(16, round(1.6 * slot.size**0.56)))) for slot in slots}
+
+
+def _load(given: str) -> Workflow | FittedWorkflow:
+    location, name = user_code.split(given, "workflow")
+    if location.endswith(".py"):
+        recipe = getattr(user_code.load(location, "--workflow", SettingsError), name, None)
+        if not isinstance(recipe, Workflow):
+            raise SettingsError(f"--workflow: {location} has no recipe. Add `{name} = Workflow(...)` to it.")
+        return recipe
+    path = local_path(given)
+    if path.is_dir() or (
+        path.name == WORKFLOW_FORMAT.manifest_name
+        and "format_version" in read_mapping(given, "hold a recipe")
+    ):
+        return read_workflow(open_workflow(path if path.is_dir() else path.parent))
+    content = read_mapping(given, "hold a recipe, with `label` and `features`")
+    try:
+        return _from_mapping(content)
+    except SettingsError as error:
+        raise SettingsError(f"{given}: {error}") from None
+
+
+def _from_mapping(content: dict[Any, Any]) -> Workflow:
+    for name in content.keys() - _RECIPE_FIELDS:
+        raise SettingsError(f"a recipe has no field {name!r}.{suggestion(str(name), _RECIPE_FIELDS)}")
+    groups = content.get("features")
+    if not content.get("label") or not isinstance(groups, list) or not all(map(_is_group, groups)):
+        raise SettingsError(
+            "a recipe needs `label`, and `features`: a list of items with `columns` and `operators`."
+        )
+    if isinstance(content.get("positive"), bool):
+        raise SettingsError(
+            "YAML reads an unquoted yes, no, on or off as true or false. Put `positive` in quotes."
+        )
+    chains = [
+        (name, tuple(map(_operator, _as_list(group.get("operators")))))
+        for group in groups
+        for name in map(str, _as_list(group["columns"]))
+    ]
+    names = {
+        field: list(map(str, _as_list(content[field])))
+        for field in ("label", "keep", "names")
+        if field in content
+    }
+    separator = {"separator": str(content["separator"])} if content.get("separator") is not None else {}
+    return Workflow(**{**content, **names, **separator, "features": Columns(tuple(chains))})
+
+
+def _is_group(group: Any) -> bool:
+    return isinstance(group, dict) and "columns" in group and group.keys() <= {"columns", "operators"}
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _operator(step: Any) -> Operator:
+    """`Normalize`, or `Clip: {min_value: 0}`."""
+    name, arguments = (
+        next(iter(step.items())) if isinstance(step, dict) and len(step) == 1 else (str(step), None)
+    )
+    if name not in OPERATORS:
+        raise SettingsError(
+            f"there is no operator {name!r}.{suggestion(str(name), OPERATORS)} Choose from "
+            f"{listing(OPERATORS)}."
+        )
+    try:
+        return OPERATORS[name](**arguments or {})
+    except TypeError:
+        taken = listing(field.name for field in fields(OPERATORS[name]))
+        raise SettingsError(f"{name} takes the arguments {taken}, not {arguments!r}.") from None

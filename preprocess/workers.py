@@ -1,0 +1,101 @@
+"""Runs a function on each partition, on threads or on a Dask cluster. Results come in order."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ctrforge import __version__
+from ctrforge.errors import EngineError, SettingsError, missing_extra
+
+_R = TypeVar("_R")
+_CONNECTING_SECONDS = 30
+
+
+class Workers:
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def map(self, function: Callable[[Any, Any], _R], context: Any, items: Iterable[Any]) -> Iterator[_R]:
+        with ThreadPoolExecutor(self._count, thread_name_prefix="ctrforge-worker") as pool:
+            yield from self._in_order(pool.submit(function, context, item) for item in items)
+
+    def _in_order(self, futures: Iterator[Any]) -> Iterator[Any]:
+        pending: collections.deque[Any] = collections.deque()
+        for future in futures:
+            pending.append(future)
+            if len(pending) > self._count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class _DaskWorkers(Workers):
+    """Partitions travel to the workers, which therefore need no access to the files."""
+
+    def __init__(self, client: Any, count: int) -> None:
+        super().__init__(count)
+        self._client = client
+
+    def map(self, function: Callable[[Any, Any], _R], context: Any, items: Iterable[Any]) -> Iterator[_R]:
+        client = self._client
+        # As a task's result, unlike scattered data, it is made again if a worker is lost.
+        shared = client.submit(_opened, _Sealed(context), pure=False)
+        yield from self._in_order(
+            client.submit(_call, function, shared, _Sealed(item), pure=False) for item in items
+        )
+
+
+class _Sealed:
+    """Dask would take dataclasses and containers apart, in search of tasks."""
+
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+def _opened(sealed: _Sealed) -> Any:
+    return sealed.content
+
+
+def _call(function: Callable[[Any, Any], _R], context: Any, item: _Sealed) -> _R:
+    return function(context, item.content)
+
+
+@contextlib.contextmanager
+def workers(count: int, scheduler: str | None = None) -> Iterator[Workers]:
+    """`count` partitions are at work at a time."""
+    if scheduler is None:
+        yield Workers(count)
+        return
+    try:
+        import dask
+        import distributed
+    except ImportError:
+        raise missing_extra("--scheduler", "dask") from None
+    try:
+        client = distributed.Client(scheduler, timeout=_CONNECTING_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise SettingsError(
+            f"--scheduler: no Dask scheduler answers at {scheduler} ({error}). Check it."
+        ) from None
+    with client, dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+        try:
+            client.wait_for_workers(1, timeout=_CONNECTING_SECONDS)
+            versions = client.run(lambda: getattr(__import__("ctrforge"), "__version__", None))
+        except (TimeoutError, ImportError) as error:
+            raise SettingsError(
+                f"the cluster needs workers that have ctrforge ({error}). Start some."
+            ) from None
+        if set(versions.values()) != {__version__}:
+            raise SettingsError(f"the cluster's workers don't all have ctrforge {__version__}. Install that.")
+        try:
+            yield _DaskWorkers(client, min(count, 2 * sum(client.nthreads().values())))
+        except (
+            distributed.KilledWorker,
+            distributed.comm.CommClosedError,
+            distributed.CancelledError,
+        ) as error:
+            raise EngineError(
+                f"the Dask cluster failed ({error!r:.200}). See its logs, and run again."
+            ) from None
