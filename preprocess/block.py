@@ -1,7 +1,7 @@
 """A stretch of raw rows, what was noticed in it, and the matching of a workflow's columns to a file's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -46,6 +46,8 @@ class Reading:
     names: Sequence[str] = ()
     separator: str | None = None
     skips_bad_rows: bool = False
+    # Those that will only be read as numbers.
+    numeric: Collection[str] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Counts a column's values: in memory while they fit, and else on disk, where DuckDB merges them."""
 
 import glob
+import math
 from pathlib import Path
 
 import pyarrow as pa
@@ -73,20 +74,15 @@ class ValueCounts:
             "threads": 1,
             "temp_directory": str(self._folder / "merging"),
         }
-        result, left = self._folder / "vocabulary.parquet", at_most
+        merged, result = self._folder / "merged.parquet", self._folder / "vocabulary.parquet"
         try:
-            with (
-                duckdb.connect(config=config) as database,
-                pq.ParquetWriter(result, FIELDS, use_dictionary=False) as writer,
-            ):
+            with duckdb.connect(config=config) as database:
                 database.execute("SET enable_progress_bar = false")
                 for name, files in views.items():
                     patterns = [glob.escape(str(file)) for file in files]
                     database.read_parquet(patterns, hive_partitioning=False).create_view(name)
-                for rows in database.execute(query).to_arrow_reader(ROWS_PER_PIECE):
-                    writer.write_table(pa.Table.from_batches([rows[:left]]).cast(FIELDS))
-                    if left is not None and (left := left - len(rows)) <= 0:
-                        break
+                # To a file and without LIMIT, as it would hold either kind of result in memory.
+                database.sql(query).write_parquet(str(merged), row_group_size=ROWS_PER_PIECE)
         except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
             cause = str(error).partition("\n")[0]
             raise OutputError(
@@ -95,10 +91,17 @@ class ValueCounts:
         for file in self.spills:
             file.unlink()
         give_back()
+        if at_most is None:
+            return Vocabulary((merged,))
+        _write(result, Vocabulary((merged,)), at_most)
+        merged.unlink()
         return Vocabulary((result,))
 
 
-def _write(file: Path, values: Vocabulary) -> None:
+def _write(file: Path, values: Vocabulary, at_most: float = math.inf) -> None:
     with pq.ParquetWriter(file, FIELDS, use_dictionary=False, write_statistics=False) as writer:
         for piece in values.pieces():
-            writer.write_table(piece)
+            if at_most <= 0:
+                return
+            writer.write_table(piece.slice(0, min(len(piece), at_most)))
+            at_most -= len(piece)

@@ -16,11 +16,9 @@ _GROUPED_BY_POINTS = r"^-?(0|[1-9]\d{0,2}(\.\d{3})?)$"
 
 
 def note_number_signs(raw: pa.Array, values: np.ndarray, name: str, notes: Notes) -> None:
-    if raw.type != TEXT:
-        return
-    content, signs = bytes_of(raw), notes.signs
+    content, signs = bytes_of(raw) if raw.type == TEXT else b"", notes.signs
     if b"." not in content and b"," not in content:
-        signs[name, "whole"] += bool(content)
+        signs[name, "whole"] += not np.isnan(values).all()
         signs[name, "ungrouped"] += bool((np.abs(values) >= 1000).any())
         return
     words = pc.unique(raw).drop_null()

@@ -254,6 +254,8 @@ class Bucketize(Operator):
 class Split(Operator):
     """Reads text such as `a|b` or `["a", "b"]` as a list. A column of real lists stays as it is."""
 
+    _reads_text = True
+
     separator: str = "|"
 
     def __post_init__(self) -> None:

@@ -111,7 +111,7 @@ def _typed(column: pa.Array, name: str, workflow: Workflow, notes: Notes) -> pa.
             return items
         values = as_numbers(items, workflow._decimal)
         note_number_signs(items, values, name, notes)
-        return pa.array(values)
+        return items if items.type == pa.float64() else pa.array(values)
 
     return item_by_item(column, read)
 
@@ -165,4 +165,8 @@ class Rows:
 
 def reading_for(workflow: Workflow, skips_bad_rows: bool = False, time_column: str | None = None) -> Reading:
     columns = list(dict.fromkeys([*workflow._columns, *([time_column] if time_column else [])]))
-    return Reading(columns, workflow._keep, workflow._names, workflow._separator, skips_bad_rows)
+    numeric = {name for name, positive in workflow._positives.items() if positive is None}
+    numeric |= {name for name, chain in workflow._chains.items() if not (chain and chain[0]._reads_text)}
+    return Reading(
+        columns, workflow._keep, workflow._names, workflow._separator, skips_bad_rows, numeric - {time_column}
+    )

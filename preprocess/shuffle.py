@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.writer import regrouped
-from ctrforge.prefetch import prefetched
+from preprocess.values import one_array
 
 BYTES_IN_MEMORY = 24 << 20
 PILES = 128
@@ -27,11 +27,7 @@ def shuffled(tables: Iterable[pa.Table], random: np.random.Generator, scratch: P
             break
     if any(first):
         rows = max(BYTES_IN_MEMORY // _row_bytes(pa.concat_tables(first).slice(0, _ROWS_SAMPLED)), 2)
-        with contextlib.closing(
-            _shuffled(itertools.chain(first, tables), rows, PILES, random, scratch)
-        ) as mixed:
-            yield next(mixed)  # by now every row has been read, on this thread, where a signal can end that
-            yield from prefetched(mixed)
+        yield from _shuffled(itertools.chain(first, tables), rows, PILES, random, scratch)
 
 
 def _row_bytes(sample: pa.Table) -> int:
@@ -89,12 +85,14 @@ def write_tables(files: Sequence[Path]) -> Iterator[Callable[[Sequence[pa.Table]
                     stack.enter_context(pa.ipc.new_stream(sink, table.schema)) for sink, table in pairs
                 )
             for writer, table in zip(writers, tables, strict=True):
-                writer.write_table(table.combine_chunks())
+                # One batch each, an empty one too, so that readers of several files stay in step.
+                columns = [one_array(table, name) for name in table.column_names]
+                writer.write_batch(pa.record_batch(columns, schema=table.schema))
 
         yield write
 
 
-def read_tables(file: Path) -> Iterator[pa.Table]:
+def read_tables(file: Path) -> Generator[pa.Table, None, None]:
     with pa.OSFile(str(file)) as source:
         yield from (
             pa.Table.from_batches([rows]) for rows in (pa.ipc.open_stream(source) if source.size() else ())

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numba import types
+from numba.extending import intrinsic
 
 from ctrforge.jit import inline, serial
 
@@ -18,21 +20,46 @@ _NUMBER_BITS = np.uint64(40)
 _NUMBER_MASK = np.uint64(2**40 - 1)
 
 
+@intrinsic
+def _eight_bytes(typing_context: Any, data: Any, position: Any) -> Any:
+    """One unaligned load, which numba has no spelling for."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = builder.gep(context.make_array(data)(context, builder, arguments[0]).data, [arguments[1]])
+        return builder.load(
+            builder.bitcast(start, context.get_value_type(types.uint64).as_pointer()), align=1
+        )
+
+    return types.uint64(data, types.int64), generate
+
+
+@inline
+def _word(data: np.ndarray, start: int, stop: int) -> np.uint64:
+    """Up to eight bytes from `start`, as one number."""
+    if stop - start >= 8:
+        return _eight_bytes(data, start)
+    bits = np.uint64(0)
+    for i in range(start, stop):
+        bits = bits << np.uint64(8) | np.uint64(data[i])
+    return bits
+
+
 @inline
 def _hash(data: np.ndarray, start: int, stop: int) -> np.uint64:
-    bits = np.uint64(0xCBF29CE484222325)
-    for i in range(start, stop):
-        bits = (bits ^ np.uint64(data[i])) * np.uint64(0x100000001B3)
-    bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    bits = np.uint64(stop - start)
+    for i in range(start, stop, 8):
+        bits = (bits ^ _word(data, i, stop)) * np.uint64(0xBF58476D1CE4E5B9)
+        bits ^= bits >> np.uint64(29)
+    bits *= np.uint64(0x9E3779B97F4A7C15)
     return bits ^ (bits >> np.uint64(32))
 
 
 @inline
 def _same(a: np.ndarray, a_start: int, b: np.ndarray, b_start: int, length: int) -> bool:
     i = 0
-    while i < length and a[a_start + i] == b[b_start + i]:
-        i += 1
-    return i == length
+    while i < length and _word(a, a_start + i, a_start + length) == _word(b, b_start + i, b_start + length):
+        i += 8
+    return i >= length
 
 
 @serial

@@ -15,7 +15,9 @@ from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError, listing
 from preprocess.block import Block, Notes, Reading, check_width
 from preprocess.lines import MAX_LINE_BYTES
+from preprocess.plain_text import parse_plain
 
+# Of up to four bytes, for plain_text.py.
 MISSING_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "?")
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _PUNCTUATION = "".join([*_SEPARATORS, ' "'])
@@ -93,6 +95,11 @@ class TextPartition:
 
     def read(self, reading: Reading, notes: Notes) -> Block:
         chunk, has_spaces = self.chunk, b" " in self.chunk
+        if not (has_spaces or reading.untouched or b'"' in chunk):
+            shape = self.layout.separator, len(self.layout.names), self.positions
+            numeric = [name in reading.numeric for name in reading.columns]
+            if plain := parse_plain(chunk, *shape, numeric, MISSING_WORDS):
+                return Block(pa.table(plain, names=list(reading.columns)), self.origin)
         if has_spaces:
             chunk = re.sub(rb"(?m)^ +$", b"", chunk)
         table, good = self._parse(chunk, bool(reading.untouched)), None

@@ -1,11 +1,9 @@
-"""Applies a fitted workflow to raw rows. A vocabulary too large for memory is applied in slices."""
+"""Applies a fitted workflow to raw rows. A vocabulary too large for memory is applied on disk."""
 
-import contextlib
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import is_list
@@ -14,7 +12,8 @@ from ctrforge.log import log
 from preprocess.doubts import doubts
 from preprocess.fitted import FittedWorkflow, Transformation
 from preprocess.fitting import no_rows_error
-from preprocess.memory import Budget, give_back
+from preprocess.large_lookup import positions_in, read_positions
+from preprocess.memory import Budget
 from preprocess.operators import Categorify
 from preprocess.rows import Rows
 from preprocess.shuffle import read_tables, write_tables
@@ -38,7 +37,7 @@ def transformed(fitted: FittedWorkflow, rows: Rows, budget: Budget, scratch: Pat
     work = Transformation(fitted.workflow, fitted.small_statistics, indexes, fitted.schema)
     tables = _with_kept_types(rows.map(Transformation.transform, work), fitted, rows.name)
     if oversized := [name for name in vocabularies if name not in indexes]:
-        tables = _encoded_in_slices(tables, fitted, oversized, 3 * budget.indexes // 4, scratch)
+        tables = _encoded_on_disk(tables, fitted, oversized, 3 * budget.indexes // 4, scratch)
 
     unseen, count = dict.fromkeys(vocabularies, 0), 0
     for table in tables:
@@ -76,45 +75,25 @@ def _with_kept_types(tables: Iterable[pa.Table], fitted: FittedWorkflow, source:
         yield table
 
 
-def _encoded_in_slices(
+def _encoded_on_disk(
     tables: Iterable[pa.Table], fitted: FittedWorkflow, names: list[str], most_bytes: int, scratch: Path
 ) -> Iterator[pa.Table]:
-    with tempfile.TemporaryDirectory(dir=scratch) as name, contextlib.ExitStack() as stack:
-        folder = Path(name)
-        files = {name: folder / f"column{number}" for number, name in enumerate(names)}
-        with write_tables([folder / "rest", *files.values()]) as write:
+    with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+        folder = Path(temporary)
+        with write_tables([folder / "rows"]) as write:
             for table in tables:
-                write([table.drop_columns(names), *(table.select([name]) for name in names)])
-        for name, file in files.items():
-            _find_positions(file, fitted.vocabularies[name].slices(most_bytes))
-        texts = [read_tables(file) for file in files.values()]
-        found = [stack.enter_context(open(file.with_suffix(".found"), "rb")) for file in files.values()]
-        for table, *columns in zip(read_tables(folder / "rest"), *texts, strict=True):
-            for name, column, stream in zip(
-                names, (c[0].combine_chunks() for c in columns), found, strict=True
-            ):
-                items = items_of(column)
-                ids = _categorify(fitted, name)._ids(
-                    items, np.frombuffer(stream.read(8 * len(items)), np.int64)
-                )
-                table = table.append_column(
-                    name, in_lists(ids, lengths_of(column)) if is_list(column.type) else pa.array(ids)
-                )
+                write([table])
+        for number, name in enumerate(names):
+            blocks = (items_of(one_array(table, name)) for table in read_tables(folder / "rows"))
+            positions_in(fitted.vocabularies[name], blocks, most_bytes, folder / str(number))
+        found = (read_positions(folder / str(number)) for number in range(len(names)))
+        for table, *positions in zip(read_tables(folder / "rows"), *found, strict=True):
+            for name, own in zip(names, positions, strict=True):
+                column = one_array(table, name)
+                ids = _categorify(fitted, name)._ids(items_of(column), own)
+                encoded = in_lists(ids, lengths_of(column)) if is_list(column.type) else pa.array(ids)
+                table = table.set_column(table.column_names.index(name), name, encoded)
             yield table
-
-
-def _find_positions(file: Path, slices: Iterator[tuple[int, StringIndex]]) -> None:
-    """Leaves each value's position in the vocabulary in a file beside its own."""
-    with open(file.with_suffix(".found"), "w+b") as stream:
-        for first, index in slices:
-            stream.seek(0)
-            for table in read_tables(file):
-                numbers, place = index.find(items_of(table[0].combine_chunks())), stream.tell()
-                earlier = np.frombuffer(stream.read(numbers.nbytes), np.int64) if first else numbers
-                stream.seek(place)
-                stream.write(np.where(numbers >= 0, numbers + first, earlier).data)
-            del index
-            give_back()
 
 
 def _warn(fitted: FittedWorkflow, rows: Rows, count: int) -> None:

@@ -72,21 +72,6 @@ class Vocabulary:
             index.add(values)
         return index
 
-    def slices(self, most_bytes: int) -> Iterator[tuple[int, StringIndex]]:
-        """Indexes of consecutive values, each with the position of its first."""
-        first, pieces, size = 0, self.values(), 0
-        count = max(len(self) * most_bytes // max(self.index_bytes, 1), 1)
-        while first < len(self):
-            index, size = StringIndex(), 0
-            index.reserve(count + ROWS_PER_PIECE, most_bytes)
-            for values in pieces:
-                index.add(values)
-                if (size := size + values.nbytes + (_BYTES_PER_VALUE - 8) * len(values)) >= most_bytes:
-                    break
-            yield first, index
-            first += len(index)
-            del index
-
 
 def as_table(values: pa.Array, counts: np.ndarray | pa.Array) -> pa.Table:
     return pa.table([values, counts], schema=FIELDS)

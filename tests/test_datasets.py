@@ -1,5 +1,6 @@
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -120,6 +121,21 @@ def test_nvtabulars_own_datasets_open():
     slots = Dataset.open(GOLDEN / "multihot/train").schema().slots
     assert [(slot.is_list, slot.max_keys) for slot in slots] == [(False, 1), (False, 1), (True, 5), (True, 5)]
     assert len(read_all(GOLDEN / "multihot/valid")) == 150
+
+
+def test_the_binary_spelling_of_a_schemas_metadata_reads_the_same(tmp_path):
+    folder = shutil.copytree(GOLDEN / "multihot/valid", tmp_path / "valid")
+    binary = r"""    extra_metadata {
+      type_url: "type.googleapis.com/google.protobuf.Struct"
+      value: "\\n\\021\\n\\013{\\"max: 9}\\022\\002 #\\000"
+    }
+"""
+    text, count = re.subn(
+        r"(?ms)^    extra_metadata \{$.*?^    \}\n", binary, (folder / "schema.pbtxt").read_text()
+    )
+    (folder / "schema.pbtxt").write_text(text)
+    assert count == 7
+    assert Dataset.open(folder).schema() == Dataset.open(GOLDEN / "multihot/valid").schema()
 
 
 def test_roles_come_from_the_schema_when_the_metadata_has_none(tmp_path):

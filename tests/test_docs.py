@@ -53,7 +53,7 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
     ("settings", "pages"),
     [
         (GenerateSettings, ["preprocessing.md"]),
-        (PreprocessSettings, ["preprocessing.md"]),
+        (PreprocessSettings, ["preprocessing.md", "input.md", "workflows.md"]),
         (TrainSettings, ["training.md", "checkpoints.md", "distributed.md", "gpu.md", "hugectr.md"]),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (RunSettings, ["scripts.md"]),
@@ -78,6 +78,7 @@ def test_every_layer_that_scripts_can_use_is_listed():
         "ctrforge",
         "ctrforge.data",
         "ctrforge.graph",
+        "ctrforge.loader",
         "ctrforge.models",
         "inference",
         "preprocess",

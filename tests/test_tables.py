@@ -13,10 +13,13 @@ import pytest
 from ctrforge import DataError
 from ctrforge import graph as g
 from ctrforge.data.dataset import Dataset
+from ctrforge.data.decode import Origin
 from ctrforge.data.generator import generate
 from ctrforge.store.model import SavedModel
 from inference import evaluate
-from preprocess import Workflow, lines, preprocess
+from preprocess import Workflow, lines, preprocess, text
+from preprocess.block import Notes, Reading
+from preprocess.values import as_numbers
 from tests.helpers import contents
 from trainer import train
 
@@ -96,17 +99,17 @@ def written_at_random(frame, random):
         random.choice(["", "NA", "null", "?"]),
         [(0, 1), ("false", "TRUE"), (-1, 1), ("0.0", "1.0")][random.integers(4)],
     )
-    mark, text = random.choice([".", ","]), io.StringIO()
+    mark, stream = random.choice([".", ","]), io.StringIO()
     quoting, ending = random.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), random.choice(["\n", "\r\n"])
-    writer = csv.writer(text, delimiter=separator, quoting=int(quoting), lineterminator=ending)
-    text.write(random.choice(["", "Export of 1 May\n\n"]))
+    writer = csv.writer(stream, delimiter=separator, quoting=int(quoting), lineterminator=ending)
+    stream.write(random.choice(["", "Export of 1 May\n\n"]))
     writer.writerow([random.choice([name, name.upper(), f" {name}"]) for name in frame.columns])
     for row in frame.to_dict("records"):
         row.update(click=labels[row["click"]], price=str(row["price"]).replace(".", mark))
         row.update(userId=f"{row['userId']}{random.choice(['', '.0'])}")
         writer.writerow([missing if pd.isna(value) else value for value in row.values()])
-        text.write(ending * (random.random() < 0.02))
-    content = text.getvalue().encode(random.choice(["utf-8", "utf-8-sig", "utf-16", "latin-1"]))
+        stream.write(ending * (random.random() < 0.02))
+    content = stream.getvalue().encode(random.choice(["utf-8", "utf-8-sig", "utf-16", "latin-1"]))
     return gzip.compress(content) if random.random() < 0.3 else content
 
 
@@ -153,6 +156,39 @@ def test_decimal_marks(words, decimal, expected, tmp_path):
     else:
         preprocess(**settings, workflow=Workflow(["x"], label="y"))
         assert rows_of(tmp_path / "train")["x"].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_fast_way_through_plain_text_gives_what_the_general_one_does(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    words = [
+        ["", "0", "-7", "007", "9" * 15],
+        ["", "-", "1.5", "9" * 19, "NA", "12"],
+        ["", "?", "None", "none", "é", "abcdefghi"],
+    ]
+    rows = [
+        ",".join(random.choice(words[kind]) for kind in (0, seed % 2, 2))
+        for _ in range(random.integers(1, 150))
+    ]
+    if seed % 5 == 0:
+        rows[-1:] = random.choice(["", "1,2", "1,2\n3,4,5,6"]), "1,2,3"
+    partition = text.TextPartition(
+        "\n".join([*rows, ""]).encode(), Origin("file"), text.Layout(",", "abc", 0), [2, 0, 1]
+    )
+
+    def read():
+        block = partition.read(Reading("cab", skips_bad_rows=True, numeric="ab"), Notes())
+        columns = [column.combine_chunks() for column in block.table.columns]
+        numbers = [as_numbers(column).tolist() for column in columns[1 : 3 - seed % 2]]
+        return repr([columns[0].to_pylist(), numbers, block.origin.kept]), columns[
+            2
+        ].to_pylist() if seed % 2 else None
+
+    fast = read()
+    monkeypatch.setattr(text, "parse_plain", lambda *arguments: None)
+    general = read()
+    assert fast[0] == general[0]
+    assert fast[1] == general[1] or not any(isinstance(word, str) for word in fast[1])
 
 
 def test_bad_rows_can_be_skipped_counted_and_shown(cli, tmp_path):

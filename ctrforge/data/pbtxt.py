@@ -73,7 +73,7 @@ def schema_text(schema: Schema) -> str:
 
     blocks = []
     for slot in schema.slots:
-        counts = ["value_count {", "}"] if slot.is_list else []
+        counts = ["value_count {", f"  max: {slot.max_keys}", "}"] if slot.is_list else []
         domain = [f"  name: {_quote(slot.name)}", f"  max: {slot.size - 1}", "  is_categorical: true"]
         lines = [*counts, "type: INT", "int_domain {", *domain, "}", *tag("categorical")]
         blocks.append(feature(slot.name, lines))

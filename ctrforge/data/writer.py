@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,13 @@ from ctrforge.data.file_list import FILE_LIST, write_file_list
 from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
 from ctrforge.data.schema import Schema
+from ctrforge.prefetch import prefetched
 from ctrforge.store.paths import mounted_path, write_json
 from ctrforge.store.staging import Staging
 
 ROW_GROUP_ROWS = 32_768
 ROW_GROUPS_PER_FILE = 32
+_PARQUET_OPTIONS = {"compression": "snappy", "use_dictionary": False, "write_page_checksum": True}
 
 
 def arrow_schema(schema: Schema) -> pa.Schema:
@@ -69,23 +73,29 @@ def write_dataset(
     file_rows: dict[str, int] = {}
     fields = arrow_schema(schema)
     groups = _in_files(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
-    for number, own in itertools.groupby(groups, lambda pair: pair[0]):
-        name, (_, first) = f"part_{number}.parquet", next(own)
-        fields = pa.schema([*arrow_schema(schema), *map(first.schema.field, kept)])
-        if fingerprint:  # in every file, so that none can pass for another workflow's
-            fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})
-        file_rows[name] = 0
-        with pq.ParquetWriter(
-            staging.path / name, fields, compression="snappy", use_dictionary=False, write_page_checksum=True
-        ) as writer:
-            for group in itertools.chain([first], (group for _, group in own)):
-                writer.write_table(group.select(fields.names).cast(fields).combine_chunks())
-                file_rows[name] += len(group)
-                for column, longest in max_keys.items():
-                    max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
+    # The first can take a whole pass over the rows, which a signal can end only on this thread.
+    first = list(itertools.islice(groups, 1))
+    fields = pa.schema([*fields, *(group.schema.field(name) for _, group in first for name in kept)])
+    if fingerprint:  # in every file, so that none can pass for another workflow's
+        fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})
+    typed = (
+        (n, group.select(fields.names).combine_chunks().cast(fields))
+        for n, group in itertools.chain(first, groups)
+    )
+    with closing(prefetched(typed)) as ready:
+        for number, own in itertools.groupby(ready, lambda pair: pair[0]):
+            name = f"part_{number}.parquet"
+            file_rows[name] = 0
+            with pq.ParquetWriter(staging.path / name, fields, **_PARQUET_OPTIONS) as writer:
+                for _, group in own:
+                    writer.write_table(group)
+                    file_rows[name] += len(group)
+                    for column, longest in max_keys.items():
+                        max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
 
     write_description(staging.path, staging.root, file_rows, schema, fields.names)
-    (staging.path / SCHEMA_FILE).write_text(schema_text(schema), encoding="ascii")
+    slots = tuple(replace(slot, max_keys=max_keys.get(slot.name, 1)) for slot in schema.slots)
+    (staging.path / SCHEMA_FILE).write_text(schema_text(replace(schema, sparse=(slots,))), encoding="ascii")
     return {"rows": sum(file_rows.values()), "workflow_fingerprint": fingerprint, "max_keys": max_keys}
 
 

@@ -36,7 +36,7 @@ from preprocess.operators import (
 from preprocess.rows import Rows, blaming
 from preprocess.settings import PreprocessSettings
 from preprocess.statistics import Median, Scale
-from preprocess.values import as_text, items_of, one_array
+from preprocess.values import as_numbers, as_text, items_of, one_array
 from preprocess.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow import Workflow
 
@@ -129,7 +129,7 @@ def _items(
             columns[name] = (
                 as_text(items).drop_null().cast(pa.string())
                 if is_text
-                else pa.array(items.to_numpy(), from_pandas=True)
+                else pa.array(as_numbers(items), from_pandas=True)
             )
     return len(block.table), columns
 
