@@ -32,11 +32,11 @@ def shuffled(tables: Iterable[pa.Table], random: np.random.Generator, scratch: P
 
 def _row_bytes(sample: pa.Table) -> int:
     """From the values alone, so that the order doesn't depend on how the rows arrived."""
-    total = 0
+    total = 16  # for its place in the new order
     for column in sample.columns:
         is_fixed = pa.types.is_primitive(column.type)
         total += 4 if is_fixed else 4 * len(repr(column.to_pylist())) // len(sample)
-    return max(total, 1)
+    return total
 
 
 def _shuffled(

@@ -93,7 +93,7 @@ def _encoded_on_disk(
                 ids = _categorify(fitted, name)._ids(items_of(column), own)
                 encoded = in_lists(ids, lengths_of(column)) if is_list(column.type) else pa.array(ids)
                 table = table.set_column(table.column_names.index(name), name, encoded)
-            yield table
+            yield table.take(np.arange(len(table)))  # a copy, as each column keeps the text's memory alive
 
 
 def _warn(fitted: FittedWorkflow, rows: Rows, count: int) -> None:
