@@ -34,10 +34,11 @@ def check_signs(
 ) -> None:
     for name, positive in workflow._positives.items():
         check_label_signs(name, positive, notes, source, is_training)
+    has_commas = any(notes.signs[name, "comma"] for name in workflow._chains)
     for name in workflow._chains if workflow._decimal == "auto" else ():
-        if notes.signs[name, "comma"] and notes.signs[name, "point or thousands"]:
+        if has_commas and notes.signs[name, "point or thousands"]:
             raise DataError(
-                f"{source}, column {name!r}: it has decimal commas, "
+                f"{source}, column {name!r}: there are decimal commas, "
                 "so a point as in 1.234 may mark thousands. "
                 "Pass --decimal comma if it does."
             )

@@ -1,4 +1,4 @@
-"""One JSON object a line. Numbers stay as they were written, as in any text file."""
+"""One JSON object a line. Its values are then read like the fields of any text file."""
 
 import json
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ import pyarrow as pa
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError
 from preprocess.block import Block, Notes, Reading
+from preprocess.text import cleaned
 
 _DECODER = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word
@@ -59,6 +60,7 @@ class JsonPartition:
             name: pa.array([_as_field(row[name]) for row in rows], pa.large_string())
             for name in reading.columns
         }
+        columns = {name: cleaned(column, name in reading.untouched) for name, column in columns.items()}
         return Block(
             pa.table(columns), Origin(self.origin.source, self.origin.first, "line", np.array(kept, int))
         )

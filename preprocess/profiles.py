@@ -24,6 +24,10 @@ from preprocess.values import (
 
 LIST_SEPARATORS = "|,; "
 _HASHES_KEPT = 4096
+# A number with a currency, a unit or other digits, such as $1.50, (3.25), 12 kg or 7%.
+_AMOUNT = (
+    r"^[-+(]*(\p{Sc} ?|[A-Z]{3} )?-?\p{Nd}[\p{Nd} ]*([.,\x{FF0E}]\p{Nd}+){0,2} ?(\p{Sc}|%|\pL{1,3})?\)?$"
+)
 
 
 @dataclass
@@ -78,6 +82,7 @@ def _profile(column: pa.Array, decimal: Decimal) -> Profile:
     kinds = {
         "text": counts[~is_numeric],
         "fraction": counts[is_numeric][values != np.floor(values)],
+        "amount": counts[matching(words, _AMOUNT) & ~is_numeric],
         "leading zero": counts[matching(words, r"^0\d+$")],
         "list": counts[matching(words, r"^\[.*\]$")],
         **{

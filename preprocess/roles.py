@@ -81,10 +81,12 @@ def _role(name: str, profile: Profile) -> tuple[Role, str]:
         return "drop", "structures or bytes" if profile.present else "no values"
     if profile.share("list") > 0.5 or profile.share("|") > 0.02:
         return "multi_hot", "lists"
-    if not is_text and profile.share("fraction"):
+    # Text among such numbers is then refused by its line, instead of turning them all into categories.
+    if profile.share("fraction") > (0.5 if is_text else 0) and profile.share("text") < 0.1:
         return "continuous", "fractions"
     is_id = bool(words and _ID_WORDS.fullmatch(words[-1]))
-    if not is_text and not is_id and distinct > _FEW_VALUES and any(map(_QUANTITY_WORDS.fullmatch, words)):
+    is_numeric = profile.share("text") - profile.share("amount") < 0.1
+    if is_numeric and not is_id and distinct > _FEW_VALUES and any(map(_QUANTITY_WORDS.fullmatch, words)):
         return "continuous", "the name of a quantity"
     span, largest = profile.high - profile.low + 1, max(-profile.low, profile.high)
     if is_unique and (is_text or is_id or distinct > 0.8 * span or largest > 2**31):

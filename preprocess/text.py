@@ -21,6 +21,7 @@ from preprocess.plain_text import parse_plain
 MISSING_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "?")
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _PUNCTUATION = "".join([*_SEPARATORS, ' "'])
+_NO_BREAK_SPACE = "\xa0"
 _LINES_SEARCHED = 20
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -94,7 +95,8 @@ class TextPartition:
     positions: Sequence[int]
 
     def read(self, reading: Reading, notes: Notes) -> Block:
-        chunk, has_spaces = self.chunk, b" " in self.chunk
+        chunk = self.chunk
+        has_spaces = b" " in chunk or (not chunk.isascii() and _NO_BREAK_SPACE.encode() in chunk)
         if not (has_spaces or reading.untouched or b'"' in chunk):
             shape = self.layout.separator, len(self.layout.names), self.positions
             numeric = [name in reading.numeric for name in reading.columns]
@@ -109,7 +111,7 @@ class TextPartition:
         columns = table.columns
         if has_spaces or reading.untouched or is_exact:
             pairs = zip(reading.columns, columns, strict=True)
-            columns = [_cleaned(column, name in reading.untouched) for name, column in pairs]
+            columns = [cleaned(column, name in reading.untouched) for name, column in pairs]
         block = Block(pa.table(columns, names=list(reading.columns)), self.origin)
         filled = _filled_rows(block.table, chunk)
         return block.only(filled if good is None else filled & good)
@@ -179,8 +181,8 @@ def _has_open_quote(line: str, separator: str) -> bool:
     return '"' in line and any("\n" in field for field in _fields(line + "\n", separator))
 
 
-def _cleaned(column: pa.ChunkedArray, is_untouched: bool) -> pa.ChunkedArray:
-    words = pc.utf8_trim_whitespace(column)
+def cleaned(column: pa.Array, is_untouched: bool) -> pa.Array:
+    words = pc.utf8_trim(column, f" {_NO_BREAK_SPACE}")
     missing = pa.array([""] if is_untouched else MISSING_WORDS, pa.large_string())
     return pc.if_else(pc.is_in(words, missing), None, words)
 

@@ -27,6 +27,8 @@ _SPELLINGS = [
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)$"
 _BY_COMMAS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
 _BY_POINTS = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"
+_GAP = "[ '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
+_BY_GAPS = rf"^[-+]?[1-9]\d{{0,2}}({_GAP}\d{{3}})+([.,]\d*)?$"
 EITHER_WAY = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 
 
@@ -96,7 +98,10 @@ def _parse_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
     words = with_points(text, decimal)
     if (row := first_true(bad := flags(text.is_valid()) & ~is_a_number(words))) is not None:
         raise BadValueError(
-            f"{text[row].as_py()[:60]!r} is not a number. Write it like 1234.5, or leave it blank.", row, bad
+            f"{text[row].as_py()[:60]!r} is not a number. Write it like 1234.5, "
+            "or make the column categorical.",
+            row,
+            bad,
         )
     return pc.utf8_ltrim(words, "+").cast(pa.float64())
 
@@ -107,9 +112,10 @@ def is_a_number(words: pa.Array) -> np.ndarray:
 
 def with_points(text: pa.Array, decimal: Decimal) -> pa.Array:
     """Numbers with a decimal point and nothing between thousands. Each value is read on its own."""
-    words = text
+    words = text if bytes_of(text).isascii() else pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    words = pc.if_else(matching(words, _BY_GAPS), pc.replace_substring_regex(words, _GAP, ""), words)
     if decimal != "comma":
-        words = pc.if_else(matching(text, _BY_COMMAS), pc.replace_substring(text, ",", ""), text)
+        words = pc.if_else(matching(words, _BY_COMMAS), pc.replace_substring(words, ",", ""), words)
     if decimal != "point":
         grouped = matching(words, _BY_POINTS)
         if decimal == "auto":  # 1.234 is left alone

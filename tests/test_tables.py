@@ -92,6 +92,17 @@ def test_roles_are_inferred_printed_and_overridden(cli, tmp_path):
     cli(*command, "--drop", "town", "--categorical", "town").refused("two roles")
 
 
+@pytest.mark.parametrize(
+    "spoil", [lambda x: f"${x}", lambda x: f"{x} kg", lambda x: "#DIV/0!" if x < 0.2 else x]
+)
+def test_spoilt_numbers_are_refused_and_not_taken_for_categories(spoil, tmp_path):
+    frame = shop()
+    with pytest.raises(DataError, match="column 'price'.* is not a number"):
+        preprocess(
+            train=frame.assign(price=frame["price"].map(spoil).astype(str)), label="click", output=tmp_path
+        )
+
+
 def written_at_random(frame, random):
     """The frame as some program might save it."""
     separator, frame = random.choice(list(",;\t|")), frame[random.permutation(frame.columns)]
@@ -141,6 +152,7 @@ def test_any_mix_of_forms_over_several_files_gives_the_clean_result(seed, tmp_pa
             [1.5, -0.125, 1234.567, 1234.5, 1234567],
         ),
         (["1,234.5", "1,234,567", "2.5", "+3"], None, [1234.5, 1234567, 2.5, 3]),
+        (["1 234,5", "1'234.5", "\N{MINUS SIGN}2"], None, [1234.5, 1234.5, -2]),
         (["1,234", "1.234"], "comma", [1.234, 1234]),
         (["1,234", "1.234"], "point", [1234, 1.234]),
         (["1,5", *["7"] * 5000, "1.234"], None, "--decimal comma"),
