@@ -1,5 +1,7 @@
 """The `ctrforge` command. Subcommands are entry points, and only the one that runs is imported."""
 
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -95,8 +97,16 @@ def _dispatch(prog: str, names: Sequence[str], load: Callable[[str], Any], argv:
     return load(name).run(rest)
 
 
+def spare_the_collector() -> None:
+    """For a process of our own. Libraries' objects last, and walking them again and again takes a second."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        spare_the_collector()
+        argv = sys.argv[1:]
     if list(argv[:1]) == ["--version"]:
         print(f"ctrforge {__version__}")
         return 0

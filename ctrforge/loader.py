@@ -51,8 +51,10 @@ class Batches(IterableDataset[Columns]):
         has_group = distributed.is_available() and distributed.is_initialized()
         rank = (distributed.get_rank() if has_group else 0) if rank is None else rank
         world_size = (distributed.get_world_size() if has_group else 1) if world_size is None else world_size
-        if batch_size < 1 or not 0 <= rank < world_size:
-            raise SettingsError("batch_size must be at least 1, and rank from 0 to world_size - 1.")
+        if batch_size < 1 or seed < 0 or not 0 <= rank < world_size:
+            raise SettingsError(
+                "batch_size must be at least 1, seed at least 0, and rank from 0 to world_size - 1."
+            )
 
         slots = replace(dataset, categorical=self.categorical).schema().slots
         self.cardinalities = {slot.name: slot.size for slot in slots}
@@ -61,11 +63,13 @@ class Batches(IterableDataset[Columns]):
         self._reader = Reader(dataset, self._schema)
         self._first_row = dataset.rows * rank // world_size
         self._sizes = _batch_sizes(dataset.rows, batch_size, drop_last, rank, world_size)
-        self._seed, self._epoch = seed if shuffle else None, 0
+        self._seed = seed if shuffle else None
+        # Shared, so that a DataLoader's persistent workers see it change.
+        self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch, for a new order of rows."""
-        self._epoch = epoch
+        self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -76,7 +80,7 @@ class Batches(IterableDataset[Columns]):
         first, last = (len(self) * part // workers for part in (number, number + 1))
         sizes, start = self._sizes[first:last], self._first_row + sum(self._sizes[:first])
         windows = prefetched(
-            map(self._reader.read, self._reader.stretch(self._seed, self._epoch, start, sum(sizes)))
+            map(self._reader.read, self._reader.stretch(self._seed, int(self._epoch), start, sum(sizes)))
         )
         parts: list[Batch] = []
         for size in sizes:

@@ -30,11 +30,11 @@ def note_number_signs(raw: pa.Array, values: np.ndarray, name: str, notes: Notes
 
 
 def check_signs(
-    workflow: Workflow, time_column: str | None, notes: Notes, source: str, is_training: bool
+    workflow: Workflow, time_column: str | None, notes: Notes, source: str, earlier: Notes
 ) -> None:
     for name, positive in workflow._positives.items():
-        check_label_signs(name, positive, notes, source, is_training)
-    has_commas = any(notes.signs[name, "comma"] for name in workflow._chains)
+        check_label_signs(name, positive, notes, source)
+    has_commas = any(notes.signs[name, "comma"] or earlier.signs[name, "comma"] for name in workflow._chains)
     for name in workflow._chains if workflow._decimal == "auto" else ():
         if has_commas and notes.signs[name, "point or thousands"]:
             raise DataError(

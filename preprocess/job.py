@@ -22,6 +22,7 @@ from ctrforge.store.model import MODEL_FORMAT
 from ctrforge.store.paths import local_path
 from ctrforge.store.staging import Staging, commit_together, replacing_together
 from preprocess import summary
+from preprocess.block import matches
 from preprocess.fitted import FittedWorkflow
 from preprocess.fitting import extend, fit
 from preprocess.memory import Budget, give_back, parse_limit
@@ -67,6 +68,10 @@ def preprocess(**settings: Any) -> dict[str, Any]:
         entries, result = _run(chosen, recipe, sources, stagings, pool, budget)
         commit_together(stagings, entries)
 
+    if chosen.split_by and chosen.valid_fraction:
+        share = result["valid_rows"] / (result["train_rows"] + result["valid_rows"])
+        if share > 1.5 * chosen.valid_fraction:
+            log.warning(f"{share:.0%} of the rows are held out, because those of one time stay together.")
     for name in {"train", "valid"} - set(datasets):
         if (output / name).exists() and not (isinstance(recipe, FittedWorkflow) and not chosen.extend):
             log.warning("%s is left from an earlier run, and fits only that run's workflow.", output / name)
@@ -124,9 +129,13 @@ def _rows(
     pool: Workers,
     scratch: Path,
 ) -> dict[str, Rows]:
-    reading = reading_for(workflow, settings.on_bad_rows == "skip", settings.split_by)
-    preparation = Preparation(reading, workflow, settings.split_by)
-    rows = {name: Rows(own, preparation, pool, is_training=name == "train") for name, own in sources.items()}
+    time_column = settings.split_by
+    for position in matches(workflow._columns, time_column) if time_column else ():
+        time_column = workflow._columns[position]
+    reading = reading_for(workflow, settings.on_bad_rows == "skip", time_column)
+    rows: dict[str, Rows] = {}
+    for name, own in sources.items():
+        rows[name] = Rows(own, Preparation(reading, workflow, time_column), pool, rows.get("train"))
     if settings.valid_fraction:
         rows["train"], rows["valid"] = split(rows["train"], settings.valid_fraction, settings.seed, scratch)
     return rows

@@ -44,12 +44,16 @@ def _numbers(column: pa.Array) -> np.ndarray:
 def _comparison(column: pa.Array, name: str, positive: str, notes: Notes) -> np.ndarray:
     words = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(column)))
     wanted = pc.utf8_lower(as_text(pa.array([positive.strip()], TEXT)))[0]
+    if (
+        row := first_true(headers := flags(pc.equal(words, name.lower())))
+    ) is not None and wanted.as_py() != name.lower():
+        raise BadValueError("this looks like a header. Remove it, or pass --on_bad_rows skip.", row, headers)
     for word in pc.unique(words).drop_null()[:_VALUES_NAMED].to_pylist():
         notes.signs[name, f"={word:.60}"] = 1
     return np.where(flags(words.is_null()), np.nan, flags(pc.equal(words, wanted)))
 
 
-def check_label_signs(name: str, positive: str | None, notes: Notes, source: str, is_training: bool) -> None:
+def check_label_signs(name: str, positive: str | None, notes: Notes, source: str) -> None:
     """What no single block shows."""
     for file in (f for f in notes.rows if notes.signs[name, f"-1 in {f}"] and notes.signs[name, f"0 in {f}"]):
         raise DataError(
@@ -57,7 +61,7 @@ def check_label_signs(name: str, positive: str | None, notes: Notes, source: str
             "Drop those rows, "
             "or pass --positive 1 to count them as 0."
         )
-    if positive is not None and is_training and not notes.signs[name, "1"]:
+    if positive is not None and notes.rows.total() > notes.skipped and not notes.signs[name, "1"]:
         seen = sorted(
             repr(sign[1:]) for column, sign in notes.signs if column == name and sign.startswith("=")
         )

@@ -66,7 +66,8 @@ def profile_block(decimal: Decimal, block: Block, notes: Notes) -> dict[str, Pro
 def _profile(column: pa.Array, decimal: Decimal) -> Profile:
     column = column.filter(~flags(column.is_null(nan_is_null=True)))
     if pa.types.is_nested(column.type):
-        return Profile(len(column), {"list" if is_list(column.type) else "nested": len(column)})
+        has_categories = is_list(column.type) and not pa.types.is_floating(column.type.value_type)
+        return Profile(len(column), {"list" if has_categories else "nested": len(column)})
     try:
         text = as_text(column)
     except BadValueError:  # bytes, or floats beyond whole numbers
@@ -83,12 +84,10 @@ def _profile(column: pa.Array, decimal: Decimal) -> Profile:
         "text": counts[~is_numeric],
         "fraction": counts[is_numeric][values != np.floor(values)],
         "amount": counts[matching(words, _AMOUNT) & ~is_numeric],
+        "nested": counts[matching(words, r'^\[[ "]*-?\d*\.\d*[1-9].*\]$')],
         "leading zero": counts[matching(words, r"^0\d+$")],
         "list": counts[matching(words, r"^\[.*\]$")],
-        **{
-            separator: counts[flags(pc.match_substring(words, separator)) & ~is_numeric]
-            for separator in LIST_SEPARATORS
-        },
+        **{separator: counts[flags(pc.match_substring(words, separator))] for separator in LIST_SEPARATORS},
     }
     numbers = np.repeat(values[finite], counts[is_numeric][finite])
     extremes = numbers.min(initial=np.inf), numbers.max(initial=-np.inf)

@@ -102,7 +102,7 @@ def _from_mapping(content: dict[Any, Any]) -> Workflow:
         raise SettingsError(
             "a recipe needs `label`, and `features`: a list of items with `columns` and `operators`."
         )
-    if isinstance(content.get("positive"), bool):
+    if any(isinstance(value, bool) for value in _as_list(content.get("positive"))):
         raise SettingsError(
             "YAML reads an unquoted yes, no, on or off as true or false. Put `positive` in quotes."
         )

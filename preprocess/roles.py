@@ -18,12 +18,12 @@ from preprocess.workflow import Workflow, one_character
 
 Role = Literal["categorical", "continuous", "multi_hot", "drop"]
 _ID_WORDS = re.compile(
-    r"(user|item|ad|site|app|device|session|product|customer|campaign|u|g?uu?)?ids?|key|code|hash|zip|postcode|sku|"
+    r"(\w{3,}|ad|u|g?uu?)?ids?|key|\w*code|hash(ed)?|zip|sku|advertiser|publisher|site|app|"
     r"user|item|store|shop|product|customer|campaign|category|type|class|brand|country|city|region|channel"
 )
 _QUANTITY_WORDS = re.compile(
     r"n|num|count|cnt|total|sum|amount|price|cost|revenue|age|years|days|hours|weeks|seconds|duration|distance|"
-    r"size|length|weight|score|time|timestamp|ts"
+    r"size|length|weight|score|time|timestamp|ts|income|impressions|clicks|views|visits|per"
 )
 _FEW_VALUES = 32
 _ENOUGH_ROWS = 200
@@ -77,14 +77,14 @@ def _role(name: str, profile: Profile) -> tuple[Role, str]:
     words = [word for word in words if word]
     distinct, is_text = profile.distinct, profile.share("text") > 0.01
     is_unique = profile.present >= _ENOUGH_ROWS and distinct > 0.93 * profile.present
-    if not profile.present or profile.share("nested"):
-        return "drop", "structures or bytes" if profile.present else "no values"
+    if not profile.present or profile.share("nested") > 0.5:
+        return "drop", "vectors, structures or bytes" if profile.present else "no values"
     if profile.share("list") > 0.5 or profile.share("|") > 0.02:
         return "multi_hot", "lists"
     # Text among such numbers is then refused by its line, instead of turning them all into categories.
     if profile.share("fraction") > (0.5 if is_text else 0) and profile.share("text") < 0.1:
         return "continuous", "fractions"
-    is_id = bool(words and _ID_WORDS.fullmatch(words[-1]))
+    is_id = bool(words and _ID_WORDS.fullmatch(words[-1])) and not {"n", "num", "per"} & set(words[:-1])
     is_numeric = profile.share("text") - profile.share("amount") < 0.1
     if is_numeric and not is_id and distinct > _FEW_VALUES and any(map(_QUANTITY_WORDS.fullmatch, words)):
         return "continuous", "the name of a quantity"
@@ -92,7 +92,7 @@ def _role(name: str, profile: Profile) -> tuple[Role, str]:
     if is_unique and (is_text or is_id or distinct > 0.8 * span or largest > 2**31):
         return "drop", "another value in nearly every row"
     reasons = {
-        "text": is_text,
+        f"text in {profile.share('text'):.0%} of its values": is_text,
         "the name of an id": is_id,
         "leading zeros": profile.share("leading zero") > 0,
         "few values": distinct <= _FEW_VALUES,

@@ -136,7 +136,8 @@ class Rows:
     sources: Sequence[Source]
     preparation: Preparation
     workers: Workers
-    is_training: bool = False
+    # The rows that the workflow was fitted on, if these are others.
+    training: "Rows | None" = None
 
     def __post_init__(self) -> None:
         self.notes = Notes()
@@ -159,7 +160,11 @@ class Rows:
                 raise empty_error(source)
         if preparation.workflow:
             check_signs(
-                preparation.workflow, preparation.time_column, self.notes, self.name, self.is_training
+                preparation.workflow,
+                preparation.time_column,
+                self.notes,
+                self.name,
+                self.training.notes if self.training else Notes(),
             )
 
 

@@ -14,6 +14,7 @@ from ctrforge.data.dataset import stamped_fingerprint
 from ctrforge.data.decode import Origin
 from ctrforge.data.parquet import open_parquet
 from ctrforge.errors import DataError, SettingsError, as_typed
+from ctrforge.log import log
 from ctrforge.store import mirror
 from ctrforge.store.paths import local_path
 from preprocess.block import Block, Notes, Reading, find_columns
@@ -88,6 +89,8 @@ def _files(path: Path) -> list[Path]:
             if files := [
                 file for file in visible if file.suffix.lower() in suffixes and file.stem.upper() != "README"
             ]:
+                if named := [part for part in files[0].relative_to(path).parts[:-1] if "=" in part]:
+                    log.warning(f"{path}: a folder's name, such as {named[0]}, is not read as a column.")
                 return files
         raise DataError(
             f"{path} is a folder without Parquet, CSV, TSV or JSON files. Name the files themselves."

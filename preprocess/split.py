@@ -35,4 +35,4 @@ def split(rows: Rows, fraction: float, seed: int, scratch: Path) -> tuple[Rows, 
                 "last "
                 f"{fraction:.0%} of the rows, so none would be left to train on. Lower --valid_fraction."
             )
-    return rows.with_(cut=cut), replace(rows.with_(cut=cut, takes_held_out=True), is_training=False)
+    return rows.with_(cut=cut), rows.with_(cut=cut, takes_held_out=True)

@@ -45,17 +45,26 @@ def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layo
     lines = [line.decode() for line in chunk.split(b"\n", _LINES_SEARCHED)[:-1]]
     separators = [reading.separator] if reading.separator else list(_SEPARATORS)
     sought = reading.columns if len(reading.columns) > 1 else reading.names or reading.columns
+    candidates = []
     for number, line in enumerate(lines):
         for separator in separators:
             fields = _fields(line, separator)
             check_width(len(fields), source)
             folded = {name.strip().casefold() for name in fields}
+            found = sum(name.strip().casefold() in folded for name in sought)
             # Most of the names make a header, so that a misspelt one is reported as such.
-            if len(fields) > 1 and 2 * sum(name.strip().casefold() in folded for name in sought) > len(
-                sought
-            ):
-                _check_no_rows_above(source, first, lines[:number], separator, len(fields))
-                return Layout(separator, fields, number + 1)
+            if len(fields) > 1 and 2 * found > len(sought):
+                candidates.append(Layout(separator, fields, number + 1))
+
+    def fits_next_row(layout: Layout) -> bool:
+        row = next((line for line in lines[layout.lines_to_skip :] if line.strip()), "")
+        return len(_fields(row, layout.separator)) == len(layout.names)
+
+    if candidates:
+        header = max(candidates, key=fits_next_row)  # a title can have the label's name too
+        above = lines[: header.lines_to_skip - 1]
+        _check_no_rows_above(source, first, above, header.separator, len(header.names))
+        return header
 
     number, line = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
     names = reading.names

@@ -155,7 +155,8 @@ def _floats_as_text(column: pa.Array) -> pa.Array:
         )
     whole = values == np.floor(values)
     integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(TEXT)
-    others = pa.array(values, mask=whole | np.isnan(values)).cast(TEXT)
+    own_type = np.float32 if column.type == pa.float32() else np.float64  # which decides the digits
+    others = pa.array(values.astype(own_type), mask=whole | np.isnan(values)).cast(TEXT)
     return pc.if_else(whole, integers, others)
 
 
@@ -163,7 +164,9 @@ def as_lists(column: pa.Array, separator: str) -> pa.Array:
     """Text is split at `separator` or, in brackets, read as JSON or Python prints a list."""
     if is_list(column.type):
         return column
-    text = as_text(column)
+    column = plain(column)
+    # Not yet in one spelling, in which "3,0" would be 3.
+    text = column.cast(TEXT) if column.type in (TEXT, pa.string()) else as_text(column)
     lists = pc.split_pattern(text, separator)
     if (bracketed := matching(text, r"^\[.*\]$")).any():
         read = [

@@ -61,7 +61,12 @@ def test_ranks_share_each_epochs_rows_in_as_many_batches_each(ranks, size, files
 
 
 def test_dataloader_workers_divide_the_batches(files):
-    rows = as_rows(DataLoader(Batches(files[0], 10), batch_size=None, num_workers=2))
+    loader = DataLoader(
+        Batches(files[0], 10, shuffle=True), batch_size=None, num_workers=2, persistent_workers=True
+    )
+    rows = as_rows(loader)
+    loader.dataset.set_epoch(1)
+    assert as_rows(loader) != rows
     assert sorted(rows, key=lambda row: row["d0"]) == sorted(files[1], key=lambda row: row["d0"])
 
 

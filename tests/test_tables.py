@@ -103,6 +103,20 @@ def test_spoilt_numbers_are_refused_and_not_taken_for_categories(spoil, tmp_path
         )
 
 
+def test_what_could_pass_for_something_else(cli, tmp_path):
+    def run(rows, *flags, valid=None):
+        (tmp_path / "train.csv").write_text(rows)
+        (tmp_path / "valid.csv").write_text(valid or rows)
+        files = ["--train", tmp_path / "train.csv", "--valid", tmp_path / "valid.csv", "--output", tmp_path]
+        return cli("preprocess", *files, "--label", "y", "--freq_threshold", 0, "--shuffle=false", *flags)
+
+    run("a;y\nb;>50K\nb;low\n", "--positive", ">50K", valid="a;y\nb;>50K.\n").refused("valid.csv", "'>50k.'")
+    run("a;y\nb;hit\na;y\nb;miss\n", "--positive", "hit").refused("line 3", "looks like a header")
+    run("a;y\n3,15;1\n2,5;0\n", valid="a;y\n1.234;1\n").refused("valid.csv", "--decimal comma")
+    assert run("Report; y\na;b;y\n3,0;x;1\n3,3;x;0\n", "--multi_hot", "a").code == 0
+    assert rows_of(tmp_path / "train")["a"].map(list).tolist() == [[3, 4], [3, 3]]
+
+
 def written_at_random(frame, random):
     """The frame as some program might save it."""
     separator, frame = random.choice(list(",;\t|")), frame[random.permutation(frame.columns)]
