@@ -94,7 +94,10 @@ def test_the_best_model_from_before_an_interruption_is_the_one_saved(small, inte
 
 # Imports once and forks for each start, which makes twenty starts quick. Threads begin only in the children.
 FORKING = """
-import os, sys, torch, ctrforge.engines.embedded.engine, trainer.task
+import os, sys, torch.fx.experimental.symbolic_shapes, ctrforge.engines.embedded.choice, trainer.task
+from numba.core.registry import cpu_target
+
+cpu_target.target_context.refresh()
 for line in sys.stdin:
     if (child := os.fork()) == 0:
         print(os.getpid(), flush=True)
