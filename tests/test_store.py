@@ -10,7 +10,7 @@ import pytest
 
 from ctrforge import ModelError, OutputError
 from ctrforge.store.folder import Format, StoredFolder
-from ctrforge.store.staging import commit_together, replacing, replacing_together
+from ctrforge.store.staging import check_writable, commit_together, replacing, replacing_together
 from tests.helpers import ROOT, contents
 
 FORMAT = Format("thing", 1, "manifest.json", ModelError)
@@ -112,6 +112,15 @@ def test_a_killed_writers_files_are_dropped_but_a_live_ones_stay(tmp_path):
     alive.mkdir()
     write(tmp_path, NEW)
     assert (dead.exists(), alive.exists()) == (False, True)
+
+
+def test_a_writer_killed_while_it_probes_leaves_nothing_after_the_next(tmp_path):
+    dying = "staging.mirror.publish = lambda file: os._exit(9); staging.check_writable(Path(sys.argv[1]))"
+    imports = "import os, sys; from pathlib import Path; from ctrforge.store import staging"
+    assert subprocess.run([sys.executable, "-c", f"{imports}; {dying}", tmp_path]).returncode == 9
+    assert contents(tmp_path)
+    check_writable(tmp_path)
+    assert not contents(tmp_path)
 
 
 def test_someone_elses_manifest_is_not_overwritten(tmp_path):

@@ -75,7 +75,7 @@ def _staging_name(owner: str | None) -> str:
 
 def check_writable(folder: Path) -> None:
     """Making a folder proves nothing on a bucket."""
-    probe = folder / f".probe-{os.getpid()}"
+    probe = folder / ".probe"  # always that name, so that the next run clears one that a kill has left
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
