@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ctrforge.engines.interface import Steppable
 from ctrforge.errors import DivergedError
-from ctrforge.metrics.binary import Metrics, NonFiniteScoresError
+from ctrforge.metrics.stream import Metrics, NonFiniteScoresError
 
 # Adam's steps are bounded, so a ruined run can keep a finite loss for ever.
 _DIVERGENCE_FACTOR = 1000

@@ -14,7 +14,8 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.file_list import is_dataset
 from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.errors import DataError, SettingsError
-from ctrforge.metrics.binary import Metrics, Scored, measure
+from ctrforge.metrics.stream import Metrics, Scored
+from ctrforge.metrics.tasks import measure
 from ctrforge.settings import setting, takes
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
@@ -94,7 +95,7 @@ def _compare(settings: EvaluateSettings, model: Model, data: Dataset) -> Metrics
             differences.append(float(np.abs(scores - others).max()))
             yield labels, scores
 
-    metrics = measure(compared(), model.schema.labels, str(data.source))
+    metrics = measure(compared(), model.schema, str(data.source))
     return {**metrics, "max_score_difference": max(differences)}
 
 

@@ -24,7 +24,7 @@ from preprocess.workers import Workers
 def transformed_dataset(data: Any, model: SavedModel) -> Iterator[Dataset]:
     """A temporary dataset of the rows, in their order, which either engine can read."""
     fitted = read_workflow(model.workflow_folder(WORKFLOW_FORMAT))
-    fitted = replace(fitted, workflow=fitted.workflow._changed(keep=()))
+    fitted = replace(fitted, workflow=fitted.workflow._for_scoring(labelled=True))
     budget = Budget.of(None, usable_cores())
     preparation = Preparation(reading_for(fitted.workflow), fitted.workflow)
     rows = Rows(as_sources(data, "data"), preparation, Workers(budget.workers))

@@ -34,8 +34,8 @@ def check_signs(
 ) -> None:
     for name, positive in workflow._positives.items():
         check_label_signs(name, positive, notes, source)
-    has_commas = any(notes.signs[name, "comma"] or earlier.signs[name, "comma"] for name in workflow._chains)
-    for name in workflow._chains if workflow._decimal == "auto" else ():
+    has_commas = any(notes.signs[name, "comma"] or earlier.signs[name, "comma"] for name in workflow._columns)
+    for name in workflow._columns if workflow._decimal == "auto" else ():
         if has_commas and notes.signs[name, "point or thousands"]:
             raise DataError(
                 f"{source}, column {name!r}: there are decimal commas, "
@@ -54,7 +54,7 @@ def doubts(workflow: Workflow, notes: Notes) -> Iterator[str]:
         yield f"no row has a value for {listing(blank)}."
     grouped = [
         name
-        for name in workflow._chains
+        for name in workflow._columns
         if signs[name, "point"] and signs[name, "whole"] and not signs[name, "ungrouped"]
     ]
     if grouped and workflow._decimal == "auto":

@@ -42,7 +42,10 @@ class FittedWorkflow:
         sizes = {name: self.cardinality(name) for name in self.workflow._chains}
         slots = tuple(Slot(name, size, name in self.lists) for name, size in sizes.items() if size)
         return Schema(
-            self.workflow._labels, tuple(name for name, size in sizes.items() if not size), (slots,)
+            self.workflow._labels,
+            tuple(name for name, size in sizes.items() if not size),
+            (slots,),
+            task=self.workflow._task,
         )
 
     def cardinality(self, name: str) -> int | None:

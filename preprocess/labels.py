@@ -1,4 +1,4 @@
-"""A raw label as 0 or 1."""
+"""A raw label as 0 or 1, or as a quantity."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from ctrforge.data.decode import first_true
 from ctrforge.errors import DataError, listing
 from preprocess.block import Notes
-from preprocess.values import TEXT, BadValueError, as_numbers, as_text, flags
+from preprocess.values import TEXT, BadValueError, Decimal, as_numbers, as_text, flags
 
 _WORDS = {"yes": "1", "no": "0"}
 _VALUES_NAMED = 12
@@ -17,8 +17,19 @@ def as_labels(column: pa.Array, name: str, positive: str | None, notes: Notes) -
     values = _numbers(column) if positive is None else _comparison(column, name, positive, notes)
     if (row := first_true(wrong := ~np.isin(values, (-1, 0, 1)))) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-        problem = f"the label is {found}, but must be 0 or 1. Correct it, or pass --on_bad_rows skip."
+        quantity = "" if np.isnan(values[row]) else "pass --regression for a quantity, "
+        problem = (
+            f"the label is {found}, but must be 0 or 1. Correct it, {quantity}or pass --on_bad_rows skip."
+        )
         raise BadValueError(problem, row, wrong)
+    return values
+
+
+def as_quantities(column: pa.Array, decimal: Decimal) -> np.ndarray:
+    values = as_numbers(column, decimal)
+    if (row := first_true(wrong := ~(np.abs(values) <= np.finfo(np.float32).max))) is not None:
+        found = "missing" if np.isnan(values[row]) else f"{values[row]:g}, which is too large for float32"
+        raise BadValueError(f"the label is {found}. Correct it, or pass --on_bad_rows skip.", row, wrong)
     return values
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from ctrforge import user_code
 from ctrforge.errors import DataError, SettingsError, listing, suggestion
 from ctrforge.flags import read_mapping
+from ctrforge.graph.sizing import usual_width
 from ctrforge.store.folder import StoredFolder
 from ctrforge.store.model import WORKFLOW_FOLDER
 from ctrforge.store.paths import local_path
@@ -18,7 +19,7 @@ from preprocess.settings import PreprocessSettings
 from preprocess.storage import WORKFLOW_FORMAT, read_workflow
 from preprocess.workflow import Workflow
 
-_RECIPE_FIELDS = ("features", "label", "positive", "keep", "names", "separator", "decimal")
+_RECIPE_FIELDS = ("features", "label", "positive", "regression", "keep", "names", "separator", "decimal")
 
 
 def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | None:
@@ -28,7 +29,11 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
     if not isinstance(found, Workflow | FittedWorkflow | None):
         raise SettingsError(f"--workflow must be a file, a folder or a Workflow, not {type(found).__name__}.")
     if isinstance(found, FittedWorkflow):
-        changing = ["vocabularies", *([] if settings.extend else ["max_size", "freq_threshold"])]
+        changing = [
+            "vocabularies",
+            "regression",
+            *([] if settings.extend else ["max_size", "freq_threshold"]),
+        ]
         for name in (name for name in changing if getattr(settings, name) is not None):
             raise SettingsError(f"--{name} can't change a workflow that is already fitted. Leave it out.")
     elif settings.extend:
@@ -50,7 +55,9 @@ def adjusted(workflow: Workflow, settings: PreprocessSettings) -> Workflow:
         (name, tuple(replace(op, **limits) if isinstance(op, Categorify) else op for op in chain))
         for name, chain in workflow._chains.items()
     )
-    changes = {name: getattr(settings, name) for name in ("positive", "names", "separator", "decimal")}
+    changes = {
+        name: getattr(settings, name) for name in ("positive", "regression", "names", "separator", "decimal")
+    }
     changes["keep"] = () if settings.label else settings.keep_columns
     return workflow._changed(
         features=Columns(chains), **{name: value for name, value in changes.items() if value}
@@ -71,7 +78,7 @@ def open_workflow(path: Path) -> StoredFolder:
 def get_embedding_sizes(workflow: str | os.PathLike[str]) -> dict[str, tuple[int, int]]:
     """Each categorical column's cardinality in a fitted workflow, and NVTabular's width for that."""
     slots = read_workflow(open_workflow(local_path(workflow))).schema.slots
-    return {slot.name: (slot.size, min(512, max(16, round(1.6 * slot.size**0.56)))) for slot in slots}
+    return {slot.name: (slot.size, usual_width(slot.size)) for slot in slots}
 
 
 def _load(given: str) -> Workflow | FittedWorkflow:

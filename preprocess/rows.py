@@ -14,7 +14,7 @@ from ctrforge.errors import listing
 from preprocess.block import Block, Notes, Reading
 from preprocess.doubts import check_signs, note_number_signs
 from preprocess.hashing import chances
-from preprocess.labels import as_labels
+from preprocess.labels import as_labels, as_quantities
 from preprocess.operators import Split
 from preprocess.sources import Partition, Source, empty_error, partitions
 from preprocess.times import as_times
@@ -96,6 +96,10 @@ class Preparation:
 
 
 def _typed(column: pa.Array, name: str, workflow: Workflow, notes: Notes) -> pa.Array:
+    if name in workflow._positives and workflow._task == "regression":
+        values = as_quantities(column, workflow._decimal)
+        note_number_signs(column, values, name, notes)
+        return pa.array(values.astype(np.float32))
     if name in workflow._positives:
         labels = as_labels(column, name, workflow._positives[name], notes)
         notes.signs.update({(name, str(value)): int((labels == value).sum()) for value in (-1, 0, 1)})

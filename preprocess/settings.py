@@ -30,6 +30,7 @@ class PreprocessSettings(Settings):
     )
     extend: bool = setting(False, help="keeps a fitted workflow's ids, and gives new values further ones")
     positive: Sequence[Any] = setting((), help="the label's value that counts as 1")
+    regression: bool | None = setting(None, help="the labels are quantities, not 0 or 1")
     categorical: Sequence[Any] = setting((), help="columns of categories or ids")
     continuous: Sequence[Any] = setting((), help="columns of quantities")
     multi_hot: Sequence[Any] = setting((), help="columns of lists of categories")

@@ -48,7 +48,8 @@ def _describe(
         features.append({"name": name, "steps": steps, **({"is_list": True} if name in fitted.lists else {})})
     positives = list(fitted.workflow._positives.values())
     labels = {"labels": list(fitted.workflow._labels), **({"positive": positives} if any(positives) else {})}
-    return {**labels, "features": features}
+    task = {} if fitted.workflow._task == "binary" else {"task": fitted.workflow._task}
+    return {**labels, **task, "features": features}
 
 
 def fingerprint(fitted: FittedWorkflow) -> str:
@@ -99,6 +100,11 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
                 elif "median" in step:
                     statistics[name, position] = Median(step["median"])
         options = {name: manifest[name] for name in (*_READING, "positive") if name in manifest}
-        workflow = Workflow(Columns(tuple(chains)), label=manifest["labels"], **options)
+        task = manifest.get("task")
+        workflow = Workflow(
+            Columns(tuple(chains)), label=manifest["labels"], regression=task == "regression", **options
+        )
+        if task == "ranking":
+            workflow = workflow._for_ranking()
         lists = frozenset(feature["name"] for feature in manifest["features"] if feature.get("is_list"))
         return FittedWorkflow(workflow, statistics, lists, tuple(manifest.get("ancestors", ())))

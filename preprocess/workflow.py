@@ -1,8 +1,10 @@
 """A recipe: which columns are features, what is done to each, and which are labels."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
+from ctrforge.data.schema import Task
 from ctrforge.errors import SettingsError
 from ctrforge.settings import converted
 from preprocess.operators import Categorify, Columns, Operator, Split
@@ -18,9 +20,9 @@ def _listed(names: Any) -> tuple[Any, ...]:
 class Workflow:
     """Columns whose chain ends in Categorify, HashBucket or Bucketize are categorical, the rest continuous.
 
-    `positive` is the value that counts as 1, or a list with one for each label. `keep` are columns to pass on
-    untouched. `names` are the columns of a text file that has no header; `separator` and `decimal` say how
-    to read text where that can't be told from the file.
+    `positive` is the value that counts as 1, or a list with one for each label. With `regression`, labels are
+    quantities. `keep` are columns to pass on untouched. `names` are the columns of a text file that has no
+    header; `separator` and `decimal` say how to read text where that can't be told from the file.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class Workflow:
         *,
         label: str | Sequence[str],
         positive: Any = None,
+        regression: bool = False,
         keep: str | Sequence[str] = (),
         names: Sequence[str] = (),
         separator: str | None = None,
@@ -41,6 +44,11 @@ class Workflow:
         self._positives = {
             n: None if p is None else str(p) for n, p in zip(self._labels, positives, strict=True)
         }
+        self._task: Task = "regression" if converted(regression, bool, "regression") else "binary"
+        if self._task == "regression" and any(self._positives.values()):
+            raise SettingsError(
+                "--positive makes a label 0 or 1, and --regression keeps its value. Drop one."
+            )
         self._separator, self._decimal = one_character(separator), converted(decimal, Decimal, "decimal")
         self._chains: dict[str, tuple[Operator, ...]] = {}
         for name, chain in Columns.named(features)._chains:
@@ -71,12 +79,27 @@ class Workflow:
             "features": Columns(tuple(self._chains.items())),
             "label": self._labels,
             "positive": list(self._positives.values()),
+            "regression": self._task == "regression",
             "keep": self._keep,
             "names": self._names,
             "separator": self._separator,
             "decimal": self._decimal,
         }
-        return Workflow(**{**arguments, **changes})
+        changed = Workflow(**{**arguments, **changes})
+        return changed._for_ranking() if self._task == "ranking" else changed
+
+    def _for_ranking(self) -> "Workflow":
+        ranking = copy.copy(self)
+        ranking._task = "ranking"
+        return ranking
+
+    def _for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":
+        """Reads the features, the labels if wanted, and `keep`, which must be neither."""
+        scoring = copy.copy(self)
+        scoring._keep = tuple(keep)
+        if not labelled:
+            scoring._labels, scoring._positives = (), {}
+        return scoring
 
 
 def one_character(separator: str | None) -> str | None:

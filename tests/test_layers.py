@@ -39,7 +39,7 @@ def test_scores_equal_numpy_on_the_saved_files(name, tuned, tmp_path):
         network.train(as_batch(random_table(schema, 5, seed), declared.schema), 0.05)
     unseen = random_table(schema, 61, seed=99)
     expected, _ = Oracle(save_network(network, declared.schema, tmp_path)).run(unseen, declared.schema)
-    np.testing.assert_allclose(network.probabilities(as_batch(unseen, declared.schema)), expected, atol=2e-6)
+    np.testing.assert_allclose(network.scores(as_batch(unseen, declared.schema)), expected, atol=2e-6)
 
 
 @both_paths
@@ -69,7 +69,7 @@ def test_batch_norm_keeps_pytorchs_running_statistics(tuned):
     for seed in range(4):
         batch = as_batch(random_table(schema, 10, seed), schema)
         network.train(batch, 0.01)
-        network.probabilities(batch)
+        network.scores(batch)
         peer(torch.from_numpy(batch.dense))
     (ours,) = network.state.statistics.values()
     np.testing.assert_allclose(ours, torch.stack([peer.running_mean, peer.running_var]), atol=1e-6)
@@ -86,7 +86,7 @@ def test_pooling_by_hand(combiner, expected, tuned):
     network = make_network(declared, tuned, Optimizer("sgd"))
     network.state.tables[0].load(TableRows(np.array([3, 4]), None, np.array([[1], [2]], np.float32)), 0)
     rows = pa.table({"c0": [[], [3], [3, 4, 3], [4, 8]], "label": [0, 1, 0, 1]})  # 8 is unknown
-    scores = network.probabilities(as_batch(rows, declared.schema))[:, 0]
+    scores = network.scores(as_batch(rows, declared.schema))[:, 0]
     np.testing.assert_allclose(np.log(scores / (1 - scores)), expected, atol=1e-5)
     assert len(network.state.tables[0]) == 2
 

@@ -20,10 +20,10 @@ def trained(name, tuned, optimizer, folder, evaluate_between=False):
         rows = (33, 1, 33, 130)[step % 4]
         network.train(as_batch(random_table(schema, rows, step), declared.schema), 0.004)
         if evaluate_between and step % 7 == 0:
-            network.probabilities(unseen)
-            network.probabilities(unseen.slice(0, 33))
+            network.scores(unseen)
+            network.scores(unseen.slice(0, 33))
             save_network(network, declared.schema, folder)
-    return network.probabilities(unseen), Oracle(save_network(network, declared.schema, folder))
+    return network.scores(unseen), Oracle(save_network(network, declared.schema, folder))
 
 
 @pytest.mark.parametrize("kind", ["adam", "nesterov"])

@@ -16,7 +16,7 @@ from ctrforge.environment import job_id
 from ctrforge.errors import ModelError, SettingsError, listing
 from ctrforge.log import log
 from ctrforge.loop import Callback, Loop, Progress
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 from ctrforge.processes import on_sigterm
 from ctrforge.store.checkpoint import BEST_FOLDER, Checkpoint, CheckpointFolder
 from ctrforge.store.model import WORKFLOW_FOLDER

@@ -12,7 +12,7 @@ from ctrforge.engines.interface import Course, Engine, Training
 from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize
 from ctrforge.log import log
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 from ctrforge.optimizer import Optimizer
 from ctrforge.settings import takes
 from ctrforge.store import mirror

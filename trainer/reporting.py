@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ctrforge.log import log
 from ctrforge.loop import Callback, Progress
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 from trainer.pace import Pace
 
 

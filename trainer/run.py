@@ -10,7 +10,7 @@ from ctrforge.engines.interface import Engine, Resume, Training
 from ctrforge.errors import ModelError
 from ctrforge.log import log
 from ctrforge.loop import Callback, Loop
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 from ctrforge.store.checkpoint import CheckpointFolder
 from ctrforge.store.exclusive import exclusive
 from ctrforge.store.folder import StoredFolder

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ctrforge.loop import Callback, Progress
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 
 # A smaller gain still replaces the saved model, but doesn't keep the run going.
 MIN_GAIN = 1e-5

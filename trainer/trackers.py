@@ -13,7 +13,7 @@ from ctrforge.environment import is_trial, job_id, vertex_folder
 from ctrforge.errors import CtrforgeError, OutputError, missing_extra
 from ctrforge.log import log
 from ctrforge.loop import Callback, Progress
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 from ctrforge.optimizer import Schedule
 from ctrforge.store import mirror
 from ctrforge.store.paths import local_path, writing

@@ -7,7 +7,8 @@ import numpy as np
 
 from ctrforge.compat.trial import warn_once
 from ctrforge.errors import DataError
-from ctrforge.metrics.binary import Scored, measure
+from ctrforge.metrics.binary import measure
+from ctrforge.metrics.stream import Scored
 
 SUPPORTED_METRICS = ("AUC", "AverageLoss", "HitRate")
 _HIT_THRESHOLD = 0.8

@@ -9,7 +9,7 @@ from ctrforge.compat.errors import ScriptError
 from ctrforge.compat.trial import TRIAL, report, warn_once
 from ctrforge.engines.interface import Steppable
 from ctrforge.loop import Callback, Loop, Progress
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 
 if TYPE_CHECKING:
     from ctrforge.compat.model import Model

@@ -18,7 +18,7 @@ from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.graph import Graph
-from ctrforge.metrics.binary import Scored
+from ctrforge.metrics.stream import Scored
 from ctrforge.store import key_layout
 from ctrforge.store.model import read_graph
 from ctrforge.store.paths import local_path
@@ -175,7 +175,7 @@ class InferenceSession(_Predictor):
         )
         dense = np.asarray(dense_feature, np.float32).reshape(rows, data.dense_width)
         batch = Batch(np.zeros((rows, data.label_width), np.float32), dense, sparse)
-        return self._network.probabilities(batch).reshape(-1).tolist()
+        return self._network.scores(batch).reshape(-1).tolist()
 
     def refresh_embedding_cache(self) -> None:
         """There is no cache to refresh."""

@@ -232,7 +232,7 @@ class Model:
         """Scores one batch. False at the end of a source that doesn't repeat."""
         batch = self._eval_source.read()
         if batch is not None:
-            self._evaluation.add(batch.labels, *self._compiled.probabilities_and_loss(batch))
+            self._evaluation.add(batch.labels, *self._compiled.scores_and_loss(batch))
         return batch is not None
 
     def get_eval_metrics(self) -> list[tuple[str, float]]:

@@ -16,7 +16,7 @@ from ctrforge.data.decode import Origin, is_list, outside_slot
 from ctrforge.data.file_list import FILE_LIST, read_file_list
 from ctrforge.data.parquet import open_parquet
 from ctrforge.data.pbtxt import Feature, read_features
-from ctrforge.data.schema import Provenance, Schema, Slot
+from ctrforge.data.schema import Provenance, Schema, Slot, Task
 from ctrforge.errors import DataError, SettingsError, listing
 from ctrforge.store.folder import Format, StoredFolder
 from ctrforge.store.paths import read_json
@@ -124,6 +124,10 @@ class Dataset:
     def rows(self) -> int:
         return sum(part.rows for part in self.parts)
 
+    @property
+    def task(self) -> Task:
+        return self.folder.manifest.get("task", "binary")
+
     def digest(self) -> str:
         """Tells one dataset from another, wherever they lie.
 
@@ -159,7 +163,7 @@ class Dataset:
         slots = tuple(
             Slot(name, sizes[name], name in lists, self.max_keys(name)) for name in self.categorical
         )
-        return Schema(self.labels, self.dense, (slots,))
+        return Schema(self.labels, self.dense, (slots,), task=self.task)
 
     def max_keys(self, column: str) -> int:
         """The length of the column's longest list, and at least 1."""

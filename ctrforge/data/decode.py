@@ -54,7 +54,7 @@ def outside_slot(value: object, slot: Slot) -> str:
 def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     labels = _matrix(table, schema.labels, origin)
     for name, values in zip(schema.labels, labels.T, strict=True):
-        if not schema.any_labels:
+        if not schema.any_labels and schema.task != "regression":
             check_labels(values, name, origin)
     groups = zip(schema.sparse, schema.offsets, strict=True)
     sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
@@ -64,7 +64,8 @@ def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
 def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:
     if (row := first_true((values != 0) & (values != 1))) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-        raise origin.fault(name, f"the label is {found}, but must be 0 or 1. Correct or drop the row.", row)
+        remedy = "Correct or drop the row; to predict a quantity, train with --regression."
+        raise origin.fault(name, f"the label is {found}, but must be 0 or 1. {remedy}", row)
 
 
 def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:

@@ -14,7 +14,8 @@ from pyarrow import csv
 from ctrforge.cli import Command
 from ctrforge.data import criteo
 from ctrforge.errors import DataError, SettingsError, as_typed, listing
-from ctrforge.metrics.binary import Scored, measure
+from ctrforge.metrics.binary import measure
+from ctrforge.metrics.stream import Scored
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.paths import local_path, replacing_file
 

@@ -3,9 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from ctrforge.errors import DataError
+
+# In data for ranking, the first categorical column is the user and the second the item. Training rows are
+# all positives. In validation, each held-out item's row is followed by those of its negatives.
+Task = Literal["binary", "regression", "ranking"]
 
 _STORED = ("name", "size", "is_list", "max_keys")
 
@@ -33,6 +37,9 @@ class Schema:
     # id against a slot size, and takes any number for a label.
     fixed_offsets: Sequence[Sequence[int]] | None = None
     any_labels: bool = False
+    task: Task = "binary"
+    # How far down its list a ranked item still counts as a hit.
+    topk: int = 10
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -58,6 +65,8 @@ class Schema:
                 [{name: getattr(slot, name) for name in _STORED} for slot in group] for group in self.sparse
             ],
             "key_limit": self.key_limit,
+            **({} if self.task == "binary" else {"task": self.task}),
+            **({"topk": self.topk} if self.task == "ranking" else {}),
         }
 
     @classmethod
@@ -65,7 +74,8 @@ class Schema:
         sparse = tuple(
             tuple(Slot(*(slot[name] for name in _STORED)) for slot in group) for group in content["sparse"]
         )
-        return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"])
+        task = {name: content[name] for name in ("task", "topk") if name in content}
+        return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"], **task)
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,13 @@ def write_dataset(
     write_description(staging.path, staging.root, file_rows, schema, fields.names)
     slots = tuple(replace(slot, max_keys=max_keys.get(slot.name, 1)) for slot in schema.slots)
     (staging.path / SCHEMA_FILE).write_text(schema_text(replace(schema, sparse=(slots,))), encoding="ascii")
-    return {"rows": sum(file_rows.values()), "workflow_fingerprint": fingerprint, "max_keys": max_keys}
+    task = {} if schema.task == "binary" else {"task": schema.task}
+    return {
+        "rows": sum(file_rows.values()),
+        "workflow_fingerprint": fingerprint,
+        "max_keys": max_keys,
+        **task,
+    }
 
 
 def write_description(

@@ -1,16 +1,17 @@
 """What every engine does, and what it is told."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
+from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.sizing import TableSize, table_sizes
-from ctrforge.metrics.binary import Metrics, Scored, measure
+from ctrforge.metrics.stream import Metrics
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.model import Model
 from ctrforge.store.weights import ModelFiles, Weights
@@ -68,19 +69,6 @@ class Course:
     keep_best: bool
     folder: Path
     files: ModelFiles
-
-
-class Scorer(ABC):
-    """A model that can score rows. Scoring never changes it."""
-
-    schema: Schema
-
-    @abstractmethod
-    def score(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Iterator[Scored]:
-        """Labels and probabilities for each row once, in the order of the files."""
-
-    def measure(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Metrics:
-        return measure(self.score(data, batch_size, max_batches), self.schema.labels, str(data.source))
 
 
 class Steppable(ABC):

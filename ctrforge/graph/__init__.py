@@ -20,12 +20,13 @@ from ctrforge.graph.functions import (
     repeat,
     reshape,
     sigmoid,
+    sized_embeddings,
     softmax,
     split,
     weight_multiply,
 )
 from ctrforge.graph.inputs import Inputs
-from ctrforge.graph.objectives import binary_cross_entropy, cross_entropy, multi_cross_entropy
+from ctrforge.graph.objectives import binary_cross_entropy, cross_entropy, multi_cross_entropy, squared_error
 from ctrforge.graph.tensor import Tensor
 
 __all__ = [
@@ -53,7 +54,9 @@ __all__ = [
     "repeat",
     "reshape",
     "sigmoid",
+    "sized_embeddings",
     "softmax",
     "split",
+    "squared_error",
     "weight_multiply",
 ]

@@ -11,9 +11,9 @@ from ctrforge.graph.graph import DataLayer, Graph, Node, SparseInput
 from ctrforge.graph.inputs import Inputs
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.elementwise import Add
-from ctrforge.graph.layers.losses import MultiCrossEntropyLoss
+from ctrforge.graph.layers.losses import MultiCrossEntropyLoss, SquaredErrorLoss
 from ctrforge.graph.layers.routing import Slice
-from ctrforge.graph.objectives import Objective, binary_cross_entropy
+from ctrforge.graph.objectives import Objective, binary_cross_entropy, squared_error
 from ctrforge.graph.tensor import Call, Tensor, apply
 
 ModelFunction = Callable[..., Tensor | Mapping[str, Tensor] | Objective | Sequence[Objective]]
@@ -29,7 +29,7 @@ class Declaration:
 
 def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declaration:
     dense = Tensor((1, len(schema.dense)))
-    objectives = _objectives(model(Inputs(schema, dense), **arguments), schema.labels)
+    objectives = _objectives(model(Inputs(schema, dense), **arguments), schema)
     # HugeCTR sorts labels by name, so the names must sort in column order.
     count = len(objectives)
     names = [f"label{n:0{len(str(count))}}" for n in range(1, count + 1)] if count > 1 else ["label"]
@@ -49,18 +49,26 @@ def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declar
     return Declaration(graph, replace(schema, labels=columns, sparse=groups))
 
 
-def _objectives(result: object, labels: tuple[str, ...]) -> list[Objective]:
+def _objectives(result: object, schema: Schema) -> list[Objective]:
     """Each with its labels named, in the order of the data's columns."""
+    labels, is_regression = schema.labels, schema.task == "regression"
+    usual = squared_error if is_regression else binary_cross_entropy
     if isinstance(result, Tensor):
-        result = binary_cross_entropy(result)
+        result = usual(result)
     elif isinstance(result, Mapping):
-        result = [binary_cross_entropy(logit, label) for label, logit in result.items()]
+        result = [usual(logit, label) for label, logit in result.items()]
     listed: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
     if not listed or not all(isinstance(item, Objective) for item in listed):
         raise GraphError(
             f"the model function must return its logit tensor or its losses, but returned {result!r}."
         )
 
+    if any(isinstance(objective._layer, SquaredErrorLoss) != is_regression for objective in listed):
+        raise GraphError(
+            "the labels are quantities, so every loss must be squared_error."
+            if is_regression
+            else "squared_error needs labels that are quantities. Preprocess or train with --regression."
+        )
     objectives = [replace(objective, _labels=objective._labels or labels) for objective in listed]
     named = [label for objective in objectives for label in objective._labels]
     for label in named:

@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ctrforge.data.schema import Slot
-from ctrforge.errors import GraphError
+from ctrforge.errors import GraphError, suggestion
 from ctrforge.graph.initializers import Initializer, member_name
 from ctrforge.graph.layers import crossing, dense, elementwise, routing
 from ctrforge.graph.layers.base import check_axis, check_size, checked_shapes
 from ctrforge.graph.layers.embedding import Embedding
+from ctrforge.graph.sizing import usual_width
 from ctrforge.graph.tensor import Call, Tensor, apply, as_tensor
 
 
@@ -55,6 +56,39 @@ def embedding(
     layer = Embedding(dim, combiner, shard_by, sizes)
     (shape,) = checked_shapes(layer, [(1, len(columns))])
     return Tensor(shape, Call(layer, (), columns._slots) if columns else None)
+
+
+def sized_embeddings(
+    columns: Categorical,
+    widths: Mapping[str, int] | None = None,
+    dim: int | None = None,
+    *,
+    combiner: Literal["sum", "mean"] = "sum",
+) -> Tensor:
+    """Each column's vector, side by side in one row. Columns of one width share a table, and are neighbours.
+
+    A column that `widths` leaves out gets `dim`, or else NVTabular's width for its count of ids.
+    """
+    if not isinstance(columns, Categorical):
+        raise GraphError(
+            f"sized_embeddings: it takes categorical columns such as x.sparse, but got {columns!r}."
+        )
+    widths, known = widths or {}, columns.cardinalities
+    for name, width in widths.items():
+        if name not in known:
+            raise GraphError(
+                f"widths: there is no categorical column {name!r}.{suggestion(str(name), known)}"
+            )
+        check_size(f"widths: that of {name!r}", width)
+    tables: dict[int, list[Slot]] = {}
+    for slot in columns._slots:
+        tables.setdefault(widths.get(slot.name, usual_width(slot.size) if dim is None else dim), []).append(
+            slot
+        )
+    parts = [
+        embedding(Categorical(tuple(slots)), width, combiner=combiner) for width, slots in tables.items()
+    ]
+    return concat(*map(flatten, parts)) if parts else Tensor((1, 0))
 
 
 def linear(

@@ -1,4 +1,4 @@
-"""The DSL's losses. A model function that returns a bare logit gets `binary_cross_entropy`."""
+"""The DSL's losses. A model function that returns a bare tensor gets the usual one for its data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,3 +56,8 @@ def multi_cross_entropy(
         raise GraphError(f"MultiCrossEntropyLoss: it has {len(weights)} weights for {count} labels.")
     shares = tuple(map(float, weights)) or (1.0,) * count
     return _objective(losses.MultiCrossEntropyLoss, logits, labels, l1, l2, target_weight_vec=shares)
+
+
+def squared_error(value: Tensor, label: str | None = None, *, l1: float = 0, l2: float = 0) -> Objective:
+    """For a label that is a quantity. The trainer standardises it, and scores come back in its own units."""
+    return _objective(losses.SquaredErrorLoss, value, [label] if label else [], l1, l2)

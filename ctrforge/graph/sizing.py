@@ -33,6 +33,11 @@ class TableSize:
         )
 
 
+def usual_width(cardinality: int) -> int:
+    """NVTabular's rule for an embedding."""
+    return min(512, max(16, round(1.6 * cardinality**0.56)))
+
+
 def row_bytes(layer: Embedding, optimizer: Optimizer) -> int:
     return 4 * layer.width * (1 + optimizer.state_count)
 

@@ -13,6 +13,7 @@ from ctrforge.store.weights import ModelFiles, Weights
 
 MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
 METRICS_FILE = "metrics.json"
+EVENTS_FILE = "events.jsonl"
 WORKFLOW_FOLDER = "workflow"
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded import files as stored
@@ -20,16 +19,17 @@ from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.ranks import feed
 from ctrforge.engines.embedded.ranks.gradients import DenseAverage
 from ctrforge.engines.embedded.ranks.peers import Peers
+from ctrforge.engines.embedded.scorer import EmbeddedScorer, load_scorer, scored_rows
 from ctrforge.engines.embedded.state import State, TableSpec
 from ctrforge.engines.embedded.team import Team
-from ctrforge.engines.interface import Engine, Learner, Scorer, Training
+from ctrforge.engines.interface import Engine, Learner, Training
 from ctrforge.environment import usable_cores
 from ctrforge.errors import EngineError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
-from ctrforge.metrics.binary import Metrics, Scored, measure
-from ctrforge.optimizer import Optimizer
+from ctrforge.metrics.stream import Metrics
+from ctrforge.metrics.tasks import measure
 from ctrforge.store.checkpoint import STATE_FOLDER
 from ctrforge.store.model import Model
 from ctrforge.store.paths import read_json, write_json
@@ -48,23 +48,6 @@ def _naming_a_full_gpu() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise EngineError("the GPU's memory is full. Use more GPUs, a smaller batch or fewer ids.") from error
-
-
-def _scored(network: Network, reader: Reader, batch_size: int, max_rows: int | None) -> Iterator[Scored]:
-    if isinstance(team := network.state.team, Peers):
-        return feed.scored_together(team, network, reader, batch_size, max_rows)
-    return network.score(reader.once(batch_size, max_rows and max_rows // batch_size))
-
-
-class EmbeddedScorer(Scorer):
-    def __init__(self, network: Network, schema: Schema) -> None:
-        self._network = network
-        self.schema = schema
-
-    def score(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Iterator[Scored]:
-        return _scored(
-            self._network, Reader(data, self.schema), batch_size, max_batches and max_batches * batch_size
-        )
 
 
 class EmbeddedLearner(Learner):
@@ -97,11 +80,11 @@ class EmbeddedLearner(Learner):
         training, state = self._training, self._network.state
         state.take_leaders_statistics()
         max_rows = training.max_eval_batches and training.max_eval_batches * training.batch_size
-        scored = _scored(self._network, self._valid, training.batch_size // state.team.size, max_rows)
+        scored = scored_rows(self._network, self._valid, training.batch_size // state.team.size, max_rows)
         if not state.team.leads:
             list(scored)
             return {}
-        return measure(scored, self._schema.labels, str(training.valid.source))
+        return measure(scored, self._schema, str(training.valid.source), training.valid.rows)
 
     def statistics(self) -> Metrics:
         return {
@@ -180,24 +163,11 @@ class EmbeddedEngine(Engine):
         return EmbeddedLearner(state, kernels, schema, training)
 
     def load(self, model: Model) -> EmbeddedScorer:
-        return self.scorer(model.graph, model.schema, model.weights(mapped=self._team.size > 1))
+        return self.scorer(model.graph, model.schema, model.weights(mapped=True))
 
     @_naming_a_full_gpu()
     def scorer(self, graph: Graph, schema: Schema, weights: Weights) -> EmbeddedScorer:
-        if self._team.size == 1:
-            state = State.for_scoring(graph, weights, self._device)
-        else:
-            # Without offsets, a key can occur in several slots.
-            state = State(
-                graph,
-                Optimizer("sgd"),
-                0,
-                self._device,
-                team=self._team,
-                by_key=schema.fixed_offsets is not None,
-            )
-            stored.load_weights(state, weights)
-        return EmbeddedScorer(Network(state, "reference" if self._kernels == "reference" else None), schema)
+        return load_scorer(graph, schema, weights, self._device, self._team, self._kernels)
 
     def rehearse(self, graph: Graph, schema: Schema, training: Training, course: object) -> None:
         choose_kernels(self._kernels, self._device, training, self._team.size)

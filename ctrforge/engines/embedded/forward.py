@@ -102,11 +102,17 @@ def forward(
             # Filled on the device, because a CUDA graph can't copy from the host.
             factors = torch.stack([x.new_full((), weight) for weight in layer.target_weight_vec])
             return [(each * (inputs[1] >= -0.5) * factors).mean(1, keepdim=True)]
+        case losses.SquaredErrorLoss():
+            target = inputs[1].log1p() if layer.log else inputs[1]
+            return [(x - (target - layer.centre) / layer.spread).square()]
     raise NotImplementedError(f"{layer.type} has no forward pass")
 
 
-def probabilities(loss: losses.Loss, logits: torch.Tensor) -> torch.Tensor:
+def scores(loss: losses.Loss, logits: torch.Tensor) -> torch.Tensor:
     """One column for each of the loss's labels."""
+    if isinstance(loss, losses.SquaredErrorLoss):
+        values = logits * loss.spread + loss.centre
+        return values.expm1() if loss.log else values
     return logits.softmax(1)[:, 1:] if isinstance(loss, losses.CrossEntropyLoss) else logits.sigmoid()
 
 

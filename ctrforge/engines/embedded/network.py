@@ -8,13 +8,13 @@ import torch
 
 from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.embedder import Embedder, ReferenceEmbedder
-from ctrforge.engines.embedded.forward import forward, probabilities
+from ctrforge.engines.embedded.forward import forward, scores
 from ctrforge.engines.embedded.ranks.exchange import ShardedEmbedder
 from ctrforge.engines.embedded.reference import Averaging, ReferencePath
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tuned.lookup import Lookup
 from ctrforge.engines.embedded.tuned.path import TunedPath
-from ctrforge.metrics.binary import Scored
+from ctrforge.metrics.stream import Scored
 
 Kernels = Literal["reference", "numba", "triton"]
 
@@ -63,15 +63,15 @@ class Network:
     def train(self, batch: Batch, rate: float, table_rates: Sequence[float] | None = None) -> float:
         return float(self.step(self.stage(batch), rate, table_rates).cpu().numpy() @ self.loss_weights)
 
-    def probabilities(self, batch: Batch) -> np.ndarray:
+    def scores(self, batch: Batch) -> np.ndarray:
         """A rank without rows still answers the others' keys."""
         if len(batch):
-            return self._as_probabilities(self._path.logits(self.stage(batch)))
+            return self._as_scores(self._path.logits(self.stage(batch)))
         for node, embedder, keys in zip(self.state.graph.tables, self._embedders, batch.sparse, strict=True):
             embedder.read(keys, self.state.dense.new_empty((0, node.layer.width)), False)
         return np.empty(batch.labels.shape, np.float32)
 
-    def probabilities_and_loss(self, batch: Batch) -> tuple[np.ndarray, float]:
+    def scores_and_loss(self, batch: Batch) -> tuple[np.ndarray, float]:
         graph, logits = self.state.graph, self._path.logits(self.stage(batch))
         labels = (
             torch.from_numpy(batch.labels).to(self.state.device).split(list(graph.data.labels.values()), 1)
@@ -79,11 +79,11 @@ class Network:
         pairs = zip(graph.losses, logits, labels, strict=True)
         losses = torch.stack([forward(node.layer, [logit, label])[0].mean() for node, logit, label in pairs])
         total = (losses + self.state.penalties(len(batch))).cpu().numpy() @ self.loss_weights
-        return self._as_probabilities(logits), float(total)
+        return self._as_scores(logits), float(total)
 
     def score(self, batches: Iterable[Batch]) -> Iterator[Scored]:
-        return ((batch.labels, self.probabilities(batch)) for batch in batches)
+        return ((batch.labels, self.scores(batch)) for batch in batches)
 
-    def _as_probabilities(self, logits: Sequence[torch.Tensor]) -> np.ndarray:
-        columns = map(probabilities, (node.layer for node in self.state.graph.losses), logits)
+    def _as_scores(self, logits: Sequence[torch.Tensor]) -> np.ndarray:
+        columns = map(scores, (node.layer for node in self.state.graph.losses), logits)
         return torch.cat(list(columns), dim=1).cpu().numpy()

@@ -20,12 +20,13 @@ from ctrforge.engines.hugectr import checks, lowering, runtime, sources
 from ctrforge.engines.hugectr.calls import make
 from ctrforge.engines.hugectr.machines import Machines
 from ctrforge.engines.hugectr.script import write_script
-from ctrforge.engines.interface import Course, Engine, Learner, Resume, Scorer, Training
+from ctrforge.engines.interface import Course, Engine, Learner, Resume, Training
+from ctrforge.engines.scorer import Scorer
 from ctrforge.errors import EngineError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.launch import Launch, find_launch, mpi_world
 from ctrforge.log import log
-from ctrforge.metrics.binary import Metrics, NonFiniteScoresError, Scored
+from ctrforge.metrics.stream import Metrics, NonFiniteScoresError, Scored
 from ctrforge.store.model import Model
 from ctrforge.store.paths import read_json, writing
 from ctrforge.store.weights import ModelFiles

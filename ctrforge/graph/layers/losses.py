@@ -90,3 +90,17 @@ class MultiCrossEntropyLoss(Loss):
         if len(self.target_weight_vec) != inputs[1][1]:
             raise GraphError(f"it has {len(self.target_weight_vec)} weights for {inputs[1][1]} labels.")
         return super().output_shapes(*inputs)
+
+
+@dataclass(frozen=True)
+class SquaredErrorLoss(Loss):
+    """Not HugeCTR's. A model predicts (label - `centre`) / `spread`; with `log`, of log(1 + label)."""
+
+    stem = "loss"
+
+    log: bool = False
+    centre: float = 0.0
+    spread: float = 1.0
+
+    def hugectr_objection(self, *inputs: Shape) -> str:
+        return "it has no loss for regression"

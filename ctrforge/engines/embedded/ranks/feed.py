@@ -10,7 +10,7 @@ from ctrforge.data.reader import Reader
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.ranks.peers import Peers
 from ctrforge.errors import CtrforgeError
-from ctrforge.metrics.binary import Scored
+from ctrforge.metrics.stream import Scored
 from ctrforge.prefetch import prefetched
 
 
@@ -66,5 +66,5 @@ def scored_together(
             rows = next(own, None) or reader.no_rows()
             longest = max(piece.rows for piece in pieces[first : first + peers.size])
             starts = (min(start, len(rows)) for start in range(0, longest, batch_size))
-            scores = [network.probabilities(rows.slice(start, start + batch_size)) for start in starts]
+            scores = [network.scores(rows.slice(start, start + batch_size)) for start in starts]
             yield from peers.collect([(rows.labels, np.concatenate(scores))] if len(rows) else [])

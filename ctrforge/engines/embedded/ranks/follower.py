@@ -15,7 +15,7 @@ from ctrforge.engines.embedded.ranks.meeting import Meeting, Seat
 from ctrforge.engines.interface import Training
 from ctrforge.errors import CtrforgeError, DataError, as_typed
 from ctrforge.graph.graph import Graph
-from ctrforge.metrics.binary import Scored
+from ctrforge.metrics.stream import Scored
 from ctrforge.processes import on_sigterm
 from ctrforge.store.paths import local_path
 from ctrforge.store.weights import Weights

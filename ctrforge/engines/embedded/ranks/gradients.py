@@ -9,7 +9,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from ctrforge.engines.embedded.ranks.peers import Peers
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.interface import Training
-from ctrforge.metrics.binary import Metrics
+from ctrforge.metrics.stream import Metrics
 
 # Low-rank gradients harm the first steps most.
 _UNCOMPRESSED_STEPS = 10

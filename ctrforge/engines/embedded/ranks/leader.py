@@ -15,11 +15,12 @@ from ctrforge.engines.embedded.devices import Layout, share_cores
 from ctrforge.engines.embedded.engine import STRETCH_STEPS, EmbeddedEngine, choose_kernels
 from ctrforge.engines.embedded.ranks.follower import CAUSE_SECONDS, Member, SentDataset, follow
 from ctrforge.engines.embedded.ranks.meeting import Meeting, find_seat
-from ctrforge.engines.interface import Course, Engine, Learner, Scorer, Training
+from ctrforge.engines.interface import Course, Engine, Learner, Training
+from ctrforge.engines.scorer import Scorer
 from ctrforge.errors import EngineError
 from ctrforge.graph.graph import Graph
 from ctrforge.launch import Launch
-from ctrforge.metrics.binary import Metrics, Scored
+from ctrforge.metrics.stream import Metrics, Scored
 from ctrforge.processes import deferring_sigterm
 from ctrforge.store.model import Model
 from ctrforge.store.weights import ModelFiles

@@ -1,0 +1,49 @@
+"""Scoring on the embedded engine."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ctrforge.data.dataset import Dataset
+from ctrforge.data.reader import Reader
+from ctrforge.data.schema import Schema
+from ctrforge.engines.embedded.files import load_weights
+from ctrforge.engines.embedded.network import Network
+from ctrforge.engines.embedded.ranks import feed
+from ctrforge.engines.embedded.ranks.peers import Peers
+from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.team import Team
+from ctrforge.engines.scorer import Scorer
+from ctrforge.graph.graph import Graph
+from ctrforge.metrics.stream import Scored
+from ctrforge.optimizer import Optimizer
+from ctrforge.store.weights import Weights
+
+
+def scored_rows(network: Network, reader: Reader, batch_size: int, max_rows: int | None) -> Iterator[Scored]:
+    if isinstance(team := network.state.team, Peers):
+        return feed.scored_together(team, network, reader, batch_size, max_rows)
+    return network.score(reader.once(batch_size, max_rows and max_rows // batch_size))
+
+
+class EmbeddedScorer(Scorer):
+    def __init__(self, network: Network, schema: Schema) -> None:
+        self._network = network
+        self.schema = schema
+
+    def score(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Iterator[Scored]:
+        return scored_rows(
+            self._network, Reader(data, self.schema), batch_size, max_batches and max_batches * batch_size
+        )
+
+
+def load_scorer(
+    graph: Graph, schema: Schema, weights: Weights, device: torch.device, team: Team, kernels: str
+) -> EmbeddedScorer:
+    if team.size == 1:
+        state = State.for_scoring(graph, weights, device)
+    else:
+        # Without offsets, a key can occur in several slots.
+        state = State(graph, Optimizer("sgd"), 0, device, team=team, by_key=schema.fixed_offsets is not None)
+        load_weights(state, weights)
+    return EmbeddedScorer(Network(state, "reference" if kernels == "reference" else None), schema)

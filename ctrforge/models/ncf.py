@@ -1,0 +1,35 @@
+from collections.abc import Sequence
+
+from ctrforge.errors import GraphError
+from ctrforge.graph import Inputs, Tensor, concat, embedding, flatten, linear, mlp, split
+
+
+def neumf(
+    x: Inputs, factors: int = 32, layers: Sequence[int] = (128, 64, 32), dropout: float = 0.0
+) -> Tensor:
+    """NeuMF (He et al., 2017): a product of the user's and the item's factors, beside an MLP.
+
+    `layers` begins with the MLP's input, of which user and item each give half.
+    """
+    if not layers or layers[0] % 2:
+        raise GraphError("neumf: `layers` must begin with an even width, which user and item share.")
+    half = layers[0] // 2
+    # One table holds both of a key's vectors, so that one lookup finds them.
+    user_factors, user, item_factors, item = split(_pair(x, factors + half), [factors, half] * 2)
+    deep = mlp(concat(user, item), layers[1:], dropout=dropout, activate_last=True)
+    return linear(concat(user_factors * item_factors, deep), 1)
+
+
+def gmf(x: Inputs, factors: int = 32) -> Tensor:
+    """Generalised matrix factorisation: a weighted product of the user's and the item's factors."""
+    user, item = split(_pair(x, factors), [factors] * 2)
+    return linear(user * item, 1)
+
+
+def _pair(x: Inputs, width: int) -> Tensor:
+    if len(x.sparse) != 2 or not x.dense.empty:
+        raise GraphError(
+            f"this model reads a user and an item only, but the data has {len(x.sparse)} categorical and "
+            f"{x.dense.shape[0]} continuous columns. Preprocess with --preset ncf, or --drop the others."
+        )
+    return flatten(embedding(x.sparse, width))
