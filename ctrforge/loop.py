@@ -18,6 +18,7 @@ class Progress:
     step: int = 0
     # Of the latest stretch.
     losses: Sequence[float] = ()
+    stretch_seconds: float = 0.0
     # Spent in training steps alone.
     training_seconds: float = 0.0
     # Follows from the first step's loss.
@@ -42,7 +43,7 @@ class Callback:
 
 @dataclass
 class Loop:
-    """Evaluates every `eval_interval` steps and, unless `evaluate_last` is off, after the last step."""
+    """Evaluates every `eval_interval` steps from `eval_start` on and, with `evaluate_last`, at the end."""
 
     learner: Steppable
     max_steps: int | None
@@ -50,6 +51,7 @@ class Loop:
     callbacks: Sequence[Callback] = ()
     progress: Progress = field(default_factory=Progress)
     evaluate_last: bool = True
+    eval_start: int = 0
 
     def run(self) -> Progress:
         progress = self.progress
@@ -67,7 +69,7 @@ class Loop:
         if progress.step == self.max_steps:
             progress.stop_reason = "reached the last step"
         is_due = self.eval_interval and progress.step % self.eval_interval == 0
-        if is_due or (progress.stop_reason and self.evaluate_last):
+        if (is_due and progress.step >= self.eval_start) or (progress.stop_reason and self.evaluate_last):
             self._evaluate()
 
     def _next_stretch(self) -> int:
@@ -85,7 +87,8 @@ class Loop:
     def _train(self, steps: int) -> None:
         progress, started = self.progress, time.perf_counter()
         progress.losses = self.learner.train(steps)
-        progress.training_seconds += time.perf_counter() - started
+        progress.stretch_seconds = time.perf_counter() - started
+        progress.training_seconds += progress.stretch_seconds
         progress.step += steps
         progress.loss_limit = progress.loss_limit or _DIVERGENCE_FACTOR * max(1.0, progress.losses[0])
         for step, loss in enumerate(progress.losses, start=progress.step - len(progress.losses) + 1):

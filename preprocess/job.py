@@ -26,9 +26,10 @@ from preprocess.block import matches
 from preprocess.fitted import FittedWorkflow
 from preprocess.fitting import extend, fit
 from preprocess.memory import Budget, give_back, parse_limit
+from preprocess.ncf import ranking_sources
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
-from preprocess.recipes import adjusted, find_recipe
+from preprocess.recipes import adjusted, find_recipe, is_for_ranking
 from preprocess.roles import infer_workflow
 from preprocess.rows import Preparation, Rows, reading_for
 from preprocess.settings import PreprocessSettings
@@ -54,6 +55,10 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     sources = {
         name: as_sources(getattr(chosen, name), name) for name in ("train", "valid") if getattr(chosen, name)
     }
+    if is_for_ranking(chosen, recipe):
+        known = recipe.workflow if isinstance(recipe, FittedWorkflow) else None
+        workflow, sources = ranking_sources(chosen, sources, known)
+        recipe, chosen = recipe or workflow, replace(chosen, names=(), separator=None, split_by=None)
     datasets = [*sources, *(["valid"] if chosen.valid_fraction else [])]
     formats = {"workflow": WORKFLOW_FORMAT, **dict.fromkeys(datasets, DATASET_FORMAT)}
     _check_output(output, formats)
@@ -99,7 +104,8 @@ def _run(
             give_back()
             log.info("writing %s", stagings[name].root)
             tables = transformed(fitted, rows[name], budget, scratch)
-            if settings.shuffle:
+            # A ranking's candidates must stay behind their held-out item.
+            if settings.shuffle and (workflow._task, name) != ("ranking", "valid"):
                 tables = shuffled(tables, np.random.default_rng([settings.seed, number]), scratch)
             file_rows = None
             if settings.output_files:
@@ -109,6 +115,10 @@ def _run(
                 stagings[name], tables, fitted.schema, stamp, file_rows, workflow._keep
             )
             entries[name]["workflow_ancestors"] = list(fitted.ancestors)
+        columns = summary.describe_columns(fitted, {name: each.notes for name, each in rows.items()})
+        if "valid" in entries:
+            shares = {name: column["unseen"] for name, column in columns.items()}
+            entries["valid"]["unseen"] = {name: share for name, share in shares.items() if share is not None}
         read_once = [each for each in rows.values() if not each.preparation.takes_held_out]
         return entries, {
             **{f"{name}_rows": entries[name]["rows"] for name in rows},
@@ -118,7 +128,7 @@ def _run(
                 else {}
             ),
             "keys": sum(slot.size for slot in fitted.schema.slots),
-            "columns": summary.describe_columns(fitted, {name: each.notes for name, each in rows.items()}),
+            "columns": columns,
         }
 
 

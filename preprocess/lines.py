@@ -3,7 +3,7 @@
 import codecs
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +24,7 @@ _OTHER_FORMATS = {
 }
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def read_lines(path: Path) -> Generator[tuple[int, bytes], None, None]:
     """Each chunk with the number of its first line. Every line ends in a line feed."""
     line, rest = 1, b""
     for piece in _utf8_pieces(path):

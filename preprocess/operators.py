@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import first_true
+from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Option
 from preprocess.counting import ValueCounts, count_values
@@ -20,7 +21,7 @@ from preprocess.memory import Budget
 from preprocess.statistics import Median, Moments, Ranks, Scale
 from preprocess.string_index import MISSING, StringIndex
 from preprocess.values import BadValueError, as_numbers, as_text, matching
-from preprocess.vocabulary import NULL_ID, UNKNOWN_ID, Vocabulary
+from preprocess.vocabulary import Vocabulary
 
 Statistic = Scale | Median | Vocabulary
 

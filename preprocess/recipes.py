@@ -23,8 +23,8 @@ _RECIPE_FIELDS = ("features", "label", "positive", "regression", "keep", "names"
 
 
 def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | None:
-    """None where roles are to be inferred."""
-    given = PRESETS[settings.preset] if settings.preset else settings.workflow
+    """None where the columns follow from the files."""
+    given = PRESETS.get(settings.preset) if settings.preset else settings.workflow
     found = _load(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
     if not isinstance(found, Workflow | FittedWorkflow | None):
         raise SettingsError(f"--workflow must be a file, a folder or a Workflow, not {type(found).__name__}.")
@@ -42,7 +42,17 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
         raise SettingsError("--engine nvtabular fits a recipe from scratch. Leave it out.")
     if not settings.train and (settings.extend or not isinstance(found, FittedWorkflow)):
         raise SettingsError("--train must be given, for the workflow to learn from.")
+    if settings.valid_negatives and not is_for_ranking(settings, found):
+        raise SettingsError("--valid_negatives applies to ranking only. Leave it out.")
+    if settings.split_by and not (settings.valid_fraction or is_for_ranking(settings, found)):
+        raise SettingsError("--split_by applies with --valid_fraction only. Leave it out.")
     return found
+
+
+def is_for_ranking(settings: PreprocessSettings, recipe: Workflow | FittedWorkflow | None) -> bool:
+    return settings.preset == "ncf" or (
+        isinstance(recipe, FittedWorkflow) and recipe.workflow._task == "ranking"
+    )
 
 
 def adjusted(workflow: Workflow, settings: PreprocessSettings) -> Workflow:

@@ -23,8 +23,14 @@ class PreprocessSettings(Settings):
     valid_fraction: float | None = setting(None, help="in place of --valid: the share of rows to hold out")
     split_by: str | None = setting(None, help="holds out the latest rows by this column, not random ones")
 
+    valid_negatives: int | None = setting(
+        None, help="--preset ncf: how many to draw for each held-out item (default: 99)", minimum=1
+    )
+
     label: Sequence[Any] = setting((), help="the label columns; the others' roles are inferred")
-    preset: Literal["criteo", "criteo-classic"] | None = setting(None, help="in its place: a ready recipe")
+    preset: Literal["criteo", "criteo-classic", "ncf"] | None = setting(
+        None, help="in its place: a ready recipe"
+    )
     workflow: Any = setting(
         None, help="in its place: a recipe in Python or YAML, or a fitted workflow's folder"
     )
@@ -78,12 +84,13 @@ class PreprocessSettings(Settings):
             object.__setattr__(self, name, given)
         super().__post_init__()
         if sum(map(bool, (self.label, self.preset, self.workflow is not None))) != 1:
-            raise SettingsError(f"give one recipe: --label, --preset ({listing(PRESETS)}) or --workflow.")
+            raise SettingsError(
+                f"give one recipe: --label, --preset ({listing([*PRESETS, 'ncf'])}) or --workflow."
+            )
         if not (self.train or self.valid):
             raise SettingsError("--train must be given. See --help.")
         self._only_with(_WITH_LABEL_ONLY, bool(self.label), "--label")
         self._only_with(_NVTABULAR_ONLY, self.engine == "nvtabular", "--engine nvtabular")
-        self._only_with(["split_by"], self.valid_fraction is not None, "--valid_fraction")
         if self.valid_fraction is not None and self.valid:
             raise SettingsError("--valid_fraction takes the place of --valid. Give one of them.")
         for name in ("valid_fraction", *_NVTABULAR_ONLY[1:]):

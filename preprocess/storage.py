@@ -11,13 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrforge.data.schema import FIRST_ID
 from ctrforge.errors import DataError
 from ctrforge.store.folder import Format, StoredFolder
 from ctrforge.store.staging import Staging
 from preprocess.fitted import FittedWorkflow
 from preprocess.operators import OPERATORS, Columns, Statistic
 from preprocess.statistics import Median, Scale
-from preprocess.vocabulary import FIELDS, FIRST_ID, Vocabulary
+from preprocess.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow import Workflow
 
 WORKFLOW_FORMAT = Format("workflow", 1, "workflow.json", DataError)
@@ -100,7 +101,8 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
                 elif "median" in step:
                     statistics[name, position] = Median(step["median"])
         options = {name: manifest[name] for name in (*_READING, "positive") if name in manifest}
-        task = manifest.get("task")
+        if (task := manifest.get("task")) == "ranking":
+            del options["names"]
         workflow = Workflow(
             Columns(tuple(chains)), label=manifest["labels"], regression=task == "regression", **options
         )

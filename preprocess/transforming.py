@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import is_list
+from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
 from preprocess.doubts import doubts
@@ -20,7 +21,6 @@ from preprocess.rows import Rows
 from preprocess.shuffle import read_tables, write_tables
 from preprocess.string_index import StringIndex
 from preprocess.values import in_lists, items_of, lengths_of, one_array
-from preprocess.vocabulary import UNKNOWN_ID
 
 # Fewer rows may all be rare by chance.
 _ENOUGH_ROWS = 100

@@ -14,10 +14,6 @@ from ctrforge.data.parquet import open_parquet
 from preprocess.string_index import StringIndex
 from preprocess.values import TEXT, bytes_of
 
-# NVTabular 23.08's ids. 0 is kept for padding and never given out.
-NULL_ID = 1
-UNKNOWN_ID = 2
-FIRST_ID = 3
 FIELDS = pa.schema([("value", TEXT), ("count", pa.int64())])
 ROWS_PER_PIECE = 16_384
 # An index's offsets, counts and buckets.

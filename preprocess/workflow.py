@@ -81,7 +81,7 @@ class Workflow:
             "positive": list(self._positives.values()),
             "regression": self._task == "regression",
             "keep": self._keep,
-            "names": self._names,
+            "names": () if self._task == "ranking" else self._names,
             "separator": self._separator,
             "decimal": self._decimal,
         }
@@ -90,7 +90,8 @@ class Workflow:
 
     def _for_ranking(self) -> "Workflow":
         ranking = copy.copy(self)
-        ranking._task = "ranking"
+        # Files of pairs have no label.
+        ranking._task, ranking._names = "ranking", tuple(self._chains)
         return ranking
 
     def _for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":

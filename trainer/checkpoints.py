@@ -7,6 +7,7 @@ import contextlib
 import shutil
 import signal
 import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from ctrforge.store.weights import ModelFiles
 from trainer.identity import differences
 from trainer.selection import Selection
 from trainer.settings import TrainSettings
+from trainer.throughput import Speed
 
 
 @dataclass
@@ -35,6 +37,9 @@ class RunState:
     started: float
     progress: Progress = field(default_factory=Progress)
     selection: Selection = field(default_factory=Selection)
+    speeds: dict[str, Speed] = field(default_factory=lambda: {"train": Speed(), "eval": Speed()})
+    # By which trackers know a resumed run.
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def seconds(self) -> float:
@@ -50,6 +55,8 @@ class RunState:
             "training_seconds": progress.training_seconds,
             "loss_limit": progress.loss_limit,
             "selection": vars(self.selection),
+            "speeds": {name: vars(speed) for name, speed in self.speeds.items()},
+            "run_id": self.run_id,
         }
 
     def restore(self, record: dict[str, Any]) -> None:
@@ -57,7 +64,9 @@ class RunState:
         self.progress = Progress(
             record["step"], training_seconds=record["training_seconds"], loss_limit=record["loss_limit"]
         )
-        self.selection = Selection(**record["selection"])
+        self.selection = Selection.from_record(record["selection"])
+        self.speeds |= {name: Speed(**speed) for name, speed in record.get("speeds", {}).items()}
+        self.run_id = record.get("run_id", self.run_id)
 
 
 def resume(folder: CheckpointFolder, state: RunState, staged: Path) -> Checkpoint | None:

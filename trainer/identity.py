@@ -19,11 +19,17 @@ from trainer.settings import TrainSettings
 from trainer.start import Start
 
 # With any of these changed, the steps already taken would have come out differently.
-_DECIDING = (
-    *("optimizer", "update_type", "warmup_steps", "decay_start", "decay_steps", "decay_power"),
-    *("end_lr", "seed", "keep", "max_eval_batches"),
+_DECIDING = ("optimizer", "update_type", "seed", "keep", "max_eval_batches", "eval_batch_size")
+_SCHEDULE = ("lr", "warmup_steps", "decay_start", "decay_power", "end_lr")
+_ROUNDING = (
+    "kernels",
+    "precision",
+    "loss_scale",
+    "compression",
+    "compression_rank",
+    "compile",
+    "accumulate_batches",
 )
-_ROUNDING = ("kernels", "precision", "loss_scale", "compression", "compression_rank")
 _VALUES_PER_PIECE = 1 << 22
 _DIGESTS = {
     "train_data": "the training data",
@@ -48,7 +54,11 @@ def run_identity(
         "init_from": _initial_weights(start),
         "shuffle": settings.shuffle is not False,
         **{name: getattr(settings, name) for name in _DECIDING},
-        "lr": training.schedule.lr,
+        **{name: getattr(training.schedule, name) for name in _SCHEDULE},
+        "decay_steps": training.schedule.decay_steps if training.schedule.decay_start else None,
+        **{name: getattr(training.optimizer, name) for name in ("beta1", "beta2", "epsilon", "momentum")},
+        "negative_samples": training.negatives,
+        "metric": training.metric,
     }
 
 
@@ -68,6 +78,9 @@ def run_ending(settings: TrainSettings, pace: Pace, engine: Engine) -> dict[str,
         "max_steps": pace.max_steps,
         "eval_interval": pace.eval_interval,
         "patience": pace.patience,
+        "target": pace.goal.target,
+        "eval_start": pace.eval_start,
+        "profile": settings.profile and (settings.profile_steps or True),
         "eval_batches": settings.eval_batches,
         "snapshot_interval": settings.snapshot_interval,
         "workspace": settings.workspace_size_per_gpu,

@@ -9,9 +9,11 @@ import numpy as np
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
-from ctrforge.errors import OutputError, SettingsError
+from ctrforge.engines.interface import Training
+from ctrforge.errors import DataError, OutputError, SettingsError
 from ctrforge.log import log
 from ctrforge.metrics.binary import one_class_error
+from ctrforge.metrics.goal import Goal
 from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
 from ctrforge.store.folder import StoredFolder, holds_other_files
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER
@@ -49,25 +51,43 @@ def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> 
                     f"{limit}. Raise it, or leave it out."
                 )
         slots.append(replace(slot, max_keys=max(lengths.values())))
-    return replace(schema, sparse=(tuple(slots),), key_limit=limit)
+    return _with_task(settings, replace(schema, sparse=(tuple(slots),), key_limit=limit), train)
 
 
-def check_validation(
-    valid: Dataset, schema: Schema, batch_size: int, gpus: int, settings: TrainSettings
-) -> None:
-    """Reads every row that will be evaluated, so that none can spoil a finished run."""
-    caps = settings.max_eval_batches * batch_size, settings.eval_batches * (batch_size // gpus)
-    shortest, longest = sorted(min(cap or valid.rows, valid.rows) for cap in caps)
-    rows, clicks = 0, np.zeros(len(schema.labels))
-    for batch in Reader(valid, schema).once(batch_size, math.ceil(longest / batch_size)):
-        clicks += batch.labels[: max(shortest - rows, 0)].sum(axis=0)
-        rows += len(batch)
-    for name, count in zip(schema.labels, clicks, strict=True):
-        if count in (0, shortest):
-            source = str(valid.source) + (
-                " as far as the eval-batch flags reach" if shortest < valid.rows else ""
+def _with_task(settings: TrainSettings, schema: Schema, train: Dataset) -> Schema:
+    if settings.regression and schema.task != "ranking":
+        schema = replace(schema, task="regression")
+    for names, task, remedy in [
+        (("negative_samples", "topk"), "ranking", "Preprocess with --preset ncf"),
+        (("regression", "log_target"), "regression", "Use data whose labels are quantities"),
+    ]:
+        for name in (name for name in names if getattr(settings, name) and schema.task != task):
+            raise SettingsError(
+                f"--{name} applies to {task}, and {train.source} is not for that. {remedy}, or leave it out."
             )
+    if schema.task != "ranking":
+        return schema
+    by_metric = Goal.named(settings.metric, "--metric").topk if settings.metric else None
+    return replace(schema, topk=settings.topk or by_metric or schema.topk)
+
+
+def check_validation(training: Training, schema: Schema, gpus: int, eval_batches: int) -> None:
+    """Reads every row that will be evaluated, so that none can spoil a finished run."""
+    valid, batch_size = training.valid, training.eval_rows
+    caps = (training.max_eval_batches or 0) * batch_size, eval_batches * (batch_size // gpus)
+    shortest, longest = sorted(min(cap or valid.rows, valid.rows) for cap in caps)
+    rows, nonzero = 0, np.zeros(len(schema.labels))
+    for batch in Reader(valid, schema).once(batch_size, math.ceil(longest / batch_size)):
+        nonzero += np.count_nonzero(batch.labels[: max(shortest - rows, 0)], axis=0)
+        rows += len(batch)
+    source = str(valid.source) + (" as far as the eval-batch flags reach" if shortest < valid.rows else "")
+    for name, count in zip(schema.labels, nonzero, strict=True):
+        if schema.task != "regression" and count in (0, shortest):
             raise one_class_error(source, name, int(count > 0), shortest)
+        if not count and training.metric.startswith("rmspe"):
+            raise DataError(f"{source}, column {name!r}: every label is 0, so there is no RMSPE. Use rmse.")
+        if schema.task == "ranking" and count == 1 and shortest < valid.rows:
+            raise DataError(f"{source} has no user's whole list. Raise those flags.")
 
 
 def check_folders(settings: TrainSettings) -> None:

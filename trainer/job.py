@@ -1,19 +1,18 @@
 """The `train` function: checks all that can be checked, then rehearses or runs."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from ctrforge.data.dataset import Dataset
 from ctrforge.engines import choose_engine
-from ctrforge.engines.interface import Course, Engine, Training
+from ctrforge.engines.interface import Course, Engine
 from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize
 from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics
-from ctrforge.optimizer import Optimizer
 from ctrforge.settings import takes
 from ctrforge.store import mirror
 from ctrforge.store.model import describe_model
@@ -22,11 +21,12 @@ from trainer.checkpoints import RunState
 from trainer.identity import run_ending, run_identity
 from trainer.inputs import check_folders, check_validation, open_datasets, training_schema
 from trainer.model_source import ModelSource, model_arguments
-from trainer.pace import Pace
+from trainer.recipe import plan_training
 from trainer.run import Run
 from trainer.selection import MIN_GAIN
 from trainer.settings import TrainSettings, is_model_name
 from trainer.start import Start, starting_point
+from trainer.trackers import check_trackers
 
 
 @takes(TrainSettings, "model_arguments")
@@ -39,6 +39,7 @@ def train(**values: Any) -> Metrics:
     settings = _settings(values)
     source = ModelSource.find(settings.model)
     given = model_arguments(values, source)
+    check_trackers(settings)
     with choose_engine(settings, "rehearse" if settings.dry_run else "train") as engine:
         if engine.leads:
             return _lead(settings, source, given, engine, started)
@@ -54,27 +55,30 @@ def _lead(
         settings, source, given, train_data, training_schema(settings, train_data, valid_data)
     )
     graph, schema = start.graph, start.schema
-    training = _training(settings, engine.gpu_count, train_data, valid_data, start)
-    pace = Pace.of(settings, training.batch_size, train_data.rows, valid_data.rows)
+    training, pace = plan_training(settings, engine.gpu_count, train_data, valid_data, start)
     train_data.check_fits(schema)
-    check_validation(valid_data, schema, training.batch_size, engine.gpu_count, settings)
+    check_validation(training, schema, engine.gpu_count, settings.eval_batches)
 
     model_dir = settings.model_folder
     check_folders(settings)
     files = ModelFiles(settings.model_name or (start.name if is_model_name(start.name) else "model"))
     sizes = training.table_sizes(graph, schema, engine.gpu_count)
     plan = f"{files.name} on {train_data.rows:,} rows ({engine.name} engine, {engine.device})\n{pace}"
-    log.info(summarize(graph, sizes, training.optimizer, training.batch_size))
+    log.info(summarize(graph, sizes, training.optimizer, training.pass_rows))
     if settings.dry_run:
         log.info(f"would train {plan}")
         if any(map(mirror.object_name, (train_data.source, model_dir))):
             log.warning("the bucket is not mounted, so a script's paths lead to copies that won't last.")
         ending = pace.max_steps, pace.eval_interval, pace.patience, MIN_GAIN, settings.keep == "best"
-        script = engine.rehearse(graph, schema, training, Course(*ending, model_dir.absolute(), files))
+        script = engine.rehearse(
+            graph, schema, training, Course(*ending, model_dir.absolute(), files, pace.goal, pace.eval_start)
+        )
         return {"engine": engine.name, "script": script}
 
     log.info(f"training {plan}")
     description = describe_model(files.name, schema, train_data.provenance, _record(settings, start))
+    if unseen := valid_data.folder.manifest.get("unseen"):
+        description["unseen"] = unseen
     identity = run_identity(settings, start, files, training, engine)
     state = RunState(identity, run_ending(settings, pace, engine), started)
     metrics = Run(settings, engine, start, files, training, pace, description, state).complete()
@@ -92,33 +96,13 @@ def _settings(values: Mapping[str, Any]) -> TrainSettings:
     return TrainSettings.from_values({name: value for name, value in values.items() if name in own})
 
 
-def _training(
-    settings: TrainSettings, gpus: int, train_data: Dataset, valid_data: Dataset, start: Start
-) -> Training:
-    return Training(
-        train=train_data,
-        valid=valid_data,
-        batch_size=settings.global_batch(gpus),
-        optimizer=Optimizer(settings.optimizer, settings.update_type),
-        schedule=settings.schedule(gpus),
-        seed=settings.seed,
-        shuffle=settings.shuffle,
-        max_eval_batches=settings.max_eval_batches or None,
-        workspace_mb=settings.workspace_size_per_gpu,
-        workers=settings.num_workers,
-        precision=settings.precision,
-        loss_scale=settings.loss_scale,
-        compression=settings.compression,
-        compression_rank=settings.compression_rank or Training.compression_rank,
-        initial=start.weights,
-    )
-
-
 def _record(settings: TrainSettings, start: Start) -> dict[str, Any]:
     """The settings as JSON, for the manifest."""
     record = {field.name: getattr(settings, field.name) for field in fields(settings)}
     record["model"] = settings.model if isinstance(settings.model, str) else start.name
     record["model_args"] = {name: _as_json(value) for name, value in start.arguments.items()}
+    if settings.mlflow_uri:  # it may hold a password
+        record["mlflow_uri"] = re.sub(r"(?<=//).*@", "", settings.mlflow_uri).partition("?")[0]
     return record
 
 

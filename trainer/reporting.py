@@ -2,38 +2,41 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from ctrforge.log import log
 from ctrforge.loop import Callback, Progress
-from ctrforge.metrics.stream import Metrics
+from ctrforge.metrics.goal import spoken
+from trainer.events import Event, Sink
 from trainer.pace import Pace
 
 
-class ProgressLines(Callback):
+class ProgressLines(Sink):
     """A line with the mean loss every `interval` steps, and one for each evaluation."""
 
-    def __init__(self, pace: Pace, batch_size: int, interval: int) -> None:
-        self.interval = interval
-        self._pace, self._batch_size = pace, batch_size
-        self._loss_sum, self._loss_count = 0.0, 0
+    name = "the terminal"
 
-    def _place(self, progress: Progress) -> str:
-        return f"step {progress.step:>6}  epoch {progress.step / self._pace.steps_per_epoch:5.2f}"
+    def __init__(self, metrics: Sequence[str], interval: int, step: int) -> None:
+        self._metrics, self._interval, self._step = metrics, interval, step
+        self._steps, self._loss_sum = 0, 0.0
 
-    def after_steps(self, progress: Progress) -> None:
-        self._loss_sum += sum(progress.losses)
-        self._loss_count += len(progress.losses)
-        if self.interval and progress.step % self.interval == 0:
-            speed = progress.step * self._batch_size / progress.training_seconds
-            log.info(
-                f"{self._place(progress)}  loss {self._loss_sum / self._loss_count:.4f}  {speed:,.0f} rows/s"
-            )
-            self._loss_sum, self._loss_count = 0.0, 0
-
-    def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        loss = f"  log loss {metrics['logloss']:.4f}" if "logloss" in metrics else ""
-        log.info(f"{self._place(progress)}  validation AUC {metrics['auc']:.4f}{loss}")
+    def take(self, event: Event) -> None:
+        step = event["step"]
+        place = f"step {step:>6}  epoch {event['epoch']:5.2f}"
+        if event["event"] == "validation":
+            shown = (f"{spoken(name)} {event[name]:.4f}" for name in self._metrics if name in event)
+            log.info(f"{place}  validation {'  '.join(shown)}")
+        if event["event"] != "train":
+            return
+        self._steps += step - self._step
+        self._loss_sum += event["loss"] * (step - self._step)
+        self._step = step
+        if self._interval and step % self._interval == 0:
+            speed = event["rows_per_second"]
+            left = f"  {timedelta(seconds=round(event['eta_seconds']))} left" if event["eta_seconds"] else ""
+            log.info(f"{place}  loss {self._loss_sum / self._steps:.4f}  {speed:,.0f} rows/s{left}")
+            self._steps, self._loss_sum = 0, 0.0
 
 
 @contextlib.contextmanager

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from ctrforge.loop import Callback, Progress
 from ctrforge.metrics.stream import Metrics
+from trainer.pace import Pace
 
 # A smaller gain still replaces the saved model, but doesn't keep the run going.
 MIN_GAIN = 1e-5
@@ -17,34 +18,48 @@ class Selection:
 
     step: int = 0
     metrics: Metrics = field(default_factory=dict)
-    auc_to_beat: float = -1.0
+    # A merit, so higher is better.
+    to_beat: float | None = None
     misses: int = 0
+    best_value: float | None = None
+    best_step: int = 0
+    seconds_to_best: float = 0.0
+    seconds_to_target: float | None = None
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Selection":
+        if "auc_to_beat" not in record:
+            return cls(**record)
+        step, metrics = record["step"], record["metrics"]  # of a run that could be judged by AUC only
+        return cls(step, metrics, record["auc_to_beat"], record["misses"], metrics.get("auc"), step)
 
 
 @dataclass
-class KeptModel(Callback):
-    """Saves at each best validation AUC, or else at the last evaluation."""
+class Judge(Callback):
+    """Stops the run, and saves at each best evaluation or else at the last."""
 
     selection: Selection
+    pace: Pace
     keep: Literal["best", "last"]
     save: Callable[[], None]
+    clock: Callable[[], float]
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        is_best = metrics["auc"] > self.selection.metrics.get("auc", -1)
-        if is_best if self.keep == "best" else progress.stop_reason:
-            self.selection.step, self.selection.metrics = progress.step, metrics
-            self.save()
-
-
-@dataclass
-class EarlyStopping(Callback):
-    selection: Selection
-    patience: int | None
-
-    def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        selection = self.selection
+        selection, goal = self.selection, self.pace.goal
+        value = metrics[goal.metric]
+        if is_best := selection.best_value is None or goal.merit(value) > goal.merit(selection.best_value):
+            selection.best_value, selection.best_step = value, progress.step
+            selection.seconds_to_best = self.clock()
         selection.misses += 1
-        if metrics["auc"] > selection.auc_to_beat:
-            selection.auc_to_beat, selection.misses = metrics["auc"] + MIN_GAIN, 0
-        if self.patience and selection.misses >= self.patience and progress.stop_reason is None:
-            progress.stop_reason = "validation AUC stopped improving"
+        if selection.to_beat is None or goal.merit(value) > selection.to_beat:
+            # An error in a label's own units can be of any size.
+            gain = MIN_GAIN * (value if goal.metric.startswith("rms") else 1)
+            selection.to_beat, selection.misses = goal.merit(value) + gain, 0
+        if goal.is_reached(metrics):
+            selection.seconds_to_target = self.clock()
+            progress.stop_reason = f"validation {goal} reached {goal.target:g}"
+        elif self.pace.patience and selection.misses >= self.pace.patience and progress.stop_reason is None:
+            progress.stop_reason = f"validation {goal} stopped improving"
+        if is_best if self.keep == "best" else progress.stop_reason:
+            selection.step, selection.metrics = progress.step, metrics
+            self.save()

@@ -1,6 +1,5 @@
 """The trainer's settings."""
 
-import math
 import os
 import re
 from dataclasses import dataclass
@@ -12,12 +11,18 @@ from ctrforge.engines import EngineSettings
 from ctrforge.engines.interface import Compression, PrecisionName
 from ctrforge.environment import vertex_folder
 from ctrforge.errors import SettingsError
-from ctrforge.optimizer import OptimizerKind, Schedule, UpdateType
+from ctrforge.metrics.goal import Goal
+from ctrforge.optimizer import Optimizer, OptimizerKind, UpdateType
 from ctrforge.settings import setting
 from ctrforge.store.paths import local_path
 
 CHECKPOINTS_IN_MODEL = "checkpoints"
-_USUAL_BATCH = 2048
+_OPTIMIZERS_WITH = {
+    "beta1": ["adam"],
+    "beta2": ["adam"],
+    "epsilon": ["adam", "adagrad"],
+    "momentum": ["momentum", "nesterov"],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +39,8 @@ class TrainSettings(EngineSettings):
         None, help="where TensorBoard's events go (default: $AIP_TENSORBOARD_LOG_DIR, else nowhere)"
     )
     model: Any = setting(
-        None, help="deepfm (the default), dlrm, dcn, dcnv2, wdl, package.module:function or file.py:function"
+        None,
+        help="deepfm (default), dlrm, dcn, dcnv2, wdl, mlp, neumf, gmf, module:function or file.py:function",
     )
     init_from: str | None = setting(None, help="a saved model, or HugeCTR's own files, to continue from")
     dry_run: bool = setting(False, help="only check and summarise; with --engine hugectr, print its script")
@@ -44,11 +50,28 @@ class TrainSettings(EngineSettings):
     )
     dropout_rate: float | None = setting(None, help="another name for the model's `dropout`", minimum=0)
 
+    regression: bool = setting(False, help="the labels are quantities, though the dataset doesn't say so")
+    log_target: bool = setting(
+        False, help="regression: learn log(1 + label); scores stay in the label's units"
+    )
+    negative_samples: int | None = setting(
+        None, help="ranking: items drawn for each pair, afresh in each epoch (default: 4)", minimum=1
+    )
+    topk: int | None = setting(None, help="ranking: the K of HR@K and NDCG@K (default: 10)", minimum=1)
+
     optimizer: OptimizerKind = setting("adam", help="for both dense layers and embeddings")
     update_type: UpdateType = setting("global", help="global keeps moving absent keys by their momentum")
-    lr: float = setting(0.001, help="the learning rate", minimum=0)
+    beta1: float | None = setting(None, help="Adam's (default: 0.9)")
+    beta2: float | None = setting(None, help="Adam's (default: 0.999)")
+    epsilon: float | None = setting(None, help="Adam's or AdaGrad's (default: 1e-7)", minimum=1e-30)
+    momentum: float | None = setting(None, help="of momentum or nesterov (default: 0.9)")
+    lr: float | None = setting(None, help="the learning rate (default: 0.001; for ranking, 0.005)", minimum=0)
     warmup_steps: int = setting(0, help="the rate rises linearly over this many steps", minimum=0)
-    decay_start: int = setting(0, help="the step after which the rate decays; 0 for never", minimum=0)
+    decay_start: int | None = setting(
+        None,
+        help="the step after which the rate decays; 0 for never (default: 0, but for ranking)",
+        minimum=0,
+    )
     decay_steps: int | None = setting(None, help="how many steps the decay takes", minimum=1)
     decay_power: float = setting(2.0, help="1 is a linear decay", minimum=1)
     end_lr: float = setting(0.0, help="the rate never decays below this", minimum=0)
@@ -56,11 +79,13 @@ class TrainSettings(EngineSettings):
         "none", help="multiplies the rate by the count of GPUs, or by its root"
     )
     per_gpu_batch_size: int | None = setting(
-        None, help=f"rows in a step on each GPU (default: {_USUAL_BATCH})", short="b", minimum=1
+        None, help="rows in a batch on each GPU (default: 2048; for ranking, 4096)", short="b", minimum=1
     )
     batch_size: int | None = setting(
-        None, help="in its place: rows in a step on all GPUs together", minimum=1
+        None, help="in its place: rows in a batch on all GPUs together", minimum=1
     )
+    accumulate_batches: int = setting(1, help="batches whose gradients make one step", minimum=1)
+    compile: bool = setting(False, help="train on the reference path under torch.compile")
     precision: PrecisionName = setting("fp32", help="of the dense layers in training")
     loss_scale: float | None = setting(
         None, help="with fp16, a fixed scale (default: a dynamic one)", minimum=1
@@ -74,9 +99,13 @@ class TrainSettings(EngineSettings):
     num_epochs: int = setting(0, help="stop after this many epochs; 0 is unset", minimum=0)
     patience: int | None = setting(
         None,
-        help="stop after this many evaluations without a better AUC (default: 4 if no length is set)",
+        help="stop after this many evaluations without a gain (default: 4 if no length is set)",
         minimum=1,
     )
+    metric: str | None = setting(
+        None, help="picks the best model, stops the run and goes to tuning (default: auc, rmse or hr@K)"
+    )
+    target: float | None = setting(None, help="stop once the metric reaches this")
     keep: Literal["best", "last"] = setting("best", help="which evaluated model to save")
     eval_interval: int | None = setting(
         None,
@@ -84,9 +113,26 @@ class TrainSettings(EngineSettings):
         short="r",
         minimum=0,
     )
+    eval_start: int = setting(0, help="no evaluation before this step", minimum=0)
+    eval_start_epoch: float = setting(0.0, help="none before this many epochs", minimum=0)
+    eval_batch_size: int | None = setting(
+        None, help="rows in an evaluated batch, on all GPUs together (default: as in training)", minimum=1
+    )
     max_eval_batches: int = setting(300, help="caps each evaluation during training; 0 for no cap", minimum=0)
     eval_batches: int = setting(0, help="caps the saved model's evaluation; 0 for no cap", minimum=0)
     display_interval: int = setting(200, help="steps between progress lines; 0 for none", minimum=0)
+    throughput_warmup: int | None = setting(
+        None, help="steps after each start that throughput leaves out (default: 10)", minimum=0
+    )
+    profile: bool = setting(False, help="trace a few steps after that warm-up, into profile/ in the model")
+    profile_steps: int | None = setting(None, help="how many (default: 5)", minimum=1)
+    run_name: str | None = setting(
+        None, help="in the event log and the trackers (default: the model's and the time)"
+    )
+    mlflow_experiment: str | None = setting(None, help="report to MLflow, in this experiment")
+    mlflow_uri: str | None = setting(None, help="report to MLflow there (default: $MLFLOW_TRACKING_URI)")
+    wandb_project: str | None = setting(None, help="report to Weights & Biases, in this project")
+
     snapshot_interval: int = setting(
         0, help="steps between checkpoints that are kept as models; 0 for none", short="s", minimum=0
     )
@@ -127,6 +173,19 @@ class TrainSettings(EngineSettings):
             )
         if self.eval_interval == 0 and self.patience:
             raise SettingsError("--patience counts evaluations, and --eval_interval 0 makes none. Drop one.")
+        if self.eval_interval == 0 and (self.target is not None or self.eval_start or self.eval_start_epoch):
+            raise SettingsError(
+                "--target and --eval_start need evaluations, and --eval_interval 0 makes none."
+            )
+        if self.profile_steps and not self.profile:
+            raise SettingsError("--profile_steps applies with --profile only. Add that.")
+        if (
+            self.metric
+            and (topk := Goal.named(self.metric, "--metric", self.target).topk)
+            and self.topk not in (None, topk)
+        ):
+            raise SettingsError(f"--metric {self.metric} and --topk {self.topk} disagree. Leave --topk out.")
+        self.chosen_optimizer()
         if self.model_name is not None and not is_model_name(self.model_name):
             raise SettingsError(
                 f"--model_name {self.model_name!r} can't name files. Use up to 100 letters, digits, dots, "
@@ -158,17 +217,14 @@ class TrainSettings(EngineSettings):
             self.init_from is not None and local_path(self.init_from).resolve() == self.model_folder.resolve()
         )
 
-    def global_batch(self, gpus: int) -> int:
-        if self.batch_size and self.batch_size % gpus:
-            raise SettingsError(
-                f"--batch_size {self.batch_size} does not divide among {gpus} GPUs. Make it a multiple."
-            )
-        return self.batch_size or gpus * (self.per_gpu_batch_size or _USUAL_BATCH)
-
-    def schedule(self, gpus: int) -> Schedule:
-        scale = {"none": 1, "linear": gpus, "sqrt": math.sqrt(gpus)}[self.scale_lr]
-        decay = self.decay_start, self.decay_steps or 1, self.decay_power, self.end_lr * scale
-        return Schedule(self.lr * scale, self.warmup_steps, *decay)
+    def chosen_optimizer(self) -> Optimizer:
+        given = {name: getattr(self, name) for name in _OPTIMIZERS_WITH if getattr(self, name) is not None}
+        for name in given:
+            if self.optimizer not in (kinds := _OPTIMIZERS_WITH[name]):
+                raise SettingsError(
+                    f"--{name} applies to --optimizer {' and '.join(kinds)} only. Leave it out."
+                )
+        return Optimizer(self.optimizer, self.update_type, **given)
 
 
 def is_model_name(name: str) -> bool:

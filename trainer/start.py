@@ -19,6 +19,7 @@ from ctrforge.store.paths import local_path
 from ctrforge.store.weights import Weights
 from trainer.model_source import ModelSource
 from trainer.settings import TrainSettings
+from trainer.targets import with_scaled_targets, with_targets_of
 
 # Enough rows for a share to two digits.
 _BATCHES_SAMPLED = 50
@@ -39,12 +40,22 @@ def starting_point(
 ) -> Start:
     """`given` are the model arguments that the user set, and `schema` has all the data's columns."""
     if settings.init_from is None:
-        return _declared(source, given, schema)
+        start = _declared(source, given, schema)
+        if schema.task != "regression":
+            return start
+        return replace(start, graph=with_scaled_targets(start.graph, start.schema, data, settings.log_target))
     root = local_path(settings.init_from)
     model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
     is_ancestor = model.provenance.fingerprint in data.provenance.ancestors
     if not is_ancestor:
         model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
+    if model.schema.task != schema.task:
+        raise SettingsError(
+            f"the model in {root} is for a {model.schema.task} task, and this run for a {schema.task} one. "
+            "Give the data and the flags that it was trained with."
+        )
+    if settings.log_target and not all(getattr(node.layer, "log", False) for node in model.graph.losses):
+        raise SettingsError(f"the model in {root} was trained without --log_target. Leave it out.")
     if isinstance(model, BareModel):
         if settings.continues_in_place:
             raise SettingsError(
@@ -69,7 +80,7 @@ def starting_point(
                 "Give the arguments that it "
                 "was trained with, or leave --model and its arguments out."
             )
-        start = replace(declared, weights=weights)
+        start = replace(declared, graph=with_targets_of(declared.graph, model.graph), weights=weights)
     found = share_of_keys_found(weights, data, fed, _BATCHES_SAMPLED)
     log.info(f"starting from {root}, which knows {found:.1%} of the keys in the first training rows")
     return start
@@ -92,7 +103,7 @@ def _with_saved_sizes(
     if sizes_were_given and tuple(slots.values()) != schema.slots:
         raise SettingsError("--slot_size_array differs from the sizes of --init_from's model. Leave it out.")
     groups = tuple(tuple(slots.get(slot.name, slot) for slot in group) for group in saved.sparse)
-    fed = replace(saved, sparse=groups, key_limit=schema.key_limit)
+    fed = replace(saved, sparse=groups, key_limit=schema.key_limit, topk=schema.topk)
     return replace(schema, sparse=(tuple(slots.values()),)), fed
 
 

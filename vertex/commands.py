@@ -21,7 +21,7 @@ class _JobCommand(Command):
         rest = {name: value for name, value in result.items() if name != "trials"}
         if "parameters" in rest:
             rest["parameters"] = shlex.join(as_flags(rest["parameters"]))
-        tables = [table(result["trials"])] if result.get("trials") else []
+        tables = [table(result)] if result.get("trials") else []
         return "\n\n".join([*tables, super().render(rest)])
 
 

@@ -15,6 +15,7 @@ from ctrforge.engines.hugectr.checks import check_choices, check_settings
 from ctrforge.errors import GraphError, SettingsError, listing
 from ctrforge.flags import read_layers
 from ctrforge.log import log
+from ctrforge.metrics.goal import Goal
 from ctrforge.settings import Settings
 from preprocess.job import command as preprocess_command
 from preprocess.recipes import find_recipe
@@ -86,6 +87,13 @@ class Forwarded:
                 raise SettingsError(f"leave --{name} out of the trainer's flags. {_NOT_FOR_JOBS[name]}.")
         if study is None:
             return self._check_point([])
+        if (
+            "metric" in study.names
+            or Goal.named(str(given.get("metric", study.goal.metric)), "--metric") != study.goal
+        ):
+            raise SettingsError(
+                f"the study's metric is {study.goal.tag}, which sets --metric. Leave that out."
+            )
         if both := _spelled_once(study.names) & _spelled_once(self._fixed_names(given)):
             raise SettingsError(f"the study tunes {listing(sorted(both))}, which the flags fix. Drop one.")
         if len(_spelled_once(study.names)) < len(study.names):
@@ -147,10 +155,11 @@ class Forwarded:
 
 def _check_built_in(source: ModelSource, arguments: dict[str, Any]) -> None:
     """These fit any columns, so made-up ones stand for the data's, beside any that an argument names."""
-    lists = [value for value in arguments.values() if isinstance(value, tuple | list)]
-    names = dict.fromkeys([*(item for items in lists for item in items if isinstance(item, str)), "?"])
+    lists = [value for value in arguments.values() if isinstance(value, tuple | list | dict)]
+    names = dict.fromkeys([*(item for items in lists for item in items if isinstance(item, str)), "?", "??"])
+    dense = () if source.function in (models.neumf, models.gmf) else ("dense",)
     try:
-        source.declare(Schema(("label",), ("dense",), (tuple(Slot(name, 10) for name in names),)), arguments)
+        source.declare(Schema(("label",), dense, (tuple(Slot(name, 10) for name in names),)), arguments)
     except GraphError as error:
         raise SettingsError(str(error)) from None
 

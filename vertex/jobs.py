@@ -9,11 +9,11 @@ from typing import Any
 
 from ctrforge.errors import CtrforgeError, JobError, ModelError, OutputError, SettingsError
 from ctrforge.log import log
+from ctrforge.metrics.goal import Goal
 from ctrforge.settings import takes
 from ctrforge.store.model import METRICS_FILE
 from ctrforge.store.paths import local_path, read_json, read_text, replacing_file
 from ctrforge.store.staging import check_writable
-from trainer.trackers import METRIC_TAG
 from vertex.service import Service
 from vertex.settings import (
     JOB_NAME,
@@ -122,7 +122,7 @@ def _follow(service: Service, job: dict[str, Any], settings: WaitingSettings) ->
             if _state(job) != last_state or time.monotonic() - last_line >= _SIGN_OF_LIFE_SECONDS:
                 last_state, last_line = _state(job), time.monotonic()
                 log.info(f"{last_state.lower()} after {(last_line - started) / 60:.0f} min")
-            for line in map(str, _trials(job)):
+            for line in (trial.line(_goal(job)) for trial in _trials(job)):
                 if line not in shown:
                     shown.add(line)
                     log.info(line)
@@ -141,7 +141,7 @@ def _checked(result: dict[str, Any]) -> dict[str, Any]:
     if result["state"] in _GOOD_ENDINGS and not has_no_model:
         return result
     if result.get("trials"):
-        log.info(table(result["trials"]))
+        log.info(table(result))
     ending = "without a successful trial" if result["state"] in _GOOD_ENDINGS else f"as {result['state']}"
     cause = f": {result['error'].rstrip('.')}" if "error" in result else ""
     raise JobError(f"{result['job']} ended {ending}{cause}. Its logs are in the Google Cloud console.")
@@ -149,6 +149,10 @@ def _checked(result: dict[str, Any]) -> dict[str, Any]:
 
 def _state(job: dict[str, Any]) -> str:
     return str(job.get("state", "")).removeprefix("JOB_STATE_")
+
+
+def _goal(job: dict[str, Any]) -> Goal:
+    return Goal.named(job["studySpec"]["metrics"][0]["metricId"], "the job's metricId")
 
 
 def _trials(job: dict[str, Any]) -> list[Trial]:
@@ -160,10 +164,11 @@ def _trials(job: dict[str, Any]) -> list[Trial]:
         metrics = {
             m["metricId"]: m.get("value") for m in trial.get("finalMeasurement", {}).get("metrics", [])
         }
+        tag = _goal(job).tag
         # JSON spells NaN as text.
-        is_measured = trial["state"] == "SUCCEEDED" and isinstance(metrics.get(METRIC_TAG), int | float)
-        auc = metrics[METRIC_TAG] if is_measured else None
-        trials.append(Trial(trial["id"], point, trial["state"], auc, trial.get("infeasibleReason") or None))
+        is_measured = trial["state"] == "SUCCEEDED" and isinstance(metrics.get(tag), int | float)
+        value = metrics[tag] if is_measured else None
+        trials.append(Trial(trial["id"], point, trial["state"], value, trial.get("infeasibleReason") or None))
     return trials
 
 
@@ -174,7 +179,7 @@ def _result(job: dict[str, Any]) -> dict[str, Any]:
     spec = job.get("trialJobSpec") or job.get("jobSpec", {})
     output = spec.get("baseOutputDirectory", {}).get("outputUriPrefix", "").rstrip("/")
     if "studySpec" in job:
-        return {**result, **study_result(_trials(job), output)}
+        return {**result, **study_result(_trials(job), _goal(job), output)}
     pools = spec.get("workerPoolSpecs", [])
     if not any(pool.get("containerSpec", {}).get("args", [])[:1] == ["train"] for pool in pools):
         return {**result, "output": output}

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ctrforge.environment import usable_cores
 from ctrforge.errors import DataError, GraphError, JobError, OutputError, SettingsError, as_typed, listing
 from ctrforge.log import log
+from ctrforge.metrics.goal import Goal
 from ctrforge.settings import takes
 from ctrforge.store.exclusive import exclusive
 from ctrforge.store.folder import Format, StoredFolder, check_version
@@ -19,6 +20,7 @@ from ctrforge.store.paths import local_path, read_json, replacing_file
 from ctrforge.store.staging import replacing
 from trainer.identity import model_digest
 from trainer.inputs import open_datasets, training_schema
+from trainer.recipe import check_metric
 from trainer.settings import TrainSettings
 from vertex.forwarded import Forwarded
 from vertex.search import next_point
@@ -45,7 +47,7 @@ _IDENTITY = {
 def tune(**settings: Any) -> dict[str, Any]:
     """Takes the settings of `ctrforge tune`, and the trainer's fixed `flags` as a list of words.
 
-    Returns the `trials`, and the best one's `parameters`, `auc` and `model_dir`.
+    Returns the `trials`, and the best one's `parameters`, metric (such as `auc`) and `model_dir`.
     """
     chosen = TuneSettings.from_values(settings)
     study, flags, root = Study.read(chosen.study), Forwarded(chosen.words), local_path(chosen.output)
@@ -54,11 +56,11 @@ def tune(**settings: Any) -> dict[str, Any]:
     with exclusive(root, "--output"):
         record = _Record.open(root, _identity(study, flags))
         _run(study, record, chosen, counts)
-        _keep_best(record)
-    result = study_result(record.trials, chosen.output)
+        _keep_best(record, study.goal)
+    result = study_result(record.trials, study.goal, chosen.output)
     failed = [trial for trial in record.trials if trial.state == "INFEASIBLE"]
     if "best_trial" not in result or 0 < counts["maxFailedTrialCount"] <= len(failed):
-        log.info(table(result["trials"]))
+        log.info(table(result))
         reason = str(failed[-1].reason).rstrip(".")
         raise JobError(
             f"{len(failed)} of {len(record.trials)} trials failed, the last with: {reason}. "
@@ -71,9 +73,11 @@ def _identity(study: Study, flags: Forwarded) -> dict[str, Any]:
     """Of one trial, as they all share it. Opens the data too, so that a mistake in it costs no trials."""
     settings, source, arguments = flags.read_trainer(as_flags(probes(study.parameters)[0]))
     train, valid = open_datasets(settings)
+    schema = training_schema(replace(settings, metric=study.goal.metric), train, valid)
+    check_metric(study.goal, schema)
     model = None
     with contextlib.suppress(GraphError):  # other trials may still work
-        declared = source.declare(training_schema(settings, train, valid), arguments)
+        declared = source.declare(schema, arguments)
         model = model_digest(declared.graph, declared.schema)
     defaults = {option.name: option.default for option in TrainSettings.options()}
     chosen = {
@@ -147,8 +151,12 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
     try:
         while True:
             while len(running) < parallel and (trial := next_trial()):
-                log.info(trial)
-                running.append(TrialProcess(trial, settings.output.rstrip("/"), settings.words, threads))
+                log.info(trial.line(study.goal))
+                running.append(
+                    TrialProcess(
+                        trial, settings.output.rstrip("/"), [*settings.words, study.metric_flag], threads
+                    )
+                )
             if not running:
                 return
             while not (ended := next((process for process in running if process.has_ended), None)):
@@ -158,10 +166,10 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
                 restarts.append(ended.trial.id)
                 interrupted.append(ended.trial)
                 continue
-            ended.conclude(study.takes_best_measurement)
+            ended.conclude(study.goal, study.takes_best_measurement)
             record.save()
-            log.info(ended.trial)
-            _keep_best(record)
+            log.info(ended.trial.line(study.goal))
+            _keep_best(record, study.goal)
     finally:
         for process in running:
             process.ask_to_stop()
@@ -169,8 +177,8 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
             process.wait()
 
 
-def _keep_best(record: _Record) -> None:
-    if (best := best_of(record.trials)) is None:
+def _keep_best(record: _Record, goal: Goal) -> None:
+    if (best := best_of(record.trials, goal)) is None:
         return
     model = StoredFolder.open(record.root / best.id / "model", MODEL_FORMAT)
     target = record.root / _BEST_FOLDER

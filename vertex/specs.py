@@ -75,7 +75,12 @@ def _training_job(
                 )
     staged = _staged(settings, flags.given(TrainSettings))
     gpus = str([list(range(settings.machine.gpus))] * settings.replicas).replace(" ", "")
-    arguments = ["train", *staged.words, *([f"--gpus={gpus}"] if settings.machine.gpus else [])]
+    arguments = [
+        "train",
+        *staged.words,
+        *([study.metric_flag] if study else []),
+        *([f"--gpus={gpus}"] if settings.machine.gpus else []),
+    ]
     return _job_spec(settings, arguments), staged, list(dict.fromkeys(inputs))
 
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 
 from ctrforge.errors import SettingsError, listing, suggestion
 from ctrforge.flags import read_mapping
+from ctrforge.metrics.goal import Goal
 from ctrforge.settings import converted
-from trainer.trackers import METRIC_TAG
 from vertex.space import PARENT_FIELDS, Kind, Parameter, every_parameter
 
 _Algorithm = Literal["ALGORITHM_UNSPECIFIED", "GRID_SEARCH", "RANDOM_SEARCH"]
@@ -37,6 +37,7 @@ class Study:
     takes_best_measurement: bool
     # Those of `_COUNTS` that the file gives.
     counts: dict[str, int]
+    goal: Goal
 
     @classmethod
     def read(cls, file: str) -> "Study":
@@ -50,13 +51,21 @@ class Study:
     def names(self) -> set[str]:
         return {parameter.name.replace("-", "_") for parameter in every_parameter(self.parameters)}
 
+    @property
+    def metric_flag(self) -> str:
+        return f"--metric={self.goal.metric}"
+
     def to_json(self) -> dict[str, Any]:
         return {
-            "metrics": [{"metricId": METRIC_TAG, "goal": "MAXIMIZE"}],
+            "metrics": [{"metricId": self.goal.tag, "goal": _direction(self.goal)}],
             "parameters": [parameter.to_json() for parameter in self.parameters],
             "algorithm": self.algorithm,
             "measurementSelectionType": f"{'BEST' if self.takes_best_measurement else 'LAST'}_MEASUREMENT",
         }
+
+
+def _direction(goal: Goal) -> str:
+    return "MINIMIZE" if goal.is_minimised else "MAXIMIZE"
 
 
 def _fields(value: Any, place: str, required: Sequence[str], optional: Sequence[str] = ()) -> dict[str, Any]:
@@ -92,10 +101,11 @@ def _study(content: dict[str, Any]) -> Study:
         content, counts = job["studySpec"], {n: converted(job[n], int, n) for n in _COUNTS if n in job}
     spec = _fields(content, "the study", ["metrics", "parameters"], ["algorithm", "measurementSelectionType"])
     metrics = [_fields(item, "a metric", ["metricId", "goal"]) for item in _items(spec["metrics"], "metrics")]
-    if [(metric["metricId"], str(metric["goal"]).upper()) for metric in metrics] != [
-        (METRIC_TAG, "MAXIMIZE")
-    ]:
-        raise SettingsError(f"the trainer reports one metric. Give metricId {METRIC_TAG} with goal MAXIMIZE.")
+    goal = Goal.named(str(metrics[0]["metricId"]), "metricId")
+    if [str(metric["goal"]).upper() for metric in metrics] != [_direction(goal)]:
+        raise SettingsError(
+            f"the trainer reports one metric. Give metricId {goal.tag} with goal {_direction(goal)}."
+        )
     parameters = tuple(map(_parameter, _items(spec["parameters"], "parameters")))
     _check_names_differ(parameters)
     algorithm = _choice(spec, "algorithm", _Algorithm)
@@ -103,7 +113,7 @@ def _study(content: dict[str, Any]) -> Study:
     if algorithm == "GRID_SEARCH" and doubles:
         raise SettingsError(f"GRID_SEARCH can't cover the range of {doubles[0]}. Use a discreteValueSpec.")
     takes_best = _choice(spec, "measurementSelectionType", _Selection) == "BEST_MEASUREMENT"
-    return Study(parameters, algorithm, takes_best, counts)
+    return Study(parameters, algorithm, takes_best, counts, goal)
 
 
 def _parameter(content: Any) -> Parameter:

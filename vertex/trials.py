@@ -1,9 +1,10 @@
 """A study's trials, wherever they ran, and the result that they add up to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from ctrforge.metrics.goal import Goal
 from preprocess.summary import aligned
 from vertex.space import Point, as_flags
 
@@ -14,40 +15,55 @@ class Trial:
     parameters: Point
     # As Vertex AI names them. A failed trial is INFEASIBLE.
     state: str = "ACTIVE"
-    auc: float | None = None
+    # Of the study's metric.
+    value: float | None = None
     reason: str | None = None
 
     @property
     def has_ended(self) -> bool:
         return self.state in ("SUCCEEDED", "INFEASIBLE")
 
-    def __str__(self) -> str:
-        outcome = self.state.lower() if self.auc is None else f"AUC {self.auc:.4f}"
+    def line(self, goal: Goal) -> str:
+        outcome = self.state.lower() if self.value is None else f"{goal} {self.value:.4f}"
         reason = f": {self.reason}" if self.reason else ""
         return f"trial {self.id} ({' '.join(as_flags(_rounded(self.parameters)))})  {outcome}{reason}"
 
 
-def best_of(trials: Sequence[Trial]) -> Trial | None:
-    return max((trial for trial in trials if trial.auc is not None), key=lambda t: t.auc or 0, default=None)
+def best_of(trials: Sequence[Trial], goal: Goal) -> Trial | None:
+    measured = [trial for trial in trials if trial.value is not None]
+    return max(measured, key=lambda trial: goal.merit(trial.value or 0), default=None)
 
 
-def study_result(trials: Sequence[Trial], output: str) -> dict[str, Any]:
-    result: dict[str, Any] = {"trials": [{**asdict(t), "parameters": _typed(t.parameters)} for t in trials]}
-    if best := best_of(trials):
-        model_dir = f"{output.rstrip('/')}/{best.id}/model"
-        result.update(
-            best_trial=best.id, parameters=_typed(best.parameters), auc=best.auc, model_dir=model_dir
-        )
+def study_result(trials: Sequence[Trial], goal: Goal, output: str) -> dict[str, Any]:
+    """Values go by their metric's name."""
+    listed = [
+        {
+            "id": t.id,
+            "parameters": _typed(t.parameters),
+            "state": t.state,
+            goal.metric: t.value,
+            "reason": t.reason,
+        }
+        for t in trials
+    ]
+    result: dict[str, Any] = {"metric": goal.metric, "trials": listed}
+    if best := best_of(trials, goal):
+        result |= {"best_trial": best.id, "parameters": _typed(best.parameters), goal.metric: best.value}
+        result["model_dir"] = f"{output.rstrip('/')}/{best.id}/model"
     return result
 
 
-def table(trials: Sequence[Mapping[str, Any]]) -> str:
+def table(result: Mapping[str, Any]) -> str:
     """Of the trials in a `study_result`, best first."""
+    trials, goal = result["trials"], Goal(result["metric"])
     names = list(dict.fromkeys(name for trial in trials for name in trial["parameters"]))
-    rows = [["trial", "state", "AUC", *names]]
-    for trial in sorted(trials, key=lambda trial: -(trial["auc"] or 0)):
-        auc, point = "" if trial["auc"] is None else f"{trial['auc']:.4f}", _rounded(trial["parameters"])
-        rows.append([trial["id"], trial["state"].lower(), auc, *(str(point.get(name, "")) for name in names)])
+    rows = [["trial", "state", str(goal), *names]]
+    for trial in sorted(trials, key=lambda t: (t[goal.metric] is None, -goal.merit(t[goal.metric] or 0))):
+        value, point = trial[goal.metric], _rounded(trial["parameters"])
+        shown = "" if value is None else f"{value:.4f}"
+        rows.append(
+            [trial["id"], trial["state"].lower(), shown, *(str(point.get(name, "")) for name in names)]
+        )
     return aligned(rows)
 
 

@@ -39,6 +39,7 @@ class Window:
     """`rows` of some pieces, from `start` on, once the seed `mixing` has mixed them."""
 
     pieces: Sequence[Piece]
+    epoch: int
     mixing: tuple[int, int, int] | None
     start: int
     rows: int
@@ -88,7 +89,9 @@ class Reader:
                 chosen = pieces[run.start : run.stop]
                 rows = sum(piece.rows for piece in chosen)
                 if skip < rows:
-                    yield Window(chosen, None if seed is None else (seed, epoch, number), skip, rows - skip)
+                    yield Window(
+                        chosen, epoch, None if seed is None else (seed, epoch, number), skip, rows - skip
+                    )
                 skip = max(0, skip - rows)
 
     def stretch(self, seed: int | None, epoch: int, start: int, rows: int) -> Iterator[Window]:
@@ -101,10 +104,13 @@ class Reader:
 
     def read(self, window: Window) -> Batch:
         with ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool:
-            rows = Batch.join(list(pool.map(self.decode, window.pieces)))
+            rows = Batch.join(list(pool.map(self._in_epoch, window.pieces, itertools.repeat(window.epoch))))
         if window.mixing:
             rows = rows.take(np.random.default_rng(window.mixing).permutation(len(rows)))
         return rows.slice(window.start, window.start + window.rows)
+
+    def _in_epoch(self, piece: Piece, epoch: int) -> Batch:
+        return self.decode(piece)
 
     def first_pieces(self, max_rows: int | None) -> list[Piece]:
         pieces, left = [], max_rows or self._rows

@@ -11,6 +11,11 @@ from ctrforge.errors import DataError
 # all positives. In validation, each held-out item's row is followed by those of its negatives.
 Task = Literal["binary", "regression", "ranking"]
 
+# NVTabular 23.08's ids. 0 is kept for padding and never given out.
+NULL_ID = 1
+UNKNOWN_ID = 2
+FIRST_ID = 3
+
 _STORED = ("name", "size", "is_list", "max_keys")
 
 

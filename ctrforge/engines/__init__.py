@@ -25,6 +25,11 @@ class EngineSettings(Settings):
     kernels: Literal["auto", "reference", "triton"] = setting(
         "auto", help="embedded engine: reference is plain PyTorch; triton is the tuned path for GPUs"
     )
+    threads: int | None = setting(
+        None,
+        help="embedded engine: CPU threads for each process (default: its share of the cores)",
+        minimum=1,
+    )
     inference_gpu: int | None = setting(
         None, help="HugeCTR engine: the GPU that scores (default: the first of --gpus)", minimum=0
     )
@@ -58,7 +63,12 @@ class EngineSettings(Settings):
 
 
 def choose_engine(settings: EngineSettings, purpose: Purpose = "train") -> Engine:
-    may_be_hugectr = settings.engine == "auto" and settings.device != "cpu" and settings.kernels == "auto"
+    may_be_hugectr = (
+        settings.engine == "auto"
+        and settings.device != "cpu"
+        and settings.kernels == "auto"
+        and not settings.threads
+    )
     if settings.engine == "hugectr" or may_be_hugectr:
         from ctrforge.engines.hugectr import runtime
 

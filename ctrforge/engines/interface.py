@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.sizing import TableSize, table_sizes
+from ctrforge.metrics.goal import Goal
 from ctrforge.metrics.stream import Metrics
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.model import Model
@@ -35,7 +36,12 @@ class Training:
 
     train: Dataset
     valid: Dataset
-    batch_size: int = 2048  # over all GPUs
+    batch_size: int = 2048  # rows in a step, over all GPUs
+    # How many parts a GPU's share of them is cut into, to pass through the dense layers one after another.
+    accumulation: int = 1
+    eval_batch_size: int | None = None  # None: one such part, over all GPUs
+    # Drawn for each row of data for ranking.
+    negatives: int = 0
     optimizer: Optimizer = field(default_factory=Optimizer)
     schedule: Schedule = field(default_factory=Schedule)
     seed: int = 0
@@ -47,12 +53,29 @@ class Training:
     loss_scale: float | None = None  # None: dynamic
     compression: Compression = "none"
     compression_rank: int = 4
+    compiles: bool = False
+    profiles: bool = False
+    # The one that the run is judged by, which validation must give.
+    metric: str = "auc"
     initial: Weights | None = None
     resume: Resume | None = None
 
     @property
     def rows_done(self) -> int:
         return self.resume.step * self.batch_size if self.resume else 0
+
+    @property
+    def epoch_rows(self) -> int:
+        return self.train.rows * (1 + self.negatives)
+
+    @property
+    def pass_rows(self) -> int:
+        return self.batch_size // self.accumulation
+
+    @property
+    def eval_rows(self) -> int:
+        """In one batch."""
+        return self.eval_batch_size or self.pass_rows
 
     def table_sizes(self, graph: Graph, schema: Schema, gpus: int = 1) -> list[TableSize]:
         return table_sizes(graph, schema, self.optimizer, self.workspace_mb, gpus)
@@ -69,6 +92,8 @@ class Course:
     keep_best: bool
     folder: Path
     files: ModelFiles
+    goal: Goal = field(default_factory=Goal)
+    eval_start: int = 0
 
 
 class Steppable(ABC):
@@ -95,6 +120,18 @@ class Learner(Steppable):
     @abstractmethod
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
         """Writes the same files, and the state that `Training.resume` restores."""
+
+    def accuracy(self) -> float | None:
+        """On the training rows since the last call, where the engine can tell."""
+        return None
+
+    def start_profile(self) -> None:
+        """Traces the steps that follow. Needs `Training.profiles`."""
+        raise NotImplementedError
+
+    def stop_profile(self, file: Path) -> dict[str, float]:
+        """Writes a Chrome trace. Returns the share of zeros in each parameter's gradient."""
+        raise NotImplementedError
 
     def statistics(self) -> Metrics:
         """What the run's result should say of the engine's work."""
@@ -134,6 +171,10 @@ class Engine(ABC):
     @abstractmethod
     def load(self, model: Model) -> Scorer:
         """A saved model, ready to score."""
+
+    def hardware(self) -> dict[str, Any]:
+        """What it knows beside `device`."""
+        return {}
 
     def state_layout(self, graph: Graph, schema: Schema, training: Training) -> str:
         """A checkpoint's state can be read only where this is the same."""

@@ -6,8 +6,6 @@ from ctrforge.data.schema import Schema
 from ctrforge.metrics import binary, ranking, regression
 from ctrforge.metrics.stream import Metrics, Scored
 
-_LOWER_IS_BETTER = ("logloss", "rmse", "rmspe")
-
 
 def measure(stream: Iterable[Scored], schema: Schema, source: str, all_rows: int | None = None) -> Metrics:
     """`all_rows` is the count in the data, of which the stream may have only the first."""
@@ -22,7 +20,3 @@ def metric_names(schema: Schema) -> list[str]:
         return ["rmse", "rmspe"]
     by_rank = [f"hr@{schema.topk}", f"ndcg@{schema.topk}"] if schema.task == "ranking" else []
     return [*by_rank, "auc", "logloss", "accuracy"]
-
-
-def is_minimised(metric: str) -> bool:
-    return metric.lower().partition("/")[0] in _LOWER_IS_BETTER

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from ctrforge.data.decode import Origin
 from ctrforge.data.parquet import open_parquet
+from ctrforge.data.schema import FIRST_ID, UNKNOWN_ID
 from ctrforge.errors import DataError
 from ctrforge.log import log
 from ctrforge.store import mirror
@@ -17,7 +18,7 @@ from preprocess.operators import Categorify, Columns
 from preprocess.rows import blaming
 from preprocess.sources import find_files
 from preprocess.values import as_text
-from preprocess.vocabulary import FIRST_ID, UNKNOWN_ID, Vocabulary, as_table
+from preprocess.vocabulary import Vocabulary, as_table
 from preprocess.workflow import Workflow
 
 

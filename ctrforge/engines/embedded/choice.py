@@ -22,4 +22,4 @@ def embedded_engine(settings: EngineSettings, purpose: Purpose) -> Engine:
     if layout.size > 1:
         return DistributedEngine(launch, layout, settings.kernels)
     share_cores()
-    return EmbeddedEngine(layout.devices[0], settings.kernels)
+    return EmbeddedEngine(layout.devices[0], settings.kernels, threads=settings.threads)

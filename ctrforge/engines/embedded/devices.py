@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
@@ -21,6 +22,7 @@ class Layout:
     size: int
     devices: dict[int, torch.device]
     ranks_on_machine: int
+    threads: int | None = None
 
     @property
     def rank(self) -> int:
@@ -66,7 +68,9 @@ def choose_layout(settings: EngineSettings, launch: Launch, all_gpus: bool) -> L
     devices = {
         rank: torch.device("cuda", gpu) if wants_gpu else torch.device("cpu") for rank, gpu in own.items()
     }
-    return Layout(size, devices, size if launch.is_on_one_machine else launch.local_count * len(own))
+    return Layout(
+        size, devices, size if launch.is_on_one_machine else launch.local_count * len(own), settings.threads
+    )
 
 
 def memory_bytes(device: torch.device) -> int:
@@ -75,15 +79,26 @@ def memory_bytes(device: torch.device) -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def describe_device(device: torch.device) -> dict[str, Any]:
+    gpu = (
+        {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda}
+        if device.type == "cuda"
+        else {}
+    )
+    return {"torch": str(torch.__version__), "threads": torch.get_num_threads(), **gpu}
+
+
 def first_device() -> torch.device:
     share_cores()
     return choose_layout(EngineSettings(), Launch(), all_gpus=False).devices[0]
 
 
-def share_cores(processes: int = 1) -> None:
-    """Gives numba the threads that PyTorch has, within this process's part of the container's quota."""
+def share_cores(processes: int = 1, asked: int | None = None) -> None:
+    """Gives numba the threads that PyTorch has: by default, at most this process's part of the CPU quota."""
     cores = max(usable_cores() // processes, 1)
-    threads = min(torch.get_num_threads(), cores, numba.config.NUMBA_NUM_THREADS)
+    threads = min(asked or min(torch.get_num_threads(), cores), numba.config.NUMBA_NUM_THREADS)
+    if threads < (asked or 0):
+        log.warning(f"--threads is {asked}, but this process can use {threads} cores, and takes that many.")
     numba.set_num_threads(threads)
     torch.set_num_threads(threads)
 

@@ -9,8 +9,9 @@ import torch
 from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.embedder import Embedder, ReferenceEmbedder
 from ctrforge.engines.embedded.forward import forward, scores
+from ctrforge.engines.embedded.passes import Passes
 from ctrforge.engines.embedded.ranks.exchange import ShardedEmbedder
-from ctrforge.engines.embedded.reference import Averaging, ReferencePath
+from ctrforge.engines.embedded.reference import ReferencePath
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tuned.lookup import Lookup
 from ctrforge.engines.embedded.tuned.path import TunedPath
@@ -25,9 +26,7 @@ def usual_kernels(device: torch.device) -> Kernels:
 
 
 class Network:
-    def __init__(
-        self, state: State, kernels: Kernels | None = None, average: Averaging = lambda _: None
-    ) -> None:
+    def __init__(self, state: State, kernels: Kernels | None = None, passes: Passes | None = None) -> None:
         self.state = state
         # As in HugeCTR, they weigh the reported losses but not the gradients.
         self.loss_weights = np.ones(len(state.graph.losses))
@@ -47,7 +46,7 @@ class Network:
             self._embedders.append(
                 own if state.team.size == 1 else ShardedEmbedder(state, node.layer, shards, own)
             )
-        self._path = make_path(state, self._embedders, average)
+        self._path = make_path(state, self._embedders, passes or Passes())
 
     def stage(self, batch: Batch) -> Any:
         """What `step` takes. Another thread may call it."""
@@ -62,6 +61,10 @@ class Network:
 
     def train(self, batch: Batch, rate: float, table_rates: Sequence[float] | None = None) -> float:
         return float(self.step(self.stage(batch), rate, table_rates).cpu().numpy() @ self.loss_weights)
+
+    def accuracy(self) -> float | None:
+        """On this rank's training rows since the last call."""
+        return self._path.hits.take_share()
 
     def scores(self, batch: Batch) -> np.ndarray:
         """A rank without rows still answers the others' keys."""

@@ -1,21 +1,21 @@
 """The reference path: plain PyTorch operations on any device, easy to check against the formulae."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.compiling import compiled, with_tensor_streams
 from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.forward import Context, forward
+from ctrforge.engines.embedded.passes import Hits, Passes
 from ctrforge.engines.embedded.rules import apply_rule
 from ctrforge.engines.embedded.state import State, StepSizes
+from ctrforge.engines.embedded.tracing import span
 from ctrforge.graph.layers.losses import Loss
-
-# Replaces a rank's dense gradient by the mean of all ranks'.
-Averaging = Callable[[torch.Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,12 @@ class Inputs:
 
 
 class ReferencePath:
-    def __init__(self, state: State, embedders: Sequence[Embedder], average: Averaging) -> None:
-        self._state, self._embedders, self._average = state, embedders, average
+    def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
+        self._state, self._embedders, self._passes = state, embedders, passes
+        self.hits = Hits(state)
+        self._training_pass = (
+            compiled(self._losses_and_logits) if passes.compiles else self._losses_and_logits
+        )
 
     def stage(self, batch: Batch) -> Inputs:
         device = self._state.device
@@ -41,34 +45,63 @@ class ReferencePath:
 
     def train(self, inputs: Inputs, sizes: StepSizes) -> torch.Tensor:
         """Returns each loss."""
-        return self._step(inputs, self._state.contexts(training=True), sizes)
+        contexts = self._state.contexts(training=True)
+        return self._step(inputs, with_tensor_streams(contexts) if self._passes.compiles else contexts, sizes)
 
     def logits(self, inputs: Inputs) -> list[torch.Tensor]:
-        state = self._state
-        values = self._run(inputs, self._embed(inputs, False), state.dense[0], state.contexts(training=False))
+        state, embedded = self._state, self._embed(inputs, training=False)
+        values = self._run(
+            inputs.labels, inputs.dense, embedded, state.dense[0], state.contexts(training=False)
+        )
         return [values[name] for name in state.graph.logits]
 
     def _step(self, inputs: Inputs, contexts: Mapping[str, Context], sizes: StepSizes) -> torch.Tensor:
-        state, precision = self._state, self._state.precision
-        embedded = [vectors.requires_grad_() for vectors in self._embed(inputs, training=True)]
-        with torch.enable_grad(), precision.matrix_products():
-            weights = state.dense[0].detach().requires_grad_()
-            with precision.forward_pass():
-                values = self._run(inputs, embedded, weights, contexts)
-            losses = torch.stack([values[node.name].mean() for node in state.graph.losses])
-            found = torch.autograd.grad(
-                precision.scaled(losses.sum()), [weights, *embedded], materialize_grads=True
-            )
-        # Autograd may return one tensor twice, or a view that repeats a value.
-        owned = [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
-        dense_gradient, *gradients = precision.unscaled(owned, state.team)
-
+        state, passes = self._state, self._passes
+        with span("lookup"):
+            embedded = self._embed(inputs, training=True)
+        with span("dense layers"):
+            parts = (self._gradients(inputs, embedded, contexts, number) for number in range(passes.count))
+            losses, dense_gradient = next(parts)
+            for more_losses, more_gradient in parts:
+                losses += more_losses
+                dense_gradient += more_gradient
+        dense_gradient, *gradients = state.precision.unscaled([dense_gradient, *embedded], state.team)
         penalties = state.penalties(len(inputs.labels), dense_gradient)
-        self._average(dense_gradient)
-        self._update_dense(dense_gradient, sizes.dense)
-        for embedder, gradient, size in zip(self._embedders, gradients, sizes.tables, strict=True):
-            embedder.update(gradient.flatten(0, 1), size)
-        return losses.detach() + penalties
+        passes.average(dense_gradient)
+        with span("update"):
+            self._update_dense(dense_gradient, sizes.dense)
+            for embedder, gradient, size in zip(self._embedders, gradients, sizes.tables, strict=True):
+                embedder.update(gradient.flatten(0, 1), size)
+        return losses + penalties
+
+    def _gradients(
+        self, inputs: Inputs, embedded: list[torch.Tensor], contexts: Mapping[str, Context], number: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """A part's share of the losses and the dense gradient. Its rows of `embedded` become gradients."""
+        state, precision, passes = self._state, self._state.precision, self._passes
+        rows = passes.rows(len(inputs.labels), number)
+        weights, *vectors = (
+            x.detach().requires_grad_() for x in (state.dense[0], *(e[rows] for e in embedded))
+        )
+        labels, dense = inputs.labels[rows], inputs.dense[rows]
+        with torch.enable_grad(), precision.matrix_products():
+            with precision.forward_pass():
+                losses, logits = self._training_pass(
+                    labels, dense, vectors, weights, passes.contexts(contexts, number)
+                )
+            dense_gradient, *found = torch.autograd.grad(
+                precision.scaled(losses.sum()), [weights, *vectors], materialize_grads=True
+            )
+        self.hits.add(logits, labels.split(list(state.graph.data.labels.values()), dim=1))
+        for whole, gradient in zip(embedded, found, strict=True):
+            whole[rows] = gradient
+        # Autograd may return a view that repeats a value.
+        return losses.detach(), dense_gradient.contiguous()
+
+    def _losses_and_logits(self, *arguments: Any) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        graph, values = self._state.graph, self._run(*arguments)
+        losses = torch.stack([values[node.name].mean() for node in graph.losses]) / self._passes.count
+        return losses, [values[name].detach().clone() for name in graph.logits]
 
     def _update_dense(self, gradient: torch.Tensor, step_size: Any) -> None:
         apply_rule(self._state.optimizer, self._state.dense, gradient, step_size)
@@ -82,15 +115,16 @@ class ReferencePath:
 
     def _run(
         self,
-        inputs: Inputs,
+        labels: torch.Tensor,
+        dense: torch.Tensor,
         embedded: list[torch.Tensor],
         weights: torch.Tensor,
         contexts: Mapping[str, Context],
     ) -> dict[str, torch.Tensor]:
         graph, by_layer = self._state.graph, self._state.by_layer(weights)
-        values = {graph.data.dense: inputs.dense}
-        labels = inputs.labels.split(list(graph.data.labels.values()), dim=1)
-        values.update(zip(graph.data.labels, labels, strict=True))
+        values = {graph.data.dense: dense}
+        by_loss = labels.split(list(graph.data.labels.values()), dim=1)
+        values.update(zip(graph.data.labels, by_loss, strict=True))
         values.update(zip((table.name for table in graph.tables), embedded, strict=True))
         for node in graph.nodes:
             bottoms = [

@@ -6,7 +6,7 @@ from pathlib import Path
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
-from ctrforge.engines.hugectr.lowering import restore_projections
+from ctrforge.engines.hugectr.lowering import reports_log_loss, restore_projections
 from ctrforge.engines.interface import Training
 from ctrforge.errors import DataError, EngineError, GraphError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
@@ -31,8 +31,12 @@ def check_graph(graph: Graph) -> None:
 
 
 def check_settings(settings: EngineSettings) -> None:
-    if settings.device == "cpu" or settings.kernels != "auto":
-        flag = "--device cpu" if settings.device == "cpu" else "--kernels"
+    given = {
+        "--device cpu": settings.device == "cpu",
+        "--kernels": settings.kernels != "auto",
+        "--threads": settings.threads,
+    }
+    for flag in filter(given.get, given):
         raise SettingsError(f"{flag} applies to the embedded engine only. {_OTHER_ENGINE}")
 
 
@@ -52,6 +56,16 @@ def check_choices(shuffle: bool | None, precision: str, compression: str) -> Non
 def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) -> None:
     check_graph(graph)
     check_choices(training.shuffle, training.precision, training.compression)
+    lacking = {
+        "--negative_samples, as its reader only repeats the files": training.negatives,
+        "--accumulate_batches": training.accumulation > 1,
+        "--compile": training.compiles,
+        "--profile; run the dry run's script under Nsight Systems": training.profiles,
+        f"--metric {training.metric} for this model": training.metric
+        not in ("auc", "logloss")[: 1 + reports_log_loss(graph)],
+    }
+    for feature in filter(lacking.get, lacking):
+        raise SettingsError(f"HugeCTR has no {feature}. {_OTHER_ENGINE}")
     if len(graph.losses) > 1:
         raise GraphError(
             "with several losses, HugeCTR's validation AUC reads only the first, and past its end. "

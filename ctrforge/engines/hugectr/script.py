@@ -13,6 +13,7 @@ _HEAD = f'''\
 """Written by `ctrforge train --engine hugectr --dry_run`, for {IMAGE}."""
 
 import json
+import math
 import os
 
 import hugectr
@@ -46,19 +47,24 @@ _RESTORE_PROJECTIONS = """\
 """
 
 _LOOP = """
-step, best, to_beat, misses = 0, -1.0, -1.0, 0
+step, best, to_beat, misses = 0, -math.inf, -math.inf, 0
 while step != MAX_STEPS and misses != PATIENCE:
     steps = min(EVAL_INTERVAL, MAX_STEPS - step) if MAX_STEPS else EVAL_INTERVAL
     model.fit({fit})
     step += steps
+    if step < EVAL_START and step != MAX_STEPS:
+        continue
     for _ in range(solver.max_eval_batches):
         model.eval()
-    auc = dict(model.get_eval_metrics())['AUC']
-    print('step', step, 'validation AUC', auc)
-    if KEEP_BEST and auc > best:
-        best = auc
+    value = dict(model.get_eval_metrics())[METRIC]
+    print('step', step, 'validation', METRIC, value)
+    merit = -value if MINIMISE else value
+    if KEEP_BEST and merit > best:
+        best = merit
         save()
-    to_beat, misses = (auc + MIN_GAIN, 0) if auc > to_beat else (to_beat, misses + 1)
+    if TARGET is not None and (value <= TARGET if MINIMISE else value >= TARGET):
+        break
+    to_beat, misses = (merit + MIN_GAIN, 0) if merit > to_beat else (to_beat, misses + 1)
 if not KEEP_BEST:
     save()
 """
@@ -84,6 +90,10 @@ def write_script(
         "PREFIX": os.fspath(course.folder / course.files.name),
         "MAX_STEPS": course.max_steps,
         "EVAL_INTERVAL": course.eval_interval or course.max_steps,
+        "EVAL_START": course.eval_start,
+        "METRIC": "AverageLoss" if course.goal.metric == "logloss" else "AUC",
+        "MINIMISE": course.goal.is_minimised,
+        "TARGET": course.goal.target,
         "PATIENCE": course.patience,
         "MIN_GAIN": course.min_gain,
         "KEEP_BEST": course.keep_best,

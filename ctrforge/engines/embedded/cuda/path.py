@@ -12,9 +12,11 @@ from ctrforge.engines.embedded.cuda import kernels
 from ctrforge.engines.embedded.cuda.embedder import VALUES_PER_PROGRAM, DeviceRows, launch, rule_constants
 from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.embedder import Embedder
+from ctrforge.engines.embedded.passes import Passes
 from ctrforge.engines.embedded.randomness import DropoutMask
-from ctrforge.engines.embedded.reference import Averaging, Inputs, ReferencePath
+from ctrforge.engines.embedded.reference import Inputs, ReferencePath
 from ctrforge.engines.embedded.state import State, StepSizes
+from ctrforge.engines.embedded.tracing import Profile
 
 # They compile the kernels and let cuBLAS allocate, neither of which a recording may do.
 _STEPS_BEFORE_RECORDING = 3
@@ -34,8 +36,8 @@ class _DeviceMask(DropoutMask):
 class TritonPath(ReferencePath):
     """Several ranks exchange varying counts of keys, and can't record."""
 
-    def __init__(self, state: State, embedders: Sequence[Embedder], average: Averaging) -> None:
-        super().__init__(state, embedders, average)
+    def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
+        super().__init__(state, embedders, passes)
         self._is_alone = state.team.size == 1
         self._own: list[Any] = [getattr(embedder, "own", embedder) for embedder in embedders]
         masks = state.masks()
@@ -73,7 +75,7 @@ class TritonPath(ReferencePath):
             return self.device_step(inputs)
         fixed = self._copy_in(inputs)
         self._steps += 1
-        if state.device.type != "cuda":
+        if state.device.type != "cuda" or Profile.active:  # a replay has no named ranges
             return self.device_step(fixed)
         if self._graph is None and self._steps <= _STEPS_BEFORE_RECORDING:
             return self._warm_up(fixed)

@@ -70,7 +70,7 @@ class Member:
 
 def follow(seat: Seat, layout: Layout | None) -> None:
     """Returns when the leader has finished well. Any failure ends the process."""
-    share_cores(seat.ranks_on_machine)
+    share_cores(seat.ranks_on_machine, seat.threads)
     meeting = Meeting(seat, layout)
     watch = meeting.watch
     try:

@@ -11,8 +11,9 @@ import torch
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
-from ctrforge.engines.embedded.devices import Layout, share_cores
-from ctrforge.engines.embedded.engine import STRETCH_STEPS, EmbeddedEngine, choose_kernels
+from ctrforge.engines.embedded.devices import Layout, describe_device, share_cores
+from ctrforge.engines.embedded.engine import EmbeddedEngine, choose_kernels
+from ctrforge.engines.embedded.learner import STRETCH_STEPS
 from ctrforge.engines.embedded.ranks.follower import CAUSE_SECONDS, Member, SentDataset, follow
 from ctrforge.engines.embedded.ranks.meeting import Meeting, find_seat
 from ctrforge.engines.interface import Course, Engine, Learner, Training
@@ -67,12 +68,15 @@ class DistributedEngine(Engine):
         torch.set_num_threads(self._threads)
         share_cores()
 
+    def hardware(self) -> dict[str, Any]:
+        return describe_device(self._layout.devices[0])
+
     def follow(self) -> None:
         follow(find_seat(self._launch, self._layout, self._kernels), self._layout)
 
     def _meet(self) -> None:
         seat = find_seat(self._launch, self._layout, self._kernels)
-        share_cores(seat.ranks_on_machine)
+        share_cores(seat.ranks_on_machine, seat.threads)
         self._meeting = Meeting(seat, self._layout)
         with self._exchanging():
             self._peers = self._meeting.connect()
@@ -144,6 +148,15 @@ class _Learner(Learner):
 
     def validate(self) -> Metrics:
         return self._engine.order("ask_learner", "validate")
+
+    def accuracy(self) -> float | None:
+        return self._engine.member.ask_learner("accuracy")
+
+    def start_profile(self) -> None:
+        self._engine.member.ask_learner("start_profile")
+
+    def stop_profile(self, file: Path) -> dict[str, float]:
+        return self._engine.member.ask_learner("stop_profile", file)
 
     def statistics(self) -> Metrics:
         return self._engine.member.ask_learner("statistics")

@@ -45,6 +45,7 @@ class Seat:
     device: torch.device
     ranks_on_machine: int
     kernels: str
+    threads: int | None = None
 
     def store(self) -> dist.Store:
         try:
@@ -72,7 +73,7 @@ def find_seat(launch: Launch, layout: Layout, kernels: str) -> Seat:
         port = mpi_world().bcast(port)
     prefix = f"ctrforge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
     own = layout.rank, layout.size, layout.devices[layout.rank], layout.ranks_on_machine
-    return Seat(host, port, prefix, launch.is_on_one_machine, *own, kernels)
+    return Seat(host, port, prefix, launch.is_on_one_machine, *own, kernels, layout.threads)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import torch
 from torch import distributed as dist
 
 from ctrforge.engines.embedded.team import T, Team
+from ctrforge.engines.embedded.tracing import span
 
 # The leader may spend long on files while the others wait. It is watch.py that notices a dead rank.
 _PATIENCE = datetime.timedelta(days=1)
@@ -35,6 +36,11 @@ class Traffic:
 
     @contextlib.contextmanager
     def exchanging(self, device: torch.device) -> Iterator[None]:
+        with span("communication"), self._timing(device):
+            yield
+
+    @contextlib.contextmanager
+    def _timing(self, device: torch.device) -> Iterator[None]:
         if not self._is_counting:
             yield
         elif device.type == "cuda":  # the host runs ahead of the device

@@ -7,9 +7,10 @@ import torch
 from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.kernels.updates import rule_for, update_dense
-from ctrforge.engines.embedded.reference import Averaging
+from ctrforge.engines.embedded.passes import Hits, Passes
 from ctrforge.engines.embedded.state import State, StepSizes
-from ctrforge.engines.embedded.tuned.buffers import Contexts
+from ctrforge.engines.embedded.tracing import span
+from ctrforge.engines.embedded.tuned.buffers import Contexts, floats
 from ctrforge.engines.embedded.tuned.operations import Parameters
 from ctrforge.engines.embedded.tuned.plan import Plan
 
@@ -18,8 +19,9 @@ _PLANS_KEPT = 3
 
 
 class TunedPath:
-    def __init__(self, state: State, embedders: Sequence[Embedder], average: Averaging) -> None:
-        self._state, self._embedders, self._average = state, embedders, average
+    def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
+        self._state, self._embedders, self._passes = state, embedders, passes
+        self.hits = Hits(state)
         self._widths = [node.layer.width for node in state.graph.tables]
         self._gradient = torch.zeros_like(state.dense[0])
         weights, gradients = state.by_layer(state.dense[0]), state.by_layer(self._gradient)
@@ -31,41 +33,69 @@ class TunedPath:
 
     def train(self, batch: Batch, sizes: StepSizes) -> torch.Tensor:
         """Returns each loss."""
-        state = self._state
-        contexts = state.contexts(training=True)
-        plan = self._forward(batch, contexts, training=True)
-        if any(loss.layer.lambda_ for loss in state.graph.losses):
-            self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
-        losses = torch.tensor(plan.backward(contexts)) + state.penalties(len(batch), self._gradient)
-        for embedder, output, width, size in zip(
-            self._embedders, plan.embedded, self._widths, sizes.tables, strict=True
-        ):
-            gradient = output.gradient if output.has_gradient else output.gradient.zero_()
-            embedder.update(gradient.view(-1, width), size)
-        self._average(self._gradient)
-        update_dense(
-            rule_for(state.optimizer, sizes.dense), state.dense.numpy()[None], self._gradient.numpy()
-        )
+        state, passes = self._state, self._passes
+        plan, contexts = self._plan(len(batch) // passes.count), state.contexts(training=True)
+        if passes.count > 1:
+            losses, gradients = self._in_parts(plan, batch, contexts)
+        else:
+            self._look_up(batch, [buffer.value for buffer in plan.embedded], training=True)
+            losses, gradients = (
+                self._pass(plan, batch, contexts),
+                [buffer.gradient for buffer in plan.embedded],
+            )
+        losses += state.penalties(len(batch), self._gradient)
+        passes.average(self._gradient)
+        with span("update"):
+            for embedder, gradient, width, size in zip(
+                self._embedders, gradients, self._widths, sizes.tables, strict=True
+            ):
+                embedder.update(gradient.view(-1, width), size)
+            update_dense(
+                rule_for(state.optimizer, sizes.dense), state.dense.numpy()[None], self._gradient.numpy()
+            )
         return losses
 
     def logits(self, batch: Batch) -> list[torch.Tensor]:
         """Views of buffers, which the next call overwrites."""
-        plan = self._forward(batch, self._state.contexts(training=False), training=False)
+        plan = self._plan(len(batch))
+        self._look_up(batch, [buffer.value for buffer in plan.embedded], training=False)
+        plan.forward(batch, self._state.contexts(training=False))
         return [logit.value for logit in plan.logits]
 
-    def _forward(self, batch: Batch, contexts: Contexts, training: bool) -> Plan:
-        plan = self._plan(len(batch))
-        plan.dense.value.numpy()[:] = batch.dense
-        start = 0
-        for labels in (buffer.value.numpy() for buffer in plan.labels):
-            labels[:] = batch.labels[:, start : start + labels.shape[1]]
-            start += labels.shape[1]
-        for embedder, keys, output, width in zip(
-            self._embedders, batch.sparse, plan.embedded, self._widths, strict=True
-        ):
-            embedder.read(keys, output.value.view(-1, width), training)
-        plan.forward(contexts)
-        return plan
+    def _look_up(self, batch: Batch, outputs: Sequence[torch.Tensor], training: bool) -> None:
+        with span("lookup"):
+            for embedder, keys, output, width in zip(
+                self._embedders, batch.sparse, outputs, self._widths, strict=True
+            ):
+                embedder.read(keys, output.view(-1, width), training)
+
+    def _pass(self, plan: Plan, rows: Batch, contexts: Contexts) -> torch.Tensor:
+        with span("dense layers"):
+            plan.forward(rows, contexts)
+            self.hits.add([buffer.value for buffer in plan.logits], [buffer.value for buffer in plan.labels])
+            if any(loss.layer.lambda_ for loss in self._state.graph.losses):
+                self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
+            return torch.tensor(plan.backward(contexts, 1 / self._passes.count))
+
+    def _in_parts(
+        self, plan: Plan, batch: Batch, contexts: Contexts
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """Returns the losses, and the embeddings' gradients."""
+        embedded = [floats(len(batch), buffer.value.shape[1]) for buffer in plan.embedded]
+        self._look_up(batch, embedded, training=True)
+        losses, total = torch.zeros(len(self._state.graph.losses)), torch.zeros_like(self._gradient)
+        for number in range(self._passes.count):
+            rows = self._passes.rows(len(batch), number)
+            for whole, buffer in zip(embedded, plan.embedded, strict=True):
+                buffer.value.copy_(whole[rows])
+            losses += self._pass(
+                plan, batch.slice(rows.start, rows.stop), self._passes.contexts(contexts, number)
+            )
+            total += self._gradient
+            for whole, buffer in zip(embedded, plan.embedded, strict=True):
+                whole[rows] = buffer.gradient
+        self._gradient.copy_(total)
+        return losses, embedded
 
     def _plan(self, examples: int) -> Plan:
         plan = self._plans.pop(examples, None) or Plan(self._state.graph, examples, self._parameters)

@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
+from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.forward import forward
 from ctrforge.engines.embedded.tuned import operations
 from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Gather, Operation
@@ -47,21 +48,30 @@ class Plan:
         self.logits = [self._holder(name) for name in graph.logits]
         self._losses = [self._holder(loss.name) for loss in graph.losses]
 
-    def forward(self, contexts: Contexts) -> None:
+    def forward(self, rows: Batch, contexts: Contexts) -> None:
+        """`embedded` must hold the rows' vectors."""
+        self.dense.value.numpy()[:] = rows.dense
+        start = 0
+        for labels in (buffer.value.numpy() for buffer in self.labels):
+            labels[:] = rows.labels[:, start : start + labels.shape[1]]
+            start += labels.shape[1]
         for operation in self._operations:
             operation.forward(contexts)
 
-    def backward(self, contexts: Contexts) -> list[float]:
-        """Fills in the gradients, and returns each loss."""
+    def backward(self, contexts: Contexts, share: float) -> list[float]:
+        """Fills in the gradients, and returns each loss, both times `share`."""
         for buffer in self._buffers:
             buffer.has_gradient = False
         for loss in self._losses:
-            loss.gradient.fill_(1 / self._examples)
+            loss.gradient.fill_(share / self._examples)
             loss.has_gradient = loss.needs_gradient
         for operation in reversed(self._operations):
             if any(output.has_gradient for output in operation.outputs):
                 operation.backward(contexts)
-        return [loss.value.mean().item() for loss in self._losses]
+        for buffer in self.embedded:
+            if not buffer.has_gradient:
+                buffer.gradient.zero_()
+        return [share * loss.value.mean().item() for loss in self._losses]
 
     def _lower(self, node: Node[Layer]) -> Operation:
         layer, parameters, shapes = node.layer, self._parameters[node.name], self._graph.input_shapes(node)

@@ -1,0 +1,43 @@
+"""Services that follow a run. A missing library stops a run before it starts; nothing later can."""
+
+import importlib.util
+from collections.abc import Iterator
+
+from ctrforge.environment import vertex_folder
+from ctrforge.errors import missing_extra
+from ctrforge.log import log
+from ctrforge.store.paths import local_path
+from trainer.events import Sink
+from trainer.settings import TrainSettings
+from trainer.trackers.background import InBackground
+from trainer.trackers.boards import TensorBoard
+from trainer.trackers.experiments import MLflow, WeightsAndBiases
+
+
+def check_trackers(settings: TrainSettings) -> None:
+    asked = {
+        "tensorboard_dir": "tensorboard",
+        "mlflow_experiment": "mlflow",
+        "mlflow_uri": "mlflow",
+        "wandb_project": "wandb",
+    }
+    for flag, library in asked.items():
+        if getattr(settings, flag) and importlib.util.find_spec(library) is None:
+            raise missing_extra(f"--{flag}", library)
+
+
+def trackers(settings: TrainSettings, step: int) -> Iterator[Sink]:
+    if location := settings.tensorboard_dir or vertex_folder("tensorboard_dir"):
+        if importlib.util.find_spec("tensorboard"):
+            yield TensorBoard(local_path(location) / _folder_name(settings.run_name), step)
+        else:
+            log.info(f"tensorboard is not installed, so nothing goes to {location}")
+    if settings.mlflow_experiment or settings.mlflow_uri:
+        yield InBackground(MLflow(settings.mlflow_uri, settings.mlflow_experiment or "ctrforge"))
+    if settings.wandb_project:
+        yield InBackground(WeightsAndBiases(settings.wandb_project))
+
+
+def _folder_name(run_name: str | None) -> str:
+    """TensorBoard names a run after its folder."""
+    return (run_name or "").replace("/", "_").strip(".").encode()[:200].decode(errors="ignore")

@@ -1,0 +1,41 @@
+"""Vertex AI's tuning service."""
+
+import math
+
+from ctrforge.environment import is_trial, job_id, vertex_folder
+from ctrforge.errors import OutputError
+from ctrforge.metrics.goal import Goal
+from trainer.events import Event, Sink
+
+
+class Hypertune(Sink):
+    """Does nothing outside Vertex AI."""
+
+    name = "the tuning service"
+
+    def __init__(self, goal: Goal) -> None:
+        self._goal, self._reporter = goal, None
+        if not (is_trial() or job_id() or vertex_folder("model_dir")):
+            return
+        from hypertune import HyperTune
+
+        try:
+            reporter = HyperTune()
+            open(reporter.metric_path, "a").close()
+            self._reporter = reporter
+        except OSError as error:
+            if is_trial():
+                raise OutputError(
+                    f"the tuning service's metric file can't be written: {error}. Run the image as root, or "
+                    "make $CLOUD_ML_HP_METRIC_FILE writable."
+                ) from None
+
+    def take(self, event: Event) -> None:
+        if (
+            self._reporter
+            and math.isfinite(value := event.get(self._goal.metric, math.nan))
+            and event["event"] != "train"
+        ):
+            # The saved model has a step of its own, so that it can't be taken for a repeat of the last one.
+            step = event["step"] + (event["event"] == "result")
+            self._reporter.report_hyperparameter_tuning_metric(self._goal.tag, value, step)
