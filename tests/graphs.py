@@ -1,7 +1,9 @@
 """Graphs that between them use every layer, and every rewrite of the tuned path, at odd shapes."""
 
+from dataclasses import replace
 from functools import partial
 
+from ctrforge import models
 from ctrforge.graph import (
     batch_norm,
     binary_cross_entropy,
@@ -26,6 +28,7 @@ from ctrforge.graph import (
     sigmoid,
     softmax,
     split,
+    squared_error,
     weight_multiply,
 )
 from ctrforge.graph.declare import declare
@@ -85,6 +88,12 @@ def two_classes(x, rate):
     return cross_entropy(mlp(concat(flatten(embedding(x.sparse, 2)), x.dense), [4, 2], dropout=rate))
 
 
+def quantities(x, rate):
+    value = models.mlp(x, (5, 4), (rate, rate / 2), rate, batch_norm=False, dim=2, widths={"c1": 3})
+    loss = squared_error(value)
+    return replace(loss, _layer=replace(loss._layer, log=True, centre=0.25, spread=0.5))
+
+
 def weightless(x, rate):
     return reduce_sum(flatten(dropout(embedding(x.sparse, 1), rate)))
 
@@ -119,6 +128,9 @@ CASES = {
     "experts": (experts, make_schema(labels=("viewed", "clicked", "bought"))),
     "experts, one loss": (experts, make_schema(labels=("clicked", "bought"))),
     "two classes": (two_classes, make_schema()),
+    "regression": (quantities, replace(make_schema(lists=(0,)), task="regression")),
+    "neumf": (lambda x, rate: models.neumf(x, 3, (4, 5), rate), make_schema((7, 50), dense=0)),
+    "dlrm, own widths": (lambda x, rate: dlrm(x, 3, (5,), (7,), rate, widths={"c1": 2}), make_schema()),
     "weightless": (weightless, make_schema()),
 }
 

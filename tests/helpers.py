@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import write_dataset
 from ctrforge.engines.embedded.files import save_weights
 from ctrforge.engines.embedded.network import Network
+from ctrforge.engines.embedded.passes import Passes
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
@@ -53,10 +55,10 @@ def make_dataset(folder, table, schema):
     return Dataset.open(folder)
 
 
-def make_network(declared, tuned, optimizer=None, seed=0):
+def make_network(declared, tuned, optimizer=None, seed=0, accumulation=1):
     state = State(declared.graph, optimizer or Optimizer(), seed, torch.device("cpu"))
     state.initialise_dense()
-    return Network(state, {True: "numba", False: "reference"}[tuned])
+    return Network(state, {True: "numba", False: "reference"}[tuned], Passes(accumulation))
 
 
 def save_network(network, schema, folder):
@@ -87,3 +89,8 @@ def contents(folder, pattern="*"):
 
 def weight_files(folder):
     return {name: content for name, content in contents(folder).items() if ".model" in name}
+
+
+def events(model, kind):
+    lines = map(json.loads, (model / "events.jsonl").read_text().splitlines())
+    return [event for event in lines if event["event"] == kind]

@@ -63,8 +63,16 @@ class Oracle:
                 logit, label = inputs
                 if layer["type"] == "CrossEntropyLoss":
                     logit = logit[:, 1:] - logit[:, :1]
-                scores[layer["bottom"][1]] = 1 / (1 + np.exp(-logit))
-                loss += np.mean((np.logaddexp(0, logit) - label * logit) * layer.get("target_weight", 1))
+                if layer["type"] == "SquaredErrorLoss":
+                    value = logit * layer["spread"] + layer["centre"]
+                    scores[layer["bottom"][1]] = np.exp(value) - 1 if layer["log"] else value
+                    loss += (
+                        np.mean((value - (np.log(1 + label) if layer["log"] else label)) ** 2)
+                        / layer["spread"] ** 2
+                    )
+                else:
+                    scores[layer["bottom"][1]] = 1 / (1 + np.exp(-logit))
+                    loss += np.mean((np.logaddexp(0, logit) - label * logit) * layer.get("target_weight", 1))
                 size = np.abs(weights) if layer.get("regularizer") == "L1" else weights**2 / 2
                 loss += layer.get("lambda", 0) * size.sum() / len(table)
             elif layer["type"] == "BatchNorm":

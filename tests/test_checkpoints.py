@@ -13,7 +13,7 @@ import pytest
 from ctrforge import ModelError, OutputError, SettingsError
 from ctrforge import graph as g
 from ctrforge.engines.embedded import files as embedded_files
-from ctrforge.engines.embedded.engine import EmbeddedLearner
+from ctrforge.engines.embedded.learner import EmbeddedLearner
 from ctrforge.store.exclusive import exclusive
 from inference import evaluate
 from tests.cloud import ENTRYPOINT

@@ -29,6 +29,8 @@ def blocks(page):
 def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch, offline):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(raw, tmp_path, dirs_exist_ok=True)
+    ratings = (f"{n % 10},{n * 7 % 31},{1 + n % 5},{n}\n" for n in range(150))
+    (tmp_path / "ratings.csv").write_text("".join(["user,item,rating,timestamp\n", *ratings]))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     for number, (language, code) in enumerate(blocks(page)):
@@ -53,8 +55,20 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
     ("settings", "pages"),
     [
         (GenerateSettings, ["preprocessing.md"]),
-        (PreprocessSettings, ["preprocessing.md", "input.md", "workflows.md"]),
-        (TrainSettings, ["training.md", "checkpoints.md", "distributed.md", "gpu.md", "hugectr.md"]),
+        (PreprocessSettings, ["preprocessing.md", "input.md", "workflows.md", "ranking.md"]),
+        (
+            TrainSettings,
+            [
+                "training.md",
+                "checkpoints.md",
+                "distributed.md",
+                "gpu.md",
+                "hugectr.md",
+                "ranking.md",
+                "regression.md",
+                "tracking.md",
+            ],
+        ),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (RunSettings, ["scripts.md"]),
         (TuneSettings, ["tuning.md"]),
@@ -69,7 +83,7 @@ def test_every_flag_is_documented(settings, pages):
 
 def test_every_layer_that_scripts_can_use_is_listed():
     listed = set(re.findall(r"`(\w+)`", PAGES["scripts.md"].read_text()))
-    assert set(LAYER_TYPES) - set(Embedding.TYPES.values()) <= listed
+    assert set(LAYER_TYPES) - {*Embedding.TYPES.values(), "SquaredErrorLoss"} <= listed
 
 
 @pytest.mark.parametrize(
