@@ -87,6 +87,10 @@ def contents(folder, pattern="*"):
     }
 
 
+def without_live_log(folder):
+    return {name: content for name, content in contents(folder).items() if name != "checkpoints/events.jsonl"}
+
+
 def weight_files(folder):
     return {name: content for name, content in contents(folder).items() if ".model" in name}
 

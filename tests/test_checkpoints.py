@@ -17,7 +17,7 @@ from ctrforge.engines.embedded.learner import EmbeddedLearner
 from ctrforge.store.exclusive import exclusive
 from inference import evaluate
 from tests.cloud import ENTRYPOINT
-from tests.helpers import contents, rewrite_column, weight_files
+from tests.helpers import contents, rewrite_column, weight_files, without_live_log
 from tests.launching import as_flags
 from trainer import train
 
@@ -27,7 +27,7 @@ def model_files(folder):
 
 
 def checkpoints(folder):
-    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+    return sorted(path.name for path in (folder / "checkpoints").iterdir() if path.name != "events.jsonl")
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_another_runs_checkpoint_is_refused_until_restart(change, message, small
     before = contents(tmp_path)
     with pytest.raises(SettingsError, match=f"{message}.*--restart"):
         train(**{**small, **change}, model_dir=tmp_path)
-    assert contents(tmp_path) == before
+    assert without_live_log(tmp_path) == before
     train(**{**small, **change}, model_dir=tmp_path, restart=True)
     assert not (tmp_path / "checkpoints").exists()
 
@@ -225,7 +225,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
 ):
     settings = {**small, "model_dir": tmp_path, "checkpoint_minutes": 1e-9}
     interrupted(settings)
-    before = contents(tmp_path)
+    before = without_live_log(tmp_path)
 
     def fill(file, *content, write=embedded_files.write_array):
         if file.name != "dense":
@@ -236,7 +236,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
     with monkeypatch.context() as patch:
         patch.setattr(embedded_files, "write_array", fill)
         cli("train", *as_flags(settings)).refused(tmp_path / "checkpoints", "No space left on device")
-    assert contents(tmp_path) == before
+    assert without_live_log(tmp_path) == before
     train(**settings)
     assert model_files(tmp_path) == model_files(model)
 

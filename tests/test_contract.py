@@ -61,7 +61,7 @@ def test_a_metric_file_that_cant_be_written_fails_at_once(cli, data, trial, tmp_
 
 
 def test_tensorboard_is_needed_only_where_it_is_asked_for(cli, data, trial, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto", None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
     command = ["train", "-t", data / "train", "-v", data / "valid", "-i", 1, "--hidden", 2]
     cli(*command, "--tensorboard_dir", "events").refused("needs the `tensorboard` extra")
     assert cli(*command).code == 0

@@ -33,12 +33,14 @@ from tests.helpers import (
     rewrite_column,
     weight_files,
     with_last,
+    without_live_log,
 )
 from tests.strict_hugectr import Calls, Checked, WrongCall
 from trainer import train
 
 TARGET, LATEST = "v23.08.00", "v25.03.00"
 BEYOND_HUGECTR = {
+    "regression": "SquaredErrorLoss",
     "deepfm, no sparse": "needs an embedding",
     "dlrm, no sparse": "needs an embedding",
     "weightless": "a dense layer with weights",
@@ -114,6 +116,7 @@ def test_every_graph_makes_valid_calls_and_trains_as_on_the_embedded_engine(name
     data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
     settings = {"train_data": data, "valid_data": data, "model": function, "rate": 0.25, "model_name": "m"}
     settings.update(per_gpu_batch_size=50, max_iter=9, eval_interval=3, keep="last", lr=0.01, seed=7)
+    settings["regression"] = schema.task == "regression"
     install(release)
     if name in BEYOND_HUGECTR:
         with pytest.raises(GraphError, match=f"{BEYOND_HUGECTR[name]}.*--engine embedded"):
@@ -207,9 +210,9 @@ def test_a_later_release_trains_and_leaves_scoring_to_the_embedded_engine(instal
     calls = install(LATEST)
     trained = run().json
     command = ["evaluate", "--model_dir", tmp_path / "model", "--data", data / "valid", "--json"]
-    assert cli(*command).json == pytest.approx(
-        {name: trained[name] for name in ("rows", "auc", "logloss")}, abs=1e-6
-    )
+    evaluated = cli(*command).json
+    for name in ("rows", "auc", "logloss"):
+        assert evaluated[name] == pytest.approx(trained[name], abs=1e-6)
     assert calls.of("predict") == []
     cli(*command, "--engine", "hugectr").refused("no InferenceSession", "--engine embedded")
 
@@ -308,7 +311,7 @@ def test_a_save_that_failed_in_silence_is_noticed(name, install, small, own_mode
     monkeypatch.setattr(api.Model, "graph_to_json", cut_short)
     with pytest.raises(EngineError, match=f"did not save the whole model.*{name}"):
         train(**small, model_dir=own_model)
-    assert contents(own_model) == before
+    assert without_live_log(own_model) == before
 
 
 def test_it_continues_from_a_saved_model(install, run, model, tmp_path):
@@ -340,7 +343,7 @@ def test_a_dry_runs_script_does_the_same_job(more, install, run, tmp_path, capsy
     assert not hostile.exists()
     (tmp_path / "script.py").write_text(outcome.json["script"])
     imports = [node for node in ast.walk(ast.parse(outcome.json["script"])) if isinstance(node, ast.Import)]
-    assert {node.names[0].name for node in imports} <= {"json", "os", "hugectr"}
+    assert {node.names[0].name for node in imports} <= {"json", "math", "os", "hugectr"}
 
     install().wants_fresh_folders = False
     variables = runpy.run_path(str(tmp_path / "script.py"))

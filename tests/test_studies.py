@@ -61,7 +61,7 @@ def search(file, count, score=lambda point: 0.5, seed=0):
         ([ranged("--lr", 0, 1)], {}, "without its dashes"),
         ([ranged("lr", 0, 1, scale="log")], {}, "Did you mean scaleType"),
         ([ranged("lr", 0, 1)], {"algorithm": "GRID_SEARCH"}, "can't cover the range of lr"),
-        ([ranged("lr", 0, 1)], {"metrics": [{"metricId": "auc", "goal": "MAXIMIZE"}]}, "metricId AUC"),
+        ([ranged("lr", 0, 1)], {"metrics": [{"metricId": "logloss", "goal": "MAXIMIZE"}]}, "goal MINIMIZE"),
         ([ranged("lr", 0, 1)], {"metrics": [{"metricId": "AUC", "goal": "MINIMIZE"}]}, "goal MAXIMIZE"),
         ([ranged("lr", 0, 1)], {"medianAutomatedStoppingSpec": {}}, "--patience"),
         ([ranged("lr", 0, 1), listed("lr", 1)], {}, "lr is a parameter twice"),

@@ -16,6 +16,7 @@ from ctrforge import DivergedError, SettingsError
 from ctrforge.engines.interface import Steppable
 from ctrforge.graph import embedding, flatten, mlp
 from ctrforge.loop import Loop
+from ctrforge.metrics.goal import Goal
 from ctrforge.store.model import SavedModel
 from inference import evaluate
 from preprocess import preprocess
@@ -47,7 +48,7 @@ def logged_aucs(outcome):
 
 def test_the_folder_holds_hugectrs_files_and_true_metrics(model, data):
     sparse = [f"deepfm0_sparse_0.model/{name}" for name in ("key", "slot_id", "emb_vector")]
-    files = {"deepfm.json", "deepfm_dense_0.model", *sparse, "metrics.json", "manifest.json"}
+    files = {"deepfm.json", "deepfm_dense_0.model", *sparse, "metrics.json", "manifest.json", "events.jsonl"}
     assert set(contents(model)) == files | {f"workflow/{name}" for name in contents(data / "workflow")}
 
     rows = pq.read_table(data / "valid/part_0.parquet")
@@ -99,7 +100,7 @@ def test_length_and_evaluation_flags(run, more, evaluated):
 
 
 def test_evaluation_stays_a_bounded_share_on_huge_data():
-    pace = Pace.of(TrainSettings(train_data="t", valid_data="v"), 2048, 4_000_000_000, 180_000_000)
+    pace = Pace.of(TrainSettings(train_data="t", valid_data="v"), Goal(), 2048, 4_000_000_000, 300 * 2048)
     assert (pace.eval_interval, pace.max_steps, pace.patience) == (5000, None, 4)
 
 

@@ -167,6 +167,7 @@ def test_a_request_holds_every_option_and_passes_the_sdks_schema(cli, offline, t
             *DATA,
             "--engine",
             "embedded",
+            "--metric=auc",
             "--gpus=[[0,1],[0,1],[0,1]]",
         ]
         assert (pool.machine_spec.accelerator_type.name, pool.machine_spec.accelerator_count) == (

@@ -40,7 +40,8 @@ class EventLog(Sink):
             file.write_text("".join(self._lines), encoding="ascii")
 
     def close(self, succeeded: bool) -> None:
-        (mirror.remove if succeeded else mirror.publish)(self._file)
+        has_progress = len(self._lines) > 1
+        (mirror.publish if has_progress and not succeeded else mirror.remove)(self._file)
 
 
 def _lines_up_to(file: Path, step: int) -> list[str]:

@@ -25,7 +25,7 @@ class _Usual:
 
 
 # Fresh negatives make each step noisy, so ranking gains much from a rate that falls.
-_FOR_RANKING = _Usual(batch=4096, lr=0.005, negatives=4, epochs=10)
+_FOR_RANKING = _Usual(batch=4096, lr=0.005, negatives=8, epochs=6)
 
 
 def plan_training(

@@ -55,7 +55,7 @@ class TrainSettings(EngineSettings):
         False, help="regression: learn log(1 + label); scores stay in the label's units"
     )
     negative_samples: int | None = setting(
-        None, help="ranking: items drawn for each pair, afresh in each epoch (default: 4)", minimum=1
+        None, help="ranking: items drawn for each pair, afresh in each epoch (default: 8)", minimum=1
     )
     topk: int | None = setting(None, help="ranking: the K of HR@K and NDCG@K (default: 10)", minimum=1)
 

@@ -37,11 +37,6 @@ class Training:
     train: Dataset
     valid: Dataset
     batch_size: int = 2048  # rows in a step, over all GPUs
-    # How many parts a GPU's share of them is cut into, to pass through the dense layers one after another.
-    accumulation: int = 1
-    eval_batch_size: int | None = None  # None: one such part, over all GPUs
-    # Drawn for each row of data for ranking.
-    negatives: int = 0
     optimizer: Optimizer = field(default_factory=Optimizer)
     schedule: Schedule = field(default_factory=Schedule)
     seed: int = 0
@@ -53,6 +48,11 @@ class Training:
     loss_scale: float | None = None  # None: dynamic
     compression: Compression = "none"
     compression_rank: int = 4
+    # How many parts a GPU's share of them is cut into, to pass through the dense layers one after another.
+    accumulation: int = 1
+    eval_batch_size: int | None = None  # None: one such part, over all GPUs
+    # Drawn for each row of data for ranking.
+    negatives: int = 0
     compiles: bool = False
     profiles: bool = False
     # The one that the run is judged by, which validation must give.
