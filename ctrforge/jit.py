@@ -5,6 +5,12 @@ from typing import Any
 
 import numba
 
+from ctrforge.startup import hiding
+
+# Loading any kernel imports it. Without SciPy, only numba's convolutions change, to plain loops.
+with hiding("scipy.linalg"):
+    import numba.np.arraymath
+
 # OpenMP first: PyTorch uses it too, and two thread pools would fight over the cores.
 numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 

@@ -4,13 +4,16 @@ import glob
 import math
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ctrforge.errors import OutputError
+from preprocess.dictionary import codes_of, encoded, is_encoded
 from preprocess.memory import Budget, give_back
 from preprocess.string_index import StringIndex
+from preprocess.values import as_text
 from preprocess.vocabulary import FIELDS, ROWS_PER_PIECE, Vocabulary, as_table
 
 _MERGE = """
@@ -19,11 +22,12 @@ _MERGE = """
 """
 
 
-def count_values(text: pa.Array) -> pa.Table:
-    """One block's distinct values, with their counts."""
-    index = StringIndex()
-    index.add(text)
-    return as_table(pa.concat_arrays([index.values]), index.counts.copy())  # without the spare room
+def count_values(column: pa.Array) -> pa.Table:
+    """One block's values, with their counts."""
+    column = column if is_encoded(column) else encoded(as_text(column))
+    counts = np.bincount(codes_of(column).astype(np.intp) + 1, minlength=len(column.dictionary) + 1)[1:]
+    counted = as_table(as_text(column.dictionary), counts)
+    return counted if counts.all() else counted.filter(counts > 0)
 
 
 class ValueCounts:

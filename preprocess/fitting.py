@@ -81,7 +81,9 @@ def _learn(
     counters = [total for total in totals.values() if isinstance(total, ValueCounts)]
     count = 0
     for block_rows, summaries in rows.map(
-        _Lesson.summarise, _Lesson(Transformation(fitted.workflow, fitted.small_statistics), learners)
+        _Lesson.summarise,
+        _Lesson(Transformation(fitted.workflow, fitted.small_statistics), learners),
+        scratch,
     ):
         count += block_rows
         for name, summary in summaries.items():

@@ -106,7 +106,9 @@ def _run(
             tables = transformed(fitted, rows[name], budget, scratch)
             # A ranking's candidates must stay behind their held-out item.
             if settings.shuffle and (workflow._task, name) != ("ranking", "valid"):
-                tables = shuffled(tables, np.random.default_rng([settings.seed, number]), scratch)
+                tables = shuffled(
+                    tables, np.random.default_rng([settings.seed, number]), scratch, fitted.schema.columns
+                )
             file_rows = None
             if settings.output_files:
                 tables, file_rows = _counted(tables, settings.output_files, scratch / f"{name}.arrow")

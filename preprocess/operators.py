@@ -16,6 +16,7 @@ from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Option
 from preprocess.counting import ValueCounts, count_values
+from preprocess.dictionary import codes_of, is_encoded
 from preprocess.hashing import text_hashes
 from preprocess.memory import Budget
 from preprocess.statistics import Median, Moments, Ranks, Scale
@@ -179,7 +180,7 @@ class Categorify(LearningOperator):
         return max(self.max_size - self._first_id - known, 0) if self.max_size else None
 
     def _summarise(self, column: pa.Array) -> pa.Table:
-        return count_values(as_text(column))
+        return count_values(column)
 
     def _start(self, scratch: Path, budget: Budget) -> ValueCounts:
         return ValueCounts(scratch, budget)
@@ -189,6 +190,8 @@ class Categorify(LearningOperator):
         return new if known is None else Vocabulary(known.parts + new.parts)
 
     def _apply(self, column: pa.Array, statistic: StringIndex) -> np.ndarray:
+        if is_encoded(column):
+            return np.append(self._apply(column.dictionary, statistic), NULL_ID).take(codes_of(column))
         text = as_text(column)
         return self._ids(text, statistic.find(text))
 

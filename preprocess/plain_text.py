@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from ctrforge.intrinsics import count_bits, eight_bytes, lowest_bit, places_of, set_eight_bytes
 from ctrforge.jit import inline, serial
 
 _LINE_FEED, _MINUS, _ZERO = b"\n-0"
@@ -21,7 +22,16 @@ def _find_ends(data: np.ndarray, separator: int, width: int, ends: np.ndarray) -
     """Field `n` lies between `ends[n]` and `ends[n + 1]`. Returns the count of rows, or 0 for other text."""
     count, lines = np.uintp(1), 0
     ends[0] = -1
-    for i in range(np.uintp(len(data))):  # without a branch, which would be mispredicted at each field
+    whole = len(data) - len(data) % 64
+    for start in range(0, whole, 64):
+        feeds = places_of(data, start, np.uint8(_LINE_FEED))
+        marks = feeds | places_of(data, start, np.uint8(separator))
+        lines += count_bits(feeds)
+        for _ in range(count_bits(marks)):
+            ends[count] = start + lowest_bit(marks)
+            count += np.uintp(1)
+            marks &= marks - np.uint64(1)
+    for i in range(whole, len(data)):
         ends[count] = i
         count += np.uintp((data[i] == separator) | (data[i] == _LINE_FEED))
         lines += data[i] == _LINE_FEED
@@ -87,7 +97,7 @@ def _read_text(
         for column in range(len(positions)):
             field = np.uintp(row * width + positions[column])
             sizes[column + 1] += ends[field + np.uintp(1)] - ends[field] - 1
-    offsets[:, 0] = np.cumsum(sizes)[:-1]
+    offsets[:, 0] = np.cumsum(sizes + 8)[:-1]  # copying may run eight bytes over
     for first in range(0, rows, _TILE):
         for column in range(len(positions)):
             place = offsets[column, first]
@@ -96,10 +106,12 @@ def _read_text(
                 start = ends[field] + 1
                 length = ends[field + np.uintp(1)] - start
                 present = length > 4 or (length > 0 and not _is_one_of(missing, data, start, length))
-                if present:
+                if length <= 8 and start + 8 <= len(data):
+                    set_eight_bytes(text, place, eight_bytes(data, start))
+                else:
                     for i in range(np.uintp(length)):
                         text[np.uintp(place) + i] = data[np.uintp(start) + i]
-                    place += length
+                place += length * present
                 is_present[column, row], offsets[column, row + 1] = present, place
 
 
@@ -129,7 +141,7 @@ def parse_plain(
     wanted = np.array([position for position in positions if position not in columns], np.int64)
     offsets, is_present = np.empty((len(wanted), rows + 1), np.int64), np.empty((len(wanted), rows), bool)
     text, packed = (
-        np.empty(len(chunk), np.uint8),
+        np.empty(len(chunk) + 8 * len(wanted) + 8, np.uint8),
         np.array([int.from_bytes(b"\1" + word.encode(), "big") for word in missing]),
     )
     _read_text(data, ends, width, wanted, packed, offsets, is_present, text)

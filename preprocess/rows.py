@@ -2,8 +2,11 @@
 
 import contextlib
 import itertools
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,7 @@ from preprocess.doubts import check_signs, note_number_signs
 from preprocess.hashing import chances
 from preprocess.labels import as_labels, as_quantities
 from preprocess.operators import Split
+from preprocess.parsed import ParsedBlock, compacted
 from preprocess.sources import Partition, Source, empty_error, partitions
 from preprocess.times import as_times
 from preprocess.values import BadValueError, as_lists, as_numbers, item_by_item, one_array
@@ -125,12 +129,23 @@ class _Task:
     preparation: Preparation
     function: Callable[[Any, Block, Notes], Any]
     context: Any
+    # Where to keep the parsed blocks.
+    folder: Path | None
 
 
-def _run(task: _Task, item: tuple[int, Partition]) -> tuple[Any, Notes]:
-    notes = Notes()
+def _run(task: _Task, item: tuple[int, Partition]) -> tuple[Any, Notes, ParsedBlock | None]:
+    notes, parsed = Notes(), None
     block = task.preparation.prepare(item[1], item[0], notes)
-    return task.function(task.context, block, notes), notes
+    if task.folder and task.preparation.workflow:
+        block = compacted(block, task.preparation.workflow)
+        with contextlib.suppress(OSError):  # the folder has gone, or the disk is full: the next pass parses
+            parsed = ParsedBlock.write(block, task.folder / str(item[0]))
+    return task.function(task.context, block, notes), notes, parsed
+
+
+def _run_again(task: _Task, parsed: ParsedBlock) -> tuple[Any, Notes]:
+    notes = Notes()
+    return task.function(task.context, parsed.read(for_the_last_time=not task.folder), notes), notes
 
 
 @dataclass
@@ -145,6 +160,7 @@ class Rows:
 
     def __post_init__(self) -> None:
         self.notes = Notes()
+        self._parsed: tuple[list[ParsedBlock], Notes] | None = None
 
     @property
     def name(self) -> str:
@@ -153,12 +169,39 @@ class Rows:
     def with_(self, **changes: Any) -> "Rows":
         return replace(self, preparation=replace(self.preparation, **changes))
 
-    def map(self, function: Callable[[Any, Block, Notes], Any], context: Any = None) -> Iterator[Any]:
-        preparation, self.notes = self.preparation, Notes()
-        items = zip(itertools.count(), partitions(self.sources, preparation.reading), strict=False)
-        for result, notes in self.workers.map(_run, _Task(preparation, function, context), items):
+    def map(
+        self, function: Callable[[Any, Block, Notes], Any], context: Any = None, scratch: Path | None = None
+    ) -> Iterator[Any]:
+        """Given `scratch`, the function may add no notes, and the next pass finds the blocks there."""
+        self.notes = Notes()
+        task = _Task(self.preparation, function, context, scratch if self.workers.are_local else None)
+        if self._parsed is None:
+            yield from self._parse(task)
+            return self._check()
+        blocks, reading_notes = self._parsed
+        self._parsed = self._parsed if scratch else None
+        self.notes.add(reading_notes)
+        for result, notes in self.workers.map(_run_again, task, blocks):
             self.notes.add(notes)
             yield result
+
+    def _parse(self, task: _Task) -> Iterator[Any]:
+        folder, room, blocks = None, 0, []
+        if task.folder:
+            folder, room = Path(tempfile.mkdtemp(dir=task.folder)), shutil.disk_usage(task.folder).free // 4
+        items = zip(itertools.count(), partitions(self.sources, self.preparation.reading), strict=False)
+        for result, notes, parsed in self.workers.map(_run, replace(task, folder=folder), items):
+            self.notes.add(notes)
+            if folder and parsed and (room := room - parsed.size) > 0:
+                blocks.append(parsed)
+            elif folder:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder = None
+            yield result
+        self._parsed = (blocks, self.notes) if folder else None
+
+    def _check(self) -> None:
+        preparation = self.preparation
         for source in self.sources:
             if not self.notes.rows[source.name] and not self.notes.skipped:
                 raise empty_error(source)

@@ -3,22 +3,31 @@
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from ctrforge.data.writer import regrouped
+from ctrforge.data.writer import ROW_GROUP_ROWS, regrouped
+from ctrforge.jit import serial
 from preprocess.values import one_array
 
 BYTES_IN_MEMORY = 24 << 20
 PILES = 128
 _ROWS_SAMPLED = 256
+_TILE = 16
+# A name that no file has.
+_PACKED_COLUMN = "\0packed"
 
 
-def shuffled(tables: Iterable[pa.Table], random: np.random.Generator, scratch: Path) -> Iterator[pa.Table]:
-    """Deals rows onto piles on disk at random, then shuffles each pile in turn, the same way."""
+def shuffled(
+    tables: Iterable[pa.Table], random: np.random.Generator, scratch: Path, whole: Collection[str] = ()
+) -> Iterator[pa.Table]:
+    """Deals rows onto piles on disk at random, then shuffles each pile in turn, the same way.
+
+    The columns in `whole` have no missing values, which lets them move faster.
+    """
     tables = iter(tables)
     first = []
     for table in tables:
@@ -27,7 +36,41 @@ def shuffled(tables: Iterable[pa.Table], random: np.random.Generator, scratch: P
             break
     if any(first):
         rows = max(BYTES_IN_MEMORY // _row_bytes(pa.concat_tables(first).slice(0, _ROWS_SAMPLED)), 2)
-        yield from _shuffled(itertools.chain(first, tables), rows, PILES, random, scratch)
+        narrow = pa.schema(
+            [f for f in first[0].schema if f.name in whole and f.type in (pa.int32(), pa.float32())]
+        )
+        packed = (_packed(table, narrow) for table in itertools.chain(first, tables) if len(table))
+        mixed = _shuffled(packed, rows, PILES, random, scratch)
+        yield from (_unpacked(table, narrow) for table in regrouped(mixed, ROW_GROUP_ROWS))
+
+
+@serial
+def _transpose(source: np.ndarray, target: np.ndarray) -> None:
+    for top in range(0, source.shape[0], _TILE):
+        for left in range(0, source.shape[1], _TILE):
+            for i in range(np.uintp(top), np.uintp(min(top + _TILE, source.shape[0]))):
+                for j in range(np.uintp(left), np.uintp(min(left + _TILE, source.shape[1]))):
+                    target[j, i] = source[i, j]
+
+
+def _packed(table: pa.Table, narrow: pa.Schema) -> pa.Table:
+    """With those four-byte columns as one, so that a row's values lie together."""
+    if not narrow:
+        return table
+    rows = np.empty((len(table), len(narrow)), np.int32)
+    _transpose(np.stack([one_array(table, name).to_numpy().view(np.int32) for name in narrow.names]), rows)
+    column = pa.Array.from_buffers(pa.binary(4 * len(narrow)), len(table), [None, pa.py_buffer(rows)])
+    return table.drop_columns(narrow.names).append_column(_PACKED_COLUMN, column)
+
+
+def _unpacked(table: pa.Table, narrow: pa.Schema) -> pa.Table:
+    if not narrow:
+        return table
+    packed, columns = one_array(table, _PACKED_COLUMN), np.empty((len(narrow), len(table)), np.int32)
+    rows = np.frombuffer(packed.buffers()[1], np.int32, columns.size, 4 * len(narrow) * packed.offset)
+    _transpose(np.require(rows, requirements="W").reshape(len(table), -1), columns)
+    own = {f.name: pa.array(values).view(f.type) for f, values in zip(narrow, columns, strict=True)}
+    return pa.table({**own, **{name: table[name] for name in table.column_names if name != _PACKED_COLUMN}})
 
 
 def _row_bytes(sample: pa.Table) -> int:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numba import types
-from numba.extending import intrinsic
 
+from ctrforge.intrinsics import eight_bytes, prefetch
 from ctrforge.jit import inline, serial
 
 MISSING = -2
@@ -17,27 +16,15 @@ UNKNOWN = -1
 
 # A bucket holds the top bits of a string's hash above its number + 1, or 0 if it is free.
 _NUMBER_BITS = np.uint64(40)
+_GROUP = 32
 _NUMBER_MASK = np.uint64(2**40 - 1)
-
-
-@intrinsic
-def _eight_bytes(typing_context: Any, data: Any, position: Any) -> Any:
-    """One unaligned load, which numba has no spelling for."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = builder.gep(context.make_array(data)(context, builder, arguments[0]).data, [arguments[1]])
-        return builder.load(
-            builder.bitcast(start, context.get_value_type(types.uint64).as_pointer()), align=1
-        )
-
-    return types.uint64(data, types.int64), generate
 
 
 @inline
 def _word(data: np.ndarray, start: int, stop: int) -> np.uint64:
     """Up to eight bytes from `start`, as one number."""
     if stop - start >= 8:
-        return _eight_bytes(data, start)
+        return eight_bytes(data, start)
     bits = np.uint64(0)
     for i in range(start, stop):
         bits = bits << np.uint64(8) | np.uint64(data[i])
@@ -62,6 +49,20 @@ def _same(a: np.ndarray, a_start: int, b: np.ndarray, b_start: int, length: int)
     return i >= length
 
 
+@inline
+def _fetch_ahead(
+    buckets: np.ndarray, own_offsets: np.ndarray, own_data: np.ndarray, hashes: np.ndarray
+) -> None:
+    """A lookup misses the cache three times in turn. A group of them can wait for each together."""
+    mask = np.uint64(len(buckets) - 1)
+    for bits in hashes:
+        prefetch(buckets, np.int64(bits & mask))
+    for bits in hashes:
+        prefetch(own_offsets, np.int64(buckets[bits & mask] & _NUMBER_MASK) - 1)
+    for bits in hashes:
+        prefetch(own_data, own_offsets[max(int(np.int64(buckets[bits & mask] & _NUMBER_MASK)) - 1, 0)])
+
+
 @serial
 def _look_up(
     buckets: np.ndarray,
@@ -74,11 +75,16 @@ def _look_up(
     add: bool,
 ) -> int:
     """Fills in `numbers`, except where they are MISSING. Returns the new count of strings."""
+    hashes = np.zeros(_GROUP, np.uint64)
     for i in range(len(numbers)):
+        if i % _GROUP == 0:
+            for j in range(i, min(i + _GROUP, len(numbers))):
+                hashes[j - i] = _hash(data, offsets[j], offsets[j + 1])
+            _fetch_ahead(buckets, own_offsets, own_data, hashes)
         if numbers[i] == MISSING:
             continue
         start, length = offsets[i], offsets[i + 1] - offsets[i]
-        bits = _hash(data, start, start + length)
+        bits = hashes[i % _GROUP]
         bucket = np.int64(bits & np.uint64(len(buckets) - 1))
         number = UNKNOWN
         while buckets[bucket] != 0:
@@ -165,12 +171,14 @@ class StringIndex:
             known, self._size = self.values, 0
             self._numbers(known, add=True)  # each string is written back over itself
 
-    def add(self, text: pa.Array, weights: np.ndarray | None = None) -> None:
+    def add(self, text: pa.Array, weights: np.ndarray | None = None) -> np.ndarray:
+        """Returns each value's number, or MISSING."""
         if len(text):
             offsets = parts_of(text)[0]
             self.reserve(len(text), int(offsets[-1] - offsets[0]))
-            weights = np.ones(len(text), np.int64) if weights is None else np.array(weights)
-            _tally(self._numbers(text, add=True), weights, self._counts)
+        numbers = self._numbers(text, add=True)
+        _tally(numbers, np.ones(len(text), np.int64) if weights is None else np.array(weights), self._counts)
+        return numbers
 
     def find(self, text: pa.Array) -> np.ndarray:
         """Each value's number, UNKNOWN or MISSING."""

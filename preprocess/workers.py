@@ -14,6 +14,8 @@ _CONNECTING_SECONDS = 30
 
 
 class Workers:
+    are_local = True
+
     def __init__(self, count: int) -> None:
         self._count = count
 
@@ -33,6 +35,8 @@ class Workers:
 
 class _DaskWorkers(Workers):
     """Partitions travel to the workers, which therefore need no access to the files."""
+
+    are_local = False
 
     def __init__(self, client: Any, count: int) -> None:
         super().__init__(count)

@@ -329,7 +329,13 @@ def test_one_command_compares_the_engines(install, model, data, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "more", [["-i", 0, "--lr", 0.03], ["--model", "dcnv2", "--rank", 3, "--keep", "last"]], ids=str
+    "more",
+    [
+        ["-i", 0, "--lr", 0.03],
+        ["--model", "dcnv2", "--rank", 3, "--keep", "last"],
+        ["-r", 2, "--metric", "logloss", "--target", 5, "--eval_start", 3],
+    ],
+    ids=str,
 )
 def test_a_dry_runs_script_does_the_same_job(more, install, run, tmp_path, capsys):
     hostile = tmp_path / 'it\'s "a"\n{folder}\\'

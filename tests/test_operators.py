@@ -1,6 +1,7 @@
 import bisect
 import collections
 import json
+from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,8 @@ from preprocess import (
     preprocess,
     sources,
 )
+from preprocess.counting import count_values
+from preprocess.dictionary import encoded
 from tests.helpers import GOLDEN
 
 
@@ -231,3 +234,18 @@ def test_lists_are_worked_item_by_item_however_they_are_written(apply):
         assert apply([Split(), Categorify()], lists, written) == ids[:4]
     assert apply([FillMissing(9), LogOp(), Bucketize([1])], [[0, None], [5]]) == [[0, 1], [1]]
     assert apply([Categorify()], [[7, 7], [8]], [8, None]) == [[4], []]
+
+
+@pytest.mark.parametrize("longest", [3, 8, 20])
+def test_encoding_a_column_loses_nothing(longest):
+    random = np.random.default_rng(longest)
+    words = [
+        "".join(random.choice(["a", "b", "\0"], size)) for size in random.integers(longest + 1, size=3000)
+    ]
+    column = pa.array([None if n % 7 == 0 else word for n, word in enumerate(words)], pa.large_string())[5:]
+    assert encoded(column).to_pylist() == column.to_pylist()
+    counted = count_values(column)
+    found = Counter()
+    for value, count in zip(*counted.to_pydict().values(), strict=True):
+        found[value] += count
+    assert found == Counter(column.drop_null().to_pylist())

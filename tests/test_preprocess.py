@@ -1,5 +1,6 @@
 import gzip
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from ctrforge.data import criteo
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.generator import generate
 from preprocess import Categorify, Workflow, lines, preprocess, shuffle
+from preprocess.text import TextPartition
 from tests.helpers import contents
 
 HEADER = "\t".join(criteo.COLUMNS) + "\n"
@@ -260,3 +262,14 @@ def test_a_generated_log_is_seeded_and_says_what_it_is(tmp_path, cli):
     text = (tmp_path / "a.tsv").read_bytes()
     assert gzip.decompress((tmp_path / "a.tsv.gz").read_bytes()) == text != (tmp_path / "b.tsv").read_bytes()
     assert [len(line.split(b"\t")) for line in text.splitlines()] == [40] * 2000
+
+
+def test_text_is_parsed_once_unless_the_disk_is_short(raw, tmp_path, monkeypatch):
+    reads, read, usage = [], TextPartition.read, shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(TextPartition, "read", lambda *given: reads.append(1) or read(*given))
+    preprocess(train=raw / "train.tsv", preset="criteo", output=tmp_path / "roomy")
+    once = len(reads)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=1000))
+    preprocess(train=raw / "train.tsv", preset="criteo", output=tmp_path / "short")
+    assert len(reads) == 3 * once > 0
+    assert contents(tmp_path / "roomy", "*.parquet") == contents(tmp_path / "short", "*.parquet")
