@@ -7,7 +7,7 @@ DOCKER ?= docker
 TARGET ?= hugectr
 IMAGE ?= trainer
 
-.PHONY: demo test lint bench install nvtabular image push check-images
+.PHONY: demo test lint bench install nvtabular peers image push check-images
 
 demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py demo
@@ -45,6 +45,14 @@ nvtabular: .venv-nvtabular/.installed
 	$(PYTHON) -m venv .venv-nvtabular
 	.venv-nvtabular/bin/pip install --quiet --requirement requirements-nvtabular.txt
 	.venv-nvtabular/bin/pip install --quiet --no-deps nvtabular==23.8.0 merlin-core==23.8.0
+	touch $@
+
+peers: .venv-peers/.installed
+
+.venv-peers/.installed: requirements-peers.txt setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable . --requirement requirements-peers.txt
+	.venv-peers/bin/pip install --quiet --no-deps torchrec==1.8.0
 	touch $@
 
 install: $(INSTALLED)

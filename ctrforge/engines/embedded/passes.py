@@ -20,7 +20,7 @@ class Hits:
 
     def add(self, logits: Sequence[torch.Tensor], labels: Sequence[torch.Tensor]) -> None:
         for loss, logit, label in zip(self._losses if self._applies else (), logits, labels, strict=False):
-            self._right += (scores(loss, logit.detach().float()).round() == label).sum()
+            self._right += (scores(loss, logit.float()).round_() == label).sum()
             self._all += label.numel()
 
     def take_share(self) -> float | None:

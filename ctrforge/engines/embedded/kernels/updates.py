@@ -3,10 +3,12 @@
 A block is `[1 + states, values]`: weights first, then the optimizer's state for them.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
+from ctrforge.intrinsics import prefetch
 from ctrforge.jit import inline, parallel, prange
 from ctrforge.optimizer import Optimizer
 
@@ -15,8 +17,11 @@ _KINDS = {"adam": ADAM, "adagrad": ADAGRAD, "sgd": SGD, "momentum": MOMENTUM, "n
 
 # Frequent keys come first and cost most, so each lane takes every LANES-th stretch of keys.
 _LANES = 64
-_STRETCH = 8
+_STRETCH = 32
 _DENSE_STRETCH = 4096
+# How many keys or cells ahead memory is asked for.
+_AHEAD = 12
+_WAITS_TABLED = 2048
 
 
 class Rule(NamedTuple):
@@ -31,11 +36,25 @@ class Rule(NamedTuple):
     epsilon: np.float32
 
 
+@functools.lru_cache(maxsize=16)
 def rule_for(optimizer: Optimizer, step_size: float) -> Rule:
     beta1, beta2 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum, optimizer.beta2
     with np.errstate(over="ignore"):  # an absurd rate is reported as divergence
         numbers = np.array([step_size, beta1, beta2, 1 - beta1, 1 - beta2, optimizer.epsilon], np.float32)
     return Rule(_KINDS[optimizer.kind], *numbers)
+
+
+def decays_for(rule: Rule) -> np.ndarray:
+    """What is left of each state after a short wait. A power costs more than the rest of a row's work."""
+    return (1 - np.array([rule.one_minus_beta1, rule.one_minus_beta2], np.float64)) ** np.arange(
+        _WAITS_TABLED
+    )[:, None]
+
+
+@inline
+def _fetch(values: np.ndarray, row: int, size: int) -> None:
+    for place in range(row * size, (row + 1) * size + 15, 16):
+        prefetch(values, min(place, (row + 1) * size - 1))
 
 
 @inline
@@ -96,9 +115,11 @@ def update_rows(
         total = np.empty(width, np.float32)
         for first in range(np.int64(lane) * _STRETCH, len(rows), _LANES * _STRETCH):
             for k in range(first, min(first + _STRETCH, len(rows))):
+                _fetch(blocks, rows[min(k + _AHEAD, len(rows) - 1)], blocks.shape[1] * width)
                 for j in range(width):
                     total[j] = 0
                 for i in range(starts[k], starts[k + 1]):
+                    _fetch(cell_gradients, cells[min(i + _AHEAD, len(cells) - 1)], width)
                     cell = np.uintp(cells[i])
                     for j in range(width):
                         total[j] += cell_gradients[cell, j]
@@ -112,6 +133,7 @@ def settle_rows(
     settled_at: np.ndarray,
     rows: np.ndarray,
     sums: np.ndarray,
+    decays: np.ndarray,
     step: int,
     training: bool,
     vectors: np.ndarray,
@@ -122,7 +144,9 @@ def settle_rows(
     """
     width = blocks.shape[2]
     for k in prange(len(rows)):
-        row = rows[k]
+        row, later = rows[k], rows[min(int(np.int64(k)) + _AHEAD, len(rows) - 1)]
+        _fetch(blocks, later, blocks.shape[1] * width)
+        prefetch(settled_at, later)
         if row < 0:
             for j in range(width):
                 vectors[k, j] = 0
@@ -151,6 +175,12 @@ def settle_rows(
                 blocks[row, 0, j] = vectors[k, j]
             for state in range(1, blocks.shape[1]):
                 keep = rule.one_minus_beta1 if state == 1 else rule.one_minus_beta2
-                decay = _flushed(np.float32((1.0 - np.float64(keep)) ** np.float64(step - last)))
+                wait = step - last
+                left = (
+                    decays[wait, state - 1]
+                    if wait < len(decays)
+                    else (1.0 - np.float64(keep)) ** np.float64(wait)
+                )
+                decay = _flushed(np.float32(left))
                 for j in range(width):
                     blocks[row, state, j] *= decay

@@ -1,7 +1,8 @@
 """Memory that every step reuses, and the steps that merely move values within it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,6 +16,14 @@ Contexts = Mapping[str, Context]
 
 def floats(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.float32)
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A layer's views of the dense weights and of their gradients."""
+
+    weights: Sequence[torch.Tensor]
+    gradients: Sequence[torch.Tensor]
 
 
 class Buffer:
@@ -37,6 +46,14 @@ class Buffer:
             target += gradient
         else:
             target.copy_(gradient)
+
+    def receive_product(self, gradient: torch.Tensor, factor: torch.Tensor) -> None:
+        if not self.needs_gradient:
+            return
+        if self.must_add():
+            self.gradient.addcmul_(gradient, factor)
+        else:
+            torch.mul(gradient, factor, out=self.gradient)
 
 
 class Operation(ABC):

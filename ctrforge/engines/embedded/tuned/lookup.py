@@ -6,7 +6,7 @@ import torch
 from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.kernels.keys import group_cells, number_keys
 from ctrforge.engines.embedded.kernels.routing import pool_cells
-from ctrforge.engines.embedded.kernels.updates import rule_for, settle_rows, update_rows
+from ctrforge.engines.embedded.kernels.updates import decays_for, rule_for, settle_rows, update_rows
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.table import Table, power_of_two
 from ctrforge.graph.layers.embedding import Embedding
@@ -17,6 +17,8 @@ class Lookup:
 
     def __init__(self, state: State, table: Table, layer: Embedding) -> None:
         self._state, self._table, self._layer = state, table, layer
+        self._rule = rule_for(table.optimizer, 0.0)
+        self._decays = decays_for(self._rule)
         self._allocate(0)
 
     def _allocate(self, capacity: int) -> None:
@@ -44,8 +46,17 @@ class Lookup:
             self._rows = table.index.find(self._distinct[:count])
 
         blocks, sums = table.blocks.numpy(), table.deferred.sums
-        rule = rule_for(table.optimizer, 0.0)
-        settle_rows(rule, blocks, table.settled_at, self._rows, sums, state.step, training, self._vectors)
+        settle_rows(
+            self._rule,
+            blocks,
+            table.settled_at,
+            self._rows,
+            sums,
+            self._decays,
+            state.step,
+            training,
+            self._vectors,
+        )
         pooled = output.numpy()
         pool_cells(self._vectors, self._numbers, self._offsets, pooled)
         self._divide_for_mean(pooled)

@@ -1,67 +1,14 @@
 """The dense layers of the tuned path."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 
 from ctrforge.engines.embedded.forward import forward
 from ctrforge.engines.embedded.kernels import activations, crossing
-from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask
-from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Operation, floats
+from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Operation, Parameters, floats
 from ctrforge.graph.graph import Node
 from ctrforge.graph.layers.base import Layer, Shape
-
-# Fixed, so that the order of a bias gradient's sum doesn't depend on the count of threads.
-_BIAS_PARTS = 64
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """A layer's views of the dense weights and of their gradients."""
-
-    weights: Sequence[torch.Tensor]
-    gradients: Sequence[torch.Tensor]
-
-
-class Linear(Operation):
-    """InnerProduct, with the ReLU and the Dropout that may follow it."""
-
-    def __init__(
-        self, source: Buffer, output: Buffer, parameters: Parameters, relu: bool, dropout: str | None
-    ) -> None:
-        self.outputs = [output]
-        self._source, self._parameters, self._relu, self._dropout = source, parameters, relu, dropout
-        fan_in, fan_out = parameters.weights[0].shape
-        self._x, self._dx = source.value.view(-1, fan_in), source.gradient.view(-1, fan_in)
-        self._y, self._dy = output.value.view(-1, fan_out), output.gradient.view(-1, fan_out)
-        self._bias_sums = floats(_BIAS_PARTS, fan_out)
-
-    def _mask(self, contexts: Contexts) -> DropoutMask:
-        return contexts[self._dropout].mask if self._dropout else KEEP_ALL
-
-    def forward(self, contexts: Contexts) -> None:
-        weight, bias = self._parameters.weights
-        torch.mm(self._x, weight, out=self._y)
-        if self._relu:
-            mask = self._mask(contexts)
-            activations.bias_relu_dropout(
-                self._y.numpy(), bias.numpy(), mask.stream, mask.threshold, mask.scale, mask.part
-            )
-        else:
-            self._y += bias
-
-    def backward(self, contexts: Contexts) -> None:
-        weight_gradient, bias_gradient = self._parameters.gradients
-        if self._relu:
-            scale = self._mask(contexts).scale
-            activations.relu_dropout_gradient(
-                self._y.numpy(), self._dy.numpy(), scale, self._bias_sums.numpy()
-            )
-        torch.sum(self._bias_sums if self._relu else self._dy, dim=0, out=bias_gradient)
-        torch.mm(self._x.T, self._dy, out=weight_gradient)
-        if self._source.needs_gradient:
-            self._dx.addmm_(self._dy, self._parameters.weights[0].T, beta=int(self._source.must_add()))
 
 
 class Dropout(Operation):

@@ -10,8 +10,7 @@ from ctrforge.engines.embedded.kernels.updates import rule_for, update_dense
 from ctrforge.engines.embedded.passes import Hits, Passes
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.tracing import span
-from ctrforge.engines.embedded.tuned.buffers import Contexts, floats
-from ctrforge.engines.embedded.tuned.operations import Parameters
+from ctrforge.engines.embedded.tuned.buffers import Contexts, Parameters, floats
 from ctrforge.engines.embedded.tuned.plan import Plan
 
 # Enough for the training batch, the evaluation batch and its remainder.

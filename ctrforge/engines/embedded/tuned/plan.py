@@ -8,11 +8,11 @@ import torch
 
 from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.forward import forward
-from ctrforge.engines.embedded.tuned import operations
-from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Gather, Operation
-from ctrforge.engines.embedded.tuned.operations import Parameters
+from ctrforge.engines.embedded.tuned import arithmetic, operations
+from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Gather, Operation, Parameters
+from ctrforge.engines.embedded.tuned.linear import Linear
 from ctrforge.graph.graph import Graph, Node
-from ctrforge.graph.layers import crossing, dense, elementwise
+from ctrforge.graph.layers import crossing, dense, elementwise, losses
 from ctrforge.graph.layers.base import Layer
 
 
@@ -86,19 +86,31 @@ class Plan:
             relu = self._fuse_reader(node, elementwise.ReLU)
             dropout = relu and self._fuse_reader(relu, elementwise.Dropout)
             output = self._new_tensor((dropout or relu or node).name, needs_gradient=True)
-            return operations.Linear(
-                sources[0], output, parameters, bool(relu), dropout.name if dropout else None
-            )
+            return Linear(sources[0], output, parameters, bool(relu), dropout.name if dropout else None)
 
         if isinstance(layer, dense.MLP) and all(layer.biases):
             return self._lower_mlp(node.name, layer, sources[0], parameters)
 
         needs_gradient = bool(parameters.weights) or any(source.needs_gradient for source in sources)
         outputs = [self._new_tensor(name, needs_gradient) for name in node.tops]
-        if isinstance(layer, crossing.FmOrder2):
-            return operations.FmOrder2(sources[0], outputs[0], shapes[0][1] // layer.out_dim, layer.out_dim)
-        if isinstance(layer, elementwise.Dropout):
-            return operations.Dropout(node.name, sources[0], outputs[0], shapes[0][-1])
+        source, output, width = sources[0], outputs[0], shapes[0][-1]
+        match layer:
+            case crossing.FmOrder2():
+                return operations.FmOrder2(source, output, width // layer.out_dim, layer.out_dim)
+            case crossing.MultiCross(projection_dim=0):
+                return arithmetic.VectorCross(source, output, parameters)
+            case dense.WeightMultiply():
+                return arithmetic.WeightMultiply(source, output, parameters)
+            case elementwise.Dropout():
+                return operations.Dropout(node.name, source, output, width)
+            case elementwise.Add() | elementwise.Sub():
+                return arithmetic.Sum(sources, output, -1 if isinstance(layer, elementwise.Sub) else 1)
+            case elementwise.ElementwiseMultiply() if len(sources) == 2:
+                return arithmetic.Product(sources, output)
+            case elementwise.ReduceSum() if layer.axis == len(shapes[0]) - 1:
+                return arithmetic.RowSum(source, output, width)
+            case losses.BinaryCrossEntropyLoss():
+                return arithmetic.BinaryLoss(source, sources[1], output)
         return operations.Plain(node, list(zip(sources, shapes, strict=True)), outputs, parameters)
 
     def _lower_mlp(self, name: str, layer: dense.MLP, source: Buffer, parameters: Parameters) -> Operation:
@@ -108,7 +120,7 @@ class Plan:
             is_last = n == len(layer.num_outputs) - 1
             output = self._new_tensor(name, True) if is_last else self._new_buffer(rows * width, True)
             own = Parameters(parameters.weights[2 * n : 2 * n + 2], parameters.gradients[2 * n : 2 * n + 2])
-            parts.append(operations.Linear(source, output, own, activation == "Relu", None))
+            parts.append(Linear(source, output, own, activation == "Relu", None))
             source = output
         self._operations += parts[:-1]
         return parts[-1]
