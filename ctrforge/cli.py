@@ -45,6 +45,9 @@ class Command:
         }
         return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items() if value is not None)
 
+    def exit_code(self, result: Mapping[str, Any]) -> int:
+        return 0
+
     def run(self, argv: Sequence[str]) -> int:
         """Returns the exit code."""
         if job_id():
@@ -68,7 +71,7 @@ class Command:
             print(json.dumps({"severity": "INFO", "message": self.render(result), **result}))
         else:
             print(self.render(result))
-        return 0
+        return self.exit_code(result)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,8 @@
-"""Uses saved models. See docs/evaluation.md."""
+"""Uses saved models. See docs/evaluation.md, docs/prediction.md and docs/export.md."""
 
 from inference.evaluation import evaluate
+from inference.export import export
+from inference.prediction import predict
+from inference.predictor import Predictor
 
-__all__ = ["evaluate"]
+__all__ = ["Predictor", "evaluate", "export", "predict"]

@@ -1,7 +1,7 @@
 """A stretch of raw rows, what was noticed in it, and the matching of a workflow's columns to a file's."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -48,6 +48,27 @@ class Reading:
     skips_bad_rows: bool = False
     # Those that will only be read as numbers.
     numeric: Collection[str] = ()
+    # What the file calls those that are a second reading of another column.
+    copies: Mapping[str, str] = field(default_factory=dict)
+    # Where rows are only scored: the labels, which a file without a header may lack. A row without any
+    # value is then a row like the others.
+    unneeded_labels: Sequence[str] = ()
+
+    @property
+    def sought(self) -> list[str]:
+        """The file's columns that are read."""
+        return [name for name in self.columns if name not in self.copies]
+
+    @property
+    def possible_names(self) -> list[list[str]]:
+        """Of a file without a header, the likelier first."""
+        unlabelled = [name for name in self.names if name not in self.unneeded_labels]
+        return [list(self.names), *([unlabelled] if 1 < len(unlabelled) < len(self.names) else [])]
+
+    def positions(self, found: Sequence[str], source: str) -> list[int]:
+        """Where each of `columns` is among a file's."""
+        places = dict(zip(self.sought, find_columns(found, self.sought, source), strict=True))
+        return [places[self.copies.get(name, name)] for name in self.columns]
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class JsonPartition:
         return list(dict.fromkeys(key for row in self._objects() if isinstance(row, dict) for key in row))
 
     def read(self, reading: Reading, notes: Notes) -> Block:
-        rows, kept = [], []
+        rows, kept, sought = [], [], reading.sought
         for number, row in enumerate(self._objects()):
             if isinstance(row, str):
                 place = f"{self.origin.source}, line {self.origin.first + number}"
@@ -49,15 +49,15 @@ class JsonPartition:
                     raise fault
                 notes.skip(fault)
             elif row is not None:
-                if not all(name in row for name in reading.columns):
+                if not all(name in row for name in sought):
                     folded = {key.strip().casefold(): value for key, value in row.items()}
-                    row = {
-                        name: row.get(name, folded.get(name.strip().casefold())) for name in reading.columns
-                    }
+                    row = {name: row.get(name, folded.get(name.strip().casefold())) for name in sought}
                 rows.append(row)
                 kept.append(number)
         columns = {
-            name: pa.array([_as_field(row[name]) for row in rows], pa.large_string())
+            name: pa.array(
+                [_as_field(row[reading.copies.get(name, name)]) for row in rows], pa.large_string()
+            )
             for name in reading.columns
         }
         columns = {name: cleaned(column, name in reading.untouched) for name, column in columns.items()}

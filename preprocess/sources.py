@@ -17,7 +17,7 @@ from ctrforge.errors import DataError, SettingsError, as_typed
 from ctrforge.log import log
 from ctrforge.store import mirror
 from ctrforge.store.paths import local_path
-from preprocess.block import Block, Notes, Reading, find_columns
+from preprocess.block import Block, Notes, Reading
 from preprocess.json_lines import JsonPartition, is_json_lines
 from preprocess.lines import read_lines
 from preprocess.text import TextPartition, find_layout
@@ -162,7 +162,7 @@ def _of_text(source: Source, reading: Reading) -> Iterator[Partition]:
             continue
         if layout is None:
             layout = find_layout(source.name, line, chunk, reading)
-            positions = find_columns(layout.names, reading.columns, source.name)
+            positions = reading.positions(layout.names, source.name)
             line, chunk = line + layout.lines_to_skip, chunk.split(b"\n", layout.lines_to_skip)[-1]
         if chunk:
             yield TextPartition(chunk, Origin(source.name, line, "line"), layout, positions)
@@ -171,7 +171,8 @@ def _of_text(source: Source, reading: Reading) -> Iterator[Partition]:
 def _names(found: Sequence[Any], reading: Reading) -> list[str]:
     """A frame that was read without a header has numbered columns, which `names` stand for."""
     labels = [str(label) for label in found]
-    return list(reading.names) if labels == [str(n) for n in range(len(reading.names))] else labels
+    fitting = (names for names in reading.possible_names if labels == [str(n) for n in range(len(names))])
+    return next(fitting, labels)
 
 
 def _check_is_raw(fields: pa.Schema, source: str) -> None:
@@ -185,13 +186,11 @@ def _of_parquet(source: Source, reading: Reading) -> Iterator[Partition]:
     with open_parquet(source.content, buffer_size=1 << 16) as file:
         _check_is_raw(file.schema_arrow, source.name)
         found = file.schema_arrow.names
-        chosen = [
-            found[position] for position in find_columns(_names(found, reading), reading.columns, source.name)
-        ]
+        chosen = [found[position] for position in reading.positions(_names(found, reading), source.name)]
         size = sum(file.metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
         rows_at_once = min(max(_BLOCK_BYTES * file.metadata.num_rows // max(size, 1), 1), _BLOCK_ROWS)
         first = 1
-        for rows in file.iter_batches(rows_at_once, columns=chosen, use_threads=False):
+        for rows in file.iter_batches(rows_at_once, columns=list(dict.fromkeys(chosen)), use_threads=False):
             table = pa.table([rows[name] for name in chosen], names=list(reading.columns))
             yield TablePartition(table, Origin(source.name, first))
             first += len(rows)
@@ -201,24 +200,27 @@ def _of_table(source: Source, reading: Reading) -> Iterator[Partition]:
     frame = source.content
     if is_arrow := isinstance(frame, pa.Table):
         _check_is_raw(frame.schema, source.name)
-    positions = find_columns(column_names([source], reading), reading.columns, source.name)
+    positions = reading.positions(column_names([source], reading), source.name)
     for start in range(0, len(frame), _BLOCK_ROWS):
         if is_arrow:
             arrays = frame.slice(start, _BLOCK_ROWS).select(positions).columns
         else:
-            arrays = [
-                _from_pandas(frame.iloc[start : start + _BLOCK_ROWS, position]) for position in positions
-            ]
+            arrays = [as_array(frame.iloc[start : start + _BLOCK_ROWS, position]) for position in positions]
         yield TablePartition(pa.table(arrays, names=list(reading.columns)), Origin(source.name, start + 1))
 
 
-def _from_pandas(series: Any) -> pa.Array:
+def as_array(values: Any) -> pa.Array:
+    """Of a pandas Series, or any other run of values."""
+    if isinstance(values, pa.ChunkedArray):
+        return values.combine_chunks()
+    values = values if hasattr(values, "__array__") else list(values)
     try:
-        return pa.array(series, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # an object column that mixes types
-        return pa.array(
-            series.astype(object).map(_as_word, na_action="ignore"), pa.string(), from_pandas=True
-        )
+        array = pa.array(values, from_pandas=True)
+        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    except (pa.ArrowException, OverflowError):  # objects of mixed types
+        absent = values.isna() if hasattr(values, "isna") else [own is None or own != own for own in values]
+        words = [None if is_absent else _as_word(own) for own, is_absent in zip(values, absent, strict=True)]
+        return pa.array(words, pa.string())
 
 
 def _as_word(value: Any) -> str:

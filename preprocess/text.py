@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +45,9 @@ def _fields(line: str, separator: str) -> list[str]:
 def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layout:
     lines = [line.decode() for line in chunk.split(b"\n", _LINES_SEARCHED)[:-1]]
     separators = [reading.separator] if reading.separator else list(_SEPARATORS)
-    sought = reading.columns if len(reading.columns) > 1 else reading.names or reading.columns
+    # A file of rows to score may have the only feature as its only column.
+    may_be_narrow = bool(reading.unneeded_labels) and len(reading.sought) == 1
+    sought = reading.sought if len(reading.sought) > 1 or may_be_narrow else reading.names or reading.sought
     candidates = []
     for number, line in enumerate(lines):
         for separator in separators:
@@ -53,7 +56,7 @@ def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layo
             folded = {name.strip().casefold() for name in fields}
             found = sum(name.strip().casefold() in folded for name in sought)
             # Most of the names make a header, so that a misspelt one is reported as such.
-            if len(fields) > 1 and 2 * found > len(sought):
+            if (len(fields) > 1 or may_be_narrow) and 2 * found > len(sought):
                 candidates.append(Layout(separator, fields, number + 1))
 
     def fits_next_row(layout: Layout) -> bool:
@@ -67,19 +70,21 @@ def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layo
         return header
 
     number, line = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
-    names = reading.names
 
-    def fitness(separator: str) -> tuple[int, int]:
+    def fitness(choice: tuple[list[str], str]) -> tuple[int, int]:
+        names, separator = choice
         counts = [len(_fields(line, separator)) for line in lines]
-        return counts.count(len(names)) if len(names) > 1 else 0, sum(counts)
+        # One line of full width shows that the others are ragged, and not without their labels.
+        is_possible = len(names) == len(reading.names) or max(counts) <= len(names)
+        return counts.count(len(names)) if len(names) > 1 and is_possible else 0, sum(counts)
 
-    separator = max(separators, key=fitness)
+    names, separator = max(itertools.product(reading.possible_names, separators), key=fitness)
     if names:
         rows = [_fields(line, separator) for line in lines if line.strip()]
         ends_in_separator = all(fields[len(names) :] == [""] for fields in rows)
         return Layout(separator, [*names, ""] if ends_in_separator else names, 0)
     raise DataError(
-        f"{source}, line {first + number}: no header names the columns {listing(reading.columns)}; "
+        f"{source}, line {first + number}: no header names the columns {listing(reading.sought)}; "
         "the line has "
         f"{listing(_fields(line[:200], separator))}. Check the names, or give --names or --separator."
     )
@@ -122,7 +127,7 @@ class TextPartition:
             pairs = zip(reading.columns, columns, strict=True)
             columns = [cleaned(column, name in reading.untouched) for name, column in pairs]
         block = Block(pa.table(columns, names=list(reading.columns)), self.origin)
-        filled = _filled_rows(block.table, chunk)
+        filled = _filled_rows(block.table, chunk, " " if reading.unneeded_labels else _PUNCTUATION)
         return block.only(filled if good is None else filled & good)
 
     def _parse(self, chunk: bytes, keeps_words: bool) -> pa.Table | None:
@@ -160,7 +165,8 @@ class TextPartition:
         rows, good = [], []
         for number, line in enumerate(chunk.decode().split("\n")[:-1], start=self.origin.first):
             fields = _fields(line.rstrip(" "), self.layout.separator)
-            is_blank = not line.strip(_PUNCTUATION)
+            is_whole = reading.unneeded_labels and len(fields) == len(self.layout.names)
+            is_blank = not line.strip(" " if is_whole else _PUNCTUATION)
             problem = None if is_blank else self._problem(line, len(fields))
             if problem:
                 fault = DataError(f"{self.origin.source}, line {number}: {problem}")
@@ -196,11 +202,12 @@ def cleaned(column: pa.Array, is_untouched: bool) -> pa.Array:
     return pc.if_else(pc.is_in(words, missing), None, words)
 
 
-def _filled_rows(table: pa.Table, chunk: bytes) -> np.ndarray:
+def _filled_rows(table: pa.Table, chunk: bytes, filler: str) -> np.ndarray:
+    """A line with nothing but the characters of `filler` is blank."""
     if not all(column.null_count for column in table.columns):
         return np.ones(len(table), bool)
     filled = functools.reduce(pc.or_, (column.is_valid() for column in table.columns)).to_numpy().copy()
     lines = chunk.split(b"\n")
     for row in np.flatnonzero(~filled):  # the row may have values in columns that aren't read
-        filled[row] = bool(lines[row].strip(_PUNCTUATION.encode()))
+        filled[row] = bool(lines[row].strip(filler.encode()))
     return filled

@@ -34,7 +34,7 @@ class BareModel(Model):
             )
         self.graph_file = _find_graph(root, self.files)
         self.graph = _with_projection(read_graph(self.graph_file), root / self.files.dense)
-        self._stored = super().weights()
+        self._stored = super().weights(mapped=True)
         for position, (rows, source) in enumerate(
             zip(self._stored.tables, self.graph.data.sparse, strict=True)
         ):

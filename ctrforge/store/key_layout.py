@@ -72,10 +72,12 @@ def share_of_keys_found(
     weights: Weights, data: Dataset, schema: Schema, max_batches: int | None = None
 ) -> float:
     """Of all the keys in the rows, repeats included, the share that has a trained vector."""
-    known = [np.sort(rows.keys) for rows in weights.tables]
+    from ctrforge.store.key_index import StoredKeys  # numba is slow to import
+
+    known = [StoredKeys(rows.keys) for rows in weights.tables]
     found = total = 0
     for batch in Reader(data, schema).once(2048, max_batches):
         for keys, values in zip(known, (keys.values for keys in batch.sparse), strict=True):
-            found += int((np.searchsorted(keys, values, "right") > np.searchsorted(keys, values)).sum())
+            found += int((keys.find(values) >= 0).sum())
             total += len(values)
     return float(found / total) if total else 1.0

@@ -60,6 +60,7 @@ class SavedModel(Model):
 
     def __init__(self, folder: StoredFolder) -> None:
         self.folder, self.root = folder, folder.root
+        self._verified: dict[str, Path] = {}
         with folder.reading_manifest() as manifest:
             self.files = ModelFiles(manifest["name"])
             self.schema = Schema.from_json(manifest["schema"])
@@ -80,7 +81,9 @@ class SavedModel(Model):
         return cls(folder) if folder.manifest else None
 
     def locate(self, name: str) -> Path:
-        return self.folder.verified(name)
+        if name not in self._verified:  # a checksum reads the whole file
+            self._verified[name] = self.folder.verified(name)
+        return self._verified[name]
 
     @property
     def has_workflow(self) -> bool:

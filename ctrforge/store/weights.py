@@ -115,13 +115,23 @@ def map_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
         raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
 
 
-def release_pages(array: np.ndarray) -> None:
-    """Lets go of what has been read of a mapped array."""
+def _advise(array: np.ndarray, advice: int) -> None:
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
     if isinstance(base, mmap.mmap):
-        base.madvise(mmap.MADV_DONTNEED)
+        base.madvise(advice)
+
+
+def release_pages(array: np.ndarray) -> None:
+    """Lets go of what has been read of a mapped array."""
+    _advise(array, mmap.MADV_DONTNEED)
+
+
+def expect_scattered_reads(array: np.ndarray) -> np.ndarray:
+    """Reading ahead of each row of a mapped array would push the rows that are needed out of memory."""
+    _advise(array, mmap.MADV_RANDOM)
+    return array
 
 
 def read_keys(

@@ -1,10 +1,13 @@
 """Scoring on the embedded engine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+import pyarrow as pa
 import torch
 
+from ctrforge.data.batch import Batch, rebatched
 from ctrforge.data.dataset import Dataset
+from ctrforge.data.decode import Origin, decode
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded.files import load_weights
@@ -35,6 +38,15 @@ class EmbeddedScorer(Scorer):
         return scored_rows(
             self._network, Reader(data, self.schema), batch_size, max_batches and max_batches * batch_size
         )
+
+    def score_tables(self, tables: Iterable[pa.Table], source: str, batch_size: int) -> Iterator[Scored]:
+        def decoded() -> Iterator[Batch]:
+            first = 1
+            for table in tables:
+                yield decode(table, self.schema, Origin(source, first))
+                first += len(table)
+
+        return self._network.score(rebatched(decoded(), batch_size))
 
 
 def load_scorer(

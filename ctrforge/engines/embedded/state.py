@@ -13,6 +13,7 @@ from ctrforge.engines.embedded.forward import Context
 from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask, stream
 from ctrforge.engines.embedded.shards import Shards
+from ctrforge.engines.embedded.stored_table import StoredTable
 from ctrforge.engines.embedded.table import Table
 from ctrforge.engines.embedded.team import Team
 from ctrforge.graph.graph import Graph
@@ -84,8 +85,7 @@ class State:
     def for_scoring(cls, graph: Graph, weights: Weights, device: torch.device) -> "State":
         state = cls(graph, Optimizer("sgd"), 0, device)  # SGD keeps nothing beside the weights
         state.load_dense(weights.dense, weights.statistics)
-        for table, rows in zip(state.tables, weights.tables, strict=True):
-            table.load(rows, 0)
+        state.tables = [StoredTable(rows, device) for rows in weights.tables]
         return state
 
     def load_dense(self, weights: np.ndarray, statistics: Sequence[np.ndarray]) -> None:

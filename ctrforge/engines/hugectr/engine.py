@@ -110,7 +110,7 @@ class HugeCTRScorer(Scorer):
     def __init__(self, hugectr: ModuleType, model: Model, gpu: int, settings: EngineSettings) -> None:
         checks.check_scoring(model)
         self._hugectr, self._model, self._gpu, self._settings = hugectr, model, gpu, settings
-        self.schema = model.schema
+        self.schema, self.scratch_dir = model.schema, _scratch_dir(settings)
 
     def score(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Iterator[Scored]:
         model, schema = self._model, self.schema

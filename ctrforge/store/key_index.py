@@ -1,0 +1,118 @@
+"""Finds keys in a table's key file, which may be larger than memory.
+
+A bucket holds only a row's number + 1, or 0 if it is free, and the key is read from the file. An index
+beyond one shard is built a shard at a time, into a temporary file.
+"""
+
+import math
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from ctrforge.jit import inline, serial
+from ctrforge.store.paths import writing
+from ctrforge.store.weights import TableRows, expect_scattered_reads
+
+KEYS_PER_SHARD = 1 << 24
+_KEYS_PER_PIECE = 1 << 20
+
+
+@inline
+def _hashes(key: int, shards: int) -> tuple[int, np.uint64]:
+    """The key's shard, and 32 other bits."""
+    bits = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    bits ^= bits >> np.uint64(32)
+    return _scaled(bits >> np.uint64(32), shards), bits & np.uint64(0xFFFFFFFF)
+
+
+@inline
+def _scaled(bits: np.uint64, count: int) -> int:
+    return int(np.int64(bits * np.uint64(count) >> np.uint64(32)))
+
+
+@serial
+def _count(keys: np.ndarray, counts: np.ndarray) -> None:
+    for key in keys:
+        counts[_hashes(key, len(counts))[0]] += 1
+
+
+@serial
+def _insert(keys: np.ndarray, first_row: int, shard: int, shards: int, buckets: np.ndarray) -> None:
+    """Backwards, so that a search meets the last of equal keys first."""
+    for i in range(len(keys) - 1, -1, -1):
+        own, bits = _hashes(keys[i], shards)
+        if own == shard:
+            bucket = _scaled(bits, len(buckets))
+            while buckets[bucket]:
+                bucket = bucket + 1 if bucket + 1 < len(buckets) else 0
+            buckets[bucket] = first_row + i + 1
+
+
+@serial
+def _find(
+    buckets: np.ndarray, starts: np.ndarray, stored: np.ndarray, keys: np.ndarray, rows: np.ndarray
+) -> None:
+    for i in range(len(keys)):
+        shard, bits = _hashes(keys[i], len(starts) - 1)
+        start, stop = starts[shard], starts[shard + 1]
+        bucket = start + _scaled(bits, stop - start)
+        while buckets[bucket] and stored[buckets[bucket] - 1] != keys[i]:
+            bucket = bucket + 1 if bucket + 1 < stop else start
+        rows[i] = np.int64(buckets[bucket]) - 1
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    """One type, so one compiled kernel."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+class StoredKeys:
+    def __init__(self, keys: np.ndarray) -> None:
+        self._keys = _read_only(keys)
+        counts = np.zeros(math.ceil(max(len(keys), 1) / KEYS_PER_SHARD), np.int64)
+        _count(self._keys, counts)
+        self._starts = np.r_[0, np.cumsum(2 * counts + 1)]
+        self._dtype = np.uint32 if len(keys) < 2**32 else np.int64
+        self._buckets = _read_only(self._shard(0) if len(counts) == 1 else self._shards_on_disk())
+
+    def _shard(self, shard: int) -> np.ndarray:
+        buckets = np.zeros(self._starts[shard + 1] - self._starts[shard], self._dtype)
+        for start in reversed(range(0, len(self._keys), _KEYS_PER_PIECE)):
+            piece = _read_only(self._keys[start : start + _KEYS_PER_PIECE].copy())  # a disk reads forwards
+            _insert(piece, start, shard, len(self._starts) - 1, buckets)
+        return buckets
+
+    def _shards_on_disk(self) -> np.ndarray:
+        with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile(prefix="ctrforge-") as file:
+            for shard in range(len(self._starts) - 1):
+                file.write(self._shard(shard).data)
+            file.flush()
+            return expect_scattered_reads(np.asarray(np.memmap(file, self._dtype, "r")))
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's row, or -1. Of equal keys, the last counts."""
+        rows = np.empty(len(keys), np.int64)
+        _find(self._buckets, self._starts, self._keys, _read_only(keys), rows)
+        return rows
+
+
+class StoredVectors:
+    """A table that is only read, wherever its rows lie."""
+
+    def __init__(self, rows: TableRows) -> None:
+        self._index = StoredKeys(rows.keys)
+        expect_scattered_reads(rows.keys)
+        self._vectors = expect_scattered_reads(rows.vectors)
+
+    def of(self, keys: np.ndarray) -> np.ndarray:
+        """Zeros for a key that the table lacks."""
+        rows = self._index.find(keys)
+        if not len(self._vectors):
+            return np.zeros((len(keys), self._vectors.shape[1]), np.float32)
+        vectors = self._vectors.take(rows, axis=0)
+        vectors[rows < 0] = 0
+        return vectors

@@ -1,0 +1,166 @@
+"""Scores raw rows with an exported model, as `ctrforge predict` does, without importing ctrforge.
+
+    python examples/score_onnx.py model.onnx rows.csv > scores.csv
+
+It needs numpy, pyarrow and onnxruntime, and scikit-learn for a hashed column. It reads Parquet and plain
+comma- or tab-separated UTF-8, and goes value by value, to be easy to port. docs/export.md has the formats.
+"""
+
+import bisect
+import csv
+import itertools
+import json
+import math
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pyarrow.parquet as pq
+
+BATCH_SIZE = 2048
+MISSING_WORDS = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "?"}
+
+
+def as_text(value):
+    """A category in the one spelling that vocabularies use."""
+    if value is None or value != value:
+        return None
+    text = re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", str(value))
+    text = re.sub(r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1", text)
+    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
+
+
+def as_number(value):
+    return math.nan if value is None else float({"true": 1, "false": 0}.get(str(value).lower(), value))
+
+
+def as_list(value, separator):
+    if not isinstance(value, str):
+        return value if isinstance(value, list) else [] if as_text(value) is None else [value]
+    items = json.loads(value) if value.startswith("[") and value.endswith("]") else value.split(separator)
+    return [item if item is None else str(item).strip() for item in items if str(item).strip()]
+
+
+def hashed(text):
+    from sklearn.utils import murmurhash3_32
+
+    return murmurhash3_32(text, seed=0, positive=True)
+
+
+def operator(step, folder, reserved):
+    """One step of a column's chain, as a function of one value."""
+    arguments = step["arguments"]
+    match step["operator"]:
+        case "FillMissing" | "FillMedian":
+            fill = step["median"] if "median" in step else arguments["fill_val"]
+            return lambda value: fill if math.isnan(as_number(value)) else as_number(value)
+        case "Clip":
+            low, high = arguments["min_value"], arguments["max_value"]
+            low, high = -math.inf if low is None else low, math.inf if high is None else high
+            return lambda value: min(max(as_number(value), low), high)  # NaN stays NaN
+        case "LogOp":
+            return lambda value: math.log1p(as_number(value))
+        case "Normalize":
+            return lambda value: (as_number(value) - step["scale"]["mean"]) / (step["scale"]["std"] or 1)
+        case "Bucketize":
+            return lambda value: bisect.bisect_right(arguments["boundaries"], as_number(value))
+        case "HashBucket" if arguments["method"] == "modulus":
+            return lambda value: int(as_text(value) or 0) % arguments["num_buckets"]
+        case "HashBucket":
+            return lambda value: hashed(as_text(value) or "") % arguments["num_buckets"]
+        case "Categorify":
+            vocabulary = pq.read_table(folder / step["vocabulary"]).to_pydict()
+            ids = {None: reserved["missing"], **dict(zip(vocabulary["value"], vocabulary["id"], strict=True))}
+            buckets = arguments.get("num_buckets", 0)
+
+            def categorify(value):
+                if (text := as_text(value)) in ids:
+                    return ids[text]
+                return reserved["unknown"] + (hashed(text) % buckets if buckets > 1 else 0)
+
+            return categorify
+        case "Split":
+            return lambda value: value
+    raise ValueError(f"this script does not know the operator {step['operator']}")
+
+
+def transform(feature, folder, reserved):
+    """A function from a column's raw value to its number, its id or its list of ids."""
+    steps = [operator(step, folder, reserved) for step in feature["steps"]]
+    separator = next((s["arguments"]["separator"] for s in feature["steps"] if s["operator"] == "Split"), "|")
+
+    def one(value):
+        for step in steps:
+            value = step(value)
+        return value if steps else as_number(value)
+
+    return (lambda value: list(map(one, as_list(value, separator)))) if feature.get("is_list") else one
+
+
+class Model:
+    def __init__(self, file):
+        assets = Path(file).with_suffix(".assets")
+        self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+        self.export = json.loads((assets / "export.json").read_bytes())
+        self.workflow = json.loads((assets / "workflow/workflow.json").read_bytes())
+        if (self.export["format_version"], self.workflow["format_version"]) != (1, 1):
+            raise ValueError(f"{assets} has a newer format than this script reads")
+        if self.session.get_modelmeta().custom_metadata_map["ctrforge.model"] != self.export["model"]:
+            raise ValueError(f"{file} and {assets} come from different models; export again")
+        self.transforms = {
+            feature["name"]: transform(feature, assets / "workflow", self.workflow["ids"])
+            for feature in self.workflow["features"]
+        }
+
+    def score(self, rows):
+        """`[rows, labels]`, for a list of dicts of raw values."""
+        inputs = {source["name"]: self.feed(source, rows) for source in self.export["inputs"]}
+        return self.session.run([self.export["output"]["name"]], inputs)[0]
+
+    def feed(self, source, rows):
+        columns = [[self.transforms[c["name"]](row[c["name"]]) for row in rows] for c in source["columns"]]
+        if source["kind"] == "dense":
+            return np.array(columns, np.float32).T
+        offsets = np.array([column["offset"] for column in source["columns"]])
+        if source["kind"] == "keys":
+            return np.array(columns, np.int64).T + offsets
+        keys = np.full((len(rows), max(1, *map(len, columns[0]))), self.export["padding"], np.int64)
+        for own, ids in zip(keys, columns[0], strict=True):
+            own[: len(ids)] = np.array(ids, np.int64) + offsets
+        return keys
+
+
+def read_rows(file, workflow):
+    if file.endswith(".parquet"):
+        for batch in pq.ParquetFile(file).iter_batches(BATCH_SIZE):
+            yield from batch.to_pylist()
+        return
+    with open(file, encoding="utf-8-sig", newline="") as stream:
+        first = stream.readline()
+        separator = workflow["separator"] or ("\t" if "\t" in first else ",")
+        lines = csv.reader(itertools.chain([first], stream), delimiter=separator)
+        fields, names = next(csv.reader([first], delimiter=separator)), workflow["names"]
+        if not names or workflow["features"][0]["name"] in fields:
+            names = next(lines)
+        elif len(fields) < len(names):
+            names = [name for name in names if name not in workflow["labels"]]
+        for fields in filter(None, lines):
+            words = (field.strip() for field in fields)
+            yield dict(zip(names, (None if word in MISSING_WORDS else word for word in words), strict=True))
+
+
+def main(model_file, rows_file):
+    model = Model(model_file)
+    labels, rows = model.export["output"]["labels"], read_rows(rows_file, model.workflow)
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["score"] if len(labels) == 1 else [f"score_{label}" for label in labels])
+    while batch := list(itertools.islice(rows, BATCH_SIZE)):
+        writer.writerows(model.score(batch))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,0 +1,75 @@
+"""The learning curves, from the events that the trainer left in a model's folder."""
+
+import json
+import math
+from typing import Any
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from ctrforge.errors import ModelError
+from ctrforge.log import log
+from ctrforge.metrics.tasks import metric_names
+from ctrforge.store.model import EVENTS_FILE, Model, SavedModel
+from ctrforge.store.paths import read_text
+from inference.report.charts import Series, chart
+from inference.report.wording import title_of
+
+_MOST_POINTS = 300
+_MOST_DOTS = 30
+
+
+def _events(model: Model) -> list[dict[str, Any]]:
+    if not isinstance(model, SavedModel) or not (file := model.folder.path(EVENTS_FILE)).is_file():
+        return []
+    try:
+        lines = read_text(file, ModelError).splitlines()
+    except ModelError as error:
+        log.warning(f"the report has no learning curves: {error}")
+        return []
+    events = []
+    for line in lines:
+        try:
+            events.append(json.loads(line))
+        except ValueError:  # a run that was killed leaves half a line
+            continue
+    return [event for event in events if isinstance(event, dict)]
+
+
+def _series(events: list[dict[str, Any]], kind: str, metric: str) -> list[Series]:
+    pairs = ((event.get("step"), event.get(metric)) for event in events if event.get("event") == kind)
+    # A resumed run repeats steps, and its values count.
+    by_step = dict(
+        pair for pair in pairs if all(isinstance(x, int | float) and math.isfinite(x) for x in pair)
+    )
+    if not by_step:
+        return []
+    points = np.array(sorted(by_step.items()), float)
+    if len(points) > _MOST_POINTS:
+        points = np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
+    if kind == "train":
+        return [Series("training", points, "other")]
+    return [Series("validation", points, "own", "dots" if len(points) <= _MOST_DOTS else "line")]
+
+
+def learning_charts(model: Model) -> list[Element]:
+    events, leading = _events(model), metric_names(model.schema)[0]
+    # Only a binary model's loss is the same quantity in training and in validation.
+    validation_loss = _series(events, "validation", "logloss") if model.schema.task == "binary" else []
+    drawn = [
+        (
+            "Loss",
+            "While the model trained. Lower is better.",
+            [*validation_loss, *_series(events, "train", "loss")],
+        ),
+        (
+            title_of(leading),
+            "On the validation data, while the model trained.",
+            _series(events, "validation", leading),
+        ),
+    ]
+    return [
+        chart(f"Learning: {name}", note, ("step", name), series, counts_on_x=True)
+        for name, note, series in drawn
+        if series
+    ]
