@@ -111,14 +111,11 @@ class _Evaluation:
         settings, feed = self._settings, self._feed
         slices = [self._slicing(column) for column in dict.fromkeys(settings.slice_by)]
         groups = None if settings.group_by is None else Values(settings.group_by, feed)
-        groupings = [*slices, *([groups] if groups else [])]
-        for grouping in groupings:
-            self._stack.callback(grouping.spool.close)
 
         engine: EngineSettings = settings
         if settings.compare_engines:
             engine = replace(settings, engine="hugectr", device="auto", kernels="auto", compare_engines=False)
-        labels, scores = self._score(feed, engine, groupings)
+        labels, scores = self._score(feed, engine, slices, groups)
         unseen, facts = feed.unseen, self._facts(scores)
         unseen.warn(feed.name)
         others = [self._score_baseline(baseline, engine, labels)] if baseline else []
@@ -150,20 +147,30 @@ class _Evaluation:
         )
 
     def _score(
-        self, feed: Feed, engine: EngineSettings, groupings: Sequence[Grouping] = ()
+        self,
+        feed: Feed,
+        engine: EngineSettings,
+        slices: Sequence[Grouping] = (),
+        groups: Values | None = None,
     ) -> tuple[Spool, Spool]:
         """The labels and scores, for the labels of the model that is evaluated."""
         chosen = [feed.model.schema.labels.index(label) for label in self._schema.labels]
         labels, scores = (
             self._stack.enter_context(contextlib.closing(Spool(np.float32, len(chosen)))) for _ in range(2)
         )
+        groupings = [*slices, *([groups] if groups else [])]
+        for grouping in groupings:
+            self._stack.callback(grouping.spool.close)
         columns = list(dict.fromkeys(grouping.column for grouping in groupings))
         with choose_engine(engine, "score") as running:
             for piece in feed.scored(running.load(feed.model), self._settings.batch_size, columns):
                 labels.add(piece.labels[:, chosen])
                 scores.add(piece.scores[:, chosen])
+                # A ranked list is in the segment of its held-out item.
+                deciding = piece.labels[:, 0] > 0.5 if self._schema.task == "ranking" else None
                 for grouping in groupings:
-                    grouping.add(piece.columns[grouping.column].combine_chunks())
+                    values = piece.columns[grouping.column].combine_chunks()
+                    grouping.add(values, None if grouping is groups else deciding)
         return labels, scores
 
     def _score_baseline(self, baseline: Feed, engine: EngineSettings, labels: Spool) -> Spool:

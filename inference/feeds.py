@@ -25,11 +25,12 @@ from ctrforge.store.model import MODEL_FORMAT, Model, SavedModel
 from ctrforge.store.paths import local_path, writing
 from inference.settings import ScoringSettings
 from inference.unseen import Unseen
-from preprocess.block import find_columns
+from preprocess.block import find_columns, matches
 from preprocess.fitted import FittedWorkflow
 from preprocess.memory import Budget
+from preprocess.ncf import candidate_sources
 from preprocess.rows import Preparation, Rows, reading_for
-from preprocess.sources import Source, as_sources
+from preprocess.sources import Source, as_sources, column_names
 from preprocess.storage import WORKFLOW_FORMAT, read_workflow
 from preprocess.transforming import transformed
 from preprocess.workers import Workers
@@ -61,7 +62,7 @@ class Feed(ABC):
     """`unseen` and `skipped` describe the latest pass."""
 
     is_raw: bool
-    files: Sequence[Path]
+    files: Sequence[Path] = ()
     skipped = 0
 
     def __init__(self, model: Model, fitted: FittedWorkflow | None, name: str) -> None:
@@ -154,7 +155,6 @@ class RawFeed(Feed):
         self._sources, self._settings, self._labelled = sources, settings, labelled
         self._workflow = fitted.workflow._changed(decimal=settings.decimal or fitted.workflow._decimal)
         self._fitted = fitted
-        self.files = [source.content for source in sources if isinstance(source.content, Path)]
         names = list(dict.fromkeys(source.name for source in sources))
         super().__init__(model, fitted, names[0] + (f" and {len(names) - 1} more" if names[1:] else ""))
 
@@ -221,7 +221,24 @@ def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed
         return DatasetFeed(saved or BareModel(root, data, settings.slot_size_array), data)
     if saved is None or (fitted := workflow_of(saved)) is None:
         raise DataError(f"{without_workflow(root, saved)} Give a dataset's folder or file list.")
-    return RawFeed(saved, fitted, as_sources(list(settings.data), "data"), settings, labelled)
+    sources = as_sources(list(settings.data), "data")
+    files = [source.content for source in sources if isinstance(source.content, Path)]
+    if labelled and saved.schema.task == "ranking" and not _has_labels(sources, fitted, settings):
+        if flags := settings.raw_only_flags:
+            raise SettingsError(f"{flags[0]} does not apply to lists of held-out items. Leave it out.")
+        sources = candidate_sources(list(settings.data), fitted.workflow)
+    feed = RawFeed(saved, fitted, sources, settings, labelled)
+    feed.files = files
+    return feed
+
+
+def _has_labels(sources: Sequence[Source], fitted: FittedWorkflow, settings: ScoringSettings) -> bool:
+    reading = replace(reading_for(fitted.workflow), separator=one_character(settings.separator))
+    try:
+        found = settings.names or column_names(sources, reading)
+    except DataError:  # not a table
+        return False
+    return bool(matches(found, fitted.workflow._labels[0]))
 
 
 def check_slot_sizes(settings: ScoringSettings, models: Iterable[Model]) -> None:

@@ -69,7 +69,7 @@ class Findings:
         shown = ["rows", self.leading_metric, *self.segment_metrics]
         for column, segments in self.segments.items():
             rows = [
-                [column + condition, *(_with_interval(own.metrics, name, ".4g") for name in shown)]
+                [column + condition, *(_with_interval(own.metrics, name, ".5g") for name in shown)]
                 for condition, own in segments.items()
             ]
             tables.append([["segment", *shown], *rows])
@@ -89,7 +89,7 @@ def _with_interval(metrics: Mapping[str, Any], key: str, form: str) -> str:
         return str(value)
     name, slash, label = key.partition("/")
     low, high = (metrics.get(f"{name}{bound}{slash}{label}") for bound in BOUNDS)
-    return f"{value:{form}}" + ("" if low is None else f" ({low:.4g} to {high:.4g})")
+    return f"{value:{form}}" + ("" if low is None else f" ({low:.5g} to {high:.5g})")
 
 
 def printable(text: str) -> str:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrforge.data.decode import Origin, is_list
+from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
 from ctrforge.errors import DataError
 from ctrforge.metrics.spool import Spool
 from inference.feeds import Feed
@@ -17,7 +18,6 @@ from inference.unseen import first_ids
 from preprocess.rows import blaming
 from preprocess.string_index import StringIndex
 from preprocess.values import BadValueError, Decimal, as_numbers, as_text
-from preprocess.vocabulary import UNKNOWN_ID
 
 MOST_SEGMENTS = 20
 _RANGES = 5
@@ -42,7 +42,10 @@ class Grouping(ABC):
     def __init__(self, column: str, feed: Feed, dtype: type) -> None:
         self.column, self.spool, self._source = column, Spool(dtype), feed.name
 
-    def add(self, values: pa.Array) -> None:
+    def add(self, values: pa.Array, counted: np.ndarray | None = None) -> None:
+        """The values of rows that are not `counted` are taken as missing."""
+        if counted is not None:
+            values = values.take(pa.array(np.arange(len(values)), mask=~counted))
         with blaming(Origin(self._source, len(self.spool) + 1), self.column):
             if is_list(values.type):
                 raise BadValueError(
@@ -76,7 +79,7 @@ class Values(Grouping):
         is_absent = pc.equal(text, "").fill_null(True).to_numpy(zero_copy_only=False)
         left_over = np.full(len(text), _MISSING)
         if self._first_id is not None:
-            ids = values.to_numpy(zero_copy_only=False)
+            ids = values.fill_null(NULL_ID).to_numpy(zero_copy_only=False)
             is_absent, left_over = ids < self._first_id, np.where(ids < UNKNOWN_ID, _MISSING, _OTHER)
         self._index.add(text.filter(~is_absent))
         return np.where(is_absent, left_over, self._index.find(text))

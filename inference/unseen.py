@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import listing
 from ctrforge.log import log
 from ctrforge.store.model import Model, SavedModel
 from preprocess.fitted import FittedWorkflow
 from preprocess.operators import Categorify
 from preprocess.values import items_of, one_array
-from preprocess.vocabulary import UNKNOWN_ID
 
 
 def first_ids(fitted: FittedWorkflow | None) -> dict[str, int]:

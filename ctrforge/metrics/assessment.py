@@ -50,7 +50,8 @@ def estimates(
 
     def around(key: str, value: float, weights: list[int], least: float) -> dict[str, float]:
         variance = math.nan if covariance is None else float(weights @ covariance @ np.array(weights))
-        if math.isnan(variance):
+        # Rows that all agree, such as a few hits without a miss, don't show how far a metric could vary.
+        if math.isnan(variance) or (key == name and not variance):
             return {key: value}
         reach = _Z * math.sqrt(max(variance, 0))
         return {key: value, f"{key}_low": max(value - reach, least), f"{key}_high": min(value + reach, most)}

@@ -8,6 +8,7 @@ from ctrforge.metrics.assessment import Assessment, Moments, Passes, estimates
 from ctrforge.metrics.binary import Tally, in_chunks, twice_below
 
 _CURVE_POINTS = 200
+_LEAST_FOR_PRECISION = 10
 _CALIBRATION_BINS = 10
 _HISTOGRAM_BINS = 30
 
@@ -105,9 +106,10 @@ def curves(negatives: np.ndarray, positives: np.ndarray) -> dict[str, np.ndarray
     top = max(float(at_share_below(np.array([0.99]))[0]), float(positives[len(positives) * 9 // 10]), 1e-6)
     edges = np.linspace(0, min(1.1 * top, 1), _HISTOGRAM_BINS + 1)
     shares = [np.array(list(map(len, own))) / sum(map(len, own)) for own in parts(edges[1:-1])]
+    is_steady = hits + misses >= min(_LEAST_FOR_PRECISION, rows // 10)
     return {
         "roc": np.r_[[[0, 0]], np.c_[misses / len(negatives), hits / len(positives)][::-1]],
-        "precision_recall": np.c_[hits / len(positives), hits / (hits + misses)][::-1],
+        "precision_recall": np.c_[hits / len(positives), hits / (hits + misses)][is_steady][::-1],
         "calibration": np.array(calibration),
         "histogram": np.c_[edges[:-1], edges[1:], shares[0], shares[1]],
     }

@@ -11,7 +11,8 @@ import numpy as np
 from inference.report.markup import el
 
 _WIDTH, _HEIGHT = 340, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 326, 10, 208
+_RIGHT, _TOP, _BOTTOM = 324, 10, 208
+_DIGIT_WIDTH = 7
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Series:
 
 
 class _Axis:
-    """Ends on round numbers."""
+    """Ends on round numbers, unless the values pass one by very little."""
 
     def __init__(self, values: np.ndarray, start: int, stop: int, is_whole: bool = False) -> None:
         low, high = float(values.min()), float(values.max())
@@ -35,12 +36,13 @@ class _Axis:
         power = 10 ** math.floor(math.log10((high - low) / 5))
         step = next(size * power for size in (1, 2, 5, 10) if 5.01 * size * power >= high - low)
         self._step = max(step, 1) if is_whole else step
-        first, last = math.floor(low / self._step + 1e-6), math.ceil(high / self._step - 1e-6)
+        first, last = math.floor(low / self._step + 0.1), math.ceil(high / self._step - 0.1)
         self.ticks = [count * self._step for count in range(first, last + 1)]
+        self._low, self._high = min(low, self.ticks[0]), max(high, self.ticks[-1])
         self._start, self._stop = start, stop
 
     def __call__(self, value: float) -> float:
-        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        share = (value - self._low) / (self._high - self._low)
         return float(self._start + share * (self._stop - self._start))
 
     def label(self, tick: float) -> str:
@@ -51,21 +53,33 @@ class _Axis:
 
 
 def chart(
-    title: str, note: str, axes: tuple[str, str], series: Sequence[Series], counts_on_x: bool = False
+    title: str,
+    note: str,
+    axes: tuple[str, str],
+    series: Sequence[Series],
+    counts_on_x: bool = False,
+    mark: tuple[str, float] | None = None,
 ) -> Element:
+    """`mark` names a place on the x axis, which gets an upright line."""
     heights = [own.points[:, -1] for own in series] + [np.zeros(1) for own in series if own.kind == "bars"]
-    x = _Axis(np.concatenate([own.points[:, :-1].ravel() for own in series]), _LEFT, _RIGHT, counts_on_x)
     y = _Axis(np.concatenate(heights), _BOTTOM, _TOP)
+    left = 26 + _DIGIT_WIDTH * max(len(y.label(tick)) for tick in y.ticks)
+    x = _Axis(np.concatenate([own.points[:, :-1].ravel() for own in series]), left, _RIGHT, counts_on_x)
     parts = []
     for tick in y.ticks:
-        parts.append(el("line", x1=_LEFT, x2=_RIGHT, y1=y(tick), y2=y(tick), class_="rule"))
-        parts.append(el("text", y.label(tick), x=_LEFT - 6, y=y(tick) + 4, text_anchor="end"))
+        parts.append(el("line", x1=left, x2=_RIGHT, y1=y(tick), y2=y(tick), class_="rule"))
+        parts.append(el("text", y.label(tick), x=left - 6, y=y(tick) + 4, text_anchor="end"))
     for tick in x.ticks:
         parts.append(el("line", x1=x(tick), x2=x(tick), y1=_BOTTOM, y2=_BOTTOM + 4, class_="rule"))
         parts.append(el("text", x.label(tick), x=x(tick), y=_BOTTOM + 17, text_anchor="middle"))
-    parts.append(el("text", axes[0], x=(_LEFT + _RIGHT) / 2, y=_HEIGHT - 6, text_anchor="middle"))
+    parts.append(el("text", axes[0], x=(left + _RIGHT) / 2, y=_HEIGHT - 6, text_anchor="middle"))
     upright = f"translate(11 {(_TOP + _BOTTOM) / 2}) rotate(-90)"
     parts.append(el("text", axes[1], transform=upright, text_anchor="middle"))
+    if mark:
+        series = [
+            *series,
+            Series(mark[0], np.array([[mark[1], y.ticks[0]], [mark[1], y.ticks[-1]]]), "guide"),
+        ]
     parts += [el("g", *_marks(own, x, y), class_=own.colour) for own in reversed(series)]
     keys = [el("span", el("i", class_=own.colour), own.name) for own in series if own.name]
     return el(

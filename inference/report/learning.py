@@ -1,5 +1,6 @@
 """The learning curves, from the events that the trainer left in a model's folder."""
 
+import contextlib
 import json
 import math
 from typing import Any
@@ -10,8 +11,8 @@ import numpy as np
 from ctrforge.errors import ModelError
 from ctrforge.log import log
 from ctrforge.metrics.tasks import metric_names
-from ctrforge.store.model import EVENTS_FILE, Model, SavedModel
-from ctrforge.store.paths import read_text
+from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, Model, SavedModel
+from ctrforge.store.paths import read_json, read_text
 from inference.report.charts import Series, chart
 from inference.report.wording import title_of
 
@@ -68,8 +69,20 @@ def learning_charts(model: Model) -> list[Element]:
             _series(events, "validation", leading),
         ),
     ]
+    saved = _saved_step(model) if events else None
     return [
-        chart(f"Learning: {name}", note, ("step", name), series, counts_on_x=True)
+        chart(f"{name} by step", note, ("step", name), series, True, _mark(saved, series))
         for name, note, series in drawn
         if series
     ]
+
+
+def _saved_step(model: Model) -> Any:
+    with contextlib.suppress(ModelError):  # a checkpoint has no metrics
+        return read_json(model.locate(METRICS_FILE), ModelError).get("saved_step")
+    return None
+
+
+def _mark(step: Any, series: list[Series]) -> tuple[str, float] | None:
+    steps = np.concatenate([own.points[:, 0] for own in series])
+    return ("saved", step) if isinstance(step, int) and steps.min() <= step <= steps.max() else None

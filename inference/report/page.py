@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, tostring
 from ctrforge import __version__
 from ctrforge.errors import as_typed, listing
 from ctrforge.metrics.assessment import Assessment
-from ctrforge.metrics.tasks import is_minimised
+from ctrforge.metrics.goal import Goal
 from inference.findings import Findings
 from inference.measuring import Measured
 from inference.report.charts import whisker
@@ -90,6 +90,7 @@ def _sections(findings: Findings) -> Iterator[Content]:
         for label in by_label:
             title = f"Segments by {column}" + (f", for {label}" if len(by_label) > 1 else "")
             note = "The upright line marks the value of all rows."
+            note += " A difference in bold is beyond noise." if findings.baseline else ""
             yield section(title, note, _segments(column, segments, label, findings))
     yield _unseen(findings)
     note = f"{model.graph.dense_parameter_count:,} dense parameters. Each layer has its output's size."
@@ -129,7 +130,7 @@ def _verdict(metrics: Mapping[str, float], name: str) -> Content:
         return None
     if low <= 0 <= high:
         return el("span", "within noise", class_="note")
-    is_better = (high < 0) == is_minimised(name)
+    is_better = (high < 0) == Goal(name).is_minimised
     return el("strong", "better" if is_better else "worse", class_="good" if is_better else "bad")
 
 

@@ -23,13 +23,13 @@ section > .card, .tiles, .charts, .alert { margin-top: 12px; }
 .alert span { color: var(--ink); }
 .good { color: var(--good); border-left-color: var(--good); }
 .bad { color: var(--bad); border-left-color: var(--bad); }
-.tiles, .charts { display: grid; gap: 12px; }
-.tiles { grid-template-columns: repeat(auto-fit, minmax(140px, 1fr)); }
-.tiles h3 { font-size: 13px; }
+.tiles { display: flex; flex-wrap: wrap; gap: 12px; }
+.tiles .card { flex: 1 1 135px; min-width: min-content; }
+.tiles h3 { font-size: 13px; white-space: nowrap; }
 .tiles b { display: block; font-size: 26px; font-weight: 600; }
 .tiles > :first-child b { color: var(--own); }
 .tiles .note { font-size: 12px; }
-.charts { grid-template-columns: repeat(auto-fill, minmax(min(300px, 100%), 1fr)); }
+.charts { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(min(300px, 100%), 1fr)); }
 .charts.four { grid-template-columns: repeat(auto-fill, minmax(min(255px, 100%), 1fr)); }
 svg { display: block; width: 100%; }
 figure svg { margin-top: 8px; }

@@ -1,0 +1,78 @@
+"""Small trained models of each task, with their raw rows."""
+
+import numpy as np
+import pandas as pd
+
+import preprocess as p
+from trainer import train
+
+ODD = '<img src=x onerror="document.title=1">'
+SHOPS = ["north", "=1+1", "</svg><script>document.title=2</script>", "NA", "260"]
+
+
+def shop_rows(count, seed, users=40):
+    random = np.random.default_rng(seed)
+    user, price = random.integers(users, size=count), random.gamma(2, 10, count).round(2)
+    chance = 1 / (1 + np.exp(1 - np.sin(user) * 2 + price / 40))
+    return pd.DataFrame(
+        {
+            "row": [f"{number:05}" for number in range(count)],
+            "user": user,
+            ODD: random.choice(SHOPS, count),
+            "tags": [
+                "|".join(random.choice(list("abcdefg"), size)) for size in random.integers(4, size=count)
+            ],
+            "word": [f"é{number}" for number in random.integers(users, size=count)],
+            "code": random.integers(-50, 50, count),
+            "price": np.where(random.random(count) < 0.1, np.nan, price),
+            "age": random.integers(10, 90, count),
+            "stars": np.where(random.random(count) < 0.1, np.nan, random.integers(1, 4, count)),
+            "clicked": (random.random(count) < chance).astype(int),
+            "bought": (random.random(count) < chance / 2).astype(int),
+            "spent": (100 * chance + random.gamma(1, 5, count)).round(1),
+        }
+    )
+
+
+# Every operator is in it.
+FEATURES = (
+    ("user" >> p.Categorify(num_buckets=3))
+    + ("tags" >> p.Split() >> p.Categorify(max_size=8))
+    + ([ODD] >> p.Categorify())
+    + ("word" >> p.HashBucket(1000))
+    + ("code" >> p.HashBucket(7, "modulus"))
+    + ("age" >> p.Bucketize([18, 40, 65]))
+    + ("price" >> p.FillMedian() >> p.Clip(1, 60) >> p.LogOp() >> p.Normalize())
+    + ("stars" >> p.FillMissing(2))
+)
+
+
+def train_on(folder, preprocessing, **settings):
+    """Leaves `data` and `model` in the folder."""
+    data = p.preprocess(**preprocessing, output=folder / "data", shuffle=False)
+    usual = {"per_gpu_batch_size": 100, "max_iter": 12, "lr": 0.05, "display_interval": 4, "eval_interval": 6}
+    train(train_data=data["train"], valid_data=data["valid"], model_dir=folder / "model", **usual | settings)
+    return folder
+
+
+def shop_model(folder, features=FEATURES, label="clicked", regression=False, **settings):
+    """Also leaves `valid.csv`, which has users and words that training lacks."""
+    shop_rows(700, 2, users=44).to_csv(folder / "valid.csv", index=False)
+    workflow = p.Workflow(features, label=label, regression=regression, keep="row")
+    files = {"train": shop_rows(600, 1), "valid": folder / "valid.csv", "workflow": workflow}
+    return train_on(folder, files, **{"dim": 3, "hidden": [6], **settings})
+
+
+def ranking_model(folder, **settings):
+    """Also leaves `lists.txt`, with 30 users' held-out items and 19 negatives for each."""
+    random = np.random.default_rng(0)
+    orders = [random.permutation(60) for _ in range(30)]
+    pairs = pd.DataFrame([(user, item) for user, own in enumerate(orders) for item in own[:15]])
+    lines = (f"({user},{own[15]}) {' '.join(map(str, own[16:35]))}\n" for user, own in enumerate(orders))
+    (folder / "lists.txt").write_text("".join(lines))
+    files = {
+        "train": pairs.set_axis(["user", "item"], axis=1),
+        "valid": folder / "lists.txt",
+        "preset": "ncf",
+    }
+    return train_on(folder, files, **{"model": "gmf", "factors": 3, **settings})
