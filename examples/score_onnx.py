@@ -11,13 +11,16 @@ import csv
 import itertools
 import json
 import math
+import os
 import re
 import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pyarrow.parquet as pq
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports its use to its maker
+import onnxruntime
 
 BATCH_SIZE = 2048
 MISSING_WORDS = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "?"}
@@ -139,9 +142,9 @@ def read_rows(file, workflow):
         return
     with open(file, encoding="utf-8-sig", newline="") as stream:
         first = stream.readline()
-        separator = workflow["separator"] or ("\t" if "\t" in first else ",")
+        separator = workflow.get("separator") or ("\t" if "\t" in first else ",")
         lines = csv.reader(itertools.chain([first], stream), delimiter=separator)
-        fields, names = next(csv.reader([first], delimiter=separator)), workflow["names"]
+        fields, names = next(csv.reader([first], delimiter=separator)), workflow.get("names")
         if not names or workflow["features"][0]["name"] in fields:
             names = next(lines)
         elif len(fields) < len(names):

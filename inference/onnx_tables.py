@@ -28,7 +28,6 @@ class _Lookup:
         self._b, count = b, len(rows.keys)
         self._vectors = b.pieced(_with_zero_row(rows.vectors), np.float32, (count + 1, rows.vectors.shape[1]))
         kind = np.int32 if count < 2**31 else np.int64
-        self._absent = b.constant(np.array(count, kind))
         low, high = (int(rows.keys.min()), int(rows.keys.max())) if count else (0, 0)
         self._sorted_keys, self._count = None, count
         if high - low <= _SPAN_PER_KEY * count:
@@ -39,6 +38,7 @@ class _Lookup:
         else:
             numbers = np.argsort(rows.keys, kind="stable")
             self._sorted_keys = b.constant(rows.keys[numbers])
+            self._absent = b.constant(np.array(count, kind))
         self._numbers = b.constant(numbers.astype(kind, copy=False))
 
     def vectors(self, keys: str) -> str:

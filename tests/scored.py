@@ -2,8 +2,10 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import preprocess as p
+from ctrforge import graph as g
 from trainer import train
 
 ODD = '<img src=x onerror="document.title=1">'
@@ -76,3 +78,36 @@ def ranking_model(folder, **settings):
         "preset": "ncf",
     }
     return train_on(folder, files, **{"model": "gmf", "factors": 3, **settings})
+
+
+def shared_bottom(x, dim, hidden):
+    features = g.mlp(g.concat(g.flatten(g.embedding(x.sparse, dim)), x.dense), hidden, activate_last=True)
+    return {label: g.linear(features, 1) for label in x.labels}
+
+
+_made = {}
+
+
+def _fixture(name, make, **settings):
+    """Each test file that imports it shares the one model."""
+
+    def made(tmp_path_factory):
+        if name not in _made:
+            _made[name] = make(tmp_path_factory.mktemp(name), **settings)
+        return _made[name]
+
+    return pytest.fixture(made, name=name)
+
+
+shop = _fixture("shop", shop_model)
+spending = _fixture(
+    "spending", shop_model, label="spent", regression=True, log_target=True, model="wdl", dim=8
+)
+ranked = _fixture("ranked", ranking_model)
+two_labels = _fixture(
+    "two_labels",
+    shop_model,
+    features=("user" >> p.Categorify()) + ("stars" >> p.FillMissing()),
+    label=["bought", "clicked"],
+    model=shared_bottom,
+)

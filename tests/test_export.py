@@ -1,13 +1,14 @@
 """ONNX files under onnxruntime, against the engine."""
 
 import json
+import os
 import runpy
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -24,7 +25,10 @@ from inference.onnx_layers import lower
 from inference.onnx_model import lower_model
 from tests.graphs import CASES, declared_case
 from tests.helpers import ROOT, as_batch, contents, make_network, make_schema, random_table, save_network
-from tests.scored import shop_model
+from tests.scored import shop, spending  # noqa: F401
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
 
 EXAMPLE = ROOT / "examples/score_onnx.py"
 MORE = {
@@ -84,7 +88,7 @@ def test_layers_that_only_scripts_make(layer, shape):
 def test_the_cases_have_every_layer():
     graphs = [declared(name)[0].graph for name in CASES]
     used = {node.layer.type for graph in graphs for node in [*graph.tables, *graph.nodes]}
-    assert set(LAYER_TYPES) - used == {"SquaredErrorLoss"}  # which the example's test has
+    assert set(LAYER_TYPES) == used
 
 
 def example_scores(onnx_file, rows, capsys):
@@ -99,19 +103,18 @@ def predicted(model, rows, folder):
     ]
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_the_example_scores_raw_rows_as_predict_does(is_large, tmp_path, capsys, monkeypatch):
-    regression = {"label": "spent", "regression": True, "log_target": True}
-    shop_model(tmp_path, **regression if is_large else {}, dim=8)
+@pytest.mark.parametrize(("name", "is_large"), [("shop", False), ("spending", True)])
+def test_the_example_scores_raw_rows_as_predict_does(name, is_large, request, tmp_path, capsys, monkeypatch):
+    shutil.copytree(request.getfixturevalue(name), tmp_path, dirs_exist_ok=True)
     if is_large:
         monkeypatch.setattr(sys.modules["inference.export"], "MOST_INLINE_BYTES", 1000)
     result = export(model_dir=tmp_path / "model", output=tmp_path / "made/shop.onnx")
     moved = (tmp_path / "made").rename(tmp_path / "moved")
     assert result["external_data"] == is_large == (moved / "shop.assets/weights.bin").exists()
     stored = onnx.load(moved / "shop.onnx").graph.initializer
-    trained = (tmp_path / "model/deepfm0_sparse_0.model/key").stat().st_size // 8
-    assert trained == result["table_rows"] < 200
-    assert [trained + 1, 9] in [list(tensor.dims) for tensor in stored]
+    trained = [file.stat().st_size // 8 for file in tmp_path.glob("model/*/key")]
+    assert sum(trained) == result["table_rows"] < 400  # of over 1,000 ids
+    assert {rows + 1 for rows in trained} <= {tensor.dims[0] for tensor in stored if len(tensor.dims) == 2}
 
     frame = pd.read_csv(tmp_path / "valid.csv")
     frame.assign(tags=frame.tags.str.split("|")).to_parquet(tmp_path / "valid.parquet")

@@ -30,9 +30,10 @@ def test_every_version_has_a_sample(format):
 @each_version
 def test_a_stored_model_scores_as_it_did(sample):
     recorded = json.loads((sample / "model/metrics.json").read_text())
-    expected = pytest.approx({name: recorded[name] for name in ("rows", "auc", "logloss")}, abs=1e-6)
-    assert evaluate(model_dir=sample / "model", data=sample / "train") == expected
-    assert evaluate(model_dir=sample / "model", data=SAMPLES / "raw.csv") == expected
+    for data in (sample / "train", SAMPLES / "raw.csv"):
+        found = evaluate(model_dir=sample / "model", data=data)
+        for name in ("rows", "auc", "logloss"):
+            assert found[name] == pytest.approx(recorded[name], abs=1e-6)
 
 
 @each_version
