@@ -9,6 +9,7 @@ import argparse
 import json
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -26,7 +27,6 @@ LIMITED = """import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv.pop(1)),) * 2)
 from ctrforge.cli import main
 sys.exit(main())"""
-SAVING_SCORES = "import runpy, sys; sys.stdout = open(sys.argv.pop(), 'w'); runpy.run_path(sys.argv.pop(1), None, '__main__')"
 
 
 def at_scale(folder: Path, model: Path, rows: int) -> bool:
@@ -101,10 +101,8 @@ def beyond_memory(folder: Path, model: Path, size: float) -> bool:
 
     measure("export", "--model_dir", model, "--output", folder / "large.onnx")
     shutil.rmtree(model)
-    measure_process(
-        [sys.executable, "-c", SAVING_SCORES, EXAMPLE, folder / "large.onnx", rows, folder / "onnx.csv"]
-    )
-    difference = np.abs(np.loadtxt(folder / "onnx.csv", skiprows=1) - expected["score"].to_numpy()).max()
+    printed = subprocess.check_output([sys.executable, EXAMPLE, folder / "large.onnx", rows], text=True)
+    difference = np.abs(np.array(printed.split()[1:], float) - expected["score"].to_numpy()).max()
     external = sum(file.stat().st_size for file in folder.glob("large.assets/weights.bin"))
     print(f"as ONNX with {external / 1e9:.1f} GB of external data: scores differ by {difference:.1e} at most")
     return is_same and difference <= 1e-5

@@ -16,9 +16,10 @@ from ctrforge.metrics.stream import Metrics
 from ctrforge.settings import setting, takes
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
-from inference.feeds import DatasetFeed, Feed, check_slot_sizes, open_feed
+from inference.feeds import DatasetFeed, Feed
 from inference.findings import Check, Findings
 from inference.measuring import Measured, ScoredRows
+from inference.opening import check_slot_sizes, open_feed
 from inference.outputs import output_path, writing_output
 from inference.report.page import page
 from inference.segments import Grouping, Ranges, Values

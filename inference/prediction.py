@@ -13,7 +13,7 @@ from ctrforge.errors import SettingsError, as_typed, listing
 from ctrforge.log import log
 from ctrforge.settings import setting, takes
 from ctrforge.store.model import WORKFLOW_FOLDER
-from inference.feeds import check_slot_sizes, open_feed
+from inference.opening import check_slot_sizes, open_feed
 from inference.outputs import output_path, writing_output
 from inference.score_files import write_csv, write_parquet
 from inference.settings import ScoringSettings

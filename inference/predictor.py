@@ -2,13 +2,11 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from ctrforge.data.decode import Origin
 from ctrforge.engines import choose_engine
@@ -17,21 +15,13 @@ from ctrforge.errors import ModelError, SettingsError, listing, suggestion
 from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.model import SavedModel
 from ctrforge.store.paths import local_path
-from inference.feeds import RawFeed, without_workflow, workflow_of
+from inference.feeds import workflow_of
+from inference.opening import without_workflow
+from inference.raw_feed import RawFeed
 from inference.settings import ScoringSettings
 from preprocess.fitted import Transformation
-from preprocess.rows import Rows, blaming
-from preprocess.sources import Source, as_array, as_sources
-
-
-class _IndexedFeed(RawFeed):
-    """Building the vocabularies' indexes for each table would cost more than scoring it."""
-
-    work: Transformation
-
-    def _transformed(self, rows: Rows) -> Iterator[pa.Table]:
-        workflow = rows.preparation.workflow or self.work.workflow
-        return rows.map(Transformation.transform, replace(self.work, workflow=workflow))
+from preprocess.rows import blaming
+from preprocess.sources import as_array, as_sources
 
 
 class Predictor:
@@ -68,13 +58,16 @@ class Predictor:
 
     def score(self, rows: Any) -> np.ndarray:
         """For a DataFrame or Arrow table of raw rows: `[rows]`, or `[rows, labels]` for several labels."""
-        if isinstance(rows, str | os.PathLike):
-            raise SettingsError("score takes a DataFrame or an Arrow table. For files, call `predict`.")
-        sources = [own for own in as_sources(rows, "given") if _has_rows(own)]
+        if not hasattr(rows, "columns") and not hasattr(rows, "__arrow_c_stream__"):
+            raise SettingsError(
+                f"score takes a DataFrame, not {type(rows).__name__}. For files, use predict."
+            )
+        sources = [own for own in as_sources(rows, "given") if len(own.content)]
         scores = [np.empty((0, len(self.labels)), np.float32)]
         if sources:
-            feed = _IndexedFeed(self._model, self._fitted, sources, self._settings, labelled=False)
-            feed.work = self._work
+            feed = RawFeed(
+                self._model, self._fitted, sources, self._settings, labelled=False, work=self._work
+            )
             with self._lock:  # the engine reuses its buffers
                 scores += [piece.scores for piece in feed.scored(self._scorer, self._settings.batch_size)]
             feed.unseen.warn(feed.name)
@@ -116,7 +109,3 @@ class Predictor:
             f"the model has no column {column!r} {kind}.{suggestion(str(column), known)} "
             f"Choose from {listing(known)}."
         )
-
-
-def _has_rows(source: Source) -> bool:
-    return isinstance(source.content, os.PathLike) or len(source.content) > 0

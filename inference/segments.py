@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from ctrforge.data.decode import Origin, is_list
 from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
-from ctrforge.errors import DataError
+from ctrforge.log import log
 from ctrforge.metrics.spool import Spool
 from inference.feeds import Feed
 from inference.unseen import first_ids
@@ -88,7 +88,7 @@ class Values(Grouping):
         """The values, which are no longer kept here."""
         index, self._index = self._index, StringIndex()
         if not len(index):  # JSON has no header in which a misspelt name would be missed
-            raise DataError(f"{self._source}, column {self.column!r}: no row has a value. Check the name.")
+            log.warning(f"{self._source}: no row has a value for {self.column}.")
         return index
 
     def segments(self) -> list[Segment]:
@@ -96,7 +96,7 @@ class Values(Grouping):
         counts = index.counts
         largest = np.argsort(-counts, kind="stable")[:MOST_SEGMENTS]
         names = self._names(index.values.take(largest).to_pylist())
-        self._shown = np.zeros(len(counts), bool)
+        self._shown = np.zeros(len(counts) + 1, bool)
         self._shown[largest] = True
         named = sorted(zip(largest.tolist(), names, strict=True), key=lambda own: (-counts[own[0]], own[1]))
         return [*(Segment(number, f"={name}") for number, name in named), *_LEFT_OVER]
@@ -109,7 +109,7 @@ class Values(Grouping):
             for position, place in enumerate(places):
                 if 0 <= place - start < len(values):
                     names[position] = values[place - start].as_py()
-            if (start := start + len(values)) > max(places):
+            if (start := start + len(values)) > max(places, default=0):
                 break
         return names
 

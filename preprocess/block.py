@@ -11,6 +11,8 @@ from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError, listing
 
 MAX_COLUMNS = 10_000
+# A sign of no one column.
+EMPTY_ROWS = ("", "empty row")
 _EXAMPLES_KEPT = 5
 
 
@@ -50,9 +52,10 @@ class Reading:
     numeric: Collection[str] = ()
     # What the file calls those that are a second reading of another column.
     copies: Mapping[str, str] = field(default_factory=dict)
-    # Where rows are only scored: the labels, which a file without a header may lack. A row without any
-    # value is then a row like the others.
-    unneeded_labels: Sequence[str] = ()
+    # Without a label, a row may have no value at all, and a file only one column.
+    is_unlabelled: bool = False
+    # Those of `names` that a file may lack, all together.
+    optional: Sequence[str] = ()
 
     @property
     def sought(self) -> list[str]:
@@ -62,8 +65,8 @@ class Reading:
     @property
     def possible_names(self) -> list[list[str]]:
         """Of a file without a header, the likelier first."""
-        unlabelled = [name for name in self.names if name not in self.unneeded_labels]
-        return [list(self.names), *([unlabelled] if 1 < len(unlabelled) < len(self.names) else [])]
+        fewer = [name for name in self.names if name not in self.optional]
+        return [list(self.names), *([fewer] if 1 < len(fewer) < len(self.names) else [])]
 
     def positions(self, found: Sequence[str], source: str) -> list[int]:
         """Where each of `columns` is among a file's."""

@@ -14,7 +14,7 @@ from pyarrow import csv as arrow_csv
 
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError, listing
-from preprocess.block import Block, Notes, Reading, check_width
+from preprocess.block import EMPTY_ROWS, Block, Notes, Reading, check_width
 from preprocess.lines import MAX_LINE_BYTES
 from preprocess.plain_text import parse_plain
 
@@ -45,8 +45,7 @@ def _fields(line: str, separator: str) -> list[str]:
 def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layout:
     lines = [line.decode() for line in chunk.split(b"\n", _LINES_SEARCHED)[:-1]]
     separators = [reading.separator] if reading.separator else list(_SEPARATORS)
-    # A file of rows to score may have the only feature as its only column.
-    may_be_narrow = bool(reading.unneeded_labels) and len(reading.sought) == 1
+    may_be_narrow = reading.is_unlabelled and len(reading.sought) == 1
     sought = reading.sought if len(reading.sought) > 1 or may_be_narrow else reading.names or reading.sought
     candidates = []
     for number, line in enumerate(lines):
@@ -81,6 +80,7 @@ def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layo
     names, separator = max(itertools.product(reading.possible_names, separators), key=fitness)
     if names:
         rows = [_fields(line, separator) for line in lines if line.strip()]
+        _check_labels_are_there(f"{source}, line {first + number}", rows, names, reading)
         ends_in_separator = all(fields[len(names) :] == [""] for fields in rows)
         return Layout(separator, [*names, ""] if ends_in_separator else names, 0)
     raise DataError(
@@ -88,6 +88,21 @@ def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layo
         "the line has "
         f"{listing(_fields(line[:200], separator))}. Check the names, or give --names or --separator."
     )
+
+
+def _check_labels_are_there(
+    place: str, rows: Sequence[Sequence[str]], names: Sequence[str], reading: Reading
+) -> None:
+    """Rows that lack their label and end in a separator have as many fields as labelled ones."""
+    labels = [position for position, name in enumerate(names[:-1]) if name in reading.optional]
+    is_in_doubt = len(labels) == len(reading.optional) == 1 and all(
+        row[len(names) - 1 :] == [""] for row in rows
+    )
+    if is_in_doubt and any(row[labels[0]].strip() not in ("0", "1") for row in rows):
+        raise DataError(
+            f"{place}: the rows end in an empty field, so it is not clear that they have the label "
+            f"{names[labels[0]]!r}. Give their columns as --names, or add a header."
+        )
 
 
 def _check_no_rows_above(source: str, first: int, lines: Sequence[str], separator: str, width: int) -> None:
@@ -127,8 +142,11 @@ class TextPartition:
             pairs = zip(reading.columns, columns, strict=True)
             columns = [cleaned(column, name in reading.untouched) for name, column in pairs]
         block = Block(pa.table(columns, names=list(reading.columns)), self.origin)
-        filled = _filled_rows(block.table, chunk, " " if reading.unneeded_labels else _PUNCTUATION)
-        return block.only(filled if good is None else filled & good)
+        filled = _filled_rows(block.table, chunk, " " if reading.is_unlabelled else _PUNCTUATION)
+        filled = filled if good is None else filled & good
+        if reading.is_unlabelled:
+            notes.signs[EMPTY_ROWS] += int((filled & ~_filled_rows(block.table, chunk, _PUNCTUATION)).sum())
+        return block.only(filled)
 
     def _parse(self, chunk: bytes, keeps_words: bool) -> pa.Table | None:
         """One row for each line, blank ones included, so that a row's line number is known."""
@@ -165,7 +183,7 @@ class TextPartition:
         rows, good = [], []
         for number, line in enumerate(chunk.decode().split("\n")[:-1], start=self.origin.first):
             fields = _fields(line.rstrip(" "), self.layout.separator)
-            is_whole = reading.unneeded_labels and len(fields) == len(self.layout.names)
+            is_whole = reading.is_unlabelled and len(fields) == len(self.layout.names)
             is_blank = not line.strip(" " if is_whole else _PUNCTUATION)
             problem = None if is_blank else self._problem(line, len(fields))
             if problem:

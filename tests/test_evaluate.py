@@ -11,6 +11,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 import inference
+from ctrforge import DataError
 from ctrforge.data import criteo
 from ctrforge.metrics import spool
 from inference import Predictor, evaluate
@@ -161,7 +162,7 @@ def test_regression(cli, spending, shop):
     cli(*command, "--baseline", shop / "model").refused("clicked (binary)", "spent (regression)")
 
 
-def test_ranking_takes_lists_datasets_and_labelled_rows(cli, ranked, short_chunks):
+def test_ranking_takes_lists_datasets_and_labelled_rows(ranked, short_chunks):
     flags, names = {"model_dir": ranked / "model", "slice_by": "item"}, ("groups", "hr@10", "ndcg@10", "auc")
     found = evaluate(**flags, data=ranked / "lists.txt")
     assert {name: found[name] for name in names} == trainers(recorded(ranked / "model"), names)
@@ -174,6 +175,8 @@ def test_ranking_takes_lists_datasets_and_labelled_rows(cli, ranked, short_chunk
         {"user": lists[:, 0].repeat(20), "item": lists[:, 1:].ravel(), "label": [1, *[0] * 19] * 30}
     )
     assert evaluate(**flags, data=rows) == found
+    with pytest.raises(DataError, match="row 21, column 'label': a user's rows must begin with label 1"):
+        evaluate(**flags, data=rows.drop(20))
     scores = Predictor(ranked / "model").score(rows[["user", "item"]]).reshape(30, 20)
     hits, commonest = (scores[:, 1:] >= scores[:, :1]).sum(1) < 10, np.bincount(lists[:, 1]).argmax()
     chosen = lists[:, 1] == commonest
@@ -208,7 +211,7 @@ def test_mistakes_in_the_data_are_named(run, shop, tmp_path):
     run(data=tmp_path / "absent.csv").refused("absent.csv does not exist. Give raw files")
     rows = shop_rows(50, 3)
     rows.to_json(tmp_path / "rows.jsonl", orient="records", lines=True)
-    run("--slice_by", "usr", data=tmp_path / "rows.jsonl").refused("column 'usr': no row has a value")
+    assert "no row has a value for usr" in run("--slice_by", "usr", data=tmp_path / "rows.jsonl").err
     rows.drop(columns="clicked").to_csv(file := tmp_path / "rows.csv")
     run(data=file).refused("has no column 'clicked'")
     rows.assign(clicked=1).to_csv(file)

@@ -87,18 +87,25 @@ def test_a_file_without_a_header_may_lack_its_labels(cli, model, raw, scored, tm
     frame.iloc[:, ::-1].to_csv(file, sep="~", header=False, index=False)
     found = scored(model, file, names=criteo.COLUMNS[:0:-1], separator="~")
     assert found["score"].to_numpy() == pytest.approx(expected, abs=1e-6)
-    # Here it is the last field that is gone, and every column would shift.
+    # In these, every column would shift.
+    command = ["predict", "--model_dir", model, "--data", file, "--output", tmp_path / "s.csv"]
     file.write_text("".join([*(line.rpartition("\t")[0] + "\n" for line in lines[:15]), *lines[15:]]))
-    cli("predict", "--model_dir", model, "--data", file, "--output", tmp_path / "s.csv").refused(
-        "39 of 40 fields"
+    cli(*command).refused("39 of 40 fields")
+    file.write_text("".join(line.partition("\t")[2].replace("\n", "\t\n") for line in lines))
+    cli(*command).refused("not clear that they have the label", "--names")
+    assert scored(model, file, names=criteo.COLUMNS[1:])["score"].to_numpy() == pytest.approx(
+        expected, abs=1e-6
     )
 
 
 @pytest.mark.parametrize("quoted", ["", ' "7", 1\n'])
-def test_a_row_without_any_value_is_scored_and_an_empty_line_is_not(two_labels, scored, tmp_path, quoted):
+def test_a_row_without_any_value_is_scored_and_an_empty_line_is_not(
+    two_labels, scored, tmp_path, quoted, capsys
+):
     (tmp_path / "rows.csv").write_text(f"user,stars\n3,2\n,\n\nNA,NA\n{quoted}")
     found = scored(two_labels / "model", tmp_path / "rows.csv").to_pandas()
     assert (list(found), len(found)) == (["score_bought", "score_clicked"], 3 + bool(quoted))
+    assert "only separators were scored as rows: 1." in capsys.readouterr().err
     assert list(found.iloc[0]) != list(found.iloc[1]) == pytest.approx(list(found.iloc[2]))
 
 
