@@ -8,19 +8,22 @@ It needs Linux, and room on the disk for twice the tables.
 import argparse
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
 
 from benchmarks.memory import measure, measure_process
+from ctrforge.data.schema import Schema
+from ctrforge.metrics.spool import Spool
 from ctrforge.store.folder import checksum
+from inference.measuring import ScoredRows
 
-ROUNDS = 3
 EXAMPLE = Path(__file__).parents[1] / "examples/score_onnx.py"
 # Counts what a process allocates, and not the files that it maps, whose pages the system may drop.
 LIMITED = """import resource, sys
@@ -53,10 +56,8 @@ def at_scale(folder: Path, model: Path, rows: int) -> bool:
     }
     is_met = True
     for name, words in runs.items():
-        peak, larger = (
-            statistics.median(measure(*words, "--model_dir", model, "--data", data)[0] for _ in range(ROUNDS))
-            for data in (log, tenfold)
-        )
+        # The first run compiles the kernels.
+        _, peak, larger = (measure(*words, "--model_dir", model, "--data", x)[0] for x in (log, log, tenfold))
         per_row = (larger - peak) * 2**20 / (9 * rows)
         print(
             f"{name}, at ten times the rows: {peak:.0f} -> {larger:.0f} MiB ({larger / peak:.2f} times, "
@@ -65,6 +66,30 @@ def at_scale(folder: Path, model: Path, rows: int) -> bool:
         is_met &= larger <= 1.1 * peak if name == "predict" else per_row <= 16
     tenfold.unlink()
     return is_met
+
+
+def metrics_alone(rows: int) -> bool:
+    """At a size where scoring's own buffers would hide them, what the metrics allocate is counted exactly."""
+
+    def peak(rows: int) -> int:
+        random, (labels, *scores) = np.random.default_rng(0), [Spool(np.float32, 1) for _ in range(3)]
+        users = Spool(np.int32)
+        for _ in range(rows // 100_000):
+            for spool in scores:
+                spool.add(random.random((100_000, 1)))
+            labels.add(random.random((100_000, 1)) < 0.25)
+            users.add(random.integers(rows // 10, size=100_000))
+        scored = ScoredRows(Schema(("label",), (), ()), "rows", labels, scores)
+        tracemalloc.start()
+        scored.add_group_auc(scored.overall(with_curves=True), SimpleNamespace(spool=users))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(100_000)  # compiles
+    per_row = (peak(10 * rows) - peak(rows)) / (9 * rows)
+    print(f"the metrics alone, with a baseline and groups, at {10 * rows:,} rows: {per_row:.1f} bytes a row")
+    return per_row <= 16
 
 
 def enlarge(model: Path, size: float) -> int:
@@ -110,7 +135,7 @@ def beyond_memory(folder: Path, model: Path, size: float) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=300_000)
+    parser.add_argument("--rows", type=int, default=500_000)
     parser.add_argument("--table_gb", type=float, default=4.0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -123,7 +148,7 @@ def main() -> int:
             at_scale(folder, model, arguments.rows),
             beyond_memory(folder, model, arguments.table_gb * 1e9),
         )
-    return 0 if all(results) else 1
+    return 0 if metrics_alone(1_000_000) and all(results) else 1
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from inference.outputs import output_path, writing_output
 from inference.report.page import page
 from inference.segments import Grouping, Ranges, Values
 from inference.settings import ScoringSettings
+from preprocess.memory import give_back
 
 FAILED_GATE = 3
 
@@ -172,6 +173,7 @@ class _Evaluation:
                 for grouping in groupings:
                     values = piece.columns[grouping.column].combine_chunks()
                     grouping.add(values, None if grouping is groups else deciding)
+        give_back()
         return labels, scores
 
     def _score_baseline(self, baseline: Feed, engine: EngineSettings, labels: Spool) -> Spool:

@@ -81,7 +81,7 @@ class Values(Grouping):
         if self._first_id is not None:
             ids = values.fill_null(NULL_ID).to_numpy(zero_copy_only=False)
             is_absent, left_over = ids < self._first_id, np.where(ids < UNKNOWN_ID, _MISSING, _OTHER)
-        self._index.add(text.filter(~is_absent))
+        self._index.add(text.filter(pa.array(~is_absent)))
         return np.where(is_absent, left_over, self._index.find(text))
 
     def release(self) -> StringIndex:

@@ -55,6 +55,8 @@ thead th { color: var(--soft); font-size: 13px; font-weight: 500; }
 tbody th { font-weight: 500; }
 tbody tr { border-top: 1px solid var(--rule); }
 .whisker { width: 140px; margin-left: auto; }
+@media (max-width: 600px) { table { font-size: 13px; } th, td { padding-left: 10px; }
+  .whisker { width: 100px; } }
 .shares { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(250px, 100%), 1fr));
   gap: 8px 28px; font-size: 14px; }
 .shares p { display: flex; justify-content: space-between; gap: 10px; }
