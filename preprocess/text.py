@@ -207,6 +207,7 @@ class TextPartition:
             f"it has {count} of {len(names)} fields separated by "
             f"{_SEPARATORS.get(separator, repr(separator))}{cut}. "
             "Correct the line, or pass --on_bad_rows skip; a last line may have been cut off."
+            f"{'' if self.layout.lines_to_skip else ' If the file has other columns, give them as --names.'}"
         )
 
 

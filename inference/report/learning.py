@@ -55,8 +55,9 @@ def _series(events: list[dict[str, Any]], kind: str, metric: str) -> list[Series
 
 def learning_charts(model: Model) -> list[Element]:
     events, leading = _events(model), metric_names(model.schema)[0]
-    # Only a binary model's loss is the same quantity in training and in validation.
-    validation_loss = _series(events, "validation", "logloss") if model.schema.task == "binary" else []
+    # Only then is the loss the same quantity in training and in validation.
+    is_alike = model.schema.task == "binary" and len(model.schema.labels) == 1
+    validation_loss = _series(events, "validation", "logloss") if is_alike else []
     drawn = [
         (
             "Loss",
