@@ -6,6 +6,7 @@ INSTALLED := .venv/.installed
 DOCKER ?= docker
 TARGET ?= hugectr
 IMAGE ?= trainer
+CRITEO ?= $(wildcard ../shared/data/criteo)
 
 .PHONY: demo test lint bench install nvtabular peers image push check-images
 
@@ -21,11 +22,11 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: install nvtabular
-	$(BIN)/python -m benchmarks.step_time
-	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.sharding
-	$(BIN)/python -m benchmarks.preprocessing
+# Every part runs, and any missed target fails the whole.
+bench: nvtabular peers
+	@missed=0; for part in step_time "whole_job $(if $(CRITEO),--criteo $(CRITEO))" preprocessing memory sharding scoring_memory; do \
+	  .venv-peers/bin/python -m benchmarks.$$part || missed=1; \
+	done; exit $$missed
 
 image:
 	$(DOCKER) build --platform linux/amd64 --target $(TARGET) --tag $(IMAGE) $(BUILD_FLAGS) .

@@ -18,7 +18,7 @@ import pyarrow as pa
 import torch
 
 from benchmarks.plain import DLRM, DeepFM, plain_trainer
-from benchmarks.step_time import Contender, floor, interleave, spread
+from benchmarks.timing import Contender, floor, interleave, spread
 from benchmarks.workload import SMALL_SLOTS, power_law_dataset
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.generator import power_law_ranks

@@ -1,4 +1,4 @@
-"""DeepFM and DLRM as people write them in PyTorch, at the sizes of ours."""
+"""Models as people write them in PyTorch, at the sizes of ours."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,6 +9,9 @@ from torch import nn
 from ctrforge.data.batch import Batch
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.dense import InnerProduct
+
+# Below it, a fused Adam over the whole table is faster than SparseAdam.
+_MOST_KEYS_UPDATED_WHOLE = 50_000
 
 
 def _mlp(widths: Sequence[int], dropout: float = 0.0) -> nn.Sequential:
@@ -52,24 +55,70 @@ class DLRM(nn.Module):
         return self.top(torch.cat([bottom, products], dim=1))
 
 
+class DCN(nn.Module):
+    def __init__(self, keys: int, slots: int, dense: int, dim: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        width = slots * dim + dense
+        self.table = nn.Embedding(keys, dim, sparse=True)
+        self.weights = nn.Parameter(torch.randn(6, width) / width**0.5)
+        self.biases = nn.Parameter(torch.zeros(6, width))
+        self.deep = _mlp([width, *widths[:-1]], 0.5)
+        self.last = nn.Linear(widths[-2] + width, 1)
+
+    def forward(self, dense: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        crossed = features = torch.cat([self.table(keys).flatten(1), dense], dim=1)
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            crossed = torch.addcmul(crossed + bias, features, (crossed @ weight)[:, None])
+        return self.last(torch.cat([self.deep(features), crossed], dim=1))
+
+
+class NeuMF(nn.Module):
+    """With one table for all four embeddings, which is faster than the usual four."""
+
+    def __init__(self, keys: int, slots: int, dense: int, dim: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.table = nn.Embedding(keys, dim, sparse=True)
+        self.parts = [dim - widths[0], widths[0]]
+        self.deep = _mlp([2 * widths[0], *widths[:-1]])
+        self.last = nn.Linear(self.parts[0] + widths[-2], 1)
+
+    def forward(self, dense: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        factors, vectors = self.table(keys).split(self.parts, dim=2)
+        user, item = factors.unbind(1)
+        return self.last(torch.cat([user * item, self.deep(vectors.flatten(1))], dim=1))
+
+
 def plain_trainer(
-    kind: type[DeepFM | DLRM],
+    kind: type[nn.Module],
     graph: Graph,
     keys: int,
     adam: bool,
     batches: Sequence[Batch],
     device: torch.device,
+    table: nn.Module | None = None,
+    compiles: bool = False,
 ) -> Callable[[int], None]:
-    """Its batches are already on the device, which favours it."""
+    """Its batches are already on the device, which favours it. A `table` of another kind updates itself."""
     widths = [node.layer.num_output for node in graph.nodes if isinstance(node.layer, InnerProduct)]
     slots, dim = graph.shapes[graph.tables[0].name][1:]
     with device:
-        model = kind(keys, slots, graph.data.dense_width, dim, widths)
+        model = kind(1 if table else keys, slots, graph.data.dense_width, dim, widths)
     nn.init.uniform_(model.table.weight, -0.05, 0.05)
+    own = [] if table else [model.table.weight]
     dense_weights = [weight for weight in model.parameters() if weight is not model.table.weight]
-    optimizers: list[torch.optim.Optimizer] = [torch.optim.SGD(model.parameters(), 0.001)]
-    if adam:
-        optimizers = [torch.optim.Adam(dense_weights), torch.optim.SparseAdam([model.table.weight])]
+    optimizers: list[torch.optim.Optimizer] = [torch.optim.SGD([*dense_weights, *own], 0.001)]
+    if adam and keys <= _MOST_KEYS_UPDATED_WHOLE:
+        model.table.sparse = False
+        optimizers = [torch.optim.Adam([*dense_weights, *own], fused=True)]
+    elif adam:
+        optimizers = [
+            torch.optim.Adam(dense_weights, fused=True),
+            *([torch.optim.SparseAdam(own)] if own else []),
+        ]
+    model.table = table or model.table
+    if compiles:
+        model.table.forward = torch.compiler.disable(model.table.forward)  # it can't compile sparse gradients
+        model.compile()
     arrays = [(batch.labels, batch.dense, batch.sparse[0].values.reshape(-1, slots)) for batch in batches]
     stream = itertools.cycle([[torch.from_numpy(array).to(device) for array in batch] for batch in arrays])
 

@@ -16,7 +16,7 @@ from benchmarks.memory import measure, measure_process
 
 ROWS, ROUNDS = 1_000_000, 3
 LIMIT_MIB, VALUE_BYTES = 700, 128
-PEERS = Path(__file__).with_name("peers.py")
+PEERS = Path(__file__).with_name("preprocessing_peers.py")
 
 
 def ours(log: Path) -> tuple[float, float]:

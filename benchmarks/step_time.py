@@ -1,127 +1,199 @@
-"""A training step, read from Parquet, as a multiple of its matrix products alone.
+"""A training step and a scored batch, read from Parquet, beside the peers and the matrix products alone.
 
-python -m benchmarks.step_time [--rounds N]
+.venv-peers/bin/python -m benchmarks.step_time [--rounds N] [--only PART...]
 """
 
 import argparse
 import contextlib
+import io
+import itertools
+import os
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks.workload import LARGE_SLOTS, SMALL_SLOTS, power_law_dataset
-from ctrforge.data.reader import WINDOW_ROWS
+from benchmarks import libraries, plain
+from benchmarks.dcn_script import dcn_model
+from benchmarks.timing import BATCH, ROUND_STEPS, Contender, floor, interleave, spread, verdict
+from benchmarks.workload import LARGE_SLOTS, PAIR_SLOTS, SMALL_SLOTS, power_law_dataset
+from ctrforge import models
+from ctrforge.data import criteo
+from ctrforge.data.dataset import Dataset
+from ctrforge.data.reader import WINDOW_ROWS, Reader
 from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.engines.interface import Training
 from ctrforge.graph.declare import declare
-from ctrforge.graph.graph import Graph
-from ctrforge.graph.layers.dense import InnerProduct
-from ctrforge.models import deepfm, dlrm
+from ctrforge.log import log
 from ctrforge.optimizer import Optimizer
+from ctrforge.store.model import SavedModel
+from inference import export
+from trainer import train
 
-BATCH = 2048
-# A round is one window of the reader, which decodes and shuffles the next during the round's first turn.
-ROUND_STEPS = WINDOW_ROWS // BATCH
-TURN_STEPS = 8
-SMALL, LARGE = "DeepFM, Adam, 1.2 M keys", "DeepFM, Adam, 54 M keys"
-FLOOR_TARGET, SIZE_TARGET = 1.5, 1.15
-
-Contender = Callable[[int], object]
+OURS, LARGE, FLOOR, PLAIN = "ctrforge", "ctrforge, 54 M keys", "the floor", "plain PyTorch"
+FLOOR_TARGET, SIZE_TARGET, SPEED_TARGET = 1.25, 1.1, 2.0
+CPU = torch.device("cpu")
 
 
-def floor(graph: Graph, batch: int = BATCH, device: torch.device | None = None) -> Contender:
-    """The float32 products of a forward and a backward pass, into reused buffers."""
-    products = []
-    for node in graph.nodes:
-        if isinstance(node.layer, InnerProduct) and node.layer.num_output > 1:
-            fan_in, fan_out = graph.weights(node)[0].shape
-            shapes = (batch, fan_in), (fan_in, fan_out), (batch, fan_out)
-            x, w, dy = (torch.randn(shape, device=device) for shape in shapes)
-            products += [(x, w, torch.empty_like(dy)), (x.T, dy, torch.empty_like(w))]
-            if node.bottoms != (graph.data.dense,):  # the data needs no gradient
-                products.append((dy, w.T, torch.empty_like(x)))
+class Work:
+    """A model on a dataset that is long enough for no row to be read twice, so that new keys keep arriving."""
 
-    def run(steps: int) -> None:
-        for left, right, out in products * steps:
-            torch.mm(left, right, out=out)
+    def __init__(
+        self, folder: Path, rounds: int, model: Callable, slots: tuple[int, ...], optimizer: str = "adam"
+    ) -> None:
+        counts = () if slots == PAIR_SLOTS else criteo.CONTINUOUS
+        folder /= str(sum(slots))
+        rows = (rounds + 2) * WINDOW_ROWS
+        self.data = (
+            Dataset.open(folder) if folder.exists() else power_law_dataset(folder, slots, rows, counts)
+        )
+        self.slots, self.optimizer, self.declared = slots, optimizer, declare(model, self.data.schema())
+        self.batches = list(Reader(self.data, self.declared.schema).once(BATCH, ROUND_STEPS))
 
-    return run
+    @contextlib.contextmanager
+    def ours(self) -> Iterator[Contender]:
+        training = Training(self.data, self.data, BATCH, Optimizer(self.optimizer))
+        engine = choose_engine(EngineSettings(engine="embedded", device="cpu"))
+        with contextlib.closing(engine.start(self.declared.graph, self.declared.schema, training)) as learner:
+            yield learner.train
 
+    def plain(self, kind: type[torch.nn.Module], **options: object) -> Contender:
+        is_adam = self.optimizer == "adam"
+        return plain.plain_trainer(
+            kind, self.declared.graph, sum(self.slots), is_adam, self.batches, CPU, **options
+        )
 
-def interleave(
-    contenders: dict[str, Contender],
-    rounds: int,
-    round_steps: int = ROUND_STEPS,
-    turn_steps: int = TURN_STEPS,
-) -> dict[str, list[float]]:
-    """Seconds a step in each round. Short turns spread the machine's moods evenly."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
-        totals = dict.fromkeys(contenders, 0.0)
-        for _ in range(round_steps // turn_steps):
-            for name, run in contenders.items():
-                started = time.perf_counter()
-                run(turn_steps)
-                totals[name] += time.perf_counter() - started
-        for name, total in totals.items():
-            times[name].append(total / round_steps)
-    return {name: values[1:] for name, values in times.items()}  # the first round compiles and warms up
+    def deepfm_peers(self) -> dict[str, Callable[[], Contender]]:
+        return {
+            "FBGEMM + PyTorch": lambda: self.plain(plain.DeepFM, table=libraries.FusedTables(self.slots, 11)),
+            PLAIN: lambda: self.plain(plain.DeepFM),
+            "DeepCTR-Torch": lambda: libraries.deepctr_deepfm(self.slots, self.batches),
+        }
 
 
-def spread(ours: list[float], base: list[float]) -> tuple[float, str]:
-    ratios = [a / b for a, b in zip(ours, base, strict=True)]
-    return statistics.median(
-        ratios
-    ), f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+def race(title: str, contenders: dict[str, Contender], rounds: int, *steps: int) -> dict[str, list[float]]:
+    times = interleave(contenders, rounds, *steps)
+    print(f"\n{title:36}{'ms':>8}  {'against ours':24}{'against the floor' if FLOOR in times else ''}")
+    for name, own in times.items():
+        by_floor = spread(own, times[FLOOR])[1] if FLOOR in times else ""
+        print(f"  {name:34}{1e3 * statistics.median(own):8.1f}  {spread(own, times[OURS])[1]:24}{by_floor}")
+    return times
+
+
+def near_the_floor(times: dict[str, list[float]]) -> bool:
+    return verdict(f"{FLOOR_TARGET} times the floor", spread(times[OURS], times[FLOOR])[0] <= FLOOR_TARGET)
+
+
+def ahead(times: dict[str, list[float]], factor: float = SPEED_TARGET) -> bool:
+    least = min(
+        spread(own, times[OURS])[0] for name, own in times.items() if name not in (OURS, LARGE, FLOOR)
+    )
+    return verdict(f"{factor:g} times the fastest peer's speed", least >= factor)
+
+
+def deepfm(folder: Path, rounds: int) -> bool:
+    small, large = (Work(folder, rounds, models.deepfm, slots) for slots in (SMALL_SLOTS, LARGE_SLOTS))
+    peers = {name: make() for name, make in small.deepfm_peers().items()}
+    peers["torch.compile"] = small.plain(plain.DeepFM, compiles=True)
+    peers["FBGEMM + torch.compile"] = small.plain(
+        plain.DeepFM, table=libraries.FusedTables(SMALL_SLOTS, 11), compiles=True
+    )
+    with small.ours() as ours, large.ours() as ours_large:
+        times = race(
+            "DeepFM, Adam, 1.2 M keys",
+            {OURS: ours, LARGE: ours_large, FLOOR: floor(small.declared.graph), **peers},
+            rounds,
+        )
+    is_flat = spread(times[LARGE], times[OURS])[0] <= SIZE_TARGET
+    return all([near_the_floor(times), ahead(times), verdict("54 M keys within 10%", is_flat)])
+
+
+def large(folder: Path, rounds: int) -> bool:
+    """One peer at a time, and briefly: each takes up to 10 GB."""
+    work = Work(folder, rounds, models.deepfm, LARGE_SLOTS)
+    with work.ours() as ours:
+        ours(ROUND_STEPS)
+        for name, make in work.deepfm_peers().items():
+            race("DeepFM, Adam, 54 M keys", {OURS: ours, name: make()}, 3, 4, 4)
+    return True
+
+
+def dlrm(folder: Path, rounds: int) -> bool:
+    work = Work(folder, rounds, models.dlrm, SMALL_SLOTS, "sgd")
+    peers = {
+        "TorchRec, fused tables": libraries.torchrec_dlrm(work.slots, work.batches),
+        PLAIN: work.plain(plain.DLRM),
+    }
+    with work.ours() as ours:
+        return near_the_floor(
+            race("DLRM, SGD", {OURS: ours, FLOOR: floor(work.declared.graph), **peers}, rounds)
+        )
+
+
+def neumf(folder: Path, rounds: int) -> bool:
+    work = Work(folder, rounds, models.neumf, PAIR_SLOTS)
+    with work.ours() as ours:
+        return ahead(
+            race("NeuMF, Adam", {OURS: ours, PLAIN: work.plain(plain.NeuMF)}, rounds, ROUND_STEPS, 32)
+        )
+
+
+def script(folder: Path, rounds: int) -> bool:
+    work = Work(folder, rounds, models.dcn, SMALL_SLOTS)
+    model = dcn_model(str(work.data.source / "_file_list.txt"), work.slots, BATCH)
+
+    def fit(steps: int) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            model.fit(max_iter=steps, display=0, eval_interval=0, snapshot=0)
+
+    contenders = {OURS: fit, FLOOR: floor(work.declared.graph), PLAIN: work.plain(plain.DCN)}
+    return ahead(race("DCN as a HugeCTR script, Adam", contenders, rounds, ROUND_STEPS // 4))
+
+
+def scoring(folder: Path, rounds: int) -> bool:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    work, model = Work(folder, rounds, models.deepfm, SMALL_SLOTS), folder / "model"
+    brief = {"max_iter": 2 * ROUND_STEPS, "eval_interval": 0, "max_eval_batches": 1, "eval_batches": 1}
+    train(train_data=work.data.source, valid_data=work.data.source, model_dir=model, device="cpu", **brief)
+    export(model_dir=model, output=folder / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow our turn
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    feeds = itertools.cycle(
+        [
+            {
+                each.name: b.dense if "float" in each.type else b.sparse[0].values.reshape(BATCH, -1)
+                for each in session.get_inputs()
+            }
+            for b in work.batches
+        ]
+    )
+    scorer = choose_engine(EngineSettings(device="cpu"), "score").load(SavedModel.find(model))
+    with contextlib.closing(scorer.score(work.data, BATCH)) as scored:
+        contenders = {
+            OURS: lambda count: list(itertools.islice(scored, count)),
+            "onnxruntime": lambda count: [session.run(None, feed) for feed in itertools.islice(feeds, count)],
+        }
+        return ahead(race("Scoring DeepFM", contenders, rounds, ROUND_STEPS, 16), 1)
 
 
 def main() -> int:
+    parts = {part.__name__: part for part in (deepfm, large, dlrm, neumf, script, scoring)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    rounds = parser.parse_args().rounds
-    engine = choose_engine(EngineSettings(engine="embedded", device="cpu"))
-    cases = {
-        SMALL: (deepfm, Optimizer("adam"), SMALL_SLOTS),
-        LARGE: (deepfm, Optimizer("adam"), LARGE_SLOTS),
-        "DLRM, SGD, 1.2 M keys": (dlrm, Optimizer("sgd"), SMALL_SLOTS),
-    }
-    contenders: dict[str, Contender] = {}
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        # No row is read twice, so new keys keep arriving.
-        rows = (rounds + 2) * WINDOW_ROWS
-        datasets = {s: power_law_dataset(folder / str(sum(s)), s, rows) for s in (SMALL_SLOTS, LARGE_SLOTS)}
-        for name, (model, optimizer, slots) in cases.items():
-            data = datasets[slots]
-            declared = declare(model, data.schema())
-            learner = engine.start(declared.graph, declared.schema, Training(data, data, BATCH, optimizer))
-            contenders.setdefault(model.__name__, floor(declared.graph))
-            contenders[name] = stack.enter_context(contextlib.closing(learner)).train
-        times = interleave(contenders, rounds)
-
-    print(
-        f"batch {BATCH}, {torch.get_num_threads()} threads, {rounds} rounds of {ROUND_STEPS} steps; "
-        "median (range)"
-    )
-    print(f"{'':26}{'ms a step':>10}{'floor':>8}  multiple of the floor")
-    for name, (model, _, _) in cases.items():
-        ours, base = times[name], times[model.__name__]
-        print(
-            f"{name:26}{1e3 * statistics.median(ours):10.1f}{1e3 * statistics.median(base):8.1f}  "
-            f"{spread(ours, base)[1]}"
-        )
-    growth, text = spread(times[LARGE], times[SMALL])
-    print(f"54 M keys against 1.2 M: {text}")
-    met = spread(times[SMALL], times["deepfm"])[0] <= FLOOR_TARGET and growth <= SIZE_TARGET
-    print(
-        f"targets ({FLOOR_TARGET} times the floor, {SIZE_TARGET} for the size): {'met' if met else 'MISSED'}"
-    )
-    return 0 if met else 1
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    given = parser.parse_args()
+    log.setLevel("WARNING")
+    print(f"batch {BATCH}, {torch.get_num_threads()} threads; the median and range of {given.rounds} rounds")
+    with tempfile.TemporaryDirectory() as folder:
+        met = [parts[name](Path(folder), given.rounds) for name in given.only]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from ctrforge.flags import read_layers
 from ctrforge.log import log, log_python_faults
 from ctrforge.processes import on_sigterm
 from ctrforge.settings import Option, Settings
+from ctrforge.startup import skip_pandas
 
 JSON_OPTION = Option("json", bool, help="print the result as one JSON object")
 
@@ -106,12 +107,20 @@ def spare_the_collector() -> None:
     atexit.register(gc.freeze)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     if argv is None:
+        argv, owns_process = sys.argv[1:], True
+    if owns_process:
         spare_the_collector()
-        argv = sys.argv[1:]
     if list(argv[:1]) == ["--version"]:
         print(f"ctrforge {__version__}")
         return 0
     points = {point.name: point for point in entry_points(group="ctrforge.commands")}
-    return _dispatch("ctrforge", sorted(points), lambda name: points[name].load(), argv)
+
+    def load(name: str) -> Any:
+        command = points[name].load()
+        if owns_process and name != "run":  # a script may use pandas
+            skip_pandas()
+        return command
+
+    return _dispatch("ctrforge", sorted(points), load, argv)

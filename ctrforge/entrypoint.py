@@ -9,7 +9,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     from ctrforge import cli
 
-    cli.spare_the_collector()
     words = sys.argv[1:] or ["--help"]
     is_for_trainer = words[0].startswith("-") and words[0] != "--version"
-    sys.exit(cli.main(["train", *words] if is_for_trainer else words))
+    sys.exit(cli.main(["train", *words] if is_for_trainer else words, owns_process=True))

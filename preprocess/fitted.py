@@ -125,7 +125,7 @@ def _shaped(column: pa.Array, holds_lists: bool, is_categorical: bool) -> pa.Arr
                 "it held lists in training, and holds text here. Put Split first among its operators."
             )
         present = ~flags(column.is_null(nan_is_null=True))
-        return in_lists(column.filter(present), present.astype(np.int64))
+        return in_lists(column.filter(pa.array(present)), present.astype(np.int64))
     return column
 
 

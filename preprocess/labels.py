@@ -17,7 +17,7 @@ def as_labels(column: pa.Array, name: str, positive: str | None, notes: Notes) -
     values = _numbers(column) if positive is None else _comparison(column, name, positive, notes)
     if (row := first_true(wrong := ~np.isin(values, (-1, 0, 1)))) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-        quantity = "" if np.isnan(values[row]) else "pass --regression for a quantity, "
+        quantity = "" if np.isnan(values[row]) else "preprocess with --regression for a quantity, "
         problem = (
             f"the label is {found}, but must be 0 or 1. Correct it, {quantity}or pass --on_bad_rows skip."
         )
@@ -45,8 +45,8 @@ def _numbers(column: pa.Array) -> np.ndarray:
     except BadValueError as error:
         raise BadValueError(
             f"the label is {column[error.row].as_py()!r:.60}, but must be 0 or 1. "
-            "Name the value that counts as "
-            "1 with --positive, or correct the row.",
+            "Correct the row, or preprocess with "
+            "--positive to name the value that counts as 1.",
             error.row,
             error.rows,
         ) from None

@@ -64,7 +64,7 @@ def profile_block(decimal: Decimal, block: Block, notes: Notes) -> dict[str, Pro
 
 
 def _profile(column: pa.Array, decimal: Decimal) -> Profile:
-    column = column.filter(~flags(column.is_null(nan_is_null=True)))
+    column = column.filter(pc.invert(column.is_null(nan_is_null=True)))
     if pa.types.is_nested(column.type):
         has_categories = is_list(column.type) and not pa.types.is_floating(column.type.value_type)
         return Profile(len(column), {"list" if has_categories else "nested": len(column)})
@@ -78,7 +78,7 @@ def _profile(column: pa.Array, decimal: Decimal) -> Profile:
     words, counts = counted.field("values"), counted.field("counts").to_numpy()
     pointed = with_points(words, decimal)
     is_numeric = is_a_number(pointed)
-    values = pc.utf8_ltrim(pointed.filter(is_numeric), "+").cast(pa.float64()).to_numpy()
+    values = pc.utf8_ltrim(pointed.filter(pa.array(is_numeric)), "+").cast(pa.float64()).to_numpy()
     finite = np.isfinite(values)
     kinds = {
         "text": counts[~is_numeric],

@@ -23,7 +23,7 @@ def as_times(column: pa.Array, name: str, notes: Notes) -> np.ndarray:
     else:
         text = as_text(column)
         is_date = ~is_a_number(text)
-        dates = text.filter(is_date).dictionary_encode(null_encoding="encode")
+        dates = text.filter(pa.array(is_date)).dictionary_encode(null_encoding="encode")
         values = as_numbers(pc.if_else(is_date, pa.scalar(None, TEXT), text)).copy()
         values[is_date] = np.array([_seconds(word) for word in dates.dictionary.to_pylist()])[
             dates.indices.to_numpy()

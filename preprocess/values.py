@@ -177,7 +177,7 @@ def as_lists(column: pa.Array, separator: str) -> pa.Array:
     items = pc.utf8_trim_whitespace(lists.flatten())
     is_item = ~flags(pc.equal(items, ""))
     rows = np.repeat(np.arange(len(lists)), lengths_of(lists))[is_item]
-    return in_lists(items.filter(is_item), np.bincount(rows, minlength=len(lists)))
+    return in_lists(items.filter(pa.array(is_item)), np.bincount(rows, minlength=len(lists)))
 
 
 def _read_list(text: str) -> list[str | None]:

@@ -13,6 +13,8 @@ from ctrforge.data.generator import GenerateSettings
 from ctrforge.graph.layers.base import LAYER_TYPES
 from ctrforge.graph.layers.embedding import Embedding
 from inference.evaluation import EvaluateSettings
+from inference.export import ExportSettings
+from inference.prediction import PredictSettings
 from preprocess.settings import PreprocessSettings
 from tests.helpers import ROOT
 from trainer.settings import TrainSettings
@@ -70,6 +72,8 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
             ],
         ),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
+        (PredictSettings, ["prediction.md", "hugectr.md"]),
+        (ExportSettings, ["export.md"]),
         (RunSettings, ["scripts.md"]),
         (TuneSettings, ["tuning.md"]),
         (TuneJobSettings, ["vertex.md", "tuning.md"]),

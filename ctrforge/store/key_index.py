@@ -10,12 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ctrforge.intrinsics import prefetch
 from ctrforge.jit import inline, serial
 from ctrforge.store.paths import writing
 from ctrforge.store.weights import TableRows, expect_scattered_reads
 
 KEYS_PER_SHARD = 1 << 24
 _KEYS_PER_PIECE = 1 << 20
+# How many keys ahead a bucket is asked for.
+_AHEAD = 16
 
 
 @inline
@@ -56,8 +59,12 @@ def _find(
 ) -> None:
     for i in range(len(keys)):
         shard, bits = _hashes(keys[i], len(starts) - 1)
-        start, stop = starts[shard], starts[shard + 1]
-        bucket = start + _scaled(bits, stop - start)
+        rows[i] = starts[shard] + _scaled(bits, starts[shard + 1] - starts[shard])
+    for i in range(len(keys)):
+        prefetch(buckets, rows[min(i + _AHEAD, len(keys) - 1)])
+        prefetch(stored, int(np.int64(buckets[rows[min(i + _AHEAD // 2, len(keys) - 1)]])) - 1)
+        shard = _hashes(keys[i], len(starts) - 1)[0]
+        start, stop, bucket = starts[shard], starts[shard + 1], rows[i]
         while buckets[bucket] and stored[buckets[bucket] - 1] != keys[i]:
             bucket = bucket + 1 if bucket + 1 < stop else start
         rows[i] = np.int64(buckets[bucket]) - 1

@@ -66,7 +66,7 @@ class Feedback:
         )
         chosen = places[(np.arange(places.shape[1]) <= lengths[:, None]) & has_rivals[:, None]]
         items = pa.concat_arrays([self._item_ids, held_out]).take(chosen)
-        return Candidates(user_ids.filter(has_rivals), items, 1 + lengths[has_rivals])
+        return Candidates(user_ids.filter(pa.array(has_rivals)), items, 1 + lengths[has_rivals])
 
     def count_known(self, user_ids: pa.Array, item_ids: pa.Array) -> int:
         users, items = self._numbered(user_ids, item_ids)

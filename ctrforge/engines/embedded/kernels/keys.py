@@ -2,9 +2,13 @@
 
 import numpy as np
 
+from ctrforge.intrinsics import prefetch
 from ctrforge.jit import inline, parallel, prange, serial
 
 # An index is a power-of-two count of [key, row + 1] buckets, probed linearly. Row + 1 of 0 marks a free one.
+
+# How many keys ahead a bucket is asked for.
+_AHEAD = 16
 
 
 @inline
@@ -32,12 +36,14 @@ def _bucket_of(buckets: np.ndarray, key: int) -> int:
 def find_rows(buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
     """An unknown key gets row -1."""
     for i in prange(len(keys)):
+        prefetch(buckets, 2 * _home(keys[min(int(np.int64(i)) + _AHEAD, len(keys) - 1)], len(buckets)))
         rows[i] = buckets[_bucket_of(buckets, keys[i]), 1] - 1
 
 
 @serial
 def insert_keys(buckets: np.ndarray, keys: np.ndarray, first_row: int) -> None:
     for i in range(len(keys)):
+        prefetch(buckets, 2 * _home(keys[min(i + _AHEAD, len(keys) - 1)], len(buckets)))
         bucket = _bucket_of(buckets, keys[i])
         buckets[bucket, 0] = keys[i]
         buckets[bucket, 1] = first_row + i + 1

@@ -1,6 +1,6 @@
 """Peak memory in scoring: at ten times the rows, and with tables larger than the memory allowed.
 
-python -m benchmarks.scoring [--rows N] [--table_gb X]
+python -m benchmarks.scoring_memory [--rows N] [--table_gb X]
 
 It needs Linux, and room on the disk for twice the tables.
 """

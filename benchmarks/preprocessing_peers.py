@@ -1,6 +1,6 @@
 """The classic Criteo recipe as its peers run it. Each imports only its own library.
 
-python benchmarks/peers.py nvtabular|polars LOG.tsv OUTPUT
+python benchmarks/preprocessing_peers.py nvtabular|polars LOG.tsv OUTPUT
 """
 
 import sys
