@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 RUNTIME := .venv/.runtime
 INSTALLED := .venv/.installed
+# pip byte-compiles what it copies, but not an editable install.
+PACKAGES := ctrforge inference preprocess trainer vertex
 
 DOCKER ?= docker
 TARGET ?= hugectr
@@ -61,6 +63,7 @@ install: $(INSTALLED)
 $(RUNTIME): setup.cfg pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch $@
 
 $(INSTALLED): $(RUNTIME)

@@ -39,7 +39,7 @@ CPU = torch.device("cpu")
 
 
 class Work:
-    """A model on a dataset that is long enough for no row to be read twice, so that new keys keep arriving."""
+    """A model on a dataset long enough for no row to be read twice, so that new keys keep arriving."""
 
     def __init__(
         self, folder: Path, rounds: int, model: Callable, slots: tuple[int, ...], optimizer: str = "adam"

@@ -21,7 +21,8 @@ import sys
 from preprocess import preprocess
 from trainer import train
 data = preprocess(preset="criteo", train=sys.argv[1], valid=sys.argv[2], output=sys.argv[4] + "/data")
-run = train(train_data=data["train"], valid_data=data["valid"], model_dir=sys.argv[4] + "/model", target=sys.argv[3])
+folders = {"train_data": data["train"], "valid_data": data["valid"], "model_dir": sys.argv[4] + "/model"}
+run = train(**folders, target=sys.argv[3])
 sys.exit(run["time_to_target"] is None)
 """
 

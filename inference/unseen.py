@@ -6,13 +6,14 @@ from collections.abc import Mapping
 
 import pyarrow as pa
 
+from ctrforge.data.decode import one_array
 from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import listing
 from ctrforge.log import log
 from ctrforge.store.model import Model, SavedModel
 from preprocess.fitted import FittedWorkflow
 from preprocess.operators import Categorify
-from preprocess.values import items_of, one_array
+from preprocess.values import items_of
 
 
 def first_ids(fitted: FittedWorkflow | None) -> dict[str, int]:

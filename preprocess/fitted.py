@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from ctrforge.data.decode import first_true, is_list
+from ctrforge.data.decode import first_true, is_list, one_array
 from ctrforge.data.schema import Schema, Slot
 from preprocess.block import Block, Notes
 from preprocess.operators import Bucketize, Categorify, HashBucket, Statistic
@@ -21,7 +21,6 @@ from preprocess.values import (
     in_lists,
     item_by_item,
     items_of,
-    one_array,
 )
 from preprocess.vocabulary import Vocabulary
 from preprocess.workflow import Workflow

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ctrforge.data.decode import Origin
+from ctrforge.data.decode import Origin, one_array
 from ctrforge.errors import DataError
 from preprocess.block import Block, Notes
 from preprocess.counting import ValueCounts
@@ -14,7 +14,7 @@ from preprocess.fitted import FittedWorkflow, Transformation
 from preprocess.memory import Budget
 from preprocess.operators import LearningOperator
 from preprocess.rows import Rows, blaming
-from preprocess.values import item_by_item, items_of, one_array
+from preprocess.values import item_by_item, items_of
 from preprocess.vocabulary import Vocabulary
 
 # By column: a position in its chain, and the operator there.

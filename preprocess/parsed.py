@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ctrforge.data.decode import Origin
+from ctrforge.data.decode import Origin, one_array
 from preprocess.block import Block
 from preprocess.dictionary import encoded
 from preprocess.operators import Categorify
-from preprocess.values import TEXT, one_array
+from preprocess.values import TEXT
 from preprocess.workflow import Workflow
 
 # Holds `Origin.kept`, under a name that no file has.

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrforge.data.decode import is_list, is_number
+from ctrforge.data.decode import is_list, is_number, one_array
 from preprocess.block import Block, Notes
 from preprocess.hashing import text_hashes
 from preprocess.statistics import Moments
@@ -18,7 +18,6 @@ from preprocess.values import (
     flags,
     is_a_number,
     matching,
-    one_array,
     with_points,
 )
 

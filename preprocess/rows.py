@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ctrforge.data.decode import Origin, is_list
+from ctrforge.data.decode import Origin, is_list, one_array
 from ctrforge.errors import listing
 from preprocess.block import Block, Notes, Reading
 from preprocess.doubts import check_signs, note_number_signs
@@ -22,7 +22,7 @@ from preprocess.operators import Split
 from preprocess.parsed import ParsedBlock, compacted
 from preprocess.sources import Partition, Source, empty_error, partitions
 from preprocess.times import as_times
-from preprocess.values import BadValueError, as_lists, as_numbers, item_by_item, one_array
+from preprocess.values import BadValueError, as_lists, as_numbers, item_by_item
 from preprocess.workers import Workers
 from preprocess.workflow import Workflow
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from ctrforge.data.decode import one_array
 from ctrforge.data.writer import ROW_GROUP_ROWS, regrouped
 from ctrforge.jit import serial
-from preprocess.values import one_array
 
 BYTES_IN_MEMORY = 24 << 20
 PILES = 128

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ctrforge.data.decode import is_list
+from ctrforge.data.decode import is_list, one_array
 from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
@@ -20,7 +20,7 @@ from preprocess.operators import Categorify
 from preprocess.rows import Rows
 from preprocess.shuffle import read_tables, write_tables
 from preprocess.string_index import StringIndex
-from preprocess.values import in_lists, items_of, lengths_of, one_array
+from preprocess.values import in_lists, items_of, lengths_of
 
 # Fewer rows may all be rare by chance.
 _ENOUGH_ROWS = 100

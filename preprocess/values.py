@@ -56,12 +56,6 @@ def bytes_of(text: pa.Array) -> bytes:
     return bytes(memoryview(data or b"")[start:stop])
 
 
-def one_array(table: pa.Table, name: str) -> pa.Array:
-    """`combine_chunks` would copy even a single chunk."""
-    column = table[name]
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
 def plain(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()

@@ -11,6 +11,8 @@ from ctrforge.data.batch import Batch, Keys, offsets_of, spans
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import DataError
 
+# Columns that lie a power of two apart would push each other out of the cache as they are interleaved.
+_PADDING = 24
 _PREPROCESS = "Run `ctrforge preprocess` on the raw files, and use its output."
 
 
@@ -37,6 +39,12 @@ def is_list(kind: pa.DataType) -> bool:
 
 def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def one_array(table: pa.Table, name: str) -> pa.Array:
+    """`combine_chunks` would copy even a single chunk."""
+    column = table[name]
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def first_true(mask: np.ndarray | pa.Array) -> int | None:
@@ -69,7 +77,7 @@ def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:
 
 
 def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:
-    column = table[name].combine_chunks()
+    column = one_array(table, name)
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.null_count:
@@ -84,7 +92,7 @@ def _numbers(column: pa.Array, name: str, origin: Origin) -> np.ndarray:
 
 
 def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
-    columns = np.empty((len(names), table.num_rows), np.float32)
+    columns = np.empty((len(names), table.num_rows + _PADDING), np.float32)[:, : table.num_rows]
     for name, column in zip(names, columns, strict=True):
         values = _numbers(_without_nulls(table, name, origin), name, origin)
         with np.errstate(over="ignore"):
@@ -126,8 +134,10 @@ def _keys(
 ) -> Keys:
     columns = [_ids(table, slot, schema, origin) for slot in slots]
     if all(lengths is None for _, lengths in columns):
-        by_slot = np.stack([ids for ids, _ in columns])
-        return Keys(np.add(by_slot.T, key_offsets, order="C").reshape(-1), len(slots))
+        by_slot = np.empty((len(slots), table.num_rows + _PADDING), np.int64)[:, : table.num_rows]
+        for (ids, _), offset, keys in zip(columns, key_offsets, by_slot, strict=True):
+            np.add(ids, offset, out=keys)
+        return Keys(np.ascontiguousarray(by_slot.T).reshape(-1), len(slots))
     ones = np.ones(table.num_rows, np.int64)
     lengths = np.stack([ones if counts is None else counts for _, counts in columns], axis=1)
     offsets = offsets_of(lengths)

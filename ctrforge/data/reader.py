@@ -6,7 +6,7 @@ within each window. The order depends on the random seed and the epoch alone.
 
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,12 +67,22 @@ class Reader:
             for run in _runs(part.row_groups, PIECE_ROWS):
                 rows = starts[run.stop] - starts[run.start]
                 self._pieces.append(Piece(part.path, list(run), starts[run.start], rows))
+        self._begun: tuple[Window, Future[Batch]] | None = None
         self._decoded: dict[tuple[Path, int], Batch] = {}
 
     def once(self, batch_size: int, max_batches: int | None = None) -> Generator[Batch, None, None]:
         """Every row once, in the order of the files. The last batch can be short."""
         with closing(prefetched(map(self.decode, self._pieces))) as blocks:
             yield from itertools.islice(rebatched(blocks, batch_size), max_batches)
+
+    def begin(self, seed: int | None, start: int) -> None:
+        """Reads the first window of `forever` in the background, while the caller gets ready."""
+        pool, window = (
+            ThreadPoolExecutor(1, thread_name_prefix="ctrforge-begin"),
+            next(self.windows(seed, start)),
+        )
+        self._begun = window, pool.submit(self._read, window)
+        pool.shutdown(wait=False)
 
     def forever(self, batch_size: int, seed: int | None, start: int = 0) -> Generator[Batch, None, None]:
         """Full batches, epoch after epoch, from row `start` of that stream. No seed, no shuffling."""
@@ -103,6 +113,10 @@ class Reader:
             rows -= window.rows
 
     def read(self, window: Window) -> Batch:
+        begun, self._begun = self._begun, None
+        return begun[1].result() if begun and begun[0] == window else self._read(window)
+
+    def _read(self, window: Window) -> Batch:
         with ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool:
             rows = Batch.join(list(pool.map(self._in_epoch, window.pieces, itertools.repeat(window.epoch))))
         if window.mixing:

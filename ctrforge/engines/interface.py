@@ -65,8 +65,8 @@ class Training:
         return self.resume.step * self.batch_size if self.resume else 0
 
     @property
-    def epoch_rows(self) -> int:
-        return self.train.rows * (1 + self.negatives)
+    def order_seed(self) -> int | None:
+        return None if self.shuffle is False else self.seed
 
     @property
     def pass_rows(self) -> int:

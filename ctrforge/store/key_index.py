@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from ctrforge.intrinsics import prefetch
-from ctrforge.jit import inline, serial
+from ctrforge.jit import inline, parallel, prange, serial
 from ctrforge.store.paths import writing
 from ctrforge.store.weights import TableRows, expect_scattered_reads
+from ctrforge.vectors import move
 
 KEYS_PER_SHARD = 1 << 24
 _KEYS_PER_PIECE = 1 << 20
-# How many keys ahead a bucket is asked for.
-_AHEAD = 16
+_GROUP = 64
 
 
 @inline
@@ -53,21 +53,38 @@ def _insert(keys: np.ndarray, first_row: int, shard: int, shards: int, buckets: 
             buckets[bucket] = first_row + i + 1
 
 
-@serial
+@parallel
 def _find(
     buckets: np.ndarray, starts: np.ndarray, stored: np.ndarray, keys: np.ndarray, rows: np.ndarray
 ) -> None:
-    for i in range(len(keys)):
-        shard, bits = _hashes(keys[i], len(starts) - 1)
-        rows[i] = starts[shard] + _scaled(bits, starts[shard + 1] - starts[shard])
-    for i in range(len(keys)):
-        prefetch(buckets, rows[min(i + _AHEAD, len(keys) - 1)])
-        prefetch(stored, int(np.int64(buckets[rows[min(i + _AHEAD // 2, len(keys) - 1)]])) - 1)
-        shard = _hashes(keys[i], len(starts) - 1)[0]
-        start, stop, bucket = starts[shard], starts[shard + 1], rows[i]
-        while buckets[bucket] and stored[buckets[bucket] - 1] != keys[i]:
-            bucket = bucket + 1 if bucket + 1 < stop else start
-        rows[i] = np.int64(buckets[bucket]) - 1
+    for group in prange(-(-len(keys) // _GROUP)):
+        first = int(np.int64(group)) * _GROUP
+        last = min(first + _GROUP, len(keys))
+        # A search misses the cache twice in turn. A group of them can wait for each together.
+        for i in range(first, last):
+            shard, bits = _hashes(keys[i], len(starts) - 1)
+            rows[i] = starts[shard] + _scaled(bits, starts[shard + 1] - starts[shard])
+            prefetch(buckets, rows[i])
+        for i in range(first, last):
+            prefetch(stored, np.int64(buckets[rows[i]]) - 1)
+        for i in range(first, last):
+            bucket = rows[i]
+            while buckets[bucket] and stored[buckets[bucket] - 1] != keys[i]:
+                shard = _hashes(keys[i], len(starts) - 1)[0]
+                bucket = bucket + 1 if bucket + 1 < starts[shard + 1] else starts[shard]
+            rows[i] = np.int64(buckets[bucket]) - 1
+
+
+@parallel
+def _take(vectors: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> None:
+    width = taken.shape[1]
+    for i in prange(len(rows)):
+        prefetch(vectors, rows[min(int(np.int64(i)) + _GROUP // 4, len(rows) - 1)] * width)
+        if rows[i] >= 0:
+            move(vectors, rows[i] * width, taken, np.int64(i) * width, width, False)
+        else:
+            for j in range(width):
+                taken[i, j] = 0
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -113,13 +130,10 @@ class StoredVectors:
     def __init__(self, rows: TableRows) -> None:
         self._index = StoredKeys(rows.keys)
         expect_scattered_reads(rows.keys)
-        self._vectors = expect_scattered_reads(rows.vectors)
+        self._vectors = _read_only(expect_scattered_reads(rows.vectors))
 
-    def of(self, keys: np.ndarray) -> np.ndarray:
+    def of(self, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Zeros for a key that the table lacks."""
-        rows = self._index.find(keys)
-        if not len(self._vectors):
-            return np.zeros((len(keys), self._vectors.shape[1]), np.float32)
-        vectors = self._vectors.take(rows, axis=0)
-        vectors[rows < 0] = 0
-        return vectors
+        out = np.empty((len(keys), self._vectors.shape[1]), np.float32) if out is None else out
+        _take(self._vectors, self._index.find(keys), out)
+        return out

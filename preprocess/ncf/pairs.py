@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ctrforge.data.decode import first_true
+from ctrforge.data.decode import first_true, one_array
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
 from preprocess.block import Block, Notes, Reading, find_columns
@@ -20,7 +20,7 @@ from preprocess.rows import Preparation, Rows
 from preprocess.sources import Source, column_names, empty_error
 from preprocess.sources import _is_parquet as is_parquet
 from preprocess.times import as_times
-from preprocess.values import BadValueError, as_text, flags, one_array
+from preprocess.values import BadValueError, as_text, flags
 from preprocess.workers import Workers
 
 USUAL_NAMES = ("user", "item", "rating", "timestamp")

@@ -18,6 +18,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ctrforge.data.decode import one_array
 from ctrforge.errors import DataError, EngineError, SettingsError
 from ctrforge.processes import end_with_parent
 from preprocess.block import Block, Notes
@@ -36,7 +37,7 @@ from preprocess.operators import (
 from preprocess.rows import Rows, blaming
 from preprocess.settings import PreprocessSettings
 from preprocess.statistics import Median, Scale
-from preprocess.values import as_numbers, as_text, items_of, one_array
+from preprocess.values import as_numbers, as_text, items_of
 from preprocess.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow import Workflow
 

@@ -9,7 +9,7 @@ import torch
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded import files as stored
 from ctrforge.engines.embedded.devices import describe_device, memory_bytes, share_cores
-from ctrforge.engines.embedded.learner import EmbeddedLearner, naming_a_full_gpu
+from ctrforge.engines.embedded.learner import EmbeddedLearner, naming_a_full_gpu, training_reader
 from ctrforge.engines.embedded.network import Kernels, usual_kernels
 from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.scorer import EmbeddedScorer, load_scorer
@@ -59,6 +59,9 @@ class EmbeddedEngine(Engine):
                 f"the dense layers need over {bytes_text(needed)} at this batch size, and {device} has "
                 f"{bytes_text(present)}. Use narrower layers or a smaller batch."
             )
+        reader = training_reader(training, schema, device)
+        if team.size == 1:
+            reader.begin(training.order_seed, training.rows_done)
         tables = [
             TableSpec(
                 training.optimizer,
@@ -77,7 +80,7 @@ class EmbeddedEngine(Engine):
             stored.load_weights(state, training.initial)
         else:
             state.initialise_dense()
-        return EmbeddedLearner(state, kernels, schema, training)
+        return EmbeddedLearner(state, kernels, schema, training, reader)
 
     def load(self, model: Model) -> EmbeddedScorer:
         return self.scorer(model.graph, model.schema, model.weights(mapped=True))

@@ -46,8 +46,17 @@ def naming_a_full_gpu() -> Iterator[None]:
         raise EngineError("the GPU's memory is full. Use more GPUs, a smaller batch or fewer ids.") from error
 
 
+def training_reader(training: Training, schema: Schema, device: torch.device) -> Reader:
+    workers = min(training.workers, 1 + usable_cores() // _CORES_PER_DECODER[device.type])
+    if training.negatives:
+        return SamplingReader(training.train, schema, workers, training.negatives, training.seed)
+    return Reader(training.train, schema, workers)
+
+
 class EmbeddedLearner(Learner):
-    def __init__(self, state: State, kernels: Kernels, schema: Schema, training: Training) -> None:
+    def __init__(
+        self, state: State, kernels: Kernels, schema: Schema, training: Training, reader: Reader
+    ) -> None:
         self._schema, self._training, team, device = schema, training, state.team, state.device
         self.stretch_steps = STRETCH_STEPS[device.type]
         self._average = DenseAverage(state, team, training) if isinstance(team, Peers) else None
@@ -55,11 +64,7 @@ class EmbeddedLearner(Learner):
         self._profile: Profile | None = None
         self._waited = 0.0
         self._valid = Reader(training.valid, schema)
-        workers = min(training.workers, 1 + usable_cores() // _CORES_PER_DECODER[device.type])
-        reader = Reader(training.train, schema, workers)
-        if training.negatives:
-            reader = SamplingReader(training.train, schema, workers, training.negatives, training.seed)
-        place = training.batch_size, None if training.shuffle is False else training.seed, training.rows_done
+        place = training.batch_size, training.order_seed, training.rows_done
         batches = (
             feed.own_batches(team, reader, *place) if isinstance(team, Peers) else reader.forever(*place)
         )

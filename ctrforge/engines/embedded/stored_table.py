@@ -14,13 +14,13 @@ class StoredTable(Table):
 
     def __init__(self, rows: TableRows, device: torch.device) -> None:
         super().__init__(rows.vectors.shape[1], Optimizer("sgd"), (), 0, 0, device)
-        self._stored = StoredVectors(rows)
+        self.stored = StoredVectors(rows)
         self.index = self  # type: ignore[assignment]
 
     def __len__(self) -> int:
         return len(self.blocks)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        self.blocks = torch.from_numpy(self._stored.of(keys)[:, None]).to(self.blocks.device)
+        self.blocks = torch.from_numpy(self.stored.of(keys)[:, None]).to(self.blocks.device)
         self.settled_at = np.zeros(len(keys), np.int32)
         return np.arange(len(keys))

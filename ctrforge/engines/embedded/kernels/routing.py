@@ -3,20 +3,16 @@
 import numpy as np
 
 from ctrforge.jit import parallel, prange
+from ctrforge.vectors import move
 
 
 @parallel
 def move_runs(source: np.ndarray, target: np.ndarray, runs: np.ndarray, add: bool) -> None:
-    """Each run is an unsigned [source column, target column, length]."""
+    """Each run is a [source column, target column, length]."""
     for i in prange(len(source)):
+        start, place = np.int64(i) * source.shape[1], np.int64(i) * target.shape[1]
         for r in range(len(runs)):
-            start, place, length = runs[r, 0], runs[r, 1], runs[r, 2]
-            if add:
-                for j in range(length):
-                    target[i, place + j] += source[i, start + j]
-            else:
-                for j in range(length):
-                    target[i, place + j] = source[i, start + j]
+            move(source, start + runs[r, 0], target, place + runs[r, 1], runs[r, 2], add)
 
 
 @parallel
@@ -28,11 +24,5 @@ def pool_cells(vectors: np.ndarray, numbers: np.ndarray, offsets: np.ndarray, po
         if start == stop:
             for j in range(width):
                 pooled[cell, j] = 0
-            continue
-        number = np.uintp(numbers[start])
-        for j in range(width):
-            pooled[cell, j] = vectors[number, j]
-        for i in range(start + 1, stop):
-            number = np.uintp(numbers[i])
-            for j in range(width):
-                pooled[cell, j] += vectors[number, j]
+        for i in range(start, stop):
+            move(vectors, numbers[np.uintp(i)] * width, pooled, np.int64(cell) * width, width, i > start)

@@ -11,6 +11,7 @@ import numpy as np
 from ctrforge.intrinsics import prefetch
 from ctrforge.jit import inline, parallel, prange
 from ctrforge.optimizer import Optimizer
+from ctrforge.vectors import move
 
 ADAM, ADAGRAD, SGD, MOMENTUM, NESTEROV = range(5)
 _KINDS = {"adam": ADAM, "adagrad": ADAGRAD, "sgd": SGD, "momentum": MOMENTUM, "nesterov": NESTEROV}
@@ -116,13 +117,9 @@ def update_rows(
         for first in range(np.int64(lane) * _STRETCH, len(rows), _LANES * _STRETCH):
             for k in range(first, min(first + _STRETCH, len(rows))):
                 _fetch(blocks, rows[min(k + _AHEAD, len(rows) - 1)], blocks.shape[1] * width)
-                for j in range(width):
-                    total[j] = 0
                 for i in range(starts[k], starts[k + 1]):
                     _fetch(cell_gradients, cells[min(i + _AHEAD, len(cells) - 1)], width)
-                    cell = np.uintp(cells[i])
-                    for j in range(width):
-                        total[j] += cell_gradients[cell, j]
+                    move(cell_gradients, cells[np.uintp(i)] * width, total, 0, width, i > starts[k])
                 _apply(rule, blocks, rows[k], 0, width, total)
 
 
@@ -155,8 +152,7 @@ def settle_rows(
         if training:
             settled_at[row] = step + 1
         if last == step or len(sums) == 0:
-            for j in range(width):
-                vectors[k, j] = blocks[row, 0, j]
+            move(blocks, row * blocks.shape[1] * width, vectors, np.int64(k) * width, width, False)
             continue
 
         a, b = sums[last, 0], sums[last, 1]

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
-from torch.nn import functional
 
 from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Operation, Parameters
 
@@ -74,8 +74,10 @@ class BinaryLoss(Operation):
         self.outputs, self._logits, self._labels = [output], logits, labels
 
     def forward(self, contexts: Contexts) -> None:
-        pair = self._logits.value, self._labels.value
-        self.outputs[0].value.copy_(functional.binary_cross_entropy_with_logits(*pair, reduction="none"))
+        # numpy, as it starts no threads for so few values.
+        x, y = self._logits.value.numpy(), self._labels.value.numpy()
+        with np.errstate(all="ignore"):
+            self.outputs[0].value.numpy()[:] = np.maximum(x, 0) - x * y + np.log1p(np.exp(-np.abs(x)))
 
     def backward(self, contexts: Contexts) -> None:
         self._logits.receive_product(

@@ -34,6 +34,9 @@ class Buffer:
         self.gradient = floats(examples if needs_gradient else 0, width)
         self.needs_gradient = needs_gradient
         self.has_gradient = False
+        self.times_gathered = np.zeros(width, np.int64)
+        # Only Gathers read it, each column once, so each can write its own part of the gradient.
+        self.is_parted = False
 
     def must_add(self) -> bool:
         """Ask before writing the gradient: a step's first writer overwrites, and later ones add."""
@@ -76,21 +79,19 @@ class Gather(Operation):
         self._sources = []
         for buffer, columns, places in sources:
             starts = np.flatnonzero(np.r_[True, (np.diff(columns) != 1) | (np.diff(places) != 1)])
-            lengths = np.diff(starts, append=len(columns))
-            there = np.stack([columns[starts], places[starts], lengths], axis=1).astype(np.uintp)
-            back = np.ascontiguousarray(there[:, [1, 0, 2]])
-            takes_each_once = np.array_equal(np.sort(columns), np.arange(buffer.value.shape[1]))
-            self._sources.append((buffer, there, back, takes_each_once))
+            there = np.stack([columns[starts], places[starts], np.diff(starts, append=len(columns))], axis=1)
+            self._sources.append((buffer, there, np.ascontiguousarray(there[:, [1, 0, 2]])))
+            np.add.at(buffer.times_gathered, columns, 1)
 
     def forward(self, contexts: Contexts) -> None:
-        for buffer, there, _, _ in self._sources:
+        for buffer, there, _ in self._sources:
             move_runs(buffer.value.numpy(), self.outputs[0].value.numpy(), there, False)
 
     def backward(self, contexts: Contexts) -> None:
-        for buffer, _, back, takes_each_once in self._sources:
+        for buffer, _, back in self._sources:
             if buffer.needs_gradient:
-                add = buffer.must_add()
-                if not add and not takes_each_once:
+                if not buffer.must_add() and not buffer.is_parted:
                     buffer.gradient.zero_()
-                    add = True
-                move_runs(self.outputs[0].gradient.numpy(), buffer.gradient.numpy(), back, add)
+                move_runs(
+                    self.outputs[0].gradient.numpy(), buffer.gradient.numpy(), back, not buffer.is_parted
+                )

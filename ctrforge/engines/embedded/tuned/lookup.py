@@ -8,6 +8,7 @@ from ctrforge.engines.embedded.kernels.keys import group_cells, number_keys
 from ctrforge.engines.embedded.kernels.routing import pool_cells
 from ctrforge.engines.embedded.kernels.updates import decays_for, rule_for, settle_rows, update_rows
 from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.stored_table import StoredTable
 from ctrforge.engines.embedded.table import Table, power_of_two
 from ctrforge.graph.layers.embedding import Embedding
 
@@ -31,6 +32,9 @@ class Lookup:
 
     def read(self, keys: Keys, output: torch.Tensor, training: bool, slots: np.ndarray | None = None) -> None:
         state, table, size = self._state, self._table, len(keys.values)
+        if isinstance(table, StoredTable) and keys.offsets is None:  # nothing to settle or to pool
+            table.stored.of(keys.values, output.numpy())
+            return
         if size > len(self._distinct):
             self._allocate(size if keys.offsets is None and slots is None else size + size // 4)
         self._keys = keys

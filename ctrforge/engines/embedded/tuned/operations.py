@@ -49,20 +49,15 @@ class Interaction(Operation):
     def __init__(self, source: Buffer, output: Buffer, count: int, width: int) -> None:
         self.outputs = [output]
         self._source = source
-        self._x, self._dx = (t.view(-1, count, width) for t in (source.value, source.gradient))
+        self._x, self._dx = (t.view(-1, count, width).numpy() for t in (source.value, source.gradient))
         columns = output.value.numel() // len(self._x)
-        self._y, self._dy = (t.view(-1, columns) for t in (output.value, output.gradient))
-        self._products = floats(len(self._x), count, count)
+        self._y, self._dy = (t.view(-1, columns).numpy() for t in (output.value, output.gradient))
 
     def forward(self, contexts: Contexts) -> None:
-        torch.bmm(self._x, self._x.transpose(1, 2), out=self._products)
-        crossing.pack_products(self._x.numpy(), self._products.numpy(), self._y.numpy())
+        crossing.interact(self._x, self._y)
 
     def backward(self, contexts: Contexts) -> None:
-        width = self._x.shape[2]
-        crossing.unpack_product_gradients(self._dy.numpy(), width, self._products.numpy())
-        self._dx.baddbmm_(self._products, self._x, beta=int(self._source.must_add()))
-        self._dx[:, 0] += self._dy[:, :width]
+        crossing.interact_gradient(self._x, self._dy, self._dx, self._source.must_add())
 
 
 class Plain(Operation):

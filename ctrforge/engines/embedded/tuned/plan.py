@@ -30,6 +30,7 @@ class Plan:
         self._addresses: dict[str, torch.Tensor] = {}
         self._holders: dict[bytes, Buffer] = {}
         self._operations: list[Operation] = []
+        self._read_whole: set[Buffer] = set()
         self._fused: set[str] = set()
         self._readers = defaultdict(list)
         for node in graph.nodes:
@@ -47,6 +48,8 @@ class Plan:
                 self._operations.append(self._lower(node))
         self.logits = [self._holder(name) for name in graph.logits]
         self._losses = [self._holder(loss.name) for loss in graph.losses]
+        for buffer in self._buffers:
+            buffer.is_parted = buffer not in self._read_whole and bool((buffer.times_gathered == 1).all())
 
     def forward(self, rows: Batch, contexts: Contexts) -> None:
         """`embedded` must hold the rows' vectors."""
@@ -67,6 +70,9 @@ class Plan:
             loss.has_gradient = loss.needs_gradient
         for operation in reversed(self._operations):
             if any(output.has_gradient for output in operation.outputs):
+                operation.backward(contexts)
+            elif isinstance(operation, Gather) and operation.outputs[0].needs_gradient:
+                operation.outputs[0].gradient.zero_()  # no loss depends on it, but its sources count on it
                 operation.backward(contexts)
         for buffer in self.embedded:
             if not buffer.has_gradient:
@@ -162,4 +168,5 @@ class Plan:
             output = self._new_buffer(len(addresses), any(buffer.needs_gradient for buffer, _, _ in sources))
             self._operations.append(Gather(sources, output))
             self._holders[addresses.tobytes()] = output
+        self._read_whole.add(self._holders[addresses.tobytes()])
         return self._holders[addresses.tobytes()]
