@@ -12,10 +12,11 @@ from preprocess.block import Block, Notes
 from preprocess.counting import ValueCounts
 from preprocess.fitted import FittedWorkflow, Transformation
 from preprocess.memory import Budget
-from preprocess.operators import LearningOperator
+from preprocess.operators import LearningOperator, Statistic
 from preprocess.rows import Rows, blaming
 from preprocess.values import item_by_item, items_of
 from preprocess.vocabulary import Vocabulary
+from preprocess.workers import Workers
 
 # By column: a position in its chain, and the operator there.
 _Learners = Mapping[str, tuple[int, LearningOperator]]
@@ -99,10 +100,24 @@ def _learn(
             counter for counter in counters if counter.nbytes > budget.counts // (8 * len(counters))
         ):
             counter.spill()
-    for name, (position, operator) in learners.items():
+
+    def finish(_: None, name: str) -> Statistic:
         with blaming(Origin(rows.name), name):
-            further = [known[name]] if name in known else []
-            fitted.statistics[name, position] = operator._finish(totals.pop(name), *further)
+            return learners[name][1]._finish(totals.pop(name), *([known[name]] if name in known else []))
+
+    is_small = (
+        not known
+        and not any(c.spills for c in counters)
+        and sum(c.nbytes for c in counters) < budget.counts // 4
+    )
+    # DuckDB's merge takes all the memory, and must stay on the thread that a signal reaches.
+    finished = (
+        Workers(budget.workers).map(finish, None, learners)
+        if is_small
+        else (finish(None, n) for n in learners)
+    )
+    for (name, (position, _)), statistic in zip(learners.items(), finished, strict=True):
+        fitted.statistics[name, position] = statistic
 
 
 def no_rows_error(rows: Rows) -> DataError:

@@ -11,7 +11,7 @@ import numpy as np
 from ctrforge.errors import DataError
 from ctrforge.store.paths import encoding_of
 
-CHUNK_BYTES = 6 << 20
+CHUNK_BYTES = 16 << 20
 MAX_LINE_BYTES = 1 << 20
 # What Windows puts where Latin-1 has control characters.
 _WINDOWS_LETTERS = {code: bytes([code]).decode("cp1252", "ignore") or chr(code) for code in range(128, 160)}

@@ -14,7 +14,7 @@ MEBIBYTE = 1 << 20
 LEAST_LIMIT = 700 * MEBIBYTE
 # Python with its libraries, and the blocks on their way to the files.
 _FIXED = 400 * MEBIBYTE
-_PER_WORKER = 40 * MEBIBYTE
+_PER_WORKER = 100 * MEBIBYTE
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@ import numpy as np
 import pytest
 import torch
 
+from ctrforge import graph as g
+from ctrforge.engines.embedded.kernels import products
+from ctrforge.engines.embedded.kernels.products import sparse_product
 from ctrforge.engines.embedded.table import Table
 from ctrforge.graph.declare import declare
 from ctrforge.models import deepfm
@@ -34,6 +37,45 @@ def test_it_equals_the_reference_path_after_many_steps(name, kind, tmp_path):
     assert files.keys == expected.keys
     np.testing.assert_allclose(files.parameters, expected.parameters, atol=1e-5)
     np.testing.assert_allclose(scores, expected_scores, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_product_that_skips_zeros_equals_numpys(seed):
+    random = np.random.default_rng(seed)
+    rows, inner, columns = random.choice([1, 5, 63, 64, 65, 80, 128, 131, 400], 3)
+    left = (random.normal(size=(rows, inner)) * (random.random((rows, inner)) < seed / 11)).astype(np.float32)
+    right, start = (random.normal(size=(size, columns)).astype(np.float32) for size in (inner, rows))
+    results = []
+    for transposed, add, blocks in [(False, False, 1), (True, False, 7), (False, True, 2), (True, True, 3)]:
+        out = start.copy()
+        sparse_product(
+            np.ascontiguousarray(left.T) if transposed else left, transposed, right, out, add, blocks
+        )
+        np.testing.assert_allclose(out, left.astype(float) @ right + add * start, atol=1e-4)
+        results.append(out)
+    np.testing.assert_array_equal(*results[:2])
+
+
+def wide(x):
+    """Wide enough for every product to skip zeros, with a hidden layer that two others read."""
+    vectors = g.embedding(x.sparse, 19)
+    features = g.interaction(g.linear(x.dense, 19), vectors)
+    hidden = g.mlp(g.concat(features, g.cross(features, 2)), [83], dropout=0.3, activate_last=True)
+    return g.mlp(hidden, [64, 50, 1], dropout=0.7) + g.mlp(hidden, [49, 1])
+
+
+def test_wide_layers_equal_the_reference_path(tmp_path, monkeypatch):
+    schema, found, kinds = make_schema((9,) * 18), [], set()
+    declared = declare(wide, schema)
+    monkeypatch.setattr(products, "IS_SUPPORTED", True)
+    monkeypatch.setattr(products, "sparse_product", lambda *a: kinds.add((a[1], a[4])) or sparse_product(*a))
+    for tuned in (False, True):
+        network = make_network(declared, tuned, Optimizer("momentum"))
+        for step in range(20):
+            network.train(as_batch(random_table(schema, 70, step), schema), 0.01)
+        found.append(Oracle(save_network(network, schema, tmp_path)).parameters)
+    np.testing.assert_allclose(*found, atol=1e-5)
+    assert kinds == {(False, False), (False, True), (True, False)}
 
 
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])
