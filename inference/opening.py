@@ -17,7 +17,7 @@ from inference.raw_feed import RawFeed
 from inference.settings import ScoringSettings
 from preprocess.block import matches
 from preprocess.fitted import FittedWorkflow
-from preprocess.ncf import candidate_sources
+from preprocess.ncf import candidate_sources, headerless_layout
 from preprocess.rows import reading_for
 from preprocess.sources import Source, as_sources, column_names
 from preprocess.workflow import one_character
@@ -43,6 +43,9 @@ def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed
         if flags := settings.raw_only_flags:
             raise SettingsError(f"{flags[0]} does not apply to lists of held-out items. Leave it out.")
         sources = candidate_sources(list(settings.data), fitted.workflow)
+    elif not labelled and saved.schema.task == "ranking" and not (settings.names or settings.separator):
+        names, separator = headerless_layout(sources, fitted.workflow)
+        settings = replace(settings, names=names, separator=separator)
     feed = RawFeed(saved, fitted, sources, settings, labelled)
     feed.files = files
     return feed

@@ -44,7 +44,9 @@ def encoded(text: pa.Array) -> pa.DictionaryArray:
     """The dictionary may hold values that no row has."""
     codes, first_rows = np.empty((2, len(text)), np.int32)
     if len(text) and (count := _encode_short(*parts_of(text), codes, first_rows)) >= 0:
-        values = text.take(first_rows[:count]).fill_null("")
+        # A missing value may still have bytes, and be the first row that has them.
+        all_present = pa.Array.from_buffers(TEXT, len(text), [None, *text.buffers()[1:]], offset=text.offset)
+        values = all_present.take(first_rows[:count])
     else:
         index = StringIndex()
         codes = index.add(text)

@@ -138,7 +138,9 @@ def parse_plain(
         if not np.isinf(own).any()
     }
 
-    wanted = np.array([position for position in positions if position not in columns], np.int64)
+    wanted = np.array(
+        [position for position in dict.fromkeys(positions) if position not in columns], np.int64
+    )
     offsets, is_present = np.empty((len(wanted), rows + 1), np.int64), np.empty((len(wanted), rows), bool)
     text, packed = (
         np.empty(len(chunk) + 8 * len(wanted) + 8, np.uint8),

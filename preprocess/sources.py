@@ -108,7 +108,7 @@ def column_names(sources: Sequence[Source], reading: Reading) -> list[str]:
     if not isinstance(source.content, Path):
         frame = source.content
         return _names(frame.column_names if isinstance(frame, pa.Table) else frame.columns, reading)
-    if _is_parquet(source.content):
+    if is_parquet(source.content):
         with open_parquet(source.content) as file:
             return _names(file.schema_arrow.names, reading)
     for line, chunk in _chunks(source.content):
@@ -128,13 +128,13 @@ def partitions(sources: Sequence[Source], reading: Reading) -> Iterator[Partitio
     for source in sources:
         if not isinstance(source.content, Path):
             yield from _of_table(source, reading)
-        elif _is_parquet(source.content):
+        elif is_parquet(source.content):
             yield from _of_parquet(source, reading)
         else:
             yield from _of_text(source, reading)
 
 
-def _is_parquet(path: Path) -> bool:
+def is_parquet(path: Path) -> bool:
     try:
         with open(mirror.fetch(path), "rb") as stream:
             return stream.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"

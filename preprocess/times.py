@@ -35,7 +35,7 @@ def as_times(column: pa.Array, name: str, notes: Notes) -> np.ndarray:
             else f"{column[row].as_py()!r:.60} is no time"
         )
         raise BadValueError(
-            f"{found}. --split_by needs numbers, or dates like 2024-05-31 or 2024-05-31 18:30.", row, bad
+            f"{found}. A split by time needs numbers, or dates like 2024-05-31 or 2024-05-31 18:30.", row, bad
         )
     notes.signs.update({(name, "date"): int(is_date.sum()), (name, "not a date"): int((~is_date).sum())})
     return values

@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from sklearn.utils import murmurhash3_32
@@ -28,6 +29,7 @@ from preprocess import (
 )
 from preprocess.counting import count_values
 from preprocess.dictionary import encoded
+from preprocess.plain_text import parse_plain
 from tests.helpers import GOLDEN
 
 
@@ -242,10 +244,17 @@ def test_encoding_a_column_loses_nothing(longest):
     words = [
         "".join(random.choice(["a", "b", "\0"], size)) for size in random.integers(longest + 1, size=3000)
     ]
-    column = pa.array([None if n % 7 == 0 else word for n, word in enumerate(words)], pa.large_string())[5:]
+    column = pc.if_else(np.arange(3000) % 5 > 0, pa.array(words, pa.large_string()), None)[
+        5:
+    ]  # nulls with bytes
     assert encoded(column).to_pylist() == column.to_pylist()
     counted = count_values(column)
     found = Counter()
     for value, count in zip(*counted.to_pydict().values(), strict=True):
         found[value] += count
     assert found == Counter(column.drop_null().to_pylist())
+
+
+def test_a_column_can_be_read_twice():
+    columns = parse_plain(b"1,a-long-word\n" * 500, ",", 2, [1, 1, 0, 1], [False] * 4, [""])
+    assert [set(column.to_pylist()) for column in columns] == [{"a-long-word"}] * 2 + [{"1"}, {"a-long-word"}]

@@ -12,7 +12,7 @@ import torch
 from ctrforge import DataError, SettingsError
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.sampling_reader import SamplingReader
-from inference import evaluate
+from inference import Predictor, evaluate, predict
 from preprocess import preprocess
 from tests.helpers import contents, events, weight_files
 from trainer import train
@@ -126,6 +126,7 @@ def test_a_tensor_file_runs_no_code(tmp_path):
         ("user,item,label\n0,1,0\n", "(0,2) 1", "every pair would be a positive"),
         ("a,b,c\n0,1,0\n", "(0,2) 1", "one column `user` and one `item`"),
         ("0,1\n1,2\n", "(0,2) 1 3\n(1,1) 2", "line 2: it has 1 negatives, and the first line 2"),
+        ("0,1\n1,2\n", "(0,2) 1 NA", "line 1: 'NA' is no id"),
         ("0,1\n1,2\n", "(0,2) 1 3\n1 1 2", "line 2: '1 1 2' is not"),
     ],
 )
@@ -189,6 +190,36 @@ def test_what_does_not_fit_ranking_is_refused(brief, small, tmp_path):
         train(**{**brief, "train_data": brief["valid_data"]}, model_dir=tmp_path)
     with pytest.raises(SettingsError, match="--topk applies to ranking"):
         train(**small, topk=5, model_dir=tmp_path)
+
+
+def test_items_without_an_id_of_their_own_are_refused(ratings, prepared, tmp_path):
+    with pytest.raises(SettingsError, match="--freq_threshold does not apply"):
+        preprocess(preset="ncf", train=ratings, output=tmp_path, freq_threshold=10)
+    data = preprocess(workflow=prepared, train=ratings.assign(item=ratings.item + 1), output=tmp_path)
+    with pytest.raises(DataError, match="--extend"):
+        train(train_data=data["train"], valid_data=data["valid"], model="gmf", model_dir=tmp_path / "m")
+
+
+def test_a_header_of_any_names_is_no_pair(tmp_path):
+    (tmp_path / "pairs").write_text("col1,col2\n0,1\n1,2\n")
+    (tmp_path / "lists").write_text("(0,2) 1")
+    files = {"train": tmp_path / "pairs", "valid": tmp_path / "lists"}
+    assert preprocess(preset="ncf", **files, output=tmp_path / "out")["train_rows"] == 2
+
+
+def test_the_files_of_training_can_be_scored(ratings, brief, tmp_path):
+    train(**brief, model_dir=tmp_path / "m", max_iter=2)
+    expected, files = (
+        Predictor(tmp_path / "m").score(ratings),
+        {"data": tmp_path / "raw", "output": tmp_path / "s.csv"},
+    )
+    for mark in ("\t", "::"):
+        files["data"].write_text(ratings.to_csv(header=False, index=False).replace(",", mark))
+        predict(model_dir=tmp_path / "m", **files)
+        np.testing.assert_allclose(pd.read_csv(files["output"])["score"], expected, atol=1e-6)
+    files["data"].write_text("(0,2) 1 3\n")
+    with pytest.raises(DataError, match="lists of candidates"):
+        predict(model_dir=tmp_path / "m", **files)
 
 
 def test_the_papers_file_keeps_every_distinct_candidate(shared, tmp_path):

@@ -27,7 +27,7 @@ from trainer.event_log import EVENTS_VERSION, EventLog, hardware
 from trainer.events import Events, Reports
 from trainer.inputs import find_workflow
 from trainer.pace import Pace
-from trainer.profiling import USUAL_STEPS, Profiling
+from trainer.profiling import PROFILE_FOLDER, USUAL_STEPS, Profiling
 from trainer.reporting import ProgressLines, progress_bar
 from trainer.selection import Judge
 from trainer.settings import CHECKPOINTS_IN_MODEL, TrainSettings
@@ -120,6 +120,8 @@ class Run:
             )
             checkpoints.run(loop, learner)
             statistics = learner.statistics()
+        if settings.profile and not (staging.path / PROFILE_FOLDER).exists():
+            log.warning("the run ended before a step was traced. Lower --throughput_warmup.")
         if statistics.get("overflowed_steps", 0) > max(state.progress.step // 10, _OVERFLOWS_TO_FIND_A_SCALE):
             log.warning(
                 f"{statistics['overflowed_steps']} steps overflowed. Lower --loss_scale, or use bf16."

@@ -32,6 +32,8 @@ from vertex.trials import Trial, best_of, study_result, table
 
 STUDY_FORMAT = Format("study", 1, "study.json", DataError)
 _BEST_FOLDER = "best"
+# A record of a study that could tune AUC only.
+_RENAMED = {"auc": "value"}
 _POLL_SECONDS = 0.1
 # As many as Vertex AI gives a pre-empted job.
 _RESTARTS = 6
@@ -110,7 +112,9 @@ class _Record:
             return cls(root, identity, [])
         with StoredFolder(root, STUDY_FORMAT, read_json(file, DataError)).reading_manifest() as stored:
             check_version(file, stored["format_version"], STUDY_FORMAT)
-            trials = [Trial(**trial) for trial in stored["trials"]]
+            trials = [
+                Trial(**{_RENAMED.get(k, k): x for k, x in trial.items()}) for trial in stored["trials"]
+            ]
             changed = [
                 phrase for name, phrase in _IDENTITY.items() if stored["identity"][name] != identity[name]
             ]

@@ -26,9 +26,12 @@ class SamplingReader(Reader):
         self._item_offset = user.size
         self._numbers = {(piece.path, piece.first_row): number for number, piece in enumerate(self._pieces)}
         users, items = map(np.concatenate, zip(*map(self._ids, self._pieces), strict=True))
-        is_known = items >= FIRST_ID
+        if (items < FIRST_ID).any():  # it would only ever be a positive, and so rank first for everyone
+            raise DataError(
+                f"{dataset.source} has items that its workflow doesn't know. Preprocess with --extend."
+            )
         counts = user.size, max(item.size - FIRST_ID, 1)
-        self._taken = Interactions.of(users[is_known], items[is_known] - FIRST_ID, *counts)
+        self._taken = Interactions.of(users, items - FIRST_ID, *counts)
         self._rows *= 1 + negatives
         self._pieces = [replace(piece, rows=piece.rows * (1 + negatives)) for piece in self._pieces]
 

@@ -13,6 +13,7 @@ from preprocess.lines import read_lines
 from preprocess.ncf.pairs import first_lines
 from preprocess.ncf.tensors import read_matrix
 from preprocess.sources import Source
+from preprocess.text import MISSING_WORDS
 from preprocess.values import TEXT, as_text
 
 _LINE = re.compile(r"""\s*"?\(\s*([^\s,()]+)\s*,\s*([^\s,()]+)\s*\)"?(.*)""")
@@ -60,6 +61,10 @@ def read_candidates(source: Source) -> Candidates:
                     f"{source.name}, line {number}: {line[:40]!r} is not `(user,item)` and negatives. "
                     "Correct it."
                 )
+            if blank := [
+                word for word in (match[1], match[2], *negatives) if word in MISSING_WORDS or word[0] == "#"
+            ]:
+                raise DataError(f"{source.name}, line {number}: {blank[0]!r} is no id. Correct it.")
             # A line that was cut short would flatter every model.
             if 1 + len(negatives) != (length := length or 1 + len(negatives)):
                 raise DataError(

@@ -9,7 +9,7 @@ from ctrforge.errors import DataError, SettingsError, listing
 from ctrforge.log import log
 from preprocess.ncf.candidates import Candidates, has_negatives, read_candidates, with_tensor_negatives
 from preprocess.ncf.feedback import Feedback
-from preprocess.ncf.pairs import USUAL_NAMES, PairOptions, read_pairs
+from preprocess.ncf.pairs import USUAL_NAMES, PairOptions, layout_of, read_pairs
 from preprocess.ncf.tensors import is_tensor_file, read_matrix
 from preprocess.operators import Categorify
 from preprocess.settings import PreprocessSettings
@@ -24,7 +24,15 @@ def ranking_sources(
     settings: PreprocessSettings, sources: Mapping[str, list[Source]], known: Workflow | None
 ) -> tuple[Workflow, dict[str, list[Source]]]:
     """`known` is a workflow that is already fitted."""
-    for name in ("valid_fraction", "positive", "regression", "keep_columns", "decimal"):
+    for name in (
+        "valid_fraction",
+        "positive",
+        "regression",
+        "keep_columns",
+        "decimal",
+        "max_size",
+        "freq_threshold",
+    ):
         if getattr(settings, name):
             raise SettingsError(f"--{name} does not apply to data for ranking. Leave it out.")
     is_split = "valid" not in sources
@@ -74,6 +82,18 @@ def candidate_sources(data: Any, workflow: Workflow | None = None) -> list[Sourc
         )
     columns = [*(workflow._chains if workflow else USUAL_NAMES[:2]), _LABEL]
     return [Source(_joined(sources), pa.concat_tables([each.rows(columns) for each in candidates]))]
+
+
+def headerless_layout(sources: Sequence[Source], workflow: Workflow) -> tuple[Sequence[str], str | None]:
+    """The names and the separator to score pairs with, if they have no header."""
+    for source in filter(has_negatives, sources):
+        raise DataError(
+            f"{source.name} has lists of candidates. Evaluate on it, or give a user and an item in each row."
+        )
+    known = list(workflow._chains)
+    _, names, separator = layout_of(sources[0], PairOptions(known=known))
+    renamed = dict(zip(USUAL_NAMES, known, strict=False))
+    return [renamed.get(name, name) for name in names], separator if names else None
 
 
 def _joined(sources: Sequence[Source]) -> str:

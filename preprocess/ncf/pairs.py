@@ -17,8 +17,7 @@ from preprocess.json_lines import is_json_lines
 from preprocess.lines import read_lines
 from preprocess.ncf.tensors import is_tensor_file, read_matrix
 from preprocess.rows import Preparation, Rows
-from preprocess.sources import Source, column_names, empty_error
-from preprocess.sources import _is_parquet as is_parquet
+from preprocess.sources import Source, column_names, empty_error, is_parquet
 from preprocess.times import as_times
 from preprocess.values import BadValueError, as_text, flags
 from preprocess.workers import Workers
@@ -64,7 +63,7 @@ def read_pairs(source: Source, options: PairOptions, with_times: bool) -> tuple[
                 f"{source.name} has {matrix.shape[1]} columns. Give a tensor of [user, item] rows."
             )
         source, options = Source(source.name, pa.table(list(matrix.T), names=USUAL_NAMES[:2])), PairOptions()
-    found, names, separator = _layout(source, options)
+    found, names, separator = layout_of(source, options)
     if labels := [name for name in found if re.fullmatch(_NAMES["label"], name.strip().lower())]:
         raise DataError(
             f"{source.name} has the column {labels[0]!r}, but every pair would be a positive. Keep only "
@@ -86,7 +85,7 @@ def read_pairs(source: Source, options: PairOptions, with_times: bool) -> tuple[
     return pa.concat_tables(parts), [name.strip() for name in columns[:2]]
 
 
-def _layout(source: Source, options: PairOptions) -> tuple[list[str], Sequence[str], str | None]:
+def layout_of(source: Source, options: PairOptions) -> tuple[list[str], Sequence[str], str | None]:
     """The source's columns, the names to read it with if it has no header, and its separator."""
     if not (lines := first_lines(source)):
         found = column_names([source], Reading((), (), options.names))
@@ -97,9 +96,8 @@ def _layout(source: Source, options: PairOptions) -> tuple[list[str], Sequence[s
     mark = next((mark for mark in marks if mark in lines[-1]), marks[0])
     mark = "::" if mark == ":" and "::" in lines[-1] else mark
     rows = [[field.strip(' "') for field in line.split(mark)] for line in lines]
-    has_digits = [any(re.search(r"\d", field) for field in row) for row in rows]
     header = next((row for row in rows if _named(row, "user") or {*options.known} & {*row}), None)
-    if header is None and not has_digits[0] and all(has_digits[1:]) and len(rows) > 1:
+    if header is None and any(_stands_out(rows, pattern) for pattern in (r".*\d.*", r"[\d.]+")):
         header = rows[0]
     found = list(options.names) or header or _usual_names(len(rows[-1]))
     names = found
@@ -110,6 +108,12 @@ def _layout(source: Source, options: PairOptions) -> tuple[list[str], Sequence[s
             for name in pair
         ][:-1]
     return found, () if header else names, mark[0]
+
+
+def _stands_out(rows: Sequence[Sequence[str]], pattern: str) -> bool:
+    """Whether the first row alone has no such field."""
+    first, *others = (any(re.fullmatch(pattern, field) for field in row) for row in rows)
+    return not first and bool(others) and all(others)
 
 
 def _usual_names(count: int) -> list[str]:
