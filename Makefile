@@ -15,9 +15,9 @@ CRITEO ?= $(wildcard ../shared/data/criteo)
 demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py demo
 
-# Idle threads that spin would starve the other worker.
+# Each worker has a core. The tests of threads ask for more themselves.
 test: install
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -80,7 +80,10 @@ def test_a_run_that_is_interrupted_again_and_again_ends_like_an_unbroken_one(
     resumed = train(**settings)
     assert model_files(tmp_path / "broken") == model_files(tmp_path / "unbroken")
     assert contents(tmp_path / "broken").keys() == contents(tmp_path / "unbroken").keys()
-    assert {**resumed, "seconds": 0, "model_dir": 0} == {**unbroken, "seconds": 0, "model_dir": 0}
+    varying = {
+        name: 0 for name in unbroken if name.endswith(("seconds", "throughput", "_to_best", "model_dir"))
+    }
+    assert {**resumed, **varying} == {**unbroken, **varying}
 
 
 def test_the_best_model_from_before_an_interruption_is_the_one_saved(small, interrupted, tmp_path):

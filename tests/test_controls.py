@@ -70,11 +70,12 @@ def test_the_optimizers_flags_reach_the_model(small, tmp_path):
 
 
 def test_the_evaluation_batch_and_the_threads_are_settable(small, tmp_path):
-    before = torch.get_num_threads(), numba.get_num_threads()
-    train(**small, eval_batch_size=50, max_eval_batches=3, threads=1, model_dir=tmp_path)
+    before = torch.get_num_threads()
+    other = 1 if before > 1 else min(2, numba.config.NUMBA_NUM_THREADS)
+    train(**small, eval_batch_size=50, max_eval_batches=3, threads=other, model_dir=tmp_path)
     assert events(tmp_path, "validation")[0]["rows"] == 150
-    assert events(tmp_path, "start")[0]["hardware"]["threads"] == 1
-    assert (torch.get_num_threads(), numba.get_num_threads()) == before
+    assert events(tmp_path, "start")[0]["hardware"]["threads"] == other
+    assert torch.get_num_threads() == numba.get_num_threads() == before
 
 
 def test_compiling_makes_one_graph_and_changes_nothing(small, tmp_path, monkeypatch):

@@ -12,15 +12,20 @@ import pytest
 import torch
 
 from ctrforge import SettingsError
+from ctrforge.data.dataset import Dataset
 from ctrforge.engines import EngineSettings
 from ctrforge.engines.embedded.devices import choose_layout
+from ctrforge.graph.declare import declare
 from ctrforge.launch import Launch, find_launch
+from ctrforge.models import deepfm
 from inference import evaluate
 from tests.cloud import ENTRYPOINT
 from tests.helpers import ROOT, rewrite_column, with_last
 from tests.launching import as_flags, assert_same_weights, mpirun, torchrun
 from trainer import train
+from trainer.recipe import plan_training
 from trainer.settings import TrainSettings
+from trainer.start import Start
 
 MODEL = """
 from ctrforge.graph import concat, embedding, flatten, mlp
@@ -117,7 +122,7 @@ def test_a_killed_rank_ends_the_job_and_sigterm_to_any_rank_saves_it(job, tmp_pa
         assert leader.returncode == code
         assert ("00000016" in before) == (number == signal.SIGKILL)
         assert not Path(f"/proc/{child}").exists()
-    steps = 5 + max(int(path.name.split("-")[1]) for path in (tmp_path / "model/checkpoints").iterdir())
+    steps = 5 + max(int(path.name.split("-")[1]) for path in (tmp_path / "model/checkpoints").glob("*-*"))
     ending = {"max_iter": steps, "snapshot_interval": 0}
     train(**{**settings, **ending})
     train(**{**settings, **ending, "model_dir": tmp_path / "unbroken"})
@@ -231,8 +236,17 @@ def test_only_a_real_launcher_counts(monkeypatch):
         find_launch()
 
 
-def test_the_rate_can_follow_the_root_of_the_world_size():
-    settings = TrainSettings(train_data="t", valid_data="v", lr=0.1, scale_lr="sqrt")
-    assert (settings.schedule(4).rate(1), settings.global_batch(4)) == (0.2, 8192)
+def test_the_rate_can_follow_the_root_of_the_world_size(data):
+    dataset = Dataset.open(data / "train")
+    declared = declare(deepfm, dataset.schema())
+
+    def planned(gpus, **given):
+        start = Start("deepfm", declared.graph, declared.schema, {})
+        return plan_training(
+            TrainSettings(train_data="t", valid_data="v", **given), gpus, dataset, dataset, start
+        )[0]
+
+    training = planned(4, lr=0.1, scale_lr="sqrt")
+    assert (training.schedule.rate(1), training.batch_size) == (0.2, 8192)
     with pytest.raises(SettingsError, match="does not divide among 2"):
-        TrainSettings(train_data="t", valid_data="v", batch_size=7).global_batch(2)
+        planned(2, batch_size=7)

@@ -74,6 +74,11 @@ def test_the_job_runs_from_a_wheel_outside_the_checkout(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     assert modules(site) == modules(ROOT)
+    for module in modules(ROOT):  # spares compiling the kernels again; numba goes by a source's time
+        shutil.copystat(ROOT / module, site / module)
+        for cached in (ROOT / module).parent.glob(f"__pycache__/{module.stem}.*.nb[ic]"):
+            (site / cached.relative_to(ROOT)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(cached, site / cached.relative_to(ROOT))
     assert run(sys.executable, "-c", "import trainer; print(trainer.__file__)").startswith(str(site))
     for arguments in [
         "generate --rows 500 --output log.tsv",

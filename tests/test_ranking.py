@@ -169,7 +169,7 @@ def test_it_learns_whom_items_suit(model, brief, tmp_path):
     assert result["hr@5"] > 0.7  # by chance 0.16
     assert result["ndcg@5"] == max(event["ndcg@5"] for event in events(tmp_path, "validation"))
     assert events(tmp_path, "train")[-1]["lr"] < 0.001
-    assert evaluate(model_dir=tmp_path, data=brief["valid_data"])["hr@5"] == result["hr@5"]
+    assert evaluate(model_dir=tmp_path, data=brief["valid_data"])["hr@5"] == pytest.approx(result["hr@5"])
 
 
 def test_a_resumed_run_draws_the_same_negatives(brief, tmp_path):

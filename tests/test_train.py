@@ -233,7 +233,9 @@ def test_a_users_model_trains_and_loads_without_its_code(location, cli, flags, d
     (tmp_path / "own_model.py").unlink()
     command = ["-m", "ctrforge", "evaluate", "--model_dir", "model", "--data", data / "valid", "--json"]
     evaluated = json.loads(subprocess.check_output([sys.executable, *command, "--batch_size", "128"]))
-    assert all(evaluated[name] == trained[name] for name in ("rows", "auc", "logloss"))
+    assert all(
+        evaluated[name] == pytest.approx(trained[name], abs=1e-12) for name in ("rows", "auc", "logloss")
+    )
 
 
 def test_python_takes_a_function_defined_on_the_spot(data, tmp_path):

@@ -85,14 +85,18 @@ def test_evaluating_and_saving_leave_training_unchanged(tuned, tmp_path):
     assert weight_files(tmp_path / "busy") == weight_files(tmp_path / "quiet") != {}
 
 
-def test_kernels_give_the_same_bits_on_one_thread(tmp_path):
-    trained("deepfm, multi-hot", True, Optimizer(), tmp_path / "all")
-    threads = numba.get_num_threads()
-    numba.set_num_threads(1)
+def test_kernels_give_the_same_bits_on_any_count_of_threads(tmp_path):
+    before, schema = numba.get_num_threads(), make_schema((9,) * 18, lists=(0,))
     try:
-        trained("deepfm, multi-hot", True, Optimizer(), tmp_path / "one")
+        for name, threads in {"one": 1, "all": numba.config.NUMBA_NUM_THREADS}.items():
+            numba.set_num_threads(threads)
+            trained("deepfm, multi-hot", True, Optimizer(), tmp_path / name)
+            network = make_network(declare(wide, schema), True)
+            for step in range(5):
+                network.train(as_batch(random_table(schema, 130, step), schema), 0.01)
+            save_network(network, schema, tmp_path / name / "wide")
     finally:
-        numba.set_num_threads(threads)
+        numba.set_num_threads(before)
     assert weight_files(tmp_path / "one") == weight_files(tmp_path / "all") != {}
 
 

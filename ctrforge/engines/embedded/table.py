@@ -11,6 +11,7 @@ from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.kernels.keys import draw_rows, find_rows, insert_keys
 from ctrforge.errors import SettingsError
 from ctrforge.optimizer import Optimizer
+from ctrforge.store.weights import TableRows
 
 ROWS_PER_PIECE = 1 << 16
 Column = Literal["keys", "slots", "blocks", "settled_at"]
@@ -97,6 +98,17 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def load(self, rows: TableRows, step: int) -> None:
+        """Replaces all rows, and clears their optimizer state. Of equal keys, the last counts."""
+        self._check_room(len(rows.keys), step)
+        blocks = rows.vectors[:, None]
+        if self.optimizer.state_count:
+            blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
+        self.index = KeyIndex(rows.keys)
+        self.blocks = torch.from_numpy(blocks).to(self.blocks.device)
+        self.settled_at = np.full(len(rows.keys), step, np.int32)
+        self.slots = np.zeros(len(rows.keys), np.int32) if rows.slots is None else rows.slots.astype(np.int32)
 
     def pieces(self, column: Column) -> Iterator[np.ndarray]:
         values = self.index.keys if column == "keys" else getattr(self, column)[: len(self)]
