@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import distribution
 from typing import Any
 
 from ctrforge import __version__
@@ -115,7 +115,9 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     if list(argv[:1]) == ["--version"]:
         print(f"ctrforge {__version__}")
         return 0
-    points = {point.name: point for point in entry_points(group="ctrforge.commands")}
+    points = {
+        point.name: point for point in distribution("ctrforge").entry_points.select(group="ctrforge.commands")
+    }
 
     def load(name: str) -> Any:
         command = points[name].load()

@@ -12,11 +12,10 @@ from ctrforge.log import log
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store import mirror
 from ctrforge.store.folder import Format, checksum, holds_other_files
-from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, SavedModel
+from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT, SavedModel
 from ctrforge.store.paths import local_path
 from ctrforge.store.staging import replacing
 from inference.outputs import output_path, writing_output
-from preprocess.storage import WORKFLOW_FORMAT
 
 EXPORT_FORMAT = Format("export", 1, "export.json", ModelError)
 WEIGHTS_FILE = "weights.bin"

@@ -14,11 +14,11 @@ from ctrforge.data.parquet import open_parquet
 from ctrforge.engines.scorer import Scorer
 from ctrforge.errors import DataError
 from ctrforge.metrics.stream import Scored, finite
-from ctrforge.store.model import Model, SavedModel
+from ctrforge.store.model import WORKFLOW_FORMAT, Model, SavedModel
 from inference.unseen import Unseen
 from preprocess.block import find_columns
 from preprocess.fitted import FittedWorkflow
-from preprocess.storage import WORKFLOW_FORMAT, read_workflow
+from preprocess.storage import read_workflow
 
 _PIECE_ROWS = 16_384
 

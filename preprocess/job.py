@@ -18,7 +18,7 @@ from ctrforge.errors import OutputError, SettingsError, as_typed
 from ctrforge.log import log
 from ctrforge.settings import takes
 from ctrforge.store.folder import Format, holds_other_files
-from ctrforge.store.model import MODEL_FORMAT
+from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
 from ctrforge.store.paths import local_path
 from ctrforge.store.staging import Staging, commit_together, replacing_together
 from preprocess import summary
@@ -36,7 +36,7 @@ from preprocess.settings import PreprocessSettings
 from preprocess.shuffle import read_tables, shuffled, write_tables
 from preprocess.sources import Source, as_sources
 from preprocess.split import split
-from preprocess.storage import WORKFLOW_FORMAT, fingerprint, write_workflow
+from preprocess.storage import fingerprint, write_workflow
 from preprocess.transforming import transformed
 from preprocess.workers import Workers, workers
 from preprocess.workflow import Workflow

@@ -10,13 +10,13 @@ from ctrforge.errors import DataError, SettingsError, listing, suggestion
 from ctrforge.flags import read_mapping
 from ctrforge.graph.sizing import usual_width
 from ctrforge.store.folder import StoredFolder
-from ctrforge.store.model import WORKFLOW_FOLDER
+from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from ctrforge.store.paths import local_path
 from preprocess.fitted import FittedWorkflow
 from preprocess.operators import OPERATORS, Categorify, Columns, Operator
 from preprocess.presets import PRESETS
 from preprocess.settings import PreprocessSettings
-from preprocess.storage import WORKFLOW_FORMAT, read_workflow
+from preprocess.storage import read_workflow
 from preprocess.workflow import Workflow
 
 _RECIPE_FIELDS = ("features", "label", "positive", "regression", "keep", "names", "separator", "decimal")

@@ -12,8 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrforge.data.schema import FIRST_ID
-from ctrforge.errors import DataError
-from ctrforge.store.folder import Format, StoredFolder
+from ctrforge.store.folder import StoredFolder
 from ctrforge.store.staging import Staging
 from preprocess.fitted import FittedWorkflow
 from preprocess.operators import OPERATORS, Columns, Statistic
@@ -21,7 +20,6 @@ from preprocess.statistics import Median, Scale
 from preprocess.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow import Workflow
 
-WORKFLOW_FORMAT = Format("workflow", 1, "workflow.json", DataError)
 # They say how files are read, and not what a row becomes.
 _READING = ("names", "keep", "separator", "decimal")
 

@@ -8,10 +8,9 @@ import pytest
 
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
-from ctrforge.store.model import MODEL_FORMAT, SavedModel
+from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT, SavedModel
 from inference import evaluate
 from preprocess import preprocess
-from preprocess.storage import WORKFLOW_FORMAT
 from tests.helpers import ROOT
 from trainer import train
 

@@ -375,7 +375,11 @@ def test_defaults_reach_the_target_on_real_criteo(name, shared, tmp_path):
     files = {split: shared / f"data/criteo/{split}.tsv.gz" for split in ("train", "valid")}
     data = preprocess(**files, output=tmp_path, preset="criteo")
     result = train(
-        train_data=data["train"], valid_data=data["valid"], model=name, model_dir=tmp_path / "model"
+        train_data=data["train"],
+        valid_data=data["valid"],
+        model=name,
+        model_dir=tmp_path / "model",
+        target=0.762,
     )
     assert result["rows"] == 16_181
     assert result["auc"] >= 0.762

@@ -16,9 +16,8 @@ from ctrforge.metrics.binary import one_class_error
 from ctrforge.metrics.goal import Goal
 from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
 from ctrforge.store.folder import StoredFolder, holds_other_files
-from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER
+from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from ctrforge.store.paths import local_path
-from preprocess.storage import WORKFLOW_FORMAT
 from trainer.settings import TrainSettings
 
 

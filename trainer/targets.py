@@ -9,13 +9,14 @@ from ctrforge.errors import DataError
 from ctrforge.graph.graph import Graph, Node
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.losses import SquaredErrorLoss
-from preprocess.statistics import Moments
 
 _ROWS_AT_ONCE = 1 << 18
 
 
 def with_scaled_targets(graph: Graph, schema: Schema, data: Dataset, log: bool) -> Graph:
     """Reads the label columns once."""
+    from preprocess.statistics import Moments  # here, as its package would delay every run's start
+
     moments = [Moments() for _ in schema.labels]
     for batch in Reader(data, Schema(schema.labels, (), (), task="regression")).once(_ROWS_AT_ONCE):
         for name, total, values in zip(

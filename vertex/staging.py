@@ -13,10 +13,10 @@ from ctrforge.data.file_list import FILE_LIST
 from ctrforge.errors import DataError, SettingsError
 from ctrforge.log import log
 from ctrforge.store.folder import checksum
+from ctrforge.store.model import WORKFLOW_FORMAT
 from ctrforge.store.paths import bucket_name, local_path, replacing_file
 from preprocess.recipes import open_workflow
 from preprocess.sources import find_files
-from preprocess.storage import WORKFLOW_FORMAT
 from vertex.forwarded import without_flag
 
 # Small enough to copy. The last two may end in `:name`.

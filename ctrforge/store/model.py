@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.data.schema import Provenance, Schema
-from ctrforge.errors import GraphError, ModelError
+from ctrforge.errors import DataError, GraphError, ModelError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_from_json
 from ctrforge.store.folder import Format, StoredFolder
@@ -12,6 +12,7 @@ from ctrforge.store.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights
 
 MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
+WORKFLOW_FORMAT = Format("workflow", 1, "workflow.json", DataError)
 METRICS_FILE = "metrics.json"
 EVENTS_FILE = "events.jsonl"
 WORKFLOW_FOLDER = "workflow"
