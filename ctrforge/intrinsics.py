@@ -12,10 +12,16 @@ from numba.extending import intrinsic
 
 
 def address(context: Any, builder: Any, kind: Any, arguments: Any, pointee: Any) -> Any:
-    """`arguments` begin with an array of that `kind`, and a count of elements from its first."""
-    array, position = arguments[:2]
-    start = builder.gep(context.make_array(kind)(context, builder, array).data, [position])
-    return builder.bitcast(start, pointee.as_pointer())
+    """`arguments` begin with an array or a pointer of that `kind`, and a count of elements from its first."""
+    start, position = arguments[:2]
+    if isinstance(kind, types.Array):
+        start = context.make_array(kind)(context, builder, start).data
+    return builder.bitcast(builder.gep(start, [position]), pointee.as_pointer())
+
+
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
 
 
 def repeated(builder: Any, value: Any, lanes: int) -> Any:
@@ -70,8 +76,31 @@ def prefetch(typing_context: Any, data: Any, position: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         place, number = address(context, builder, data, arguments, ir.IntType(8)), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [place.type, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [place, number(0), number(3), number(1)])  # to read, to keep, data
+        to_read, to_keep, is_data = number(0), number(3), number(1)
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), place, to_read, to_keep, is_data)
 
     return types.none(data, types.int64), generate
+
+
+@intrinsic
+def shifted(typing_context: Any, data: Any, position: Any) -> Any:
+    """A pointer to that element."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return address(context, builder, data, arguments, context.get_data_type(data.dtype))
+
+    return types.CPointer(data.dtype)(data, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(typing_context: Any, count: Any, kind: Any) -> Any:
+    """A pointer to a constant `count` of elements, which begin a cache line and last until the return."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        space = cgutils.alloca_once(builder, context.get_data_type(kind.dtype), count.literal_value)
+        space.align = 64
+        return space
+
+    return types.CPointer(kind.dtype)(count, kind), generate

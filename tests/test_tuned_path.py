@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from ctrforge import graph as g
-from ctrforge.engines.embedded.kernels import products
-from ctrforge.engines.embedded.kernels.products import sparse_product
 from ctrforge.engines.embedded.table import Table
 from ctrforge.graph.declare import declare
 from ctrforge.models import deepfm
@@ -39,43 +37,77 @@ def test_it_equals_the_reference_path_after_many_steps(name, kind, tmp_path):
     np.testing.assert_allclose(scores, expected_scores, atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_product_that_skips_zeros_equals_numpys(seed):
-    random = np.random.default_rng(seed)
-    rows, inner, columns = random.choice([1, 5, 63, 64, 65, 80, 128, 131, 400], 3)
-    left = (random.normal(size=(rows, inner)) * (random.random((rows, inner)) < seed / 11)).astype(np.float32)
-    right, start = (random.normal(size=(size, columns)).astype(np.float32) for size in (inner, rows))
-    results = []
-    for transposed, add, blocks in [(False, False, 1), (True, False, 7), (False, True, 2), (True, True, 3)]:
-        out = start.copy()
-        sparse_product(
-            np.ascontiguousarray(left.T) if transposed else left, transposed, right, out, add, blocks
-        )
-        np.testing.assert_allclose(out, left.astype(float) @ right + add * start, atol=1e-4)
-        results.append(out)
-    np.testing.assert_array_equal(*results[:2])
-
-
 def wide(x):
-    """Wide enough for every product to skip zeros, with a hidden layer that two others read."""
+    """Wide enough for products to skip zeros and be cut into blocks, with a layer that two others read."""
     vectors = g.embedding(x.sparse, 19)
     features = g.interaction(g.linear(x.dense, 19), vectors)
-    hidden = g.mlp(g.concat(features, g.cross(features, 2)), [83], dropout=0.3, activate_last=True)
-    return g.mlp(hidden, [64, 50, 1], dropout=0.7) + g.mlp(hidden, [49, 1])
+    hidden = g.mlp(g.concat(features, g.cross(features, 2)), [283], dropout=0.3, activate_last=True)
+    return g.mlp(hidden, [130, 150, 1], dropout=0.7) + g.mlp(hidden, [49, 1])
 
 
-def test_wide_layers_equal_the_reference_path(tmp_path, monkeypatch):
-    schema, found, kinds = make_schema((9,) * 18), [], set()
-    declared = declare(wide, schema)
-    monkeypatch.setattr(products, "IS_SUPPORTED", True)
-    monkeypatch.setattr(products, "sparse_product", lambda *a: kinds.add((a[1], a[4])) or sparse_product(*a))
+def tangle(x, seed):
+    """Any layer on any earlier tensor, so that many read views of one buffer and add to its gradient."""
+    random = np.random.default_rng(seed)
+    tensors = [g.flatten(g.embedding(x.sparse, int(random.choice([3, 16, 35])))), x.dense]
+
+    def width():
+        return int(random.choice([2, 17, 48, 140]))
+
+    def piece(a):
+        cut = int(random.integers(a.shape[-1]))
+        return g.split(a, [cut, a.shape[-1] - cut])[random.integers(2)] if cut else a
+
+    layers = [
+        lambda a, b: piece(a),
+        lambda a, b: g.concat(piece(a), b),
+        lambda a, b: g.linear(g.concat(a, piece(b), a), width()),
+        lambda a, b: g.mlp(piece(a), [width()], dropout=0.5, activate_last=True),
+        lambda a, b: g.dropout(piece(a), 0.25),
+        lambda a, b: a * g.linear(b, a.shape[-1]) - a,
+        lambda a, b: g.fm_order2(piece(a), 1),
+        lambda a, b: g.reduce_sum(piece(a)),
+        lambda a, b: g.cross(piece(a), 2),
+        lambda a, b: g.sigmoid(piece(a)),
+        lambda a, b: g.weight_multiply(piece(a), 2),
+        lambda a, b: g.flatten(g.linear(g.reshape(piece(a), 1), 2)),
+    ]
+    for _ in range(10):
+        a, b = (tensors[random.integers(len(tensors))] for _ in range(2))
+        tensors.append(layers[random.integers(len(layers))](a, b))
+    return g.linear(g.concat(*map(piece, tensors)), 1)
+
+
+@pytest.fixture
+def fresh_memory_is_nan(monkeypatch):
+    empty = torch.empty
+
+    def spoiled(*arguments, **options):
+        tensor = empty(*arguments, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch, "empty", spoiled)
+
+
+def parameters_on_both_paths(declared, schema, rows, steps, folder):
     for tuned in (False, True):
         network = make_network(declared, tuned, Optimizer("momentum"))
-        for step in range(20):
-            network.train(as_batch(random_table(schema, 70, step), schema), 0.01)
-        found.append(Oracle(save_network(network, schema, tmp_path)).parameters)
-    np.testing.assert_allclose(*found, atol=1e-5)
-    assert kinds == {(False, False), (False, True), (True, False)}
+        for step in range(steps):
+            network.train(as_batch(random_table(schema, rows, step), declared.schema), 0.01)
+        yield Oracle(save_network(network, declared.schema, folder)).parameters
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(70, 20), (1100, 3)])
+def test_wide_layers_equal_the_reference_path(rows, steps, fresh_memory_is_nan, tmp_path):
+    schema = make_schema((9,) * 18)
+    found = parameters_on_both_paths(declare(wide, schema), schema, rows, steps, tmp_path)
+    np.testing.assert_allclose(*found, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_graph_equals_the_reference_path(seed, fresh_memory_is_nan, tmp_path):
+    schema = make_schema(dense=5)
+    found = parameters_on_both_paths(declare(tangle, schema, seed=seed), schema, 37 + seed, 3, tmp_path)
+    np.testing.assert_allclose(*found, atol=1e-5, equal_nan=False)
 
 
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])
@@ -85,19 +117,21 @@ def test_evaluating_and_saving_leave_training_unchanged(tuned, tmp_path):
     assert weight_files(tmp_path / "busy") == weight_files(tmp_path / "quiet") != {}
 
 
-def test_kernels_give_the_same_bits_on_any_count_of_threads(tmp_path):
+def test_kernels_give_the_same_bits_on_any_count_of_threads(monkeypatch, tmp_path):
+    """PyTorch's own threads stay as they are: its products may round differently."""
     before, schema = numba.get_num_threads(), make_schema((9,) * 18, lists=(0,))
     try:
-        for name, threads in {"one": 1, "all": numba.config.NUMBA_NUM_THREADS}.items():
-            numba.set_num_threads(threads)
-            trained("deepfm, multi-hot", True, Optimizer(), tmp_path / name)
+        for threads in (1, 2, 7):
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            trained("deepfm, multi-hot", True, Optimizer(), tmp_path / str(threads))
             network = make_network(declare(wide, schema), True)
             for step in range(5):
-                network.train(as_batch(random_table(schema, 130, step), schema), 0.01)
-            save_network(network, schema, tmp_path / name / "wide")
+                network.train(as_batch(random_table(schema, 530, step), schema), 0.01)
+            save_network(network, schema, tmp_path / str(threads) / "wide")
     finally:
         numba.set_num_threads(before)
-    assert weight_files(tmp_path / "one") == weight_files(tmp_path / "all") != {}
+    assert weight_files(tmp_path / "1") == weight_files(tmp_path / "2") == weight_files(tmp_path / "7") != {}
 
 
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])

@@ -1,32 +1,37 @@
 """What both paths do alike around the dense layers of a step."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from ctrforge.engines.embedded.forward import Context, scores
-from ctrforge.engines.embedded.state import State
-from ctrforge.graph.layers.losses import SquaredErrorLoss
+from ctrforge.engines.embedded.forward import Context
+from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.losses import CrossEntropyLoss, SquaredErrorLoss
 
 
 class Hits:
-    """Counts the training labels that were predicted rightly, on the device, so that no step waits."""
+    """Counts the training labels that were predicted rightly, in tensors or in arrays, as `counts` is.
 
-    def __init__(self, state: State) -> None:
-        self._losses = [node.layer for node in state.graph.losses]
+    On a GPU the two `counts` stay there, so that no step waits.
+    """
+
+    def __init__(self, graph: Graph, counts: Any) -> None:
+        self._losses = [node.layer for node in graph.losses]
         self._applies = not any(isinstance(loss, SquaredErrorLoss) for loss in self._losses)
-        self._right, self._all = torch.zeros(2, dtype=torch.int64, device=state.device)
+        self._right, self._all = counts[:1], counts[1:]
 
-    def add(self, logits: Sequence[torch.Tensor], labels: Sequence[torch.Tensor]) -> None:
+    def add(self, logits: Sequence[Any], labels: Sequence[Any]) -> None:
         for loss, logit, label in zip(self._losses if self._applies else (), logits, labels, strict=False):
-            self._right += (scores(loss, logit.float()).round_() == label).sum()
-            self._all += label.numel()
+            predicted = logit[:, 1:] > logit[:, :1] if isinstance(loss, CrossEntropyLoss) else logit > 0
+            self._right += (predicted == label).sum()
+            self._all += math.prod(label.shape)
 
     def take_share(self) -> float | None:
-        right, count = int(self._right), int(self._all)
-        self._right.zero_()
-        self._all.zero_()
+        right, count = int(self._right[0]), int(self._all[0])
+        self._right[:] = self._all[:] = 0
         return right / count if count else None
 
 

@@ -34,7 +34,7 @@ class Inputs:
 class ReferencePath:
     def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
         self._state, self._embedders, self._passes = state, embedders, passes
-        self.hits = Hits(state)
+        self.hits = Hits(state.graph, torch.zeros(2, dtype=torch.int64, device=state.device))
         self._training_pass = (
             compiled(self._losses_and_logits) if passes.compiles else self._losses_and_logits
         )

@@ -69,6 +69,10 @@ class State:
             node.name: self.dense.new_tensor([[0], [1]]).repeat(1, graph.shapes[node.name][1])
             for node in graph.batch_norms
         }
+        self._contexts = {
+            training: {n.name: Context(training, KEEP_ALL, self.statistics.get(n.name)) for n in graph.nodes}
+            for training in (False, True)
+        }
         self.shards = [
             Shards(self.team.size, n.layer.shard_by == "slot" and not by_key) for n in graph.tables
         ]
@@ -116,10 +120,8 @@ class State:
 
     def contexts(self, training: bool) -> dict[str, Context]:
         """Each layer's, for the coming step or for evaluation."""
-        masks, names = self.masks() if training else {}, (node.name for node in self.graph.nodes)
-        return {
-            name: Context(training, masks.get(name, KEEP_ALL), self.statistics.get(name)) for name in names
-        }
+        masks = self.masks() if training else {}
+        return self._contexts[training] | {name: Context(True, mask) for name, mask in masks.items()}
 
     def take_leaders_statistics(self) -> None:
         """As in HugeCTR, each rank normalises its own rows, and the first one's running values count."""

@@ -10,7 +10,7 @@ from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.cuda import kernels
 from ctrforge.engines.embedded.cuda.table import DirectTable
 from ctrforge.engines.embedded.devices import to_device
-from ctrforge.engines.embedded.kernels.updates import rule_for
+from ctrforge.engines.embedded.kernels.updates import KINDS
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.table import power_of_two
 from ctrforge.graph.layers.embedding import Embedding
@@ -30,7 +30,7 @@ class DeviceRows(NamedTuple):
 def rule_constants(optimizer: Optimizer) -> dict[str, Any]:
     beta1 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum
     numbers = {"BETA1": beta1, "BETA2": optimizer.beta2, "EPSILON": optimizer.epsilon}
-    return {"KIND": rule_for(optimizer, 0).kind, "DEPTH": 1 + optimizer.state_count, **numbers}
+    return {"KIND": KINDS[optimizer.kind], "DEPTH": 1 + optimizer.state_count, **numbers}
 
 
 def launch(kernel: Any, count: int, per_program: int, *arguments: Any, **constants: Any) -> None:

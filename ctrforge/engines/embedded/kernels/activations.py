@@ -1,8 +1,13 @@
-"""Bias, ReLU and dropout in one pass over a layer's output."""
+"""Bias, ReLU and dropout in one pass over a layer's output.
+
+A dropout `mask` is its stream, its threshold and the number of the batch's first row. `first` counts from it.
+"""
 
 import numpy as np
 
-from ctrforge.jit import inline, parallel, prange
+from ctrforge.intrinsics import shifted
+from ctrforge.jit import Floats, Integers, Native, inline
+from ctrforge.vectors import LANES, filled, load, store, where_positive
 
 
 @inline
@@ -24,48 +29,74 @@ def _is_kept(row_key: np.uint32, column: int, threshold: int) -> np.bool_:
     return _mix(row_key + np.uint32(column) * np.uint32(0x9E3779B9)) >= np.uint32(threshold)
 
 
-@parallel
+@Native
+def add_bias(rows: int, width: int, values: Floats, stride: int, bias: Floats, relu: int) -> None:
+    for i in range(rows):
+        for j in range(0, width, LANES):
+            value = load(values, i * stride + j, width - j) + load(bias, j, width - j)
+            store(values, i * stride + j, where_positive(value, value) if relu else value, width - j)
+
+
+@Native
 def bias_relu_dropout(
-    values: np.ndarray, bias: np.ndarray, stream: int, threshold: int, scale: float, part: int
+    rows: int,
+    width: int,
+    values: Floats,
+    stride: int,
+    bias: Floats,
+    first: int,
+    mask: Integers,
+    scale: Floats,
 ) -> None:
-    zero, factor = np.float32(0), np.float32(scale)
-    for i in prange(len(values)):
-        if threshold == 0:
-            for j in range(len(bias)):
-                value = values[i, j] + bias[j]
-                values[i, j] = zero if value <= zero else value
-        else:
-            row_key = _row_key(np.int64(i) + part * len(values), stream)
-            for j in range(len(bias)):
-                value = values[i, j] + bias[j]
-                dropped = (value <= zero) | (not _is_kept(row_key, j, threshold))
-                values[i, j] = zero if dropped else value * factor
-
-
-@parallel
-def relu_dropout_gradient(outputs: np.ndarray, gradients: np.ndarray, scale: float, sums: np.ndarray) -> None:
-    """What was cut or dropped is 0 in `outputs`, so no mask is kept. `sums` total the bias's gradient."""
-    zero, factor = np.float32(0), np.float32(scale)
-    rows, width = outputs.shape
-    for part in prange(len(sums)):
+    zero, factor, threshold = np.float32(0), scale[0], mask[1]
+    for i in range(rows):
+        row, row_key = shifted(values, i * stride), _row_key(mask[2] + first + i, mask[0])
         for j in range(width):
-            sums[part, j] = 0
-        for i in range(np.int64(part) * rows // len(sums), (np.int64(part) + 1) * rows // len(sums)):
-            for j in range(width):
-                passed = gradients[i, j] * factor
-                gradient = passed if outputs[i, j] > zero else zero
-                gradients[i, j] = gradient
-                sums[part, j] += gradient
+            value = row[j] + bias[j]
+            dropped = (value <= zero) | (not _is_kept(row_key, j, threshold))
+            row[j] = zero if dropped else value * factor
 
 
-@parallel
-def drop(
-    source: np.ndarray, target: np.ndarray, stream: int, threshold: int, scale: float, part: int, add: bool
+@Native
+def bias_gradient(
+    rows: int,
+    width: int,
+    gradients: Floats,
+    stride: int,
+    outputs: Floats,
+    relu: int,
+    scale: Floats,
+    sums: Floats,
 ) -> None:
-    zero, factor = np.float32(0), np.float32(scale)
-    for i in prange(len(source)):
-        row_key = _row_key(np.int64(i) + part * len(source), stream)
-        for j in range(source.shape[1]):
-            scaled = source[i, j] * factor
+    """First takes `gradients` back through any ReLU and dropout, which left zeros in `outputs`."""
+    factor = filled(scale[0])
+    for i in range(rows):
+        for j in range(0, width, LANES):
+            gradient = load(gradients, i * stride + j, width - j)
+            if relu:
+                gradient = where_positive(load(outputs, i * stride + j, width - j), gradient * factor)
+                store(gradients, i * stride + j, gradient, width - j)
+            store(sums, j, load(sums, j, width - j) + gradient if i else gradient, width - j)
+
+
+@Native
+def drop(
+    rows: int,
+    width: int,
+    source: Floats,
+    source_stride: int,
+    target: Floats,
+    stride: int,
+    add: int,
+    first: int,
+    mask: Integers,
+    scale: Floats,
+) -> None:
+    zero, factor, threshold = np.float32(0), scale[0], mask[1]
+    for i in range(rows):
+        given, row = shifted(source, i * source_stride), shifted(target, i * stride)
+        row_key = _row_key(mask[2] + first + i, mask[0])
+        for j in range(width):
+            scaled = given[j] * factor
             value = scaled if _is_kept(row_key, j, threshold) else zero
-            target[i, j] = target[i, j] + value if add else value
+            row[j] = row[j] + value if add else value

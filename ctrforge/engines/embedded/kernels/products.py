@@ -1,158 +1,292 @@
-"""A matrix product that skips the zeros of its left side, as ReLU and dropout leave them.
+"""Matrix products, which skip the zeros that ReLU and dropout leave where there are enough of them.
 
-The right side is cut into tiles that fit the first-level cache. A row's nonzeros each add one row of the tile
-to sums that stay in registers. Every sum runs in the order of the inner axis, whatever the threads.
+The right side is cut into tiles that fit the first-level cache. Each of the left side's values adds one row
+of a tile to sums that stay in registers. Every sum runs in the order of the inner axis, so neither skipping
+nor the cutting of the result into blocks changes a bit of it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ctrforge.intrinsics import address, repeated
-from ctrforge.jit import inline, parallel, prange, serial
+from ctrforge.intrinsics import count_bits, on_stack, repeated, shifted
+from ctrforge.jit import Floats, Native, inline, serial
+from ctrforge.vectors import (
+    FITS_A_REGISTER,
+    FLOATS,
+    LANES,
+    emit_load,
+    emit_store,
+    emit_times_plus,
+    load,
+    nonzeros,
+    store,
+    transpose_eight,
+)
 
-_FEATURES = binding.get_host_cpu_features()
-IS_SUPPORTED = bool(_FEATURES.get("avx2") and _FEATURES.get("fma"))
-_LANES = 16 if _FEATURES.get("avx512f") else 8
-# A tile's width is one of these counts of registers. Eight keep both FMA units busy, and sixteen exist.
-_NARROW, _WIDE = 8 * _LANES, 10 * _LANES
-# A tile's rows, one for each bit of a mask.
-_DEPTH = 64 * 8 // _LANES
-_LINE = 16
+# A tile has a row for each bit of a mask, and is up to five vectors wide.
+_DEPTH, _VECTORS = 64, 5
+_TILE_COLUMNS = _VECTORS * LANES
+# A block of the result stays in the second-level cache.
+BLOCK_ROWS, _BLOCK_COLUMNS = 256, 7 * _TILE_COLUMNS
+_TILE_VALUES, _TURNED_VALUES = _DEPTH * _TILE_COLUMNS, BLOCK_ROWS * _DEPTH
+# The rows and vectors whose sums fill the registers.
+_GROUP, _GROUP_VECTORS = (5, _VECTORS) if FITS_A_REGISTER else (6, 1)
+# Skipping pays up to this share of nonzeros, where a row has at least so many sums.
+_MOST_NONZEROS, _LEAST_COLUMNS = 0.6, 128
+_ROWS_SAMPLED = 8
+_WORD = ir.IntType(64)
 
-
-def _row_adder(width: int) -> Any:
-    @intrinsic
-    def add_rows(
-        typing_context: Any,
-        sums: Any,
-        at: Any,
-        left: Any,
-        start: Any,
-        step: Any,
-        tile: Any,
-        mask: Any,
-        fresh: Any,
-    ) -> Any:
-        """For each bit k of `mask`, `sums[at:]` gain `left[start + k * step]` times the tile's row k."""
-
-        def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-            number, vector = ir.IntType(64), ir.VectorType(ir.FloatType(), _LANES)
-            kind = ir.FunctionType(vector, [vector] * 3)
-            fma = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fma.v{_LANES}f32")
-
-            def vectors(first: Any) -> list[Any]:
-                return [builder.gep(first, [number(n)]) for n in range(width // _LANES)]
-
-            targets = vectors(address(context, builder, sums, given, vector))
-            factors = address(context, builder, left, given[2:], ir.FloatType())
-            totals = [cgutils.alloca_once_value(builder, vector(None)) for _ in targets]
-            with builder.if_then(builder.not_(given[7])):
-                for total, target in zip(totals, targets, strict=True):
-                    builder.store(builder.load(target, align=4), total)
-            rest = cgutils.alloca_once_value(builder, given[6])
-            with cgutils.for_range(builder, builder.ctpop(given[6])):
-                bits = builder.load(rest)
-                builder.store(builder.and_(bits, builder.sub(bits, number(1))), rest)
-                k = builder.cttz(bits, ir.IntType(1)(1))
-                factor = repeated(
-                    builder, builder.load(builder.gep(factors, [builder.mul(k, given[4])])), _LANES
-                )
-                row = address(context, builder, tile, (given[5], builder.mul(k, number(width))), vector)
-                for total, source in zip(totals, vectors(row), strict=True):
-                    terms = [factor, builder.load(source, align=4), builder.load(total)]
-                    builder.store(builder.call(fma, terms), total)
-            for total, target in zip(totals, targets, strict=True):
-                builder.store(builder.load(total), target, align=4)
-
-        place = types.int64
-        return types.none(sums, place, left, place, place, tile, types.uint64, types.boolean), generate
-
-    return add_rows
+# The first value, and the distances to the next row and column. The latter is 1, except on a left side.
+_Matrix = tuple[Floats, int, int]
+# Rows, the inner axis and columns.
+_Sizes = tuple[int, int, int]
 
 
-_add_narrow_rows, _add_wide_rows = _row_adder(_NARROW), _row_adder(_WIDE)
+def _for_each_width(builder: Any, columns: Any, widest: int, emit: Callable[[int], None]) -> None:
+    """Registers can't be indexed, so each count of vectors gets code of its own."""
+    end = builder.append_basic_block()
+    switch = builder.switch(builder.udiv(builder.add(columns, _WORD(LANES - 1)), _WORD(LANES)), end)
+    for vectors in range(1, widest + 1):
+        switch.add_case(_WORD(vectors), block := builder.append_basic_block())
+        builder.position_at_end(block)
+        emit(vectors)
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
+class _Sums:
+    """Emits the code for a few rows of the result, while they are held in registers."""
+
+    def __init__(self, builder: Any, rows: int, vectors: int, matrix: Any, columns: Any, add: Any) -> None:
+        self._builder, self._vectors = builder, vectors
+        out, stride, _ = cgutils.unpack_tuple(builder, matrix)
+        starts = [builder.gep(out, [builder.mul(stride, _WORD(row))]) for row in range(rows)]
+        self._places = [place for start in starts for place in self._along(start)]
+        self._counts = [
+            *[_WORD(LANES)] * (vectors - 1),
+            builder.sub(columns, _WORD((vectors - 1) * LANES)),
+        ] * rows
+        self._totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in self._places]
+        with builder.if_then(add):
+            for total, place, count in zip(self._totals, self._places, self._counts, strict=True):
+                builder.store(emit_load(builder, place, count), total)
+
+    def _along(self, start: Any) -> list[Any]:
+        first = self._builder.bitcast(start, FLOATS.as_pointer())
+        return [self._builder.gep(first, [_WORD(n)]) for n in range(self._vectors)]
+
+    def gain(self, factors: list[Any], tile_row: Any) -> None:
+        builder, totals = self._builder, iter(self._totals)
+        terms = [builder.load(place, align=4) for place in self._along(tile_row)]
+        for place in factors:
+            factor = repeated(builder, builder.load(place), LANES)
+            for term, total in zip(terms, totals, strict=False):
+                builder.store(emit_times_plus(builder, factor, term, builder.load(total)), total)
+
+    def write(self) -> None:
+        for total, place, count in zip(self._totals, self._places, self._counts, strict=True):
+            emit_store(self._builder, place, self._builder.load(total), count)
 
 
 @intrinsic
-def _nonzeros(typing_context: Any, values: Any, start: Any) -> Any:
-    """A bit for each of `_DEPTH` values."""
+def _add_to_group(
+    typing_context: Any, left: Any, tile: Any, depth: Any, out: Any, columns: Any, add: Any
+) -> Any:
+    """`_GROUP` rows."""
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        vector = ir.VectorType(ir.FloatType(), _DEPTH)
-        loaded = builder.load(address(context, builder, values, given, vector), align=4)
-        bits = builder.bitcast(builder.fcmp_unordered("!=", loaded, vector(None)), ir.IntType(_DEPTH))
-        return builder.zext(bits, ir.IntType(64))
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        (left, down, across), (tile, width, _) = (cgutils.unpack_tuple(builder, m) for m in given[:2])
+        depth, out, columns, add = given[2:]
 
-    return types.uint64(values, types.int64), generate
+        def emit(vectors: int) -> None:
+            sums = _Sums(builder, _GROUP, vectors, out, columns, add)
+            with cgutils.for_range(builder, depth) as loop:
+                column = builder.gep(left, [builder.mul(loop.index, across)])
+                factors = [builder.gep(column, [builder.mul(down, _WORD(n))]) for n in range(_GROUP)]
+                sums.gain(factors, builder.gep(tile, [builder.mul(loop.index, width)]))
+            sums.write()
+
+        _for_each_width(builder, columns, _GROUP_VECTORS, emit)
+
+    return types.none(left, tile, types.int64, out, types.int64, types.boolean), generate
+
+
+@intrinsic
+def _add_to_row(
+    typing_context: Any, left: Any, tile: Any, mask: Any, out: Any, columns: Any, add: Any
+) -> Any:
+    """One row, from the left side's columns that have a bit in `mask`."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        left, _, across = cgutils.unpack_tuple(builder, given[0])
+        tile, mask, out, columns, add = given[1:]
+
+        def emit(vectors: int) -> None:
+            sums = _Sums(builder, 1, vectors, out, columns, add)
+            rest = cgutils.alloca_once_value(builder, mask)
+            with cgutils.for_range(builder, builder.ctpop(mask)):
+                bits = builder.load(rest)
+                builder.store(builder.and_(bits, builder.sub(bits, _WORD(1))), rest)
+                k = builder.cttz(bits, cgutils.true_bit)
+                factor = builder.gep(left, [builder.mul(k, across)])
+                sums.gain([factor], builder.gep(tile, [builder.mul(k, _WORD(vectors * LANES))]))
+            sums.write()
+
+        _for_each_width(builder, columns, _VECTORS, emit)
+
+    return types.none(left, tile, types.uint64, out, types.int64, types.boolean), generate
 
 
 @inline
-def _find_nonzeros(
-    left: np.ndarray, transposed: bool, top: int, first: int, depth: int, masks: np.ndarray
-) -> None:
-    if transposed:
-        masks[:] = 0
-        for k in range(np.uintp(depth)):
-            for i in range(np.uintp(len(masks))):
-                masks[i] |= np.uint64(left[np.uintp(first) + k, np.uintp(top) + i] != 0) << k
-        return
-    for i in range(len(masks)):
-        start = (top + i) * left.shape[1] + first
-        if start + _DEPTH <= left.size:
-            masks[i] = _nonzeros(left, start) & ~np.uint64(0) >> np.uint64(64 - depth)
-        else:
-            masks[i] = 0
-            for k in range(np.uintp(depth)):
-                masks[i] |= np.uint64(left[top + i, np.uintp(first) + k] != 0) << k
+def _parts(size: int, most: int) -> int:
+    return (size + most - 1) // most
 
 
 @serial
-def _block_product(
-    left: np.ndarray, transposed: bool, right: np.ndarray, out: np.ndarray, add: bool, top: int, height: int
+def _transpose(
+    source: Floats, stride: int, rows: int, columns: int, target: Floats, target_stride: int
 ) -> None:
-    inner, columns = right.shape
-    width = _WIDE if -(-columns // _WIDE) * _WIDE <= -(-columns // _NARROW) * _NARROW else _NARROW
-    row_step, step = (1, left.shape[1]) if transposed else (left.shape[1], 1)
-    # The last columns may not fill a tile, and are summed here.
-    edge, spare = np.empty((height, width), np.float32), np.zeros(_DEPTH * width + _LINE, np.float32)
-    tile, masks = spare[-(np.int64(spare.ctypes.data) // 4) % _LINE :], np.empty(height, np.uint64)
-    chunks = -(-inner // _DEPTH)
+    if rows < 8 or columns < 8:
+        for i in range(rows):
+            for j in range(columns):
+                target[j * target_stride + i] = source[i * stride + j]
+        return
+    for top in range(0, rows, 8):
+        i = min(top, rows - 8)  # the last square overlaps the one before
+        for start in range(0, columns, 8):
+            j = min(start, columns - 8)
+            transpose_eight(
+                shifted(source, i * stride + j), stride, shifted(target, j * target_stride + i), target_stride
+            )
+
+
+@serial
+def _share_of_nonzeros(values: Floats, stride: int, rows: int, columns: int) -> float:
+    found = sampled = 0
+    for i in range(0, rows, _parts(rows, _ROWS_SAMPLED)):
+        sampled += columns
+        for j in range(0, columns, LANES):
+            found += count_bits(nonzeros(load(values, i * stride + j, columns - j)))
+    return found / sampled
+
+
+@inline
+def _from(matrix: _Matrix, row: int, column: int) -> _Matrix:
+    first, down, across = matrix
+    return shifted(first, row * down + column * across), down, across
+
+
+@inline
+def _edge(part: int, columns: int, widest: int) -> int:
+    """Parts are of nearly equal widths, as a narrow one keeps too few sums going."""
+    return min(_parts(columns, LANES) * part // _parts(columns, widest) * LANES, columns)
+
+
+@inline
+def _add_tile(
+    left: _Matrix, right: _Matrix, out: _Matrix, sizes: _Sizes, add: bool, masks: Any, skips: bool
+) -> None:
+    (rows, depth, columns), tile = sizes, on_stack(_TILE_VALUES, np.float32)
+    width = _parts(columns, LANES) * LANES
+    for k in range(depth):
+        for j in range(0, width, LANES):
+            store(tile, k * width + j, load(right[0], k * right[1] + j, columns - j), LANES)
+    grouped = 0 if skips else rows - rows % _GROUP
+    for i in range(0, grouped, _GROUP):
+        for j in range(0, columns, _GROUP_VECTORS * LANES):
+            count = min(columns - j, _GROUP_VECTORS * LANES)
+            _add_to_group(
+                _from(left, i, 0), (shifted(tile, j), width, 1), depth, _from(out, i, j), count, add
+            )
+    for i in range(grouped, rows):
+        mask = masks[i] if skips else ~np.uint64(0) >> np.uint64(_DEPTH - depth)
+        _add_to_row(_from(left, i, 0), tile, mask, _from(out, i, 0), columns, add)
+
+
+@serial
+def _block(left: _Matrix, right: _Matrix, out: _Matrix, sizes: _Sizes, add: bool, skips: bool) -> None:
+    rows, inner, columns = sizes
+    turned, masks = on_stack(_TURNED_VALUES, np.float32), on_stack(BLOCK_ROWS, np.uint64)
+    chunks = _parts(inner, _DEPTH)
     for chunk in range(chunks):
         first = chunk * inner // chunks
-        depth = (chunk + 1) * inner // chunks - first
-        _find_nonzeros(left, transposed, top, first, depth, masks)
-        for start in range(0, columns, width):
-            used = min(width, columns - start)
-            for k in range(np.uintp(depth)):
-                for j in range(np.uintp(used)):
-                    tile[k * np.uintp(width) + j] = right[np.uintp(first) + k, np.uintp(start) + j]
-            sums, at, apart = (out, top * columns + start, columns) if used == width else (edge, 0, width)
-            fresh = chunk == 0 and not (add and used == width)
-            for i in range(height):
-                origin = (top + i) * row_step + first * step
-                if width == _WIDE:
-                    _add_wide_rows(sums, at + i * apart, left, origin, step, tile, masks[i], fresh)
-                else:
-                    _add_narrow_rows(sums, at + i * apart, left, origin, step, tile, masks[i], fresh)
-    rest = np.uintp(columns % width)
-    for i in range(np.uintp(height)):
-        for j in range(rest):
-            row, column = np.uintp(top) + i, np.uintp(columns) - rest + j
-            out[row, column] = out[row, column] + edge[i, j] if add else edge[i, j]
+        depth, factors = (chunk + 1) * inner // chunks - first, _from(left, 0, first)
+        if skips and factors[2] != 1:
+            _transpose(factors[0], factors[2], depth, rows, turned, _DEPTH)
+            factors = turned, _DEPTH, 1
+        for i in range(rows if skips else 0):
+            masks[i] = 0
+            for k in range(0, depth, LANES):
+                masks[i] |= nonzeros(load(factors[0], i * factors[1] + k, depth - k)) << np.uint64(k)
+        for number in range(_parts(columns, _TILE_COLUMNS)):
+            start = _edge(number, columns, _TILE_COLUMNS)
+            own = rows, depth, _edge(number + 1, columns, _TILE_COLUMNS) - start
+            tile, sums = _from(right, first, start), _from(out, 0, start)
+            _add_tile(factors, tile, sums, own, add or chunk > 0, masks, skips)
 
 
-@parallel
-def sparse_product(
-    left: np.ndarray, transposed: bool, right: np.ndarray, out: np.ndarray, add: bool, blocks: int
+@serial
+def _blocks(left: _Matrix, right: _Matrix, out: _Matrix, sizes: _Sizes, add: bool, share: float) -> None:
+    """`share` is that of the left side's nonzeros."""
+    rows, inner, columns = sizes
+    skips = share <= _MOST_NONZEROS and columns >= _LEAST_COLUMNS
+    for top in range(0, rows, BLOCK_ROWS):
+        for part in range(_parts(columns, _BLOCK_COLUMNS)):
+            start = _edge(part, columns, _BLOCK_COLUMNS)
+            own = min(rows - top, BLOCK_ROWS), inner, _edge(part + 1, columns, _BLOCK_COLUMNS) - start
+            _block(_from(left, top, 0), _from(right, 0, start), _from(out, top, start), own, add, skips)
+
+
+@Native
+def product(
+    rows: int,
+    inner: int,
+    columns: int,
+    x: Floats,
+    x_stride: int,
+    w: Floats,
+    w_stride: int,
+    out: Floats,
+    stride: int,
+    add: int,
 ) -> None:
-    """All three are contiguous. `blocks` of `out`'s rows are worked on apart."""
-    for block in prange(blocks):
-        top = np.int64(block) * len(out) // blocks
-        _block_product(
-            left, transposed, right, out, add, top, (np.int64(block) + 1) * len(out) // blocks - top
-        )
+    share = _share_of_nonzeros(x, x_stride, rows, inner) if columns >= _LEAST_COLUMNS else 1.0
+    _blocks((x, x_stride, 1), (w, w_stride, 1), (out, stride, 1), (rows, inner, columns), add != 0, share)
+
+
+@Native
+def transposed_product(
+    rows: int,
+    inner: int,
+    columns: int,
+    x: Floats,
+    x_stride: int,
+    y: Floats,
+    y_stride: int,
+    out: Floats,
+    stride: int,
+) -> None:
+    """`x` is `[inner, rows]`. The side with more zeros leads."""
+    x_share = _share_of_nonzeros(x, x_stride, inner, rows) if columns >= _LEAST_COLUMNS else 1.0
+    y_share = _share_of_nonzeros(y, y_stride, inner, columns) if rows >= _LEAST_COLUMNS else 1.0
+    if y_share >= min(x_share, _MOST_NONZEROS):
+        _blocks((x, 1, x_stride), (y, y_stride, 1), (out, stride, 1), (rows, inner, columns), False, x_share)
+        return
+    space = np.empty(columns * (rows + LANES) + LANES, np.float32)
+    turned, apart = shifted(space, -(np.int64(space.ctypes.data) // 4) % LANES), _parts(rows, LANES) * LANES
+    _blocks((y, 1, y_stride), (x, x_stride, 1), (turned, apart, 1), (columns, inner, rows), False, y_share)
+    _transpose(turned, apart, columns, rows, out, stride)
+    space[0] = 0  # numba frees an array after its last mention
+
+
+@Native
+def transpose(
+    rows: int, columns: int, source: Floats, stride: int, target: Floats, target_stride: int
+) -> None:
+    _transpose(source, stride, rows, columns, target, target_stride)

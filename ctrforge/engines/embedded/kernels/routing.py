@@ -2,17 +2,31 @@
 
 import numpy as np
 
-from ctrforge.jit import parallel, prange
+from ctrforge.jit import Floats, Integers, Native, parallel, prange
 from ctrforge.vectors import move
 
 
-@parallel
-def move_runs(source: np.ndarray, target: np.ndarray, runs: np.ndarray, add: bool) -> None:
-    """Each run is a [source column, target column, length]."""
-    for i in prange(len(source)):
-        start, place = np.int64(i) * source.shape[1], np.int64(i) * target.shape[1]
-        for r in range(len(runs)):
-            move(source, start + runs[r, 0], target, place + runs[r, 1], runs[r, 2], add)
+@Native
+def move_runs(
+    rows: int, source: Floats, source_stride: int, target: Floats, stride: int, runs: Integers, count: int
+) -> None:
+    """Each run is a source column, a target column, a length, and whether to add."""
+    for i in range(rows):
+        for r in range(0, 4 * count, 4):
+            move(
+                source,
+                i * source_stride + runs[r],
+                target,
+                i * stride + runs[r + 1],
+                runs[r + 2],
+                runs[r + 3] != 0,
+            )
+
+
+@Native
+def sum_rows(rows: int, width: int, source: Floats, stride: int, sums: Floats) -> None:
+    for i in range(rows):
+        move(source, i * stride, sums, 0, width, i > 0)
 
 
 @parallel

@@ -1,4 +1,4 @@
-"""Memory that every step reuses, and the steps that merely move values within it."""
+"""Memory that every step reuses, and the operation that merely moves values within it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from ctrforge.engines.embedded.forward import Context
+from ctrforge.engines.embedded.kernels.arithmetic import multiply
 from ctrforge.engines.embedded.kernels.routing import move_runs
+from ctrforge.engines.embedded.tuned.program import Program, count, matrix
 
 # By layer.
 Contexts = Mapping[str, Context]
@@ -16,6 +18,17 @@ Contexts = Mapping[str, Context]
 
 def floats(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.float32)
+
+
+def constants(value: float, width: int) -> torch.Tensor:
+    return floats(width).fill_(value)
+
+
+def runs_in(*columns: np.ndarray) -> list[tuple[int, int]]:
+    """The start and length of each stretch over which all the arrays count up by one."""
+    breaks = np.any([np.diff(values) != 1 for values in columns], axis=0)
+    starts = np.flatnonzero(np.r_[True, breaks])[: len(columns[0])]
+    return list(zip(starts.tolist(), np.diff(starts, append=len(columns[0])).tolist(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -26,47 +39,58 @@ class Parameters:
     gradients: Sequence[torch.Tensor]
 
 
+@dataclass(frozen=True, eq=False)
 class Buffer:
-    """A tensor's values and gradient, one row per example."""
+    """A tensor's values and gradient, one row per example. It can be some columns of a wider one."""
 
-    def __init__(self, examples: int, width: int, needs_gradient: bool) -> None:
-        self.value = floats(examples, width)
-        self.gradient = floats(examples if needs_gradient else 0, width)
-        self.needs_gradient = needs_gradient
-        self.has_gradient = False
-        self.times_gathered = np.zeros(width, np.int64)
-        # Only Gathers read it, each column once, so each can write its own part of the gradient.
-        self.is_parted = False
+    value: torch.Tensor
+    gradient: torch.Tensor
+    needs_gradient: bool
+    # The gradient's columns that the program has written so far.
+    written: np.ndarray
 
-    def must_add(self) -> bool:
-        """Ask before writing the gradient: a step's first writer overwrites, and later ones add."""
-        written, self.has_gradient = self.has_gradient, True
-        return written
+    @classmethod
+    def new(cls, examples: int, width: int, needs_gradient: bool) -> "Buffer":
+        gradient = floats(examples if needs_gradient else 0, width)
+        return cls(floats(examples, width), gradient, needs_gradient, np.zeros(width, bool))
 
-    def receive(self, gradient: torch.Tensor) -> None:
-        target = self.gradient.view(gradient.shape)
-        if self.must_add():
-            target += gradient
-        else:
-            target.copy_(gradient)
+    @property
+    def width(self) -> int:
+        return len(self.written)
 
-    def receive_product(self, gradient: torch.Tensor, factor: torch.Tensor) -> None:
-        if not self.needs_gradient:
-            return
-        if self.must_add():
-            self.gradient.addcmul_(gradient, factor)
-        else:
-            torch.mul(gradient, factor, out=self.gradient)
+    def columns(self, start: int, length: int) -> "Buffer":
+        own = slice(start, start + length)
+        return Buffer(self.value[:, own], self.gradient[:, own], self.needs_gradient, self.written[own])
+
+    def must_add(self, program: Program) -> bool:
+        """Ask before writing the gradient: its first writer overwrites, and later ones add."""
+        if has_gradient := bool(self.written.any()):
+            self.complete(program)
+        self.written[:] = True
+        return has_gradient
+
+    def complete(self, program: Program) -> None:
+        """Zeros the gradient's columns that nothing has written."""
+        missing = np.flatnonzero(~self.written)
+        for start, length in runs_in(missing):
+            zeros, target = constants(0, length), self.columns(missing[start], length).gradient
+            program.on_rows(multiply, count(), length, zeros, 0, zeros, 0, *matrix(target), False)
+        self.written[:] = True
 
 
 class Operation(ABC):
+    """Writes its part of a program."""
+
     outputs: list[Buffer]
 
-    @abstractmethod
-    def forward(self, contexts: Contexts) -> None: ...
+    def prepare(self, contexts: Contexts) -> None:  # noqa: B027
+        """Called before each run."""
 
     @abstractmethod
-    def backward(self, contexts: Contexts) -> None:
+    def forward(self, program: Program) -> None: ...
+
+    @abstractmethod
+    def backward(self, program: Program) -> None:
         """Called if an output has a gradient, which it may overwrite."""
 
 
@@ -76,22 +100,26 @@ class Gather(Operation):
     def __init__(self, sources: list[tuple[Buffer, np.ndarray, np.ndarray]], output: Buffer) -> None:
         """Each source comes with its own columns, and the output columns that they go to."""
         self.outputs = [output]
-        self._sources = []
-        for buffer, columns, places in sources:
-            starts = np.flatnonzero(np.r_[True, (np.diff(columns) != 1) | (np.diff(places) != 1)])
-            there = np.stack([columns[starts], places[starts], np.diff(starts, append=len(columns))], axis=1)
-            self._sources.append((buffer, there, np.ascontiguousarray(there[:, [1, 0, 2]])))
-            np.add.at(buffer.times_gathered, columns, 1)
+        self._sources = [
+            (buffer, [(int(columns[n]), int(places[n]), length) for n, length in runs_in(columns, places)])
+            for buffer, columns, places in sources
+        ]
 
-    def forward(self, contexts: Contexts) -> None:
-        for buffer, there, _ in self._sources:
-            move_runs(buffer.value.numpy(), self.outputs[0].value.numpy(), there, False)
+    def forward(self, program: Program) -> None:
+        for buffer, runs in self._sources:
+            _move(program, buffer.value, self.outputs[0].value, [(*run, False) for run in runs])
 
-    def backward(self, contexts: Contexts) -> None:
-        for buffer, _, back in self._sources:
+    def backward(self, program: Program) -> None:
+        for buffer, runs in self._sources:
             if buffer.needs_gradient:
-                if not buffer.must_add() and not buffer.is_parted:
-                    buffer.gradient.zero_()
-                move_runs(
-                    self.outputs[0].gradient.numpy(), buffer.gradient.numpy(), back, not buffer.is_parted
-                )
+                back = [
+                    (place, column, length, buffer.columns(column, length).must_add(program))
+                    for column, place, length in runs
+                ]
+                _move(program, self.outputs[0].gradient, buffer.gradient, back)
+
+
+def _move(
+    program: Program, source: torch.Tensor, target: torch.Tensor, runs: list[tuple[int, int, int, bool]]
+) -> None:
+    program.on_rows(move_runs, count(), *matrix(source), *matrix(target), torch.tensor(runs), len(runs))

@@ -1,91 +1,131 @@
-"""A linear layer's three matrix products, which skip zeros where there are enough of them."""
+"""A linear layer's three matrix products, with the bias, ReLU and dropout around them."""
 
-import numba
-import numpy as np
+import itertools
+from collections.abc import Sequence
+
 import torch
 
 from ctrforge.engines.embedded.kernels import activations, products
-from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask
 from ctrforge.engines.embedded.tuned.buffers import Buffer, Contexts, Operation, Parameters, floats
+from ctrforge.engines.embedded.tuned.operations import Mask
+from ctrforge.engines.embedded.tuned.program import Program, count, first, matrix, rows_of
 
-# Fixed, so that the order of a bias gradient's sum doesn't depend on the count of threads.
-_BIAS_PARTS = 64
-# Up to these shares of nonzeros, skipping beats a dense product. Finding them in a transpose costs more.
-_SHARE, _TRANSPOSED_SHARE = 0.55, 0.42
-_LEAST_SIZE = 48
-_ROWS_SAMPLED = 8
-# Of a block of the result, which should stay in the second-level cache.
+# A larger weight's gradient is too much to keep once for each part of the rows.
+_SMALL_WEIGHT = 16 * 1024
+# Of a block of a large weight's gradient, which should stay in the second-level cache.
 _BLOCK_VALUES = 96 * 1024
-
-
-def _share_of_nonzeros(values: torch.Tensor) -> float:
-    sample = values.numpy()[:: max(len(values) // _ROWS_SAMPLED, 1)]
-    return np.count_nonzero(sample != 0) / sample.size
-
-
-def _may_skip(*sizes: int) -> bool:
-    return products.IS_SUPPORTED and min(sizes) >= _LEAST_SIZE
-
-
-def _skipping(
-    left: torch.Tensor, transposed: bool, right: torch.Tensor, out: torch.Tensor, add: bool
-) -> None:
-    threads = numba.get_num_threads()
-    blocks = threads * -(-out.numel() // (_BLOCK_VALUES * threads))
-    products.sparse_product(left.numpy(), transposed, right.numpy(), out.numpy(), add, blocks)
+_ROWS_TRANSPOSED_TOGETHER = 128
 
 
 class Linear(Operation):
-    """InnerProduct, with the ReLU and the Dropout that may follow it."""
+    """InnerProduct, with the ReLU and the Dropout that may follow it.
+
+    `sources` lie side by side in its input. Each is read where it is, and meets its own rows of the weight.
+    """
 
     def __init__(
-        self, source: Buffer, output: Buffer, parameters: Parameters, relu: bool, dropout: str | None
+        self,
+        sources: Sequence[Buffer],
+        output: Buffer,
+        parameters: Parameters,
+        relu: bool,
+        dropout: str | None,
     ) -> None:
         self.outputs = [output]
-        self._source, self._parameters, self._relu, self._dropout = source, parameters, relu, dropout
-        fan_in, fan_out = parameters.weights[0].shape
-        self._x, self._dx = source.value.view(-1, fan_in), source.gradient.view(-1, fan_in)
-        self._y, self._dy = output.value.view(-1, fan_out), output.gradient.view(-1, fan_out)
-        self._bias_sums, self._transposed = floats(_BIAS_PARTS, fan_out), floats(fan_out, fan_in)
-        self._may_skip = _may_skip(len(self._x), fan_in, fan_out)
+        (weight, self._bias), (weight_gradient, self._bias_gradient) = (
+            parameters.weights,
+            parameters.gradients,
+        )
+        self._fan_out, self._per_example = weight.shape[1], output.width // weight.shape[1]
+        widths = [source.width // self._per_example for source in sources]
+        self._pieces = list(zip(sources, weight.split(widths), weight_gradient.split(widths), strict=True))
+        self._is_small = weight.numel() <= _SMALL_WEIGHT
+        self._relu, self._mask = relu, Mask(dropout, len(output.value) * self._per_example)
 
-    def _mask(self, contexts: Contexts) -> DropoutMask:
-        return contexts[self._dropout].mask if self._dropout else KEEP_ALL
+    def prepare(self, contexts: Contexts) -> None:
+        self._mask.prepare(contexts)
 
-    def forward(self, contexts: Contexts) -> None:
-        weight, bias = self._parameters.weights
-        self._x_share = _share_of_nonzeros(self._x) if self._may_skip else 1
-        if self._x_share <= _SHARE:
-            _skipping(self._x, False, weight, self._y, add=False)
+    def forward(self, program: Program) -> None:
+        rows, fan_out, mask = count(self._per_example), self._fan_out, self._mask
+        y = matrix(self.outputs[0].value, fan_out)
+        if not self._is_small:
+            program.prefer_long_stretches()
+        for number, (source, weight, _) in enumerate(self._pieces):
+            x = matrix(source.value, len(weight))
+            program.on_rows(products.product, rows, len(weight), fan_out, *x, weight, fan_out, *y, number > 0)
+        if mask.layer and program.training:
+            dropout = first(self._per_example), mask.words, mask.scale
+            program.on_rows(activations.bias_relu_dropout, rows, fan_out, *y, self._bias, *dropout)
         else:
-            torch.mm(self._x, weight, out=self._y)
-        if self._relu:
-            mask = self._mask(contexts)
-            activations.bias_relu_dropout(
-                self._y.numpy(), bias.numpy(), mask.stream, mask.threshold, mask.scale, mask.part
+            program.on_rows(activations.add_bias, rows, fan_out, *y, self._bias, self._relu)
+
+    def backward(self, program: Program) -> None:
+        rows, fan_out, output = count(self._per_example), self._fan_out, self.outputs[0]
+        dy, activation = (
+            matrix(output.gradient, fan_out),
+            (rows_of(output.value), self._relu, self._mask.scale),
+        )
+        program.sum_over_rows(
+            self._bias_gradient, activations.bias_gradient, rows, fan_out, *dy, *activation, None
+        )
+        for source, weight, gradient in self._pieces:
+            fan_in = len(weight)
+            if self._is_small:
+                x = matrix(source.value, fan_in)
+                program.sum_over_rows(
+                    gradient, products.transposed_product, fan_in, rows, fan_out, *x, *dy, None, fan_out
+                )
+            else:
+                _in_blocks(
+                    program, source.value.view(-1, fan_in), output.gradient.view(-1, fan_out), gradient
+                )
+            if source.needs_gradient:
+                dx = *matrix(source.gradient, fan_in), source.must_add(program)
+                program.on_rows(
+                    products.product, rows, fan_out, fan_in, *dy, _transposed(program, weight), fan_in, *dx
+                )
+
+
+def _transposed(program: Program, weight: torch.Tensor) -> torch.Tensor:
+    fan_in, fan_out = weight.shape
+    turned = floats(fan_out, fan_in)
+    pieces = zip(
+        turned.split(_ROWS_TRANSPOSED_TOGETHER), weight.split(_ROWS_TRANSPOSED_TOGETHER, dim=1), strict=True
+    )
+    program.beforehand(
+        products.transpose,
+        [(fan_in, len(target), source, fan_out, target, fan_in) for target, source in pieces],
+    )
+    return turned
+
+
+def _in_blocks(program: Program, x: torch.Tensor, dy: torch.Tensor, gradient: torch.Tensor) -> None:
+    """As many for each thread, and as square as can be: a block reads its columns of both `x` and `dy`."""
+    fan_in, fan_out = gradient.shape
+    blocks = program.threads * -(-gradient.numel() // (_BLOCK_VALUES * program.threads))
+    down = min(
+        (n for n in range(blocks, 0, -1) if blocks % n == 0), key=lambda n: fan_in / n + fan_out * n / blocks
+    )
+    program.afterwards(
+        products.transposed_product,
+        [
+            (
+                i.stop - i.start,
+                len(x),
+                j.stop - j.start,
+                x[:, i],
+                x.stride(0),
+                dy[:, j],
+                dy.stride(0),
+                gradient[i, j],
+                fan_out,
             )
-        else:
-            self._y += bias
+            for i, j in itertools.product(_cut(fan_in, down), _cut(fan_out, blocks // down))
+        ],
+    )
 
-    def backward(self, contexts: Contexts) -> None:
-        (weight, _), (weight_gradient, bias_gradient) = self._parameters.weights, self._parameters.gradients
-        if self._relu:
-            scale = self._mask(contexts).scale
-            activations.relu_dropout_gradient(
-                self._y.numpy(), self._dy.numpy(), scale, self._bias_sums.numpy()
-            )
-        torch.sum(self._bias_sums if self._relu else self._dy, dim=0, out=bias_gradient)
-        dy_share = _share_of_nonzeros(self._dy) if self._may_skip else 1
-        if min(self._x_share, dy_share) > _TRANSPOSED_SHARE:
-            torch.mm(self._x.T, self._dy, out=weight_gradient)
-        elif self._x_share <= dy_share:
-            _skipping(self._x, True, self._dy, weight_gradient, add=False)
-        else:
-            _skipping(self._dy, True, self._x, self._transposed, add=False)
-            weight_gradient.copy_(self._transposed.T)
-        if not self._source.needs_gradient:
-            return
-        if dy_share <= _SHARE:
-            _skipping(self._dy, False, self._transposed.copy_(weight.T), self._dx, self._source.must_add())
-        else:
-            self._dx.addmm_(self._dy, weight.T, beta=int(self._source.must_add()))
+
+def _cut(size: int, parts: int) -> list[slice]:
+    """At multiples of eight, which transposing works in."""
+    edges = sorted({size, *(size * part // parts // 8 * 8 for part in range(parts))})
+    return [slice(*pair) for pair in itertools.pairwise(edges)]

@@ -60,6 +60,7 @@ class Lookup:
             state.step,
             training,
             self._vectors,
+            torch.get_num_threads(),
         )
         pooled = output.numpy()
         pool_cells(self._vectors, self._numbers, self._offsets, pooled)
@@ -71,7 +72,15 @@ class Lookup:
         starts = self._starts[: len(self._rows) + 2]
         group_cells(self._numbers[: len(self._keys.values)], self._offsets, starts, self._cells)
         rule = rule_for(self._table.optimizer, step_size)
-        update_rows(rule, self._table.blocks.numpy(), self._rows, starts, self._cells, gradients)
+        update_rows(
+            rule,
+            self._table.blocks.numpy(),
+            self._rows,
+            starts,
+            self._cells,
+            gradients,
+            torch.get_num_threads(),
+        )
 
     def _divide_for_mean(self, cells: np.ndarray) -> None:
         if self._layer.combiner == "mean" and self._keys.offsets is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
@@ -20,12 +21,13 @@ _PLANS_KEPT = 3
 class TunedPath:
     def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
         self._state, self._embedders, self._passes = state, embedders, passes
-        self.hits = Hits(state)
+        self.hits = Hits(state.graph, np.zeros(2, np.int64))
+        self._is_regularised = any(loss.layer.lambda_ for loss in state.graph.losses)
         self._widths = [node.layer.width for node in state.graph.tables]
         self._gradient = torch.zeros_like(state.dense[0])
         weights, gradients = state.by_layer(state.dense[0]), state.by_layer(self._gradient)
         self._parameters = {name: Parameters(weights[name], gradients[name]) for name in weights}
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[tuple[int, int], Plan] = {}
 
     def stage(self, batch: Batch) -> Batch:
         return batch
@@ -42,24 +44,23 @@ class TunedPath:
                 self._pass(plan, batch, contexts),
                 [buffer.gradient for buffer in plan.embedded],
             )
-        losses += state.penalties(len(batch), self._gradient)
+        if self._is_regularised:
+            losses += state.penalties(len(batch), self._gradient)
         passes.average(self._gradient)
         with span("update"):
             for embedder, gradient, width, size in zip(
                 self._embedders, gradients, self._widths, sizes.tables, strict=True
             ):
                 embedder.update(gradient.view(-1, width), size)
-            update_dense(
-                rule_for(state.optimizer, sizes.dense), state.dense.numpy()[None], self._gradient.numpy()
-            )
+            update_dense(rule_for(state.optimizer, sizes.dense), state.dense.numpy(), self._gradient.numpy())
         return losses
 
     def logits(self, batch: Batch) -> list[torch.Tensor]:
         """Views of buffers, which the next call overwrites."""
         plan = self._plan(len(batch))
         self._look_up(batch, [buffer.value for buffer in plan.embedded], training=False)
-        plan.forward(batch, self._state.contexts(training=False))
-        return [logit.value for logit in plan.logits]
+        plan.run(batch, self._state.contexts(training=False), training=False)
+        return list(map(torch.from_numpy, plan.logits))
 
     def _look_up(self, batch: Batch, outputs: Sequence[torch.Tensor], training: bool) -> None:
         with span("lookup"):
@@ -70,11 +71,11 @@ class TunedPath:
 
     def _pass(self, plan: Plan, rows: Batch, contexts: Contexts) -> torch.Tensor:
         with span("dense layers"):
-            plan.forward(rows, contexts)
-            self.hits.add([buffer.value for buffer in plan.logits], [buffer.value for buffer in plan.labels])
-            if any(loss.layer.lambda_ for loss in self._state.graph.losses):
+            if self._is_regularised:
                 self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
-            return torch.tensor(plan.backward(contexts, 1 / self._passes.count))
+            plan.run(rows, contexts, training=True)
+            self.hits.add(plan.logits, plan.labels)
+            return plan.losses()
 
     def _in_parts(
         self, plan: Plan, batch: Batch, contexts: Contexts
@@ -97,8 +98,11 @@ class TunedPath:
         return losses, embedded
 
     def _plan(self, examples: int) -> Plan:
-        plan = self._plans.pop(examples, None) or Plan(self._state.graph, examples, self._parameters)
-        self._plans[examples] = plan
+        threads = torch.get_num_threads()
+        plan = self._plans.pop((examples, threads), None) or Plan(
+            self._state.graph, examples, self._parameters, threads, 1 / self._passes.count
+        )
+        self._plans[examples, threads] = plan
         if len(self._plans) > _PLANS_KEPT:
             del self._plans[next(iter(self._plans))]
         return plan
