@@ -1,3 +1,5 @@
+import itertools
+
 import numba
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ import torch
 from ctrforge import graph as g
 from ctrforge.engines.embedded.table import Table
 from ctrforge.graph.declare import declare
-from ctrforge.models import deepfm
+from ctrforge.models import deepfm, dlrm
 from ctrforge.optimizer import Optimizer
 from tests.graphs import CASES, declared_case
 from tests.helpers import as_batch, make_network, make_schema, random_table, save_network, weight_files
@@ -108,6 +110,15 @@ def test_any_graph_equals_the_reference_path(seed, fresh_memory_is_nan, tmp_path
     schema = make_schema(dense=5)
     found = parameters_on_both_paths(declare(tangle, schema, seed=seed), schema, 37 + seed, 3, tmp_path)
     np.testing.assert_allclose(*found, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("model", [deepfm, dlrm])
+def test_a_rows_score_is_the_same_in_any_batch(model):
+    schema = make_schema()
+    network, rows = make_network(declare(model, schema), True), as_batch(random_table(schema, 300), schema)
+    network.train(rows, 0.01)
+    parts = [network.scores(rows.slice(*ends)) for ends in itertools.pairwise([0, 1, 8, 39, 170, 300])]
+    np.testing.assert_array_equal(np.concatenate(parts), network.scores(rows))
 
 
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])

@@ -88,5 +88,6 @@ class Network:
         return ((batch.labels, self.scores(batch)) for batch in batches)
 
     def _as_scores(self, logits: Sequence[torch.Tensor]) -> np.ndarray:
-        columns = map(scores, (node.layer for node in self.state.graph.losses), logits)
-        return torch.cat(list(columns), dim=1).cpu().numpy()
+        # In float32, PyTorch rounds a batch's last few rows differently, which would split equal rows' ties.
+        pairs = zip(self.state.graph.losses, logits, strict=True)
+        return torch.cat([scores(node.layer, own.double()) for node, own in pairs], 1).float().cpu().numpy()
