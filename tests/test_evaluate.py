@@ -55,7 +55,8 @@ def test_file_lists_raw_files_and_frames_give_the_same(model, data, raw):
     frame = pd.read_csv(
         raw / "valid.tsv", sep="\t", names=criteo.COLUMNS, dtype=dict.fromkeys(criteo.CATEGORICAL, str)
     )
-    expected = evaluate(model_dir=model, data=data / "valid")
+    # The dataset is shuffled, so its float64 sums run in another order.
+    expected = pytest.approx(evaluate(model_dir=model, data=data / "valid"), rel=1e-13, abs=0)
     for source in (data / "valid/_file_list.txt", raw / "valid.tsv", frame, [frame[:7], frame[7:]]):
         assert evaluate(model_dir=model, data=source) == expected
 
