@@ -116,7 +116,8 @@ class _Evaluation:
 
         engine: EngineSettings = settings
         if settings.compare_engines:
-            engine = replace(settings, engine="hugectr", device="auto", kernels="auto", compare_engines=False)
+            unset: dict[str, Any] = {"device": "auto", "kernels": "auto", "threads": None}
+            engine = replace(settings, engine="hugectr", compare_engines=False, **unset)
         labels, scores = self._score(feed, engine, slices, groups)
         unseen, facts = feed.unseen, self._facts(scores)
         unseen.warn(feed.name)
@@ -195,7 +196,9 @@ class _Evaluation:
         settings, feed, model = self._settings, self._feed, self._feed.model
         facts: Metrics = {"skipped_rows": feed.skipped} if settings.on_bad_rows == "skip" else {}
         if settings.compare_engines:
-            embedded = EngineSettings(engine="embedded", device=settings.device, kernels=settings.kernels)
+            embedded = EngineSettings(
+                engine="embedded", device=settings.device, kernels=settings.kernels, threads=settings.threads
+            )
             pairs = zip(scores, self._score(feed, embedded)[1], strict=True)
             facts["max_score_difference"] = max(float(np.abs(theirs - ours).max()) for theirs, ours in pairs)
         if isinstance(model, BareModel) and isinstance(feed, DatasetFeed):

@@ -322,7 +322,11 @@ def test_it_continues_from_a_saved_model(install, run, model, tmp_path):
 
 def test_one_command_compares_the_engines(install, model, data, monkeypatch):
     install()
-    assert evaluate(model_dir=model, data=data / "valid", compare_engines=True)["max_score_difference"] < 1e-6
+    counts = []
+    monkeypatch.setattr("ctrforge.engines.embedded.engine.share_cores", lambda asked: counts.append(asked))
+    found = evaluate(model_dir=model, data=data / "valid", compare_engines=True, threads=1)
+    assert found["max_score_difference"] < 1e-6
+    assert counts[:1] == [1]
     predict = api.inference.InferenceSession.predict
     monkeypatch.setattr(api.inference.InferenceSession, "predict", lambda *a, **k: predict(*a, **k) * 0.5)
     assert evaluate(model_dir=model, data=data / "valid", compare_engines=True)["max_score_difference"] > 0.1

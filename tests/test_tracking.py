@@ -158,6 +158,13 @@ def test_a_failing_tracker_costs_one_warning(fault, small, tmp_path, monkeypatch
     assert not any(b"secret" in file.read_bytes() for file in tmp_path.glob("*.json*"))
 
 
+def test_a_run_that_never_starts_closes_no_record(monkeypatch):
+    closed = []
+    monkeypatch.setattr(MLflow, "close", lambda self, succeeded: closed.append(succeeded))
+    background.InBackground(MLflow(None, "clicks")).close(succeeded=False)
+    assert closed == []
+
+
 def test_a_missing_tracker_stops_the_run_at_once(small, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(SettingsError, match="--wandb_project needs the `wandb` extra"):

@@ -32,7 +32,9 @@ class InBackground(Sink):
             raise self._fault or TimeoutError("it does not answer. Check its address.")
 
     def _work(self) -> None:
+        has_started = False
         while isinstance(item := self._queue.get(), dict):
+            has_started = True
             try:
                 self._sink.take(item)
             except Exception as error:
@@ -40,6 +42,7 @@ class InBackground(Sink):
                 if item["event"] == "start":
                     return
         try:
-            self._sink.close(item)
+            if has_started:
+                self._sink.close(item)
         except Exception as error:
             self._fault = self._fault or error
