@@ -1,6 +1,7 @@
-"""Spares the imports that numba and pyarrow make only to see what is installed, half a second each."""
+"""Shortens the start. numba and pyarrow make imports only to see what is installed, half a second each."""
 
 import contextlib
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -30,3 +31,15 @@ def skip_pandas() -> None:
     if pyarrow := sys.modules.get("pyarrow"):
         with hiding("pandas"):
             pyarrow.array([0])
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a large import, whose objects all last, and would be walked again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

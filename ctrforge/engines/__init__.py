@@ -7,6 +7,7 @@ from typing import Literal
 from ctrforge.engines.interface import Engine
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
+from ctrforge.startup import collector_paused
 
 Purpose = Literal["train", "score", "rehearse"]
 _HUGECTR_ONLY = ("inference_gpu", "cache_size_percentage", "hit_rate_threshold", "scratch_dir")
@@ -81,7 +82,8 @@ def choose_engine(settings: EngineSettings, purpose: Purpose = "train") -> Engin
             f"{settings.hugectr_only_flags[0]} applies to --engine hugectr only. Leave it out."
         )
     require_torch()
-    from ctrforge.engines.embedded.choice import embedded_engine
+    with collector_paused():
+        from ctrforge.engines.embedded.choice import embedded_engine
 
     return embedded_engine(settings, purpose)
 
