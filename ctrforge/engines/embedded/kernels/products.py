@@ -6,6 +6,7 @@ nor the cutting of the result into blocks changes a bit of it.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ctrforge.intrinsics import count_bits, on_stack, repeated, shifted
+from ctrforge.intrinsics import count_bits, on_stack, prefetch, repeated, shifted
 from ctrforge.jit import Floats, Native, inline, serial
 from ctrforge.vectors import (
     FITS_A_REGISTER,
@@ -29,17 +30,25 @@ from ctrforge.vectors import (
     transpose_eight,
 )
 
-# A tile has a row for each bit of a mask, and is up to five vectors wide.
-_DEPTH, _VECTORS = 64, 5
-_TILE_COLUMNS = _VECTORS * LANES
+
+def _first_cache_kibibytes() -> int:
+    try:
+        return int(Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text().strip("K\n"))
+    except (OSError, ValueError):
+        return 32
+
+
+# A tile has a row for each bit of a mask. Skipping keeps one row's sums going, and the more the better.
+_DEPTH, _DENSE_VECTORS = 64, 5
+_VECTORS = 8 if FITS_A_REGISTER and _first_cache_kibibytes() > 32 else _DENSE_VECTORS
 # A block of the result stays in the second-level cache.
-BLOCK_ROWS, _BLOCK_COLUMNS = 256, 7 * _TILE_COLUMNS
-_TILE_VALUES, _TURNED_VALUES = _DEPTH * _TILE_COLUMNS, BLOCK_ROWS * _DEPTH
+BLOCK_ROWS, _BLOCK_COLUMNS = 256, 640
+_TILE_VALUES, _TURNED_VALUES = _DEPTH * _VECTORS * LANES, BLOCK_ROWS * _DEPTH
 # The rows and vectors whose sums fill the registers.
-_GROUP, _GROUP_VECTORS = (5, _VECTORS) if FITS_A_REGISTER else (6, 1)
+_GROUP, _GROUP_VECTORS = (5, _DENSE_VECTORS) if FITS_A_REGISTER else (6, 1)
 # Skipping pays up to this share of nonzeros, where a row has at least so many sums.
 _MOST_NONZEROS, _LEAST_COLUMNS = 0.6, 128
-_ROWS_SAMPLED = 8
+_ROWS_SAMPLED = _ROWS_AHEAD = 8
 _WORD = ir.IntType(64)
 
 # The first value, and the distances to the next row and column. The latter is 1, except on a left side.
@@ -213,7 +222,7 @@ def _add_tile(
 def _block(left: _Matrix, right: _Matrix, out: _Matrix, sizes: _Sizes, add: bool, skips: bool) -> None:
     rows, inner, columns = sizes
     turned, masks = on_stack(_TURNED_VALUES, np.float32), on_stack(BLOCK_ROWS, np.uint64)
-    chunks = _parts(inner, _DEPTH)
+    chunks, widest = _parts(inner, _DEPTH), LANES * (_VECTORS if skips else _DENSE_VECTORS)
     for chunk in range(chunks):
         first = chunk * inner // chunks
         depth, factors = (chunk + 1) * inner // chunks - first, _from(left, 0, first)
@@ -221,12 +230,14 @@ def _block(left: _Matrix, right: _Matrix, out: _Matrix, sizes: _Sizes, add: bool
             _transpose(factors[0], factors[2], depth, rows, turned, _DEPTH)
             factors = turned, _DEPTH, 1
         for i in range(rows if skips else 0):
+            for k in range(0, depth + LANES - 1, LANES):
+                prefetch(factors[0], (i + _ROWS_AHEAD) * factors[1] + k)
             masks[i] = 0
             for k in range(0, depth, LANES):
                 masks[i] |= nonzeros(load(factors[0], i * factors[1] + k, depth - k)) << np.uint64(k)
-        for number in range(_parts(columns, _TILE_COLUMNS)):
-            start = _edge(number, columns, _TILE_COLUMNS)
-            own = rows, depth, _edge(number + 1, columns, _TILE_COLUMNS) - start
+        for number in range(_parts(columns, widest)):
+            start = _edge(number, columns, widest)
+            own = rows, depth, _edge(number + 1, columns, widest) - start
             tile, sums = _from(right, first, start), _from(out, 0, start)
             _add_tile(factors, tile, sums, own, add or chunk > 0, masks, skips)
 
