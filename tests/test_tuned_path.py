@@ -1,4 +1,5 @@
 import itertools
+import sys
 
 import numba
 import numpy as np
@@ -158,12 +159,18 @@ def test_a_table_holds_only_the_keys_seen(tuned, tmp_path):
     assert len(network.state.tables[0].blocks) <= 200
 
 
-def test_a_table_maps_any_key_and_keeps_its_rows_as_it_grows():
+@pytest.mark.parametrize("is_viewed", [False, True])
+def test_a_table_maps_any_key_and_keeps_its_rows_as_it_grows(is_viewed):
+    """A view of the rows makes their memory be copied. Otherwise it is enlarged."""
     random, limits = np.random.default_rng(0), np.iinfo(np.int64)
     keys = np.concatenate([[0, -1, limits.min, limits.max], random.integers(limits.min, limits.max, 20_000)])
-    table = Table(2, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu"))
+    table, views, memories = Table(64, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu")), [], set()
     for part in np.array_split(np.arange(len(keys)), 40):
         rows = table.admit(keys[part], np.zeros(len(part), int), 0)
         table.blocks[rows, 0, 0] = torch.from_numpy(part).float()
+        views += [table.blocks[0]] * is_viewed
+        memories.add(table._pages)
+    assert all(torch.equal(view, table.blocks[0]) for view in views)
+    assert (len(memories) > 1) == (is_viewed or sys.platform != "linux")
     assert table.blocks[table.index.find(keys), 0, 0].tolist() == list(range(len(keys)))
     assert table.index.find(np.array([12345])).tolist() == [-1]

@@ -1,5 +1,6 @@
 """An embedding table that maps any int64 key to a row, and grows with the keys it sees."""
 
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from ctrforge.engines.embedded.deferred import DeferredSteps
 from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.kernels.keys import draw_rows, find_rows, insert_keys
+from ctrforge.engines.embedded.pages import enlarged, new_pages
 from ctrforge.errors import SettingsError
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import TableRows
@@ -90,6 +92,7 @@ class Table:
         self.deferred = DeferredSteps(optimizer)
         self.index = KeyIndex(np.empty(0, np.int64))
         self.blocks = torch.empty((0, 1 + optimizer.state_count, width), dtype=torch.float32, device=device)
+        self._pages: mmap.mmap | None = None
         self.settled_at = np.empty(0, np.int32)
         self.slots = np.empty(0, np.int32)
         self._initial_limits = np.array(initial_limits)
@@ -106,7 +109,7 @@ class Table:
         if self.optimizer.state_count:
             blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
         self.index = KeyIndex(rows.keys)
-        self.blocks = torch.from_numpy(blocks).to(self.blocks.device)
+        self.blocks, self._pages = torch.from_numpy(blocks).to(self.blocks.device), None
         self.settled_at = np.full(len(rows.keys), step, np.int32)
         self.slots = np.zeros(len(rows.keys), np.int32) if rows.slots is None else rows.slots.astype(np.int32)
 
@@ -162,11 +165,19 @@ class Table:
         self.blocks[start:stop, depth:] = 0
 
     def _reserve(self, used: int, needed: int) -> None:
-        if self.blocks.is_cpu:  # numpy asks for huge pages, which speeds up scattered reads
-            self.blocks = torch.from_numpy(grown(self.blocks.numpy(), used, needed))
-        elif needed > len(self.blocks):
-            larger = self.blocks.new_empty(
-                (min(needed + needed // 4, self._capacity or 2 * needed), *self.blocks.shape[1:])
-            )
+        if needed <= len(self.blocks):
+            return
+        shape = self.blocks.shape[1:]
+        if not self.blocks.is_cpu:
+            larger = self.blocks.new_empty((min(needed + needed // 4, self._capacity or 2 * needed), *shape))
             larger[:used] = self.blocks[:used]
             self.blocks = larger
+            return
+        values = 2 * needed * shape.numel()
+        size = values * self.blocks.element_size()
+        if self._pages is None:
+            self._pages = new_pages(size, self.blocks[:used].numpy())
+        else:
+            self.blocks = self.blocks.new_empty((0, *shape))  # a view would keep them from moving
+            self._pages = enlarged(self._pages, size)
+        self.blocks = torch.from_numpy(np.frombuffer(self._pages, np.float32, values)).view(-1, *shape)
