@@ -159,6 +159,13 @@ def test_a_table_holds_only_the_keys_seen(tuned, tmp_path):
     assert len(network.state.tables[0].blocks) <= 200
 
 
+def test_the_size_of_pieces_changes_no_file(monkeypatch, tmp_path):
+    trained("two tables", True, Optimizer(), tmp_path / "whole")
+    monkeypatch.setattr("ctrforge.engines.embedded.table._VALUES_PER_PIECE", 20)
+    trained("two tables", True, Optimizer(), tmp_path / "cut")
+    assert weight_files(tmp_path / "cut") == weight_files(tmp_path / "whole") != {}
+
+
 @pytest.mark.parametrize("is_viewed", [False, True])
 def test_a_table_maps_any_key_and_keeps_its_rows_as_it_grows(is_viewed):
     """A view of the rows makes their memory be copied. Otherwise it is enlarged."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.table import ROWS_PER_PIECE, Rows
+from ctrforge.engines.embedded.table import Rows, pieces_of
 from ctrforge.engines.interface import Resume
 from ctrforge.store.checkpoint import STATE_FOLDER
 from ctrforge.store.weights import (
@@ -105,8 +105,8 @@ def _pieces(rows: TableRows, settled_at: np.ndarray | None = None) -> Iterator[R
         blocks,
         zeros if settled_at is None else settled_at,
     ]
-    for start in range(0, len(rows.keys), ROWS_PER_PIECE):
-        yield Rows(*(np.array(column[start : start + ROWS_PER_PIECE]) for column in columns))
+    for piece in pieces_of(len(rows.keys), blocks):
+        yield Rows(*(np.array(column[piece]) for column in columns))
         for column in columns:
             release_pages(column)
 

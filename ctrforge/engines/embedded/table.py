@@ -1,5 +1,6 @@
 """An embedding table that maps any int64 key to a row, and grows with the keys it sees."""
 
+import math
 import mmap
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -15,7 +16,7 @@ from ctrforge.errors import SettingsError
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import TableRows
 
-ROWS_PER_PIECE = 1 << 16
+ROWS_PER_PIECE, _VALUES_PER_PIECE = 1 << 16, 1 << 21
 Column = Literal["keys", "slots", "blocks", "settled_at"]
 
 
@@ -26,6 +27,12 @@ class Rows(NamedTuple):
     slots: np.ndarray
     blocks: np.ndarray
     settled_at: np.ndarray
+
+
+def pieces_of(count: int, blocks: np.ndarray | torch.Tensor) -> Iterator[slice]:
+    """Cuts `count` rows, shaped as in `blocks`, into pieces that are small beside a table."""
+    step = min(ROWS_PER_PIECE, max(_VALUES_PER_PIECE // math.prod(blocks.shape[1:]), 1))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def power_of_two(at_least: int) -> int:
@@ -115,8 +122,8 @@ class Table:
 
     def pieces(self, column: Column) -> Iterator[np.ndarray]:
         values = self.index.keys if column == "keys" else getattr(self, column)[: len(self)]
-        for start in range(0, len(self), ROWS_PER_PIECE):
-            piece = values[start : start + ROWS_PER_PIECE]
+        for rows in pieces_of(len(self), self.blocks):
+            piece = values[rows]
             yield piece.cpu().numpy() if isinstance(piece, torch.Tensor) else piece
 
     def vectors(self, step: int) -> Iterator[np.ndarray]:
@@ -130,8 +137,8 @@ class Table:
 
     def settled_values(self, rows: np.ndarray, step: int, depth: int = 0) -> Iterator[np.ndarray]:
         """The rows' weights, or at a `depth` one of their optimizer states, a piece at a time."""
-        for start in range(0, len(rows), ROWS_PER_PIECE):
-            yield self.settled_blocks(rows[start : start + ROWS_PER_PIECE], step)[:, depth].cpu().numpy()
+        for piece in pieces_of(len(rows), self.blocks):
+            yield self.settled_blocks(rows[piece], step)[:, depth].cpu().numpy()
 
     def _check_room(self, count: int, step: int) -> None:
         if self._capacity is not None and count > self._capacity:
