@@ -1,6 +1,6 @@
 """DeepCTR-Torch's DeepFM. As a script, the whole job with pandas, on the recipe of our `criteo` preset.
 
-python benchmarks/deepctr.py TRAIN.tsv VALID.tsv TARGET_AUC
+python -m benchmarks.deepctr TRAIN.tsv VALID.tsv TARGET_AUC MKL|oneDNN
 """
 
 import sys
@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Sequence
 
 import torch
+
+from benchmarks.onednn import on_onednn
 
 BATCH, MOST_EPOCHS, EVALUATIONS_PER_EPOCH = 2048, 5, 4
 
@@ -72,4 +74,6 @@ def main(train_file: str, valid_file: str, target: float) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], sys.argv[2], float(sys.argv[3])))
+    sys.exit(
+        {"MKL": main, "oneDNN": on_onednn(main)}[sys.argv[4]](sys.argv[1], sys.argv[2], float(sys.argv[3]))
+    )

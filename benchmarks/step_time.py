@@ -18,7 +18,18 @@ import torch
 
 from benchmarks import libraries, plain
 from benchmarks.dcn_script import dcn_model
-from benchmarks.timing import BATCH, ROUND_STEPS, Contender, floor, interleave, spread, verdict
+from benchmarks.onednn import on_onednn
+from benchmarks.timing import (
+    BATCH,
+    ROUND_STEPS,
+    Contender,
+    floor,
+    floor_on_onednn,
+    interleave,
+    keep_freed_memory,
+    spread,
+    verdict,
+)
 from benchmarks.workload import LARGE_SLOTS, PAIR_SLOTS, SMALL_SLOTS, power_law_dataset
 from ctrforge import models
 from ctrforge.data import criteo
@@ -66,6 +77,9 @@ class Work:
             kind, self.declared.graph, sum(self.slots), is_adam, self.batches, CPU, **options
         )
 
+    def floors(self) -> dict[str, Contender]:
+        return {"MKL": floor(self.declared.graph), "oneDNN": floor_on_onednn(self.declared.graph)}
+
     def deepfm_peers(self) -> dict[str, Callable[[], Contender]]:
         return {
             "FBGEMM + PyTorch": lambda: self.plain(plain.DeepFM, table=libraries.FusedTables(self.slots, 11)),
@@ -74,13 +88,32 @@ class Work:
         }
 
 
-def race(title: str, contenders: dict[str, Contender], rounds: int, *steps: int) -> dict[str, list[float]]:
-    times = interleave(contenders, rounds, *steps)
+def race(
+    title: str, entries: dict[str, dict[str, Contender]], rounds: int, *steps: int
+) -> dict[str, list[float]]:
+    """Each entry runs in all its forms, and the fastest counts."""
+    found = interleave(
+        {(name, form): run for name in entries for form, run in entries[name].items()}, rounds, *steps
+    )
+    medians = {key: statistics.median(own) for key, own in found.items()}
+    times = {
+        name: min((found[name, form] for form in entries[name]), key=statistics.median) for name in entries
+    }
     print(f"\n{title:36}{'ms':>8}  {'against ours':24}{'against the floor' if FLOOR in times else ''}")
     for name, own in times.items():
         by_floor = spread(own, times[FLOOR])[1] if FLOOR in times else ""
-        print(f"  {name:34}{1e3 * statistics.median(own):8.1f}  {spread(own, times[OURS])[1]:24}{by_floor}")
+        forms = ", ".join(f"{1e3 * medians[name, form]:.1f} on {form}" for form in entries[name] if form)
+        by_ours = spread(own, times[OURS])[1]
+        print(f"  {name:34}{1e3 * statistics.median(own):8.1f}  {by_ours:24}{by_floor:24}{forms}")
     return times
+
+
+def alone(contender: Contender) -> dict[str, Contender]:
+    return {"": contender}
+
+
+def on_both(peer: Contender) -> dict[str, Contender]:
+    return {"MKL": peer, "oneDNN": on_onednn(peer)}
 
 
 def near_the_floor(times: dict[str, list[float]]) -> bool:
@@ -96,15 +129,15 @@ def ahead(times: dict[str, list[float]], factor: float = SPEED_TARGET) -> bool:
 
 def deepfm(folder: Path, rounds: int) -> bool:
     small, large = (Work(folder, rounds, models.deepfm, slots) for slots in (SMALL_SLOTS, LARGE_SLOTS))
-    peers = {name: make() for name, make in small.deepfm_peers().items()}
-    peers["torch.compile"] = small.plain(plain.DeepFM, compiles=True)
-    peers["FBGEMM + torch.compile"] = small.plain(
-        plain.DeepFM, table=libraries.FusedTables(SMALL_SLOTS, 11), compiles=True
+    peers = {name: on_both(make()) for name, make in small.deepfm_peers().items()}
+    peers["torch.compile"] = on_both(small.plain(plain.DeepFM, compiles=True))
+    peers["FBGEMM + torch.compile"] = on_both(
+        small.plain(plain.DeepFM, table=libraries.FusedTables(SMALL_SLOTS, 11), compiles=True)
     )
     with small.ours() as ours, large.ours() as ours_large:
         times = race(
             "DeepFM, Adam, 1.2 M keys",
-            {OURS: ours, LARGE: ours_large, FLOOR: floor(small.declared.graph), **peers},
+            {OURS: alone(ours), LARGE: alone(ours_large), FLOOR: small.floors(), **peers},
             rounds,
         )
     is_flat = spread(times[LARGE], times[OURS])[0] <= SIZE_TARGET
@@ -117,27 +150,31 @@ def large(folder: Path, rounds: int) -> bool:
     with work.ours() as ours:
         ours(ROUND_STEPS)
         for name, make in work.deepfm_peers().items():
-            race("DeepFM, Adam, 54 M keys", {OURS: ours, name: make()}, 3, 4, 4)
+            race("DeepFM, Adam, 54 M keys", {OURS: alone(ours), name: on_both(make())}, 3, 4, 4)
     return True
 
 
 def dlrm(folder: Path, rounds: int) -> bool:
     work = Work(folder, rounds, models.dlrm, SMALL_SLOTS, "sgd")
     peers = {
-        "TorchRec, fused tables": libraries.torchrec_dlrm(work.slots, work.batches),
-        PLAIN: work.plain(plain.DLRM),
+        "TorchRec, fused tables": on_both(libraries.torchrec_dlrm(work.slots, work.batches)),
+        PLAIN: on_both(work.plain(plain.DLRM)),
     }
     with work.ours() as ours:
-        return near_the_floor(
-            race("DLRM, SGD", {OURS: ours, FLOOR: floor(work.declared.graph), **peers}, rounds)
-        )
+        return near_the_floor(race("DLRM, SGD", {OURS: alone(ours), FLOOR: work.floors(), **peers}, rounds))
 
 
 def neumf(folder: Path, rounds: int) -> bool:
     work = Work(folder, rounds, models.neumf, PAIR_SLOTS)
     with work.ours() as ours:
         return ahead(
-            race("NeuMF, Adam", {OURS: ours, PLAIN: work.plain(plain.NeuMF)}, rounds, ROUND_STEPS, 32)
+            race(
+                "NeuMF, Adam",
+                {OURS: alone(ours), PLAIN: on_both(work.plain(plain.NeuMF))},
+                rounds,
+                ROUND_STEPS,
+                32,
+            )
         )
 
 
@@ -149,7 +186,7 @@ def script(folder: Path, rounds: int) -> bool:
         with contextlib.redirect_stdout(io.StringIO()):
             model.fit(max_iter=steps, display=0, eval_interval=0, snapshot=0)
 
-    contenders = {OURS: fit, FLOOR: floor(work.declared.graph), PLAIN: work.plain(plain.DCN)}
+    contenders = {OURS: alone(fit), FLOOR: work.floors(), PLAIN: on_both(work.plain(plain.DCN))}
     return ahead(race("DCN as a HugeCTR script, Adam", contenders, rounds, ROUND_STEPS // 4))
 
 
@@ -177,8 +214,10 @@ def scoring(folder: Path, rounds: int) -> bool:
     scorer = choose_engine(EngineSettings(device="cpu"), "score").load(SavedModel.find(model))
     with contextlib.closing(scorer.score(work.data, BATCH)) as scored:
         contenders = {
-            OURS: lambda count: list(itertools.islice(scored, count)),
-            "onnxruntime": lambda count: [session.run(None, feed) for feed in itertools.islice(feeds, count)],
+            OURS: alone(lambda count: list(itertools.islice(scored, count))),
+            "onnxruntime": alone(
+                lambda count: [session.run(None, feed) for feed in itertools.islice(feeds, count)]
+            ),
         }
         return ahead(race("Scoring DeepFM", contenders, rounds, ROUND_STEPS, 16), 1)
 
@@ -190,6 +229,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     given = parser.parse_args()
     log.setLevel("WARNING")
+    keep_freed_memory()
     print(f"batch {BATCH}, {torch.get_num_threads()} threads; the median and range of {given.rounds} rounds")
     with tempfile.TemporaryDirectory() as folder:
         met = [parts[name](Path(folder), given.rounds) for name in given.only]

@@ -1,8 +1,11 @@
 """Times contenders in turns within one process, and states each against another."""
 
+import ctypes
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -16,35 +19,65 @@ ROUND_STEPS = WINDOW_ROWS // BATCH
 TURN_STEPS = 8
 
 Contender = Callable[[int], object]
+Name = TypeVar("Name")
 
 
-def floor(graph: Graph, batch: int = BATCH, device: torch.device | None = None) -> Contender:
-    """The float32 products of a forward and a backward pass, into reused buffers."""
-    products = []
+def _layers(graph: Graph, batch: int, device: torch.device | None) -> Iterator[tuple]:
+    """Each linear layer's input, weight and output gradient, and whether the input needs a gradient."""
     for node in graph.nodes:
         if isinstance(node.layer, InnerProduct) and node.layer.num_output > 1:
             fan_in, fan_out = graph.weights(node)[0].shape
             shapes = (batch, fan_in), (fan_in, fan_out), (batch, fan_out)
-            x, w, dy = (torch.randn(shape, device=device) for shape in shapes)
-            products += [(x, w, torch.empty_like(dy)), (x.T, dy, torch.empty_like(w))]
-            if node.bottoms != (graph.data.dense,):  # the data needs no gradient
-                products.append((dy, w.T, torch.empty_like(x)))
+            yield (
+                *(torch.randn(shape, device=device) for shape in shapes),
+                node.bottoms != (graph.data.dense,),
+            )
 
+
+def _repeating(products: list[Callable]) -> Contender:
     def run(steps: int) -> None:
-        for left, right, out in products * steps:
-            torch.mm(left, right, out=out)
+        for product in products * steps:
+            product()
 
     return run
 
 
+def floor(graph: Graph, batch: int = BATCH, device: torch.device | None = None) -> Contender:
+    """The float32 products of a forward and a backward pass, into reused buffers."""
+    sides = []
+    for x, w, dy, passes_back in _layers(graph, batch, device):
+        sides += [(x, w), (x.T, dy), *([(dy, w.T)] if passes_back else [])]
+    return _repeating([partial(torch.mm, a, b, out=a @ b) for a, b in sides])
+
+
+def floor_on_onednn(graph: Graph) -> Contender:
+    """The same, on values that are in oneDNN's form beforehand."""
+    products, aten = [], torch.ops.aten
+    for x, w, dy, passes_back in _layers(graph, BATCH, None):
+        x, w, dy = x.to_mkldnn(), w.T.contiguous(), dy.to_mkldnn()
+        products.append(partial(aten.mkldnn_linear, x, w))
+        products.append(partial(aten.mkldnn_linear_backward_weights, dy, x, w, False))
+        if passes_back:
+            products.append(partial(aten.mkldnn_linear_backward_input, x.shape, dy, w))
+    return _repeating(products)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc returns it to the system, and whoever allocates at each step pays for the page faults."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)
+
+
 def interleave(
-    contenders: dict[str, Contender],
+    contenders: dict[Name, Contender],
     rounds: int,
     round_steps: int = ROUND_STEPS,
     turn_steps: int = TURN_STEPS,
-) -> dict[str, list[float]]:
+) -> dict[Name, list[float]]:
     """Seconds a step in each round. Short turns spread the machine's moods evenly."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times: dict[Name, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         totals = dict.fromkeys(contenders, 0.0)
         for _ in range(round_steps // turn_steps):

@@ -4,6 +4,8 @@
 """
 
 import argparse
+import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -16,14 +18,14 @@ from benchmarks.timing import spread, verdict
 from benchmarks.workload import SMALL_SLOTS, power_law_dataset
 
 ROUNDS, ROWS, TARGET_AUC = 5, 524_288, 0.762
+COMMANDS, PEER = "ctrforge's two commands", "pandas and DeepCTR-Torch"
 _JOB = """
 import sys
 from preprocess import preprocess
 from trainer import train
-data = preprocess(preset="criteo", train=sys.argv[1], valid=sys.argv[2], output=sys.argv[4] + "/data")
+data = preprocess(preset="criteo", train=sys.argv[1], valid=sys.argv[2], output=sys.argv[4])
 folders = {"train_data": data["train"], "valid_data": data["valid"], "model_dir": sys.argv[4] + "/model"}
-run = train(**folders, target=sys.argv[3])
-sys.exit(run["time_to_target"] is None)
+train(**folders, target=sys.argv[3])
 """
 
 
@@ -58,22 +60,8 @@ def scale(folder: Path, criteo: Path | None) -> bool:
     valid, runs = power_law_dataset(folder / "valid", slots, 16_384).source, []
     for rows in (ROWS, 10 * ROWS):
         data = power_law_dataset(folder / "scaled", slots, rows).source
-        runs.append(
-            measure(
-                "train",
-                "-t",
-                data,
-                "-v",
-                valid,
-                "--model_dir",
-                folder / "m",
-                "--num_epochs",
-                1,
-                "-r",
-                0,
-                "--restart",
-            )
-        )
+        flags = ["--model_dir", folder / "m", "--num_epochs", 1, "-r", 0, "--restart"]
+        runs.append(measure("train", "-t", data, "-v", valid, *flags))
     (peak, seconds), (larger_peak, longer) = runs
     print(
         f"an epoch of ten times {ROWS:,} rows: {longer / seconds:.1f} times the time ({seconds:.1f} -> ",
@@ -87,15 +75,41 @@ def job(folder: Path, criteo: Path | None) -> bool:
     if criteo is None:
         print("the job on Criteo's rows is left out: name a folder with train.tsv.gz and valid.tsv.gz")
         return True
-    given = [criteo / "train.tsv.gz", criteo / "valid.tsv.gz", TARGET_AUC]
-    ours, theirs = [], []
-    for number in range(ROUNDS + 1):
-        ours.append(measure_process([sys.executable, "-c", _JOB, *given, folder / f"job{number}"])[1])
-        theirs.append(measure_process([sys.executable, Path(__file__).with_name("deepctr.py"), *given])[1])
-    ratio, text = spread(theirs[1:], ours[1:])
-    print(f"raw rows to AUC {TARGET_AUC}: {statistics.median(ours[1:]):.1f} s, and with pandas and ", end="")
-    print(f"DeepCTR-Torch {statistics.median(theirs[1:]):.1f} s: {text} times as long")
-    return verdict("5 times faster", ratio >= 5)
+    train, valid, output = criteo / "train.tsv.gz", criteo / "valid.tsv.gz", folder / "job"
+    data = ["-t", output / "train", "-v", output / "valid", "--model_dir", output / "model"]
+    peer = ["-m", "benchmarks.deepctr", train, valid, TARGET_AUC]
+    jobs = {
+        COMMANDS: [
+            [
+                "-m",
+                "ctrforge",
+                "preprocess",
+                "--preset",
+                "criteo",
+                "--train",
+                train,
+                "--valid",
+                valid,
+                "--output",
+                output,
+            ],
+            ["-m", "ctrforge", "train", *data, "--target", TARGET_AUC],
+        ],
+        "ctrforge, from Python": [["-c", _JOB, train, valid, TARGET_AUC, output]],
+        **{f"{PEER} on {library}": [[*peer, library]] for library in ("MKL", "oneDNN")},
+    }
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(ROUNDS + 1):
+        for name, processes in jobs.items():
+            times[name].append(sum(measure_process([sys.executable, *words])[1] for words in processes))
+            if output.exists():
+                assert json.loads((output / "model/metrics.json").read_text())["auc"] >= TARGET_AUC
+                shutil.rmtree(output)
+    ratios = {name: spread(own[1:], times[COMMANDS][1:]) for name, own in times.items()}
+    print(f"raw rows to AUC {TARGET_AUC}")
+    for name, own in times.items():
+        print(f"  {name:40}{statistics.median(own[1:]):6.1f} s  {ratios[name][1]}")
+    return verdict("5 times faster", all(ratios[name][0] >= 5 for name in jobs if name.startswith(PEER)))
 
 
 def main() -> int:
