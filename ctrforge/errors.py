@@ -75,7 +75,7 @@ class DivergedError(CtrforgeError):
 
 def missing_extra(feature: str, extra: str) -> SettingsError:
     return SettingsError(
-        f"{feature} needs the `{extra}` extra. In ctrforge's checkout, run `pip install '.[{extra}]'`."
+        f"{feature} needs the `{extra}` extra. In ctrforge's checkout, run `pip install -e '.[{extra}]'`."
     )
 
 

@@ -1,12 +1,15 @@
 """numba settings shared by every kernel."""
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numba
 import numpy as np
+from numba.core import event
 
+from ctrforge.log import log
 from ctrforge.startup import hiding
 
 # Loading any kernel imports it. Without SciPy, only numba's convolutions change, to plain loops.
@@ -19,6 +22,26 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 Kernel = Callable[..., Any]
 prange: Callable[..., range] = numba.prange
 _without_the_lock = functools.partial(numba.njit, nogil=True)
+
+
+class _CompilingNotice(event.Listener):
+    """Tells someone at a terminal why nothing seems to happen."""
+
+    is_given = False
+
+    def on_start(self, happening: Any) -> None:
+        is_ours = str(happening.data["dispatcher"].py_func.__module__).startswith(
+            ("ctrforge.", "preprocess.")
+        )
+        if is_ours and not self.is_given and os.isatty(2):
+            _CompilingNotice.is_given = True
+            log.info("compiling kernels for this processor; later runs find them cached")
+
+    def on_end(self, happening: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompilingNotice())
 
 
 def _compiler(decorator: Any = _without_the_lock, **options: Any) -> Callable[[Kernel], Kernel]:

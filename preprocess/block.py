@@ -1,5 +1,6 @@
 """A stretch of raw rows, what was noticed in it, and the matching of a workflow's columns to a file's."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,7 +35,7 @@ class Notes:
         self.examples = [*self.examples, *other.examples][:_EXAMPLES_KEPT]
 
     def skip(self, fault: DataError, count: int = 1) -> None:
-        self.add(Notes(skipped=count, examples=[str(fault)]))
+        self.add(Notes(skipped=count, examples=[re.sub(r",? or pass --on_bad_rows skip", "", str(fault))]))
 
 
 @dataclass(frozen=True)

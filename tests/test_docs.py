@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import runpy
 import shlex
 import shutil
 import tempfile
@@ -31,6 +32,7 @@ def blocks(page):
 def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch, offline):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(raw, tmp_path, dirs_exist_ok=True)
+    shutil.copy(raw / "valid.tsv", tmp_path / "tomorrow.tsv")
     ratings = (f"{n % 10},{n * 7 % 31},{1 + n % 5},{n}\n" for n in range(150))
     (tmp_path / "ratings.csv").write_text("".join(["user,item,rating,timestamp\n", *ratings]))
     monkeypatch.chdir(tmp_path)
@@ -51,6 +53,33 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
                 command.insert(3, "--dry_run")
             outcome = cli(*command[1:], *(["-i", 2] if command[1] in ("train", "tune") else []))
             assert outcome.code == 0, outcome.err
+
+
+def test_the_demo_learns(cli, tmp_path, capsys):
+    """Its commands run in this process, for the first sixty steps."""
+    demo = runpy.run_path(str(ROOT / "examples/demo.py"))["main"]
+    demo.__globals__["ctrforge"] = lambda *words: (
+        cli(*words, *["-i", 60] * (words[0] == "train"), "--json").json
+    )
+    demo(tmp_path)
+    auc, best = map(float, re.findall(r"0\.\d+", capsys.readouterr().out))
+    assert 0.6 < auc < best
+
+
+def test_the_workflow_in_yaml_runs(cli, tmp_path):
+    text = re.search(r"the same in YAML:\n\n(.*?)\n\n", PAGES["workflows.md"].read_text(), re.DOTALL)[1]
+    (tmp_path / "recipe.yaml").write_text(text)
+    (tmp_path / "rows.csv").write_text("click,user,item,price\n1,a,x,3\n0,b,x,\n0,a,y,5\n")
+    outcome = cli(
+        "preprocess",
+        "--workflow",
+        tmp_path / "recipe.yaml",
+        "--train",
+        tmp_path / "rows.csv",
+        "--output",
+        tmp_path,
+    )
+    assert outcome.code == 0, outcome.err
 
 
 @pytest.mark.parametrize(
@@ -111,5 +140,10 @@ def test_every_public_name_is_documented(module):
 
 def test_links_lead_somewhere():
     for page in PAGES.values():
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name}: {target}#{anchor}"

@@ -217,6 +217,9 @@ def test_the_files_of_training_can_be_scored(ratings, brief, tmp_path):
         files["data"].write_text(ratings.to_csv(header=False, index=False).replace(",", mark))
         predict(model_dir=tmp_path / "m", **files)
         np.testing.assert_allclose(pd.read_csv(files["output"])["score"], expected, atol=1e-6)
+    files["data"].write_text("who,what\n1,2\n")
+    with pytest.raises(DataError, match=r"has the columns .*who.*what.*, but the model's are"):
+        predict(model_dir=tmp_path / "m", **files)
     files["data"].write_text("(0,2) 1 3\n")
     with pytest.raises(DataError, match="lists of candidates"):
         predict(model_dir=tmp_path / "m", **files)

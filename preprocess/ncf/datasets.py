@@ -91,7 +91,12 @@ def headerless_layout(sources: Sequence[Source], workflow: Workflow) -> tuple[Se
             f"{source.name} has lists of candidates. Evaluate on it, or give a user and an item in each row."
         )
     known = list(workflow._chains)
-    _, names, separator = layout_of(sources[0], PairOptions(known=known))
+    found, names, separator = layout_of(sources[0], PairOptions(known=known))
+    if separator and not names and not {*map(str.casefold, known)} <= {*map(str.casefold, found)}:
+        raise DataError(
+            f"{sources[0].name} has the columns {listing(found)}, "
+            f"but the model's are {listing(known)}. Rename them."
+        )
     renamed = dict(zip(USUAL_NAMES, known, strict=False))
     return [renamed.get(name, name) for name in names], separator if names else None
 
