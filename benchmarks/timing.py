@@ -17,6 +17,8 @@ BATCH = 2048
 # A round is one window of the reader, which decodes and shuffles the next during the round's first turn.
 ROUND_STEPS = WINDOW_ROWS // BATCH
 TURN_STEPS = 8
+# The last turn's threads spin for a while before they sleep.
+_SETTLING_SECONDS = 0.02
 
 Contender = Callable[[int], object]
 Name = TypeVar("Name")
@@ -51,11 +53,11 @@ def floor(graph: Graph, batch: int = BATCH, device: torch.device | None = None) 
 
 
 def floor_on_onednn(graph: Graph) -> Contender:
-    """The same, on values that are in oneDNN's form beforehand."""
+    """The same, on values converted beforehand where oneDNN takes them so. It allocates its results."""
     products, aten = [], torch.ops.aten
     for x, w, dy, passes_back in _layers(graph, BATCH, None):
         x, w, dy = x.to_mkldnn(), w.T.contiguous(), dy.to_mkldnn()
-        products.append(partial(aten.mkldnn_linear, x, w))
+        products.append(partial(aten.mkldnn_linear, x, w.to_mkldnn()))
         products.append(partial(aten.mkldnn_linear_backward_weights, dy, x, w, False))
         if passes_back:
             products.append(partial(aten.mkldnn_linear_backward_input, x.shape, dy, w))
@@ -82,6 +84,7 @@ def interleave(
         totals = dict.fromkeys(contenders, 0.0)
         for _ in range(round_steps // turn_steps):
             for name, run in contenders.items():
+                time.sleep(_SETTLING_SECONDS)
                 started = time.perf_counter()
                 run(turn_steps)
                 totals[name] += time.perf_counter() - started
