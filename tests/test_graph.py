@@ -5,7 +5,9 @@ import pytest
 from ctrforge import GraphError
 from ctrforge import graph as g
 from ctrforge.graph.declare import declare
+from ctrforge.graph.graph import Graph, Node
 from ctrforge.graph.hugectr_json import graph_from_json, graph_to_json
+from ctrforge.graph.layers.dense import InnerProduct
 from ctrforge.graph.sizing import table_sizes
 from ctrforge.graph.summary import summarize
 from ctrforge.models import deepfm, dlrm
@@ -135,6 +137,14 @@ def test_a_mistake_raises_where_it_is_written(mistake, message):
 def test_a_wrong_result_is_refused(model, message):
     with pytest.raises(GraphError, match=message):
         declare(model, make_schema())
+
+
+@pytest.mark.parametrize(("bottom", "message"), [("dense", "has no columns"), ("loss", "reads the loss")])
+def test_a_script_cant_compute_on_a_loss_or_on_nothing(bottom, message):
+    graph = declare(deepfm, make_schema(dense=0)).graph
+    name = {"dense": graph.data.dense, "loss": graph.losses[0].name}[bottom]
+    with pytest.raises(GraphError, match=message):
+        Graph(graph.data, [*graph.tables, *graph.nodes, Node(InnerProduct(1), (name,), ("more",))])
 
 
 def test_summary_shows_shapes_parameters_and_memory():

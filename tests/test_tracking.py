@@ -158,10 +158,10 @@ def test_a_failing_tracker_costs_one_warning(fault, small, tmp_path, monkeypatch
     assert not any(b"secret" in file.read_bytes() for file in tmp_path.glob("*.json*"))
 
 
-def test_a_run_that_never_starts_closes_no_record(monkeypatch):
-    closed = []
-    monkeypatch.setattr(MLflow, "close", lambda self, succeeded: closed.append(succeeded))
-    background.InBackground(MLflow(None, "clicks")).close(succeeded=False)
+def test_a_run_that_never_starts_closes_no_record():
+    closed, tracker = [], MLflow(None, "clicks")
+    tracker.close = closed.append
+    background.InBackground(tracker).close(succeeded=False)
     assert closed == []
 
 

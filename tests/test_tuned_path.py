@@ -1,19 +1,29 @@
 import itertools
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import numba
 import numpy as np
 import pytest
 import torch
 
+from ctrforge import DataError, EngineError, jit
 from ctrforge import graph as g
+from ctrforge.data.dataset import Dataset
+from ctrforge.engines.embedded.scorer import load_scorer
+from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.table import Table
+from ctrforge.engines.embedded.team import Team
+from ctrforge.engines.embedded.tuned.plan import Plan
 from ctrforge.graph.declare import declare
 from ctrforge.models import deepfm, dlrm
 from ctrforge.optimizer import Optimizer
+from ctrforge.store.model import SavedModel
 from tests.graphs import CASES, declared_case
 from tests.helpers import as_batch, make_network, make_schema, random_table, save_network, weight_files
 from tests.oracle import Oracle
+from trainer import train
 
 
 def trained(name, tuned, optimizer, folder, evaluate_between=False):
@@ -157,6 +167,56 @@ def test_a_table_holds_only_the_keys_seen(tuned, tmp_path):
     first, second = (table[name].to_pylist() for name in ("c0", "c1"))
     assert slot_of == {**dict.fromkeys(first, 0), **{value + 10**15: 1 for value in second}}
     assert len(network.state.tables[0].blocks) <= 200
+
+
+def test_a_terminal_is_told_once_of_our_compiling(monkeypatch, capsys):
+    monkeypatch.setattr("os.isatty", lambda descriptor: True)
+    monkeypatch.setattr(jit._CompilingNotice, "is_given", False)
+    for module, notices in [("users", 0), ("ctrforge.one", 1), ("ctrforge.two", 0)]:
+        numba.njit(eval("lambda: 1", {"__name__": module}))()
+        assert capsys.readouterr().err.count("compiling kernels") == notices
+
+
+def test_an_interrupted_step_can_be_taken_again(monkeypatch, tmp_path):
+    declared, schema = declared_case("deepfm", 0)
+    for name in ("whole", "broken"):
+        network = make_network(declared, True)
+        for step in range(6):
+            batch = as_batch(random_table(schema, 9, step), schema)
+            if name == "broken":
+                with monkeypatch.context() as patch:
+                    patch.setattr(Plan, "run", mock.Mock(side_effect=KeyboardInterrupt))
+                    with pytest.raises(KeyboardInterrupt):
+                        network.train(batch, 0.01)
+            network.train(batch, 0.01)
+        save_network(network, schema, tmp_path / name)
+    assert weight_files(tmp_path / "broken") == weight_files(tmp_path / "whole") != {}
+
+
+def test_skipping_hides_no_broken_weight_of_a_saved_model(small, data, tmp_path):
+    train(**{**small, "hidden": (200, 200)}, model_dir=tmp_path)
+    model, cpu = SavedModel.find(tmp_path), torch.device("cpu")
+    state = State.for_scoring(model.graph, weights := model.weights(), cpu)
+    layers = state.by_layer(state.dense[0])
+    layers["fc1"][1][:150], layers["fc2"][0][5, 7] = -1e6, torch.nan
+    broken = replace(weights, dense=state.dense[0].numpy())
+    scorer = load_scorer(model.graph, model.schema, broken, cpu, Team(), "auto")
+    with pytest.raises(DataError, match="not a number"):
+        scorer.measure(Dataset.open(data / "valid"), 500, None)
+
+
+def test_a_table_that_outgrows_the_memory_says_so_and_keeps_its_rows(monkeypatch):
+    table = Table(2, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu"))
+    table.admit(np.arange(5), np.zeros(5, int), 0)
+    before = table.blocks[:5].clone()
+
+    def refuse(pages, size):
+        raise OSError
+
+    monkeypatch.setattr("ctrforge.engines.embedded.table.enlarged", refuse)
+    with pytest.raises(EngineError, match="5 keys has outgrown the memory"):
+        table.admit(np.arange(50), np.zeros(50, int), 0)
+    assert torch.equal(table.blocks[: len(table)], before)
 
 
 def test_the_size_of_pieces_changes_no_file(monkeypatch, tmp_path):

@@ -63,7 +63,7 @@ class TrainSettings(EngineSettings):
     update_type: UpdateType = setting("global", help="global keeps moving absent keys by their momentum")
     beta1: float | None = setting(None, help="Adam's (default: 0.9)")
     beta2: float | None = setting(None, help="Adam's (default: 0.999)")
-    epsilon: float | None = setting(None, help="Adam's or AdaGrad's (default: 1e-7)", minimum=1e-30)
+    epsilon: float | None = setting(None, help="Adam's or AdaGrad's (default: 1e-7)", minimum=1e-15)
     momentum: float | None = setting(None, help="of momentum or nesterov (default: 0.9)")
     lr: float | None = setting(None, help="the learning rate (default: 0.001; for ranking, 0.005)", minimum=0)
     warmup_steps: int = setting(0, help="the rate rises linearly over this many steps", minimum=0)

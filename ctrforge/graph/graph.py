@@ -99,6 +99,8 @@ class Graph:
             self._add_shapes(node)
 
         losses = [Node(n.layer, n.bottoms, n.tops) for n in self.nodes if isinstance(n.layer, Loss)]
+        for name in {loss.name for loss in losses} & {name for node in self.nodes for name in node.bottoms}:
+            raise GraphError(f"a layer reads the loss {name!r}. Let it read that loss's logit.")
         if sorted(loss.bottoms[1] for loss in losses) != sorted(data.labels):
             raise GraphError(f"each label ({', '.join(data.labels)}) must go straight into one loss.")
         self.losses = sorted(losses, key=lambda loss: list(data.labels).index(loss.bottoms[1]))
@@ -107,6 +109,10 @@ class Graph:
         for name in node.bottoms:
             if name not in self.shapes:
                 raise GraphError(f"{node.layer.type} reads {name!r}, which no earlier layer makes.")
+            if not self.shapes[name][-1] and not node.layer.only_routes:
+                raise GraphError(
+                    f"{node.layer.type} reads {name!r}, which has no columns. Leave the layer out."
+                )
         try:
             shapes = checked_shapes(node.layer, self.input_shapes(node))
         except GraphError as error:

@@ -58,4 +58,6 @@ def load_scorer(
         # Without offsets, a key can occur in several slots.
         state = State(graph, Optimizer("sgd"), 0, device, team=team, by_key=schema.fixed_offsets is not None)
         load_weights(state, weights)
-    return EmbeddedScorer(Network(state, "reference" if kernels == "reference" else None), schema)
+    # Skipping zeros could hide a weight that is not a number.
+    is_plain = kernels == "reference" or not state.dense[0].isfinite().all()
+    return EmbeddedScorer(Network(state, "reference" if is_plain else None), schema)

@@ -12,7 +12,7 @@ from ctrforge.engines.embedded.deferred import DeferredSteps
 from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.kernels.keys import draw_rows, find_rows, insert_keys
 from ctrforge.engines.embedded.pages import enlarged, new_pages
-from ctrforge.errors import SettingsError
+from ctrforge.errors import EngineError, SettingsError
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import TableRows
 
@@ -162,29 +162,39 @@ class Table:
     def add(self, rows: Rows, step: int) -> None:
         start, stop, depth = len(self), len(self) + len(rows.keys), rows.blocks.shape[1]
         self._check_room(stop, step)
+        self._reserve(start, stop)
         self.index.append(rows.keys)
         self.slots = grown(self.slots, start, stop)
         self.slots[start:stop] = rows.slots
         self.settled_at = grown(self.settled_at, start, stop)
         self.settled_at[start:stop] = rows.settled_at
-        self._reserve(start, stop)
         self.blocks[start:stop, :depth] = to_device(rows.blocks, self.blocks.device)
         self.blocks[start:stop, depth:] = 0
 
     def _reserve(self, used: int, needed: int) -> None:
         if needed <= len(self.blocks):
             return
+        if self.blocks.is_cpu:
+            return self._enlarge(used, 2 * needed)
+        rows = min(needed + needed // 4, self._capacity or 2 * needed)
+        larger = self.blocks.new_empty((rows, *self.blocks.shape[1:]))
+        larger[:used] = self.blocks[:used]
+        self.blocks = larger
+
+    def _enlarge(self, used: int, rows: int) -> None:
         shape = self.blocks.shape[1:]
-        if not self.blocks.is_cpu:
-            larger = self.blocks.new_empty((min(needed + needed // 4, self._capacity or 2 * needed), *shape))
-            larger[:used] = self.blocks[:used]
-            self.blocks = larger
-            return
-        values = 2 * needed * shape.numel()
-        size = values * self.blocks.element_size()
-        if self._pages is None:
-            self._pages = new_pages(size, self.blocks[:used].numpy())
-        else:
-            self.blocks = self.blocks.new_empty((0, *shape))  # a view would keep them from moving
-            self._pages = enlarged(self._pages, size)
-        self.blocks = torch.from_numpy(np.frombuffer(self._pages, np.float32, values)).view(-1, *shape)
+        row_bytes = shape.numel() * self.blocks.element_size()
+        try:
+            if self._pages is None:
+                self._pages = new_pages(rows * row_bytes, self.blocks[:used].numpy())
+            else:
+                self.blocks = self.blocks.new_empty((0, *shape))  # a view would keep them from moving
+                self._pages = enlarged(self._pages, rows * row_bytes)
+        except OSError as error:
+            raise EngineError(
+                f"a table of {used:,} keys has outgrown the memory. Use fewer ids, or more machines."
+            ) from error
+        finally:
+            if self._pages is not None:
+                values = np.frombuffer(self._pages, np.float32, len(self._pages) // row_bytes * shape.numel())
+                self.blocks = torch.from_numpy(values).view(-1, *shape)

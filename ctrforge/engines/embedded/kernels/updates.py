@@ -180,7 +180,7 @@ def settle_rows(
 ) -> None:
     """Reads the rows as they stand after `step`; see ../deferred.py. Row -1 reads as zeros.
 
-    In training the rows are brought up to date, and marked for the update that the next step will make.
+    In training the rows are brought up to date.
     """
     width, size = blocks.shape[2], blocks.shape[1] * blocks.shape[2]
     for worker in prange(workers):
@@ -196,7 +196,7 @@ def settle_rows(
                     continue
                 last = settled_at[row]
                 if training:
-                    settled_at[row] = step + 1
+                    settled_at[row] = step
                 if last == step or len(sums) == 0:
                     move(block, 0, vector, 0, width, False)
                 else:

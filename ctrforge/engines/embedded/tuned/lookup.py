@@ -81,6 +81,7 @@ class Lookup:
             gradients,
             torch.get_num_threads(),
         )
+        self._table.settled_at[self._rows] = self._state.step + 1
 
     def _divide_for_mean(self, cells: np.ndarray) -> None:
         if self._layer.combiner == "mean" and self._keys.offsets is not None:
