@@ -26,7 +26,9 @@ from inference.measuring import ScoredRows
 
 EXAMPLE = Path(__file__).parents[1] / "examples/score_onnx.py"
 # Counts what a process allocates, and not the files that it maps, whose pages the system may drop.
-LIMITED = """import resource, sys
+# It would also count the gibibyte that Arrow's allocator reserves and leaves untouched.
+LIMITED = """import os, resource, sys
+os.environ["MIMALLOC_ARENA_RESERVE"] = "64MiB"
 resource.setrlimit(resource.RLIMIT_DATA, (int(sys.argv.pop(1)),) * 2)
 from ctrforge.cli import main
 sys.exit(main())"""
