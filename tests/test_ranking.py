@@ -207,6 +207,16 @@ def test_a_header_of_any_names_is_no_pair(tmp_path):
     assert preprocess(preset="ncf", **files, output=tmp_path / "out")["train_rows"] == 2
 
 
+@pytest.mark.parametrize("header", ["user,item\n", ""])
+def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header):
+    (tmp_path / "pairs").write_text(header + "0,1\n1,2\nEND\n")
+    (tmp_path / "lists").write_text("(0,2) 1")
+    files = {"train": tmp_path / "pairs", "valid": tmp_path / "lists", "output": tmp_path / "out"}
+    with pytest.raises(DataError, match=f"line {4 if header else 3}: it has 1 of 2 fields"):
+        preprocess(preset="ncf", **files)
+    assert preprocess(preset="ncf", **files, on_bad_rows="skip")["train_rows"] == 2
+
+
 def test_the_files_of_training_can_be_scored(ratings, brief, tmp_path):
     train(**brief, model_dir=tmp_path / "m", max_iter=2)
     expected, files = (

@@ -93,6 +93,9 @@ def layout_of(source: Source, options: PairOptions) -> tuple[list[str], Sequence
             return (usual := _usual_names(len(found))), usual, None
         return found, options.names, None
     marks = [options.separator] if options.separator else ["\t", "::", ",", ";", "|", " "]
+    # A closing fence or a footer shows neither the separator nor the count of columns.
+    while len(lines) > 1 and not any(mark in lines[-1] for mark in marks):
+        lines = lines[:-1]
     mark = next((mark for mark in marks if mark in lines[-1]), marks[0])
     mark = "::" if mark == ":" and "::" in lines[-1] else mark
     rows = [[field.strip(' "') for field in line.split(mark)] for line in lines]
