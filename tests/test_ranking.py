@@ -208,8 +208,9 @@ def test_a_header_of_any_names_is_no_pair(tmp_path):
 
 
 @pytest.mark.parametrize("header", ["user,item\n", ""])
-def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header):
-    (tmp_path / "pairs").write_text(header + "0,1\n1,2\nEND\n")
+@pytest.mark.parametrize("footer", ["END", "End of file", "(2 rows)"])
+def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header, footer):
+    (tmp_path / "pairs").write_text(f"{header}0,1\n1,2\n{footer}\n")
     (tmp_path / "lists").write_text("(0,2) 1")
     files = {"train": tmp_path / "pairs", "valid": tmp_path / "lists", "output": tmp_path / "out"}
     with pytest.raises(DataError, match=f"line {4 if header else 3}: it has 1 of 2 fields"):

@@ -93,10 +93,9 @@ def layout_of(source: Source, options: PairOptions) -> tuple[list[str], Sequence
             return (usual := _usual_names(len(found))), usual, None
         return found, options.names, None
     marks = [options.separator] if options.separator else ["\t", "::", ",", ";", "|", " "]
-    # A closing fence or a footer shows neither the separator nor the count of columns.
-    while len(lines) > 1 and not any(mark in lines[-1] for mark in marks):
-        lines = lines[:-1]
-    mark = next((mark for mark in marks if mark in lines[-1]), marks[0])
+    mark = next((mark for mark in marks if _separates(mark, lines)), marks[0])
+    while len(lines) > 1 and mark not in lines[-1]:  # a footer would hide the count of columns
+        lines.pop()
     mark = "::" if mark == ":" and "::" in lines[-1] else mark
     rows = [[field.strip(' "') for field in line.split(mark)] for line in lines]
     header = next((row for row in rows if _named(row, "user") or {*options.known} & {*row}), None)
@@ -111,6 +110,11 @@ def layout_of(source: Source, options: PairOptions) -> tuple[list[str], Sequence
             for name in pair
         ][:-1]
     return found, () if header else names, mark[0]
+
+
+def _separates(mark: str, lines: Sequence[str]) -> bool:
+    """Titles can outnumber a short file's rows, and its last line can be a footer."""
+    return mark in lines[-1] or 2 * sum(mark in line for line in lines) > len(lines)
 
 
 def _stands_out(rows: Sequence[Sequence[str]], pattern: str) -> bool:
