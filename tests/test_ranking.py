@@ -218,6 +218,22 @@ def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header, footer):
     assert preprocess(preset="ncf", **files, on_bad_rows="skip")["train_rows"] == 2
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "user;item;rating\n0;1;4,5\n1;2;3,5\n1;1;2,5\n2;3;2\n",
+        "0;1;4,5\n1;2;3,5\n1;1;2,5\n2;3;2\n",
+        "user|item|title\n0|1|Net, The\n1|2|Rock, The\n1|1|Net, The\n2|3|Heat\n",
+        "A title, with a comma\n" * 6 + "user;item\n0;1\n1;2\n1;1\n2;3\n",
+    ],
+)
+def test_commas_in_most_lines_need_not_be_the_separator(tmp_path, text):
+    (tmp_path / "pairs").write_text(text)
+    (tmp_path / "lists").write_text("(0,2) 3")
+    files = {"train": tmp_path / "pairs", "valid": tmp_path / "lists", "output": tmp_path / "out"}
+    assert preprocess(preset="ncf", **files)["train_rows"] == 4
+
+
 def test_the_files_of_training_can_be_scored(ratings, brief, tmp_path):
     train(**brief, model_dir=tmp_path / "m", max_iter=2)
     expected, files = (

@@ -93,7 +93,7 @@ def layout_of(source: Source, options: PairOptions) -> tuple[list[str], Sequence
             return (usual := _usual_names(len(found))), usual, None
         return found, options.names, None
     marks = [options.separator] if options.separator else ["\t", "::", ",", ";", "|", " "]
-    mark = next((mark for mark in marks if _separates(mark, lines)), marks[0])
+    mark = _likeliest(marks, lines)
     while len(lines) > 1 and mark not in lines[-1]:  # a footer would hide the count of columns
         lines.pop()
     mark = "::" if mark == ":" and "::" in lines[-1] else mark
@@ -112,9 +112,11 @@ def layout_of(source: Source, options: PairOptions) -> tuple[list[str], Sequence
     return found, () if header else names, mark[0]
 
 
-def _separates(mark: str, lines: Sequence[str]) -> bool:
-    """Titles can outnumber a short file's rows, and its last line can be a footer."""
-    return mark in lines[-1] or 2 * sum(mark in line for line in lines) > len(lines)
+def _likeliest(marks: Sequence[str], lines: Sequence[str]) -> str:
+    # Titles can outnumber a short file's rows, and its last line can be a footer.
+    seen = [m for m in marks if m in lines[-1] or 2 * sum(m in line for line in lines) > len(lines)]
+    # Values can hold a mark too, so one that is in both last lines wins, unless it is a mere space.
+    return max(seen, key=lambda m: m != " " and all(m in line for line in lines[-2:]), default=marks[0])
 
 
 def _stands_out(rows: Sequence[Sequence[str]], pattern: str) -> bool:
