@@ -28,6 +28,10 @@ class SettingsError(CtrforgeError):
     """A flag, argument or config file is wrong, or asks for something unavailable."""
 
 
+class NoGpuError(SettingsError):
+    """The settings need a GPU, and this process can't see one."""
+
+
 class GraphError(CtrforgeError):
     """A model's layers don't fit together."""
 

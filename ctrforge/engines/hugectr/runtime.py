@@ -8,19 +8,14 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
+from ctrforge import cuda_driver
 from ctrforge.errors import EngineError, SettingsError
 
 IMAGE = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
 
 
 def visible_gpus() -> int:
-    """Asks the driver itself, because NVIDIA's image has no PyTorch."""
-    try:
-        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    except OSError:
-        return 0
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
+    return len(cuda_driver.gpus())
 
 
 def load() -> ModuleType:
