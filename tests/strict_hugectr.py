@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ctrforge.compat import api
 
-RELEASES = json.loads((Path(__file__).parent / "data/hugectr-api.json").read_text())["releases"]
+RELEASES = json.loads((Path(__file__).parent / "standins/hugectr/hugectr-api.json").read_text())["releases"]
 RETURNED = {
     "CreateSolver": "Solver",
     "CreateOptimizer": "OptParamsPy",
