@@ -13,8 +13,10 @@ from ctrforge.compat import api as hugectr
 from ctrforge.compat.arguments import NEEDED
 from ctrforge.compat.enums import ENUMS
 from ctrforge.compat.trial import warn_once
+from ctrforge.store.weights import dense_optimizer_count
 from tests.graphs import declared_case
 from tests.helpers import (
+    ROOT,
     make_dataset,
     make_network,
     make_schema,
@@ -241,6 +243,31 @@ def test_a_model_rebuilt_from_its_files_has_its_weights_and_optimizer_state(kind
     for model in (first, second):
         model.eval()
     assert first.get_eval_metrics() == second.get_eval_metrics()
+
+
+def test_adams_second_moment_is_dumped_on_a_256_byte_boundary_and_older_dumps_load(source, tmp_path):
+    # The first release wrote this after six steps of `small_model`: 23 first moments, then 23 second ones.
+    stored = ROOT / "tests/data/script-dumps/adam_without_gap.model"
+    model = small_model(source)
+    model.load_dense_optimizer_states(str(stored))
+    dump = save(model, tmp_path / "a") / "m_opt_dense_0.model"
+    first, second = stored.read_bytes()[:92], stored.read_bytes()[92:]
+    assert dump.read_bytes() == first.ljust(256, b"\0") + second
+
+    dump.write_bytes(first.ljust(256, b"\xff") + second)  # HugeCTR never clears the gap
+    model = small_model(source)
+    model.load_dense_optimizer_states(str(dump))
+    assert model._compiled.state.dense[1:].numpy().tobytes() == first + second
+    dump.write_bytes(first)
+    with pytest.raises(RuntimeError, match="has 92 bytes, but the model needs 348"):
+        model.load_dense_optimizer_states(str(dump))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "states", "size"), [(477_744, 2, 3_822_016), (128, 2, 1024), (23, 1, 92), (23, 0, 0)]
+)
+def test_only_a_second_state_makes_a_gap_in_the_dense_optimizer_dump(parameters, states, size):
+    assert 4 * dense_optimizer_count(parameters, states) == size
 
 
 def test_loading_mistakes_and_overflow_of_a_sized_table_raise(source, tmp_path):

@@ -12,7 +12,15 @@ from ctrforge.engines.embedded.state import State
 from ctrforge.graph.sizing import TableSize
 from ctrforge.store import key_layout, mirror
 from ctrforge.store.paths import local_path, writing
-from ctrforge.store.weights import ModelFiles, check_count, read_array, read_table, write_array, write_table
+from ctrforge.store.weights import (
+    ModelFiles,
+    check_count,
+    read_array,
+    read_dense_states,
+    read_table,
+    write_dense_states,
+    write_table,
+)
 
 
 class ScriptFiles:
@@ -25,7 +33,7 @@ class ScriptFiles:
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
             state.save_dense(root, files)
-            write_array(root / files.dense_optimizer, [state.dense[1:].cpu().numpy()], "<f4")
+            write_dense_states(root / files.dense_optimizer, state.dense[1:].cpu().numpy())
             for position, table in enumerate(state.tables):
                 keys, by_gpu = self._keys_and_rows(position)
                 rows = np.concatenate(by_gpu)
@@ -64,7 +72,7 @@ class ScriptFiles:
 
     def load_dense_states(self, file: Path) -> None:
         states = self._state.dense[1:]
-        states.copy_(torch.from_numpy(read_array(file, "<f4", states.numel())).view(states.shape))
+        states.copy_(torch.from_numpy(read_dense_states(file, states.shape[1], len(states))))
 
     def load_table(self, position: int, folder: Path) -> None:
         rows = read_table(Path, str(folder), self._state.graph.tables[position].layer)

@@ -15,6 +15,8 @@ from ctrforge.store import mirror
 from ctrforge.store.paths import read_json
 
 _REMEDY = "Restore the model, or check that the files belong together."
+# HugeCTR starts each dense optimizer state on a 256-byte boundary, and dumps the gap between them too.
+_STATE_ALIGNMENT = 256 // 4
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,34 @@ def read_statistics(file: Path, graph: Graph) -> list[np.ndarray]:
     if [pair.shape for pair in found] != [(2, graph.shapes[node.name][-1]) for node in graph.batch_norms]:
         raise ModelError(f"{file} does not hold the statistics of the graph's BatchNorm layers. {_REMEDY}")
     return found
+
+
+def dense_state_offsets(parameters: int, states: int) -> list[int]:
+    """Where each optimizer state starts in HugeCTR's dense optimizer dump, counted in float32 values."""
+    stride = parameters + -parameters % _STATE_ALIGNMENT
+    return [state * stride for state in range(states)]
+
+
+def dense_optimizer_count(parameters: int, states: int) -> int:
+    """The number of float32 values in HugeCTR's dense optimizer dump, with the gap between Adam's states."""
+    return dense_state_offsets(parameters, states)[-1] + parameters if states else 0
+
+
+def read_dense_states(file: Path, parameters: int, states: int) -> np.ndarray:
+    """A dense optimizer dump as `[states, parameters]`. Dumps without the gap between states load too."""
+    if check_count(file, "<f4") == states * parameters:
+        return read_array(file, "<f4").reshape(states, parameters)
+    values = read_array(file, "<f4", dense_optimizer_count(parameters, states))
+    return np.stack([values[start : start + parameters] for start in dense_state_offsets(parameters, states)])
+
+
+def write_dense_states(file: Path, values: np.ndarray) -> None:
+    """Writes optimizer states of shape `[states, parameters]` as HugeCTR's dense optimizer dump."""
+    states, parameters = values.shape
+    dump = np.zeros(dense_optimizer_count(parameters, states), np.float32)
+    for start, state in zip(dense_state_offsets(parameters, states), values, strict=True):
+        dump[start : start + parameters] = state
+    write_array(file, [dump], "<f4")
 
 
 def write_array(file: Path, pieces: Iterable[np.ndarray], dtype: str) -> None:
