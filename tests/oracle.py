@@ -32,6 +32,17 @@ class Oracle:
             used[kind] += int(np.prod(shape))
             return parameters[used[kind] - int(np.prod(shape)) : used[kind]].reshape(shape)
 
+        # HugeCTR's backward pass overwrites the penalty's gradient for some weights. So they stay constant in
+        # the penalty when `parameters` are nudged.
+        weights, penalties = parameters[: self.dense_count].copy(), []
+
+        def take_dense(*shape, overwritten=False):
+            taken = take("dense", *shape)
+            if overwritten:
+                place = slice(used["dense"] - taken.size, used["dense"])
+                weights[place] = self.parameters[place]
+            return taken
+
         def listed(names):
             return [names] if isinstance(names, str) else names
 
@@ -41,7 +52,7 @@ class Oracle:
         columns = np.array([table[name].to_pylist() for name in schema.labels]).T
         ends = np.cumsum(self.data["label"]["label_dim"])
         values.update(zip(labels, np.split(columns, ends[:-1], axis=1), strict=True))
-        statistics, weights = iter(self.statistics), parameters[: self.dense_count]
+        statistics = iter(self.statistics)
         tables, offset, scores, loss = iter(zip(self.keys, schema.sparse, strict=True)), 0, {}, 0.0
         for layer in self.layers:
             if "Embedding" in layer["type"]:
@@ -73,19 +84,21 @@ class Oracle:
                 else:
                     scores[layer["bottom"][1]] = 1 / (1 + np.exp(-logit))
                     loss += np.mean((np.logaddexp(0, logit) - label * logit) * layer.get("target_weight", 1))
-                size = np.abs(weights) if layer.get("regularizer") == "L1" else weights**2 / 2
-                loss += layer.get("lambda", 0) * size.sum() / len(table)
+                penalties.append((layer.get("regularizer"), layer.get("lambda", 0)))
             elif layer["type"] == "BatchNorm":
                 x, saved = inputs[0], next(statistics)
                 mean, variance = (
                     (x.mean(0), x.var(0)) if training else (saved["mean"], np.array(saved["var"]))
                 )
                 scaled = (x - mean) / np.sqrt(variance + layer["bn_param"]["eps"])
-                values[layer["top"]] = scaled * take("dense", x.shape[1]) + take("dense", x.shape[1])
+                gamma, beta = take_dense(2, x.shape[1], overwritten=True)
+                values[layer["top"]] = scaled * gamma + beta
             else:
-                outputs = _dense_layer(layer, inputs, lambda *shape: take("dense", *shape))
+                outputs = _dense_layer(layer, inputs, take_dense)
                 values.update(zip(listed(layer["top"]), outputs, strict=True))
         assert used == {"dense": self.dense_count, "sparse": len(parameters)}
+        for kind, strength in penalties:
+            loss += strength * (np.abs(weights) if kind == "L1" else weights**2 / 2).sum() / len(table)
         return np.hstack([scores[name] for name in labels]), loss
 
 
@@ -99,21 +112,22 @@ def _dense_layer(layer, inputs, take):
         for width, activation, has_bias in zip(
             *map(details.get, ["num_outputs", "activations", "biases"]), strict=True
         ):
-            x = x @ take(x.shape[1], width) + take(width) * has_bias
+            x = x @ take(x.shape[1], width) + take(width, overwritten=has_bias) * has_bias
             x = {"Relu": np.maximum(x, 0), "None": x}[activation]
         return [x]
     if kind == "LayerNorm":
         scaled = (x - x.mean(-1, keepdims=True)) / np.sqrt(
             x.var(-1, keepdims=True) + layer["ln_param"]["eps"]
         )
-        return [scaled * take(x.shape[-1]) + take(x.shape[-1])]
+        gamma, beta = take(2, x.shape[-1], overwritten=True)
+        return [scaled * gamma + beta]
     if kind == "MultiCross":
         width, rank, y = x.shape[1], layer["mc_param"].get("projection_dim"), x
         for _ in range(layer["mc_param"]["num_layers"]):
             if rank:
-                y = x * (y @ take(width, rank) @ take(rank, width) + take(width)) + y
+                y = x * (y @ take(width, rank) @ take(rank, width) + take(width, overwritten=True)) + y
             else:
-                y = x * (y @ take(width, 1)) + take(width) + y
+                y = x * (y @ take(width, 1)) + take(width, overwritten=True) + y
         return [y]
     if kind == "Reshape" and "selected" in layer:
         return [np.hstack([x[:, slot] for slot in layer["selected"]])]

@@ -427,3 +427,33 @@ def test_run_caps_a_script_and_warns_of_its_traps(cli, source, tmp_path):
     assert run("--own_loop").out.split() == ["last_loss", losses[-1]]
     run("--mistake").refused("script.py, line 14", "_file_list.txt has", "bytes")
     assert importlib.util.find_spec("hugectr") is None
+
+
+@pytest.mark.parametrize("update", ["Global", "Local"])
+@pytest.mark.parametrize(("kind", "name"), [("Adam", "beta1"), ("MomentumSGD", "momentum_factor")])
+def test_a_decay_of_zero_trains_with_a_warning_where_hugectr_divides_by_it(
+    kind, name, update, source, capsys
+):
+    choice = getattr(hugectr.Optimizer_t, kind), getattr(hugectr.Update_t, update)
+    model = small_model(source, optimizer=hugectr.CreateOptimizer(*choice, **{name: 0}))
+    model.fit(max_iter=4, **QUIET)
+    assert 0 < model.get_current_loss() < 2
+    assert (f"{name} 0 gives NaN" in capsys.readouterr().err) == (update == "Global")
+
+
+def test_a_model_name_that_hugectrs_inference_aborts_on_gets_a_warning(source, tmp_path, capsys):
+    folder = save(small_model(source), tmp_path / "a")
+    for name, is_bad in [("deep-fm_2", False), ("deepfm.v2", True), ("modèle", True), ("m" * 121, True)]:
+        parameters = hugectr.inference.InferenceParams(
+            name,
+            40,
+            1.0,
+            str(folder / "m_dense_0.model"),
+            [str(folder / "m0_sparse_0.model")],
+            0,
+            False,
+            1,
+            True,
+        )
+        hugectr.inference.CreateInferenceSession(str(folder / "m.json"), parameters)
+        assert ("inference aborts" in capsys.readouterr().err) == is_bad

@@ -12,6 +12,7 @@ from ctrforge.graph import (
     fused_mlp,
     linear,
     reduce_sum,
+    softmax,
     weight_multiply,
 )
 from ctrforge.graph.declare import declare
@@ -173,3 +174,17 @@ def test_a_rows_initial_value_follows_from_seed_and_key(init, limits):
     assert_uniform(vectors(keys)[100:], limits[1])
     np.testing.assert_array_equal(vectors(keys[::-3].copy()), vectors(keys)[::-3])
     assert (vectors(keys, seed=1) != vectors(keys)).mean() > 0.999
+
+
+@both_paths
+def test_layers_stay_right_where_hugectrs_kernels_go_wrong(tuned):
+    def model(x):
+        return reduce_sum(linear(x.dense, 2, weight_init="zero", bias_init="zero") * softmax(x.dense))
+
+    declared = declare(model, make_schema((), dense=2))
+    network = make_network(declared, tuned, Optimizer("sgd"))
+    network.train(as_batch(pa.table({"d0": [100.0], "d1": [0.0], "label": [1]}), declared.schema), 1.0)
+    # The softmax is (1, 0) without overflowing, and the gradient of -0.5 passes through a product of 0.
+    np.testing.assert_allclose(network.state.dense[0], [50, 0, 0, 0, 0.5, 0], atol=1e-6)
+    warned = {node.layer.type for node in declared.graph.nodes if node.layer.hugectr_caveat((1, 2))}
+    assert warned == {"Softmax", "ElementwiseMultiply"}

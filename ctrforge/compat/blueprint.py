@@ -25,8 +25,14 @@ def as_optimizer(arguments: dict[str, Any]) -> Optimizer:
             "initial_accu_value is taken as 0. HugeCTR writes it byte by byte, so below 1 it is 0 there too."
         )
     optimizer = Optimizer.from_arguments(arguments)
-    if optimizer.kind == "momentum" and optimizer.moves_absent_rows and not optimizer.momentum:
-        warn_once("on HugeCTR, MomentumSGD with Update_t.Global and momentum_factor 0 gives NaN.")
+    # HugeCTR's global updates divide the gradient by these. The Optimizer has already refused a beta2 of 0.
+    divisors = {"adam": ("beta1", optimizer.beta1), "momentum": ("momentum_factor", optimizer.momentum)}
+    name, value = divisors.get(optimizer.kind, ("", 1))
+    if optimizer.moves_absent_rows and not value:
+        warn_once(
+            f"on HugeCTR, {KIND_NAMES[optimizer.kind]} with Update_t.Global and {name} 0 gives NaN. "
+            f"Raise {name}, or use Update_t.Local."
+        )
     return optimizer
 
 

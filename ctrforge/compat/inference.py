@@ -1,6 +1,7 @@
 """`hugectr.inference` on the embedded engine."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -65,6 +66,11 @@ class _Predictor:
                 "on HugeCTR, a hit_rate_threshold below 1 lets trained keys that miss the GPU cache be "
                 "read as "
                 "zeros. Here every key is found."
+            )
+        if not re.fullmatch(r"[a-zA-Z0-9_-]{1,120}", given.model_name):
+            warn_once(
+                f"on HugeCTR, inference aborts on the model_name {given.model_name!r}. "
+                "Use 1 to 120 ASCII letters, digits, underscores and hyphens."
             )
         self._graph = read_graph(local_path(model_config_path))
         weights = _read_weights(self._graph, given)

@@ -15,6 +15,7 @@ from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import SUPPORTED_METRICS, Evaluation
 from ctrforge.compat.files import ScriptFiles
 from ctrforge.compat.fit import Fit
+from ctrforge.compat.regularizer import ScriptRegularizer
 from ctrforge.compat.source import KeyRules, Source, check_reader
 from ctrforge.compat.trial import TRIAL, TrialOver, report, warn_once
 from ctrforge.engines.embedded.devices import first_device
@@ -113,6 +114,13 @@ class Model:
         seed = self._solver.seed - 1 if self._solver.seed else secrets.randbits(63)
         tables = list(map(TableSpec, plan.table_optimizers, capacities))
         state = State(graph, plan.optimizer, seed, self._device, tables, plan.gpus)
+        batch_sizes = self._solver.batchsize, self._solver.batchsize_eval
+        state.regularizer = ScriptRegularizer(graph, self._device, plan.gpus, *batch_sizes)
+        if self._solver.use_cuda_graph and any(node.layer.lambda_ for node in graph.losses):
+            warn_once(
+                "on HugeCTR, a regularizer aborts the first step, as a CUDA graph can't record it. "
+                "Pass use_cuda_graph=False to CreateSolver."
+            )
         state.initialise_dense()
         self._network = Network(state)
         weights = {**plan.label_weights, **dict(zip(loss_names, loss_weights, strict=True))}

@@ -53,14 +53,21 @@ class Network:
         return self._path.stage(batch)
 
     def step(self, staged: Any, rate: float, table_rates: Sequence[float] | None = None) -> torch.Tensor:
-        """Returns each loss, without waiting for a GPU. Tables share the dense layers' rate by default."""
+        """Returns each loss and then any penalty, without waiting for a GPU.
+
+        Tables share the dense layers' rate by default.
+        """
         sizes = self.state.step_sizes(rate, table_rates or [rate] * len(self.state.tables))
         losses = self._path.train(staged, sizes)
         self.state.finish_step(sizes)
         return losses
 
     def train(self, batch: Batch, rate: float, table_rates: Sequence[float] | None = None) -> float:
-        return float(self.step(self.stage(batch), rate, table_rates).cpu().numpy() @ self.loss_weights)
+        return self._reported_loss(self.step(self.stage(batch), rate, table_rates))
+
+    def _reported_loss(self, terms: torch.Tensor) -> float:
+        losses, penalty = np.split(terms.cpu().numpy(), [len(self.loss_weights)])
+        return float(losses @ self.loss_weights + penalty.sum())
 
     def accuracy(self) -> float | None:
         """On this rank's training rows since the last call."""
@@ -81,8 +88,8 @@ class Network:
         )
         pairs = zip(graph.losses, logits, labels, strict=True)
         losses = torch.stack([forward(node.layer, [logit, label])[0].mean() for node, logit, label in pairs])
-        total = (losses + self.state.penalties(len(batch))).cpu().numpy() @ self.loss_weights
-        return self._as_scores(logits), float(total)
+        total = self._reported_loss(torch.cat([losses, self.state.penalties(len(batch))]))
+        return self._as_scores(logits), total
 
     def score(self, batches: Iterable[Batch]) -> Iterator[Scored]:
         return ((batch.labels, self.scores(batch)) for batch in batches)

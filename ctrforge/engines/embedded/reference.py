@@ -44,7 +44,7 @@ class ReferencePath:
         return Inputs(to_device(batch.labels, device), to_device(batch.dense, device), batch.sparse)
 
     def train(self, inputs: Inputs, sizes: StepSizes) -> torch.Tensor:
-        """Returns each loss."""
+        """Returns each loss, and then the regularizers' penalty."""
         contexts = self._state.contexts(training=True)
         return self._step(inputs, with_tensor_streams(contexts) if self._passes.compiles else contexts, sizes)
 
@@ -72,7 +72,7 @@ class ReferencePath:
             self._update_dense(dense_gradient, sizes.dense)
             for embedder, gradient, size in zip(self._embedders, gradients, sizes.tables, strict=True):
                 embedder.update(gradient.flatten(0, 1), size)
-        return losses + penalties
+        return torch.cat([losses, penalties])
 
     def _gradients(
         self, inputs: Inputs, embedded: list[torch.Tensor], contexts: Mapping[str, Context], number: int

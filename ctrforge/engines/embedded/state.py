@@ -12,6 +12,7 @@ from ctrforge.engines.embedded.cuda.table import DirectTable
 from ctrforge.engines.embedded.forward import Context
 from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask, stream
+from ctrforge.engines.embedded.regularizer import Regularizer
 from ctrforge.engines.embedded.shards import Shards
 from ctrforge.engines.embedded.stored_table import StoredTable
 from ctrforge.engines.embedded.table import Table
@@ -60,7 +61,8 @@ class State:
         self.team = team or Team()
         self.precision = Precision("fp32", None, device)
         self.step = 0
-        self._seed, self._gpus = seed, gpus
+        self.regularizer = Regularizer(graph, device, gpus, self.team.size)
+        self._seed = seed
         self._dropouts = {n.name: n.layer.dropout_rate for n in graph.nodes if isinstance(n.layer, Dropout)}
 
         shape = 1 + optimizer.state_count, graph.dense_parameter_count
@@ -129,15 +131,8 @@ class State:
             values.copy_(self.team.share(values.cpu()))
 
     def penalties(self, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
-        """Each loss's regularisation term. Their gradients are added to `gradient`."""
-        weights, terms = self.dense[0], self.dense.new_zeros(len(self.graph.losses))
-        for position, loss in enumerate(node.layer for node in self.graph.losses):
-            if loss.lambda_:
-                strength, is_l2 = loss.lambda_ * self._gpus / rows, loss.regularizer_type == "L2"
-                terms[position] = strength * (weights.square().sum() / 2 if is_l2 else weights.abs().sum())
-                if gradient is not None:
-                    gradient.add_(weights if is_l2 else weights.sign(), alpha=strength)
-        return terms
+        """The regularizers' share of the reported loss. Their gradient is added to `gradient`."""
+        return self.regularizer.penalty(self.dense[0], rows, gradient)
 
     def step_sizes(self, dense_rate: float, table_rates: Sequence[float]) -> StepSizes:
         pairs = zip(self.tables, table_rates, strict=True)

@@ -47,6 +47,8 @@ def _frozen(value: Any) -> Any:
 class Weight:
     shape: tuple[int, ...]
     initial: Distribution
+    # False where HugeCTR's backward pass overwrites the regularizer's gradient instead of adding to it.
+    is_regularized: bool = True
 
     @property
     def count(self) -> int:

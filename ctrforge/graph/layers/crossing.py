@@ -81,7 +81,7 @@ class MultiCross(Layer):
         shapes: list[tuple[int, ...]] = [(width, rank), (rank, width)] if rank else [(width,)]
         return [
             *(Weight(shape, initial) for shape in shapes),
-            Weight((width,), Constant(0.0)),
+            Weight((width,), Constant(0.0), is_regularized=False),
         ] * self.num_layers
 
     def to_arguments(self) -> dict[str, Any]:

@@ -59,11 +59,14 @@ class MLP(Layer):
 
     def weights(self, *inputs: Shape) -> list[Weight]:
         weights = []
-        for fan_in, fan_out in itertools.pairwise([inputs[0][1], *self.num_outputs]):
+        sizes = itertools.pairwise([inputs[0][1], *self.num_outputs])
+        for (fan_in, fan_out), has_bias in zip(sizes, self.biases, strict=True):
             default = Uniform(math.sqrt(1 / fan_in))
             kinds = ["Default" if n == "Uniform" else n for n in (self.weight_init_type, self.bias_init_type)]
             weights.append(Weight((fan_in, fan_out), distribution(kinds[0], fan_in, fan_out, default)))
-            weights.append(Weight((fan_out,), distribution(kinds[1], 0, fan_out, default)))
+            weights.append(
+                Weight((fan_out,), distribution(kinds[1], 0, fan_out, default), is_regularized=not has_bias)
+            )
         return weights
 
     def to_arguments(self) -> dict[str, Any]:
@@ -129,7 +132,7 @@ class _Normalisation(Layer):
         if not self.eps > 0:
             raise GraphError(f"eps must be above 0, not {self.eps!r}.")
         gamma, beta = (0.0 if self.gamma_init_type == "Zero" else 1.0), 0.0
-        return [Weight(inputs[0][-1:], Constant(gamma)), Weight(inputs[0][-1:], Constant(beta))]
+        return [Weight(inputs[0][-1:], Constant(value), is_regularized=False) for value in (gamma, beta)]
 
 
 @dataclass(frozen=True)

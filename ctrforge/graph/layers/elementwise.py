@@ -23,6 +23,9 @@ class Sigmoid(Layer):
 class Softmax(Layer):
     stem = "softmax"
 
+    def hugectr_caveat(self, *inputs: Shape) -> str:
+        return "it doesn't subtract the largest input first, so an input above 88 overflows and gives NaN"
+
 
 @dataclass(frozen=True)
 class ELU(Layer):
@@ -94,3 +97,6 @@ class Sub(_Arithmetic):
 @dataclass(frozen=True)
 class ElementwiseMultiply(_Arithmetic):
     stem = "multiply"
+
+    def hugectr_caveat(self, *inputs: Shape) -> str:
+        return "where a product is exactly 0 it passes back no gradient, so a factor that starts at 0 stays 0"

@@ -10,7 +10,7 @@ from ctrforge.graph.layers.base import Layer, Shape, shape_text
 
 @dataclass(frozen=True)
 class Loss(Layer):
-    """The regulariser covers all dense weights, biases included, and is divided by one GPU's batch size."""
+    """A loss, with an optional regularizer on the dense weights that is divided by one GPU's batch size."""
 
     input_count: ClassVar[int | None] = 2
     json_names: ClassVar[Mapping[str, str]] = {"target_weight_vec": "target_weight"}

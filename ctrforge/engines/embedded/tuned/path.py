@@ -33,7 +33,7 @@ class TunedPath:
         return batch
 
     def train(self, batch: Batch, sizes: StepSizes) -> torch.Tensor:
-        """Returns each loss."""
+        """Returns each loss, and then the regularizers' penalty if there are any."""
         state, passes = self._state, self._passes
         plan, contexts = self._plan(len(batch) // passes.count), state.contexts(training=True)
         if passes.count > 1:
@@ -45,7 +45,7 @@ class TunedPath:
                 [buffer.gradient for buffer in plan.embedded],
             )
         if self._is_regularised:
-            losses += state.penalties(len(batch), self._gradient)
+            losses = torch.cat([losses, state.penalties(len(batch), self._gradient)])
         passes.average(self._gradient)
         with span("update"):
             for embedder, gradient, width, size in zip(

@@ -1,0 +1,35 @@
+"""The L1 and L2 penalties on the dense weights, computed as HugeCTR computes them."""
+
+import torch
+
+from ctrforge.graph.graph import Graph
+
+
+class Regularizer:
+    """The penalties that a graph's losses declare.
+
+    `gpus` is how many GPUs this rank's batch stands for, and `ranks` is how many ranks train the model.
+    """
+
+    def __init__(self, graph: Graph, device: torch.device, gpus: int = 1, ranks: int = 1) -> None:
+        self._losses = [node.layer for node in graph.losses if node.layer.lambda_]
+        self._gpus, self._ranks = gpus, ranks
+        # 1 for each value of the dense file that the penalties' gradient reaches, and 0 for the others.
+        self._mask = torch.zeros(graph.dense_parameter_count if self._losses else 0, device=device)
+        if self._losses:
+            weights = [weight for node in graph.nodes for weight in graph.weights(node)]
+            for weight, part in zip(weights, self._mask.split([w.count for w in weights]), strict=True):
+                part.fill_(weight.is_regularized)
+
+    def penalty(self, weights: torch.Tensor, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
+        """The one value that is added to the reported loss. Its gradient is added to `gradient`."""
+        total = weights.new_zeros(1)
+        for loss in self._losses:
+            strength, is_l2 = loss.lambda_ * self._gpus / rows, loss.regularizer_type == "L2"
+            total += strength * (weights.square().sum() / 2 if is_l2 else weights.abs().sum())
+            if gradient is not None:
+                # HugeCTR's L1 takes a weight of exactly 0 for a negative one.
+                slope = weights if is_l2 else (weights > 0) * 2.0 - 1
+                # HugeCTR averages the GPUs' losses, but sums the gradients of their penalties.
+                gradient.addcmul_(slope, self._mask, value=strength * self._gpus * self._ranks)
+        return total
