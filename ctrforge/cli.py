@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from importlib.metadata import distribution
 from typing import Any
 
-from ctrforge import __version__
+from ctrforge import __version__, docker_run
 from ctrforge.environment import job_id
-from ctrforge.errors import CtrforgeError, listing, suggestion
+from ctrforge.errors import CtrforgeError, NoGpuError, listing, suggestion
 from ctrforge.flags import read_layers
 from ctrforge.log import log, log_python_faults
 from ctrforge.processes import on_sigterm
@@ -59,8 +59,7 @@ class Command:
                 as_json = JSON_OPTION.convert(values.pop(JSON_OPTION.name, False))
                 result = self.function(**values)
         except CtrforgeError as error:
-            log.error(error)
-            return error.exit_code
+            return report(error)
         except KeyboardInterrupt:
             log.info("interrupted")
             return 130
@@ -86,6 +85,13 @@ class Group:
     def run(self, argv: Sequence[str]) -> int:
         by_name = {command.name.split()[-1]: command for command in self.commands}
         return _dispatch(f"ctrforge {self.name}", list(by_name), by_name.__getitem__, argv)
+
+
+def report(error: CtrforgeError) -> int:
+    """Logs the error, and returns its exit code."""
+    advice = isinstance(error, NoGpuError) and docker_run.advice_for_a_missing_gpu()
+    log.error(f"{error}\n{advice}" if advice else error)
+    return error.exit_code
 
 
 def _dispatch(prog: str, names: Sequence[str], load: Callable[[str], Any], argv: Sequence[str]) -> int:

@@ -14,6 +14,9 @@ class Gpu:
     capability: tuple[int, int]  # the compute capability, such as (8, 0) for an A100
     memory: int  # in bytes
 
+    def __str__(self) -> str:
+        return f"{self.name} (compute capability {self.capability[0]}.{self.capability[1]})"
+
 
 def _library() -> ctypes.CDLL | None:
     try:

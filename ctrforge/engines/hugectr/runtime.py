@@ -2,14 +2,14 @@
 
 import contextlib
 import ctypes
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 from types import ModuleType
 
 from ctrforge import cuda_driver
-from ctrforge.errors import EngineError, SettingsError
+from ctrforge.errors import EngineError, NoGpuError, SettingsError
 
 IMAGE = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
 
@@ -18,10 +18,23 @@ def visible_gpus() -> int:
     return len(cuda_driver.gpus())
 
 
+def is_installed() -> bool:
+    """Whether there is a `hugectr` module. It is not imported, as that fails without NVIDIA's driver."""
+    if sys.modules.get("hugectr"):
+        return True
+    found = importlib.util.find_spec("hugectr")
+    return bool(found and found.origin)  # a plain folder of that name has no origin
+
+
 def load() -> ModuleType:
     try:
         hugectr = importlib.import_module("hugectr")
     except (ImportError, OSError) as error:
+        if is_installed() and not visible_gpus():
+            raise NoGpuError(
+                f"HugeCTR needs a GPU, and without one it can't be imported ({error}). "
+                "In Docker, pass `--gpus all` before the image."
+            ) from None
         raise SettingsError(
             f"the HugeCTR engine needs NVIDIA's hugectr module, which can't be imported ({error}). It is not "
             f"on PyPI: run in the image {IMAGE}, or use --engine embedded."
