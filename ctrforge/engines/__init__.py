@@ -1,9 +1,12 @@
 """Chooses an engine, and imports only that one."""
 
 import importlib.util
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from ctrforge.engines.diagnosis import Finding
+from ctrforge.engines.hugectr import runtime
 from ctrforge.engines.interface import Engine
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
@@ -70,13 +73,12 @@ def choose_engine(settings: EngineSettings, purpose: Purpose = "train") -> Engin
         and settings.kernels == "auto"
         and not settings.threads
     )
-    if settings.engine == "hugectr" or may_be_hugectr:
-        from ctrforge.engines.hugectr import runtime
+    if settings.engine == "hugectr" or (
+        may_be_hugectr and (_has_only_hugectr() or runtime.is_ready(for_scoring=purpose == "score"))
+    ):
+        from ctrforge.engines.hugectr.engine import HugeCTREngine
 
-        if settings.engine == "hugectr" or runtime.is_ready(for_scoring=purpose == "score"):
-            from ctrforge.engines.hugectr.engine import HugeCTREngine
-
-            return HugeCTREngine(settings, purpose)
+        return HugeCTREngine(settings, purpose)
     if settings.hugectr_only_flags:
         raise SettingsError(
             f"{settings.hugectr_only_flags[0]} applies to --engine hugectr only. Leave it out."
@@ -88,6 +90,21 @@ def choose_engine(settings: EngineSettings, purpose: Purpose = "train") -> Engin
     return embedded_engine(settings, purpose)
 
 
+def diagnose(settings: EngineSettings, engine: Engine) -> Iterator[Finding]:
+    """Checks what the engine that these settings chose needs from the machine."""
+    return importlib.import_module(f"{__name__}.{engine.name}.diagnosis").findings(settings, engine)
+
+
+def _has_only_hugectr() -> bool:
+    """True in NVIDIA's image, where the HugeCTR engine must be the one to say what is missing."""
+    return importlib.util.find_spec("torch") is None and runtime.is_installed()
+
+
 def require_torch() -> None:
+    if _has_only_hugectr():
+        raise SettingsError(
+            "these settings need the embedded engine, but only HugeCTR is installed here, without PyTorch. "
+            "Use the portable image (`make image TARGET=portable`), or run HugeCTR on a GPU."
+        )
     if importlib.util.find_spec("torch") is None:
         raise SettingsError("the embedded engine needs PyTorch. Install it with `pip install torch`.")

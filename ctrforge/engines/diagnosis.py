@@ -1,0 +1,33 @@
+"""The outcome of one check of a machine, and the checks that both engines share."""
+
+import shutil
+from dataclasses import dataclass
+from typing import Literal
+
+from ctrforge.graph.summary import bytes_text
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+# HugeCTR's README asks for this much. Docker's default is 64 MB.
+_SHARED_MEMORY_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Status
+    detail: str
+    remedy: str | None = None
+
+
+def check_shared_memory(folder: str = "/dev/shm") -> Finding:
+    """NCCL exchanges data between a machine's GPUs through this folder."""
+    size = shutil.disk_usage(folder).total
+    detail = f"{folder} holds {bytes_text(size)}"
+    if size >= _SHARED_MEMORY_BYTES:
+        return Finding("shared memory", "ok", detail)
+    return Finding(
+        "shared memory",
+        "warning",
+        f"{detail}, which may be too little for NCCL on several GPUs",
+        "In Docker, pass --ipc=host or --shm-size=1g before the image.",
+    )
