@@ -12,7 +12,18 @@ from nbclient import NotebookClient
 from ctrforge.environment import usable_cores
 from tests.helpers import ROOT
 
-COMMANDS = ["generate", "preprocess", "train", "evaluate", "predict", "export", "run", "tune", "vertex"]
+COMMANDS = [
+    "generate",
+    "preprocess",
+    "train",
+    "evaluate",
+    "predict",
+    "export",
+    "run",
+    "tune",
+    "doctor",
+    "vertex",
+]
 
 
 def test_imports_point_one_way():

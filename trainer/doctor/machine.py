@@ -1,0 +1,89 @@
+"""The doctor's checks of the software, the driver and the engine."""
+
+import json
+import platform
+import sys
+from dataclasses import asdict, dataclass
+from importlib import metadata
+
+from ctrforge import __version__, cuda_driver, docker_run
+from ctrforge.engines import EngineSettings, choose_engine, diagnose
+from ctrforge.engines.diagnosis import Finding
+from ctrforge.errors import CtrforgeError, NoGpuError
+from trainer.doctor.children import Children
+from trainer.doctor.settings import DoctorSettings
+from trainer.doctor.steps import REPORT_IT, Steps
+
+_LIBRARIES = ("numpy", "pyarrow", "numba", "duckdb", "torch", "triton", "mpi4py")
+_TO_GET_A_GPU = "Check that `nvidia-smi` works. In Docker, pass `--gpus all` before the image."
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    """What the later steps need to know about the engine that a job would use."""
+
+    name: str
+    device: str
+    gpu_count: int
+    can_score: bool
+
+
+def check_versions() -> Finding:
+    versions = [f"ctrforge {__version__}", f"Python {platform.python_version()}"]
+    for library in _LIBRARIES:
+        if installed := next(iter(metadata.distributions(name=library)), None):
+            versions.append(f"{library} {installed.version}")
+    system = f"{platform.system()} {platform.release()} on {platform.machine()}"
+    return Finding("versions", "ok", f"{', '.join(versions)}; {system}")
+
+
+def check_machine(settings: DoctorSettings, children: Children, steps: Steps) -> EngineFacts | None:
+    """Adds the steps from the driver to the engine's own checks. Returns None if the engine can't start."""
+    chosen = {"engine": settings.engine, "device": settings.device, "gpus": settings.gpus}
+    outcome = children.call(__name__, "inspect", json.dumps(chosen), children.folder / "machine.jsonl")
+    file, facts = children.folder / "machine.jsonl", None
+    for line in file.read_text().splitlines() if file.exists() else ():
+        entry = json.loads(line)
+        if "facts" in entry:
+            facts = EngineFacts(**entry["facts"])
+        else:
+            advice = entry.pop("needs_gpu", False) and docker_run.advice_for_a_missing_gpu()
+            steps.add(Finding(**{**entry, "remedy": advice or entry["remedy"]}))
+    if not outcome.succeeded:
+        name = "engine's needs" if facts else "engine"
+        steps.add(Finding(name, "failed", outcome.ending, REPORT_IT), outcome)
+    return facts
+
+
+def inspect() -> None:
+    """The main function of a child, which writes a line of JSON for each finding and one for the facts."""
+    settings = EngineSettings(**json.loads(sys.argv[1]))
+    with open(sys.argv[2], "w", buffering=1) as file:
+
+        def write(entry: dict[str, object]) -> None:
+            file.write(json.dumps(entry) + "\n")
+
+        write(asdict(_check_driver(settings)))
+        try:
+            engine = choose_engine(settings)
+        except CtrforgeError as error:
+            cause, _, remedy = str(error).partition(". ")
+            finding = Finding("engine", "failed", cause, remedy or REPORT_IT)
+            write({**asdict(finding), "needs_gpu": isinstance(error, NoGpuError)})
+            return
+        write(asdict(Finding("engine", "ok", f"a job would use the {engine.name} engine ({engine.device})")))
+        write({"facts": asdict(EngineFacts(engine.name, engine.device, engine.gpu_count, engine.can_score))})
+        for finding in diagnose(settings, engine):
+            write(asdict(finding))
+
+
+def _check_driver(settings: EngineSettings) -> Finding:
+    if settings.device == "cpu":
+        return Finding("driver", "skipped", "--device cpu needs no GPU")
+    if (version := cuda_driver.driver_version()) is None:
+        return Finding("driver", "warning", "NVIDIA's driver was not found", _TO_GET_A_GPU)
+    driver = f"the driver supports CUDA {version[0]}.{version[1]}"
+    if not (gpus := cuda_driver.gpus()):
+        return Finding("driver", "warning", f"{driver}, but shows no GPU", _TO_GET_A_GPU)
+    kinds = (f"{gpus.count(gpu)} x {gpu} with {gpu.memory / 2**30:.0f} GiB" for gpu in dict.fromkeys(gpus))
+    return Finding("driver", "ok", f"{driver}, and shows {' and '.join(kinds)}")
