@@ -1,10 +1,12 @@
 """Finds keys in a table's key file, which may be larger than memory.
 
 A bucket holds only a row's number + 1, or 0 if it is free, and the key is read from the file. An index
-beyond one shard is built a shard at a time, into a temporary file.
+beyond one shard is built a shard at a time, into a temporary file. A file in a mounted bucket is first copied
+to the local disk, because there each read that misses the page cache is a request over the network.
 """
 
 import math
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -12,12 +14,14 @@ import numpy as np
 
 from ctrforge.intrinsics import prefetch
 from ctrforge.jit import inline, parallel, prange, serial
-from ctrforge.store.paths import writing
-from ctrforge.store.weights import TableRows, expect_scattered_reads
+from ctrforge.log import log
+from ctrforge.store.paths import is_on_mount, writing
+from ctrforge.store.weights import TableRows, expect_scattered_reads, mapped_file, release_pages
 from ctrforge.vectors import move
 
 KEYS_PER_SHARD = 1 << 24
 _KEYS_PER_PIECE = 1 << 20
+_BYTES_PER_COPY = 1 << 26
 _GROUP = 64
 
 
@@ -94,14 +98,34 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return view
 
 
+def _off_the_mount(array: np.ndarray) -> np.ndarray:
+    """The array itself or, if it is mapped from a mounted bucket, a copy mapped from a temporary file."""
+    source, folder = mapped_file(array), Path(tempfile.gettempdir())
+    if source is None or not is_on_mount(source):
+        return array
+    if 2 * array.nbytes > shutil.disk_usage(folder).free:  # the index and the output need room too
+        log.warning(
+            f"{folder} has no room for a copy of {source}, so its rows are read from the bucket, which is "
+            "slow. Point $TMPDIR at a larger disk; on Vertex AI, raise --disk_size_gb."
+        )
+        return array
+    with writing(folder), tempfile.TemporaryFile(prefix="ctrforge-") as file:
+        for piece in np.array_split(array.reshape(-1), 1 + array.nbytes // _BYTES_PER_COPY):
+            file.write(piece.data)
+            release_pages(array)
+        file.flush()
+        return np.asarray(np.memmap(file, array.dtype, "r", shape=array.shape))
+
+
 class StoredKeys:
     def __init__(self, keys: np.ndarray) -> None:
-        self._keys = _read_only(keys)
+        self._keys = _read_only(_off_the_mount(keys))
         counts = np.zeros(math.ceil(max(len(keys), 1) / KEYS_PER_SHARD), np.int64)
         _count(self._keys, counts)
         self._starts = np.r_[0, np.cumsum(2 * counts + 1)]
         self._dtype = np.uint32 if len(keys) < 2**32 else np.int64
         self._buckets = _read_only(self._shard(0) if len(counts) == 1 else self._shards_on_disk())
+        expect_scattered_reads(self._keys)
 
     def _shard(self, shard: int) -> np.ndarray:
         buckets = np.zeros(self._starts[shard + 1] - self._starts[shard], self._dtype)
@@ -129,8 +153,7 @@ class StoredVectors:
 
     def __init__(self, rows: TableRows) -> None:
         self._index = StoredKeys(rows.keys)
-        expect_scattered_reads(rows.keys)
-        self._vectors = _read_only(expect_scattered_reads(rows.vectors))
+        self._vectors = _read_only(expect_scattered_reads(_off_the_mount(rows.vectors)))
 
     def of(self, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Zeros for a key that the table lacks."""

@@ -117,6 +117,14 @@ def map_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
         raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
 
 
+def mapped_file(array: np.ndarray) -> Path | None:
+    """The file that the array is mapped from, if it is mapped from a named one."""
+    base: object = array
+    while isinstance(base, np.ndarray) and not isinstance(base, np.memmap):
+        base = base.base
+    return Path(base.filename) if isinstance(base, np.memmap) and base.filename else None
+
+
 def _advise(array: np.ndarray, advice: int) -> None:
     base: object = array
     while isinstance(base, np.ndarray):

@@ -157,4 +157,4 @@ class EmbeddedLearner(Learner):
         if self._profile:
             self._profile.stop()
         self._batches.close()
-        del self._network, self._average
+        del self._network, self._average, self._profile

@@ -35,9 +35,8 @@ class ReferencePath:
     def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
         self._state, self._embedders, self._passes = state, embedders, passes
         self.hits = Hits(state.graph, torch.zeros(2, dtype=torch.int64, device=state.device))
-        self._training_pass = (
-            compiled(self._losses_and_logits) if passes.compiles else self._losses_and_logits
-        )
+        # Not a bound method: that would make a cycle, which keeps the GPU's memory until the collector runs.
+        self._training_pass = compiled(_losses_and_logits) if passes.compiles else _losses_and_logits
 
     def stage(self, batch: Batch) -> Inputs:
         device = self._state.device
@@ -50,8 +49,8 @@ class ReferencePath:
 
     def logits(self, inputs: Inputs) -> list[torch.Tensor]:
         state, embedded = self._state, self._embed(inputs, training=False)
-        values = self._run(
-            inputs.labels, inputs.dense, embedded, state.dense[0], state.contexts(training=False)
+        values = _run(
+            state, inputs.labels, inputs.dense, embedded, state.dense[0], state.contexts(training=False)
         )
         return [values[name] for name in state.graph.logits]
 
@@ -87,7 +86,7 @@ class ReferencePath:
         with torch.enable_grad(), precision.matrix_products():
             with precision.forward_pass():
                 losses, logits = self._training_pass(
-                    labels, dense, vectors, weights, passes.contexts(contexts, number)
+                    state, passes.count, labels, dense, vectors, weights, passes.contexts(contexts, number)
                 )
             dense_gradient, *found = torch.autograd.grad(
                 precision.scaled(losses.sum()), [weights, *vectors], materialize_grads=True
@@ -97,11 +96,6 @@ class ReferencePath:
             whole[rows] = gradient
         # Autograd may return a view that repeats a value.
         return losses.detach(), dense_gradient.contiguous()
-
-    def _losses_and_logits(self, *arguments: Any) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        graph, values = self._state.graph, self._run(*arguments)
-        losses = torch.stack([values[node.name].mean() for node in graph.losses]) / self._passes.count
-        return losses, [values[name].detach().clone() for name in graph.logits]
 
     def _update_dense(self, gradient: torch.Tensor, step_size: Any) -> None:
         apply_rule(self._state.optimizer, self._state.dense, gradient, step_size)
@@ -113,24 +107,30 @@ class ReferencePath:
             embedder.read(keys, embedded[-1].flatten(0, 1), training)
         return embedded
 
-    def _run(
-        self,
-        labels: torch.Tensor,
-        dense: torch.Tensor,
-        embedded: list[torch.Tensor],
-        weights: torch.Tensor,
-        contexts: Mapping[str, Context],
-    ) -> dict[str, torch.Tensor]:
-        graph, by_layer = self._state.graph, self._state.by_layer(weights)
-        values = {graph.data.dense: dense}
-        by_loss = labels.split(list(graph.data.labels.values()), dim=1)
-        values.update(zip(graph.data.labels, by_loss, strict=True))
-        values.update(zip((table.name for table in graph.tables), embedded, strict=True))
-        for node in graph.nodes:
-            bottoms = [
-                values[name].float() if isinstance(node.layer, Loss) else values[name]
-                for name in node.bottoms
-            ]
-            outputs = forward(node.layer, bottoms, by_layer[node.name], contexts[node.name])
-            values.update(zip(node.tops, outputs, strict=True))
-        return values
+
+def _losses_and_logits(state: State, parts: int, *arguments: Any) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    graph, values = state.graph, _run(state, *arguments)
+    losses = torch.stack([values[node.name].mean() for node in graph.losses]) / parts
+    return losses, [values[name].detach().clone() for name in graph.logits]
+
+
+def _run(
+    state: State,
+    labels: torch.Tensor,
+    dense: torch.Tensor,
+    embedded: list[torch.Tensor],
+    weights: torch.Tensor,
+    contexts: Mapping[str, Context],
+) -> dict[str, torch.Tensor]:
+    graph, by_layer = state.graph, state.by_layer(weights)
+    values = {graph.data.dense: dense}
+    by_loss = labels.split(list(graph.data.labels.values()), dim=1)
+    values.update(zip(graph.data.labels, by_loss, strict=True))
+    values.update(zip((table.name for table in graph.tables), embedded, strict=True))
+    for node in graph.nodes:
+        bottoms = [
+            values[name].float() if isinstance(node.layer, Loss) else values[name] for name in node.bottoms
+        ]
+        outputs = forward(node.layer, bottoms, by_layer[node.name], contexts[node.name])
+        values.update(zip(node.tops, outputs, strict=True))
+    return values

@@ -1,5 +1,7 @@
 """A saved model's table, which stays in its files. Only a batch's rows ever reach the device."""
 
+import weakref
+
 import numpy as np
 import torch
 
@@ -15,7 +17,7 @@ class StoredTable(Table):
     def __init__(self, rows: TableRows, device: torch.device) -> None:
         super().__init__(rows.vectors.shape[1], Optimizer("sgd"), (), 0, 0, device)
         self.stored = StoredVectors(rows)
-        self.index = self  # type: ignore[assignment]
+        self.index = weakref.proxy(self)  # a cycle would keep the files mapped until the collector runs
 
     def __len__(self) -> int:
         return len(self.blocks)

@@ -116,7 +116,8 @@ class Table:
         if self.optimizer.state_count:
             blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
         self.index = KeyIndex(rows.keys)
-        self.blocks, self._pages = torch.from_numpy(blocks).to(self.blocks.device), None
+        self.blocks, self._pages = self.blocks.new_empty(0), None  # the old rows make room first
+        self.blocks = torch.from_numpy(blocks).to(self.blocks.device)
         self.settled_at = np.full(len(rows.keys), step, np.int32)
         self.slots = np.zeros(len(rows.keys), np.int32) if rows.slots is None else rows.slots.astype(np.int32)
 
@@ -176,10 +177,23 @@ class Table:
             return
         if self.blocks.is_cpu:
             return self._enlarge(used, 2 * needed)
-        rows = min(needed + needed // 4, self._capacity or 2 * needed)
-        larger = self.blocks.new_empty((rows, *self.blocks.shape[1:]))
-        larger[:used] = self.blocks[:used]
-        self.blocks = larger
+        self._enlarge_on_gpu(used, needed)
+
+    def _enlarge_on_gpu(self, used: int, needed: int) -> None:
+        """The rows wait in the host's memory, so that the GPU never holds two copies of the table."""
+        shape, waiting = self.blocks.shape[1:], self.blocks[:used].cpu()
+        self.blocks = self.blocks.new_empty((0, *shape))
+        torch.cuda.empty_cache()
+        room = torch.cuda.mem_get_info(self.blocks.device)[0] // (shape.numel() * waiting.element_size())
+        # Spare rows take at most half of the memory that is left, because a step needs memory too.
+        spare = min(needed // 4, max(room - needed, 0) // 2)
+        try:
+            self.blocks = self.blocks.new_empty((min(needed + spare, self._capacity or 2 * needed), *shape))
+        except torch.OutOfMemoryError:
+            self.blocks = self.blocks.new_empty((used, *shape))  # so that the model can still be saved
+            raise
+        finally:
+            self.blocks[:used] = waiting
 
     def _enlarge(self, used: int, rows: int) -> None:
         shape = self.blocks.shape[1:]

@@ -17,6 +17,7 @@ from ctrforge.engines.embedded.randomness import DropoutMask
 from ctrforge.engines.embedded.reference import Inputs, ReferencePath
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.tracing import Profile
+from ctrforge.startup import collector_paused
 
 # They compile the kernels and let cuBLAS allocate, neither of which a recording may do.
 _STEPS_BEFORE_RECORDING = 3
@@ -81,8 +82,10 @@ class TritonPath(ReferencePath):
             return self._warm_up(fixed)
         if self._graph is None:
             self._graph = torch.cuda.CUDAGraph()
-            # The reader's thread goes on copying batches.
-            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+            # The reader's thread goes on copying batches. The collector must not run, because destroying
+            # another CUDA graph would break this recording.
+            recording = torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local")
+            with collector_paused(), recording:
                 self._losses = self.device_step(fixed)
         self._graph.replay()
         return self._losses.clone()
