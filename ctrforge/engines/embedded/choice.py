@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ctrforge.engines import EngineSettings, Purpose
 from ctrforge.engines.embedded.devices import choose_layout, share_cores
+from ctrforge.engines.embedded.dry_run import DryRunEngine
 from ctrforge.engines.embedded.engine import EmbeddedEngine
 from ctrforge.engines.embedded.ranks.leader import DistributedEngine
 from ctrforge.engines.interface import Engine
@@ -15,10 +16,12 @@ def embedded_engine(settings: EngineSettings, purpose: Purpose) -> Engine:
     if purpose == "score" and settings.kernels == "triton":
         raise SettingsError("--kernels triton is for training. Leave it out.")
     launch = Launch() if purpose == "score" else find_launch()
-    if purpose == "rehearse" and launch.count == 1 and settings.gpus:  # as the first of its machines
-        layout = choose_layout(settings, replace(launch, count=len(settings.gpus)), all_gpus=True)
-    else:
-        layout = choose_layout(settings, launch, all_gpus=purpose != "score")
+    if purpose == "rehearse":
+        if launch.count == 1 and settings.gpus:  # as the first of its machines
+            launch = replace(launch, count=len(settings.gpus))
+        layout = choose_layout(settings, launch, all_gpus=True, needs_gpus=False)
+        return DryRunEngine(layout, settings.kernels, may_use_gpu=settings.device != "cpu")
+    layout = choose_layout(settings, launch, all_gpus=purpose != "score")
     if layout.size > 1:
         return DistributedEngine(launch, layout, settings.kernels)
     share_cores()

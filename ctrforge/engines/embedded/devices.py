@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from ctrforge.engines import EngineSettings
+from ctrforge.engines.embedded.requirements import check_build_fits_driver, driver_text, use_gpu
 from ctrforge.environment import usable_cores
-from ctrforge.errors import SettingsError
+from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.launch import Launch
 from ctrforge.log import log
 
@@ -33,8 +34,13 @@ class Layout:
         return str(device) if self.size == 1 else f"{self.size} ranks on {device.type}"
 
 
-def choose_layout(settings: EngineSettings, launch: Launch, all_gpus: bool) -> Layout:
-    """A job that asks for a GPU never falls back to the CPU. `all_gpus` is for when --gpus is not given."""
+def choose_layout(
+    settings: EngineSettings, launch: Launch, all_gpus: bool, needs_gpus: bool = True
+) -> Layout:
+    """A job that asks for a GPU never falls back to the CPU. `all_gpus` is for when --gpus is not given.
+
+    Without `needs_gpus`, as in a dry run, the layout may name GPUs that this machine lacks.
+    """
     present = 0 if settings.device == "cpu" else torch.cuda.device_count()
     asked = f"--gpus {[list(node) for node in settings.gpus]}" if settings.gpus else "--device cuda"
     is_one_per_device = launch.by in ("torchrun", "mpirun")
@@ -59,8 +65,9 @@ def choose_layout(settings: EngineSettings, launch: Launch, all_gpus: bool) -> L
             f"so some of the {present} GPUs are idle."
         )
     wants_gpu = settings.device == "cuda" or (settings.device == "auto" and bool(present or settings.gpus))
-    if wants_gpu and (highest := max(own.values())) >= present:
-        raise SettingsError(
+    if needs_gpus and wants_gpu and (highest := max(own.values())) >= present:
+        check_build_fits_driver()
+        raise (SettingsError if present else NoGpuError)(
             f"{asked if settings.gpus or not present else launch.by} needs GPU {highest}, but PyTorch sees "
             f"{present or 'no'} GPU{'' if present == 1 else 's'} here. To use the CPU, pass --device cpu and "
             "leave --gpus out."
@@ -81,16 +88,21 @@ def memory_bytes(device: torch.device) -> int:
 
 def describe_device(device: torch.device) -> dict[str, Any]:
     gpu = (
-        {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda}
+        {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda, "driver_cuda": driver_text()}
         if device.type == "cuda"
         else {}
     )
-    return {"torch": str(torch.__version__), "threads": torch.get_num_threads(), **gpu}
+    numba.get_num_threads()  # numba chooses its threading layer when it starts its threads
+    threads = {"threads": torch.get_num_threads(), "numba_threading_layer": numba.threading_layer()}
+    return {"torch": str(torch.__version__), **threads, **gpu}
 
 
 def first_device() -> torch.device:
     share_cores()
-    return choose_layout(EngineSettings(), Launch(), all_gpus=False).devices[0]
+    device = choose_layout(EngineSettings(), Launch(), all_gpus=False).devices[0]
+    if device.type == "cuda":
+        use_gpu(device)
+    return device
 
 
 def share_cores(processes: int = 1, asked: int | None = None) -> None:

@@ -12,11 +12,12 @@ from ctrforge.engines.embedded.devices import describe_device, memory_bytes, sha
 from ctrforge.engines.embedded.learner import EmbeddedLearner, naming_a_full_gpu, training_reader
 from ctrforge.engines.embedded.network import Kernels, usual_kernels
 from ctrforge.engines.embedded.precision import Precision
+from ctrforge.engines.embedded.requirements import check_compiler, use_gpu, warn_of_a_second_thread_pool
 from ctrforge.engines.embedded.scorer import EmbeddedScorer, load_scorer
 from ctrforge.engines.embedded.state import State, TableSpec
 from ctrforge.engines.embedded.team import Team
 from ctrforge.engines.interface import Engine, Training
-from ctrforge.errors import SettingsError
+from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
 from ctrforge.store.model import Model
@@ -32,8 +33,8 @@ class EmbeddedEngine(Engine):
         self._threads = threads
         self._device, self._kernels, self._team = device, kernels, team or Team()
         self.device = str(device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if device.type == "cuda" and team is None:  # each rank of a team has done so before connecting
+            use_gpu(device)
 
     def __enter__(self) -> "EmbeddedEngine":
         self._earlier_threads = torch.get_num_threads()
@@ -50,6 +51,8 @@ class EmbeddedEngine(Engine):
     def start(self, graph: Graph, schema: Schema, training: Training) -> EmbeddedLearner:
         team, device = self._team, self._device
         kernels = choose_kernels(self._kernels, device, training, team.size)
+        if team.leads:
+            warn_of_a_second_thread_pool()
         needed = (
             dense_bytes(graph, training.optimizer)
             + activation_bytes(graph, training.pass_rows // team.size) // 4
@@ -93,25 +96,39 @@ class EmbeddedEngine(Engine):
         choose_kernels(self._kernels, self._device, training, self._team.size)
 
 
-def choose_kernels(asked: str, device: torch.device, training: Training, ranks: int) -> Kernels:
-    """Also refuses what this device or count of ranks can't do."""
-    if training.precision == "tf32" and device.type != "cuda":
-        raise SettingsError("--precision tf32 is a format of NVIDIA's GPUs. On a CPU, leave it out.")
+def check_choices(kernels: str, has_gpu: bool, training: Training, ranks: int) -> None:
+    """Refuses settings that contradict each other, the kind of device or the count of ranks."""
+    no_gpu = SettingsError if torch.cuda.device_count() else NoGpuError
+    if training.precision == "tf32" and not has_gpu:
+        raise no_gpu("--precision tf32 is a format of NVIDIA's GPUs. On a CPU, leave it out.")
     if training.compression != "none" and ranks == 1:
         raise SettingsError("--compression applies between ranks, and there is only one. Leave it out.")
+    if kernels == "triton" and training.compiles:
+        raise SettingsError("--compile applies to the reference path. Leave it or --kernels out.")
+    if kernels == "triton" and not has_gpu and not _is_triton_interpreted():
+        raise no_gpu("--kernels triton needs a GPU. On a CPU, leave it out.")
+
+
+def _is_triton_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def choose_kernels(asked: str, device: torch.device, training: Training, ranks: int) -> Kernels:
+    """Also refuses what this machine, device or count of ranks can't do."""
+    check_choices(asked, device.type == "cuda", training, ranks)
     if training.compression == "powersgd" and device.type == "cpu" and torch.cuda.is_available():
         raise SettingsError(
             "PyTorch's PowerSGD fails on a CPU beside a GPU. Set CUDA_VISIBLE_DEVICES to nothing."
         )
     if asked == "triton":
-        if training.compiles:
-            raise SettingsError("--compile applies to the reference path. Leave it or --kernels out.")
         if importlib.util.find_spec("triton") is None:
             raise SettingsError(
                 "--kernels triton needs Triton, which PyTorch's CUDA builds bring. Install one."
             )
-        if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
-            raise SettingsError("--kernels triton needs a GPU. On a CPU, leave it out.")
+        if not _is_triton_interpreted():
+            check_compiler("--kernels triton", device)
         return "triton"
+    if training.compiles:
+        check_compiler("--compile", device)
     is_plain = asked == "reference" or training.compiles or training.precision != "fp32"
     return "reference" if is_plain else usual_kernels(device)

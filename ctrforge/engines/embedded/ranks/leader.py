@@ -1,6 +1,7 @@
 """Several ranks behind the engine interface. The first one passes each call on, and takes part in it."""
 
 import contextlib
+import signal
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -16,9 +17,9 @@ from ctrforge.engines.embedded.engine import EmbeddedEngine, choose_kernels
 from ctrforge.engines.embedded.learner import STRETCH_STEPS
 from ctrforge.engines.embedded.ranks.follower import CAUSE_SECONDS, Member, SentDataset, follow
 from ctrforge.engines.embedded.ranks.meeting import Meeting, find_seat
+from ctrforge.engines.embedded.ranks.watch import as_fault, is_broken_connection, retried_exit_code
 from ctrforge.engines.interface import Course, Engine, Learner, Training
 from ctrforge.engines.scorer import Scorer
-from ctrforge.errors import EngineError
 from ctrforge.graph.graph import Graph
 from ctrforge.launch import Launch
 from ctrforge.metrics.stream import Metrics, Scored
@@ -28,6 +29,7 @@ from ctrforge.store.weights import ModelFiles
 
 # Vertex AI shuts the others down when the primary exits, and they need a moment to exit by themselves.
 _OTHERS_EXIT_SECONDS = 3
+_STOPPED = 128 + signal.SIGTERM
 
 
 class DistributedEngine(Engine):
@@ -67,6 +69,9 @@ class DistributedEngine(Engine):
             time.sleep(_OTHERS_EXIT_SECONDS)
         torch.set_num_threads(self._threads)
         share_cores()
+        if isinstance(error, SystemExit) and error.code == _STOPPED and self._launch.count > 1:
+            # The signal may have been for one machine only, and then the job must start again.
+            raise SystemExit(retried_exit_code(_STOPPED)) from None
 
     def hardware(self) -> dict[str, Any]:
         return describe_device(self._layout.devices[0])
@@ -98,11 +103,9 @@ class DistributedEngine(Engine):
             self.is_broken = True
             if isinstance(error, RuntimeError) and (cause := watch.wait_for_failure(CAUSE_SECONDS)):
                 raise cause from None
-            if isinstance(error, RuntimeError) and "gloo" in str(error).lower():
-                error = EngineError("a rank has gone; see its log. The same command resumes the run.")
-                watch.report(error)
-                raise error from None
             watch.report(error)
+            if is_broken_connection(error):
+                raise as_fault(error) from None
             raise
         finally:
             watch.is_exchanging = False

@@ -18,7 +18,8 @@ from torch import distributed as dist
 
 from ctrforge.engines.embedded.devices import Layout
 from ctrforge.engines.embedded.ranks.peers import Peers
-from ctrforge.engines.embedded.ranks.watch import Watch
+from ctrforge.engines.embedded.ranks.watch import RankLost, Watch
+from ctrforge.engines.embedded.requirements import use_gpu
 from ctrforge.errors import EngineError, SettingsError
 from ctrforge.launch import LOOPBACK, Launch, mpi_world
 from ctrforge.log import log
@@ -106,7 +107,9 @@ class Meeting:
     def connect(self) -> Peers:
         seat, store = self._seat, self._store
         if store.add(f"joined/{seat.rank}", 1) > 1:
-            raise EngineError("it was restarted without the others. The same command resumes the run.")
+            raise RankLost("it was restarted without the others. The same command resumes the run.")
+        if seat.device.type == "cuda":
+            use_gpu(seat.device, announce=seat.rank == 0)
         store.add("joined", 1)
         if seat.rank == 0:
             log.info(f"waiting for {seat.size} ranks")

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from torch import distributed as dist
 
+from ctrforge.environment import job_id
 from ctrforge.errors import CtrforgeError, DataError, EngineError, ModelError, OutputError, SettingsError
 from ctrforge.log import log
 from ctrforge.store import mirror
@@ -21,13 +22,31 @@ _BEAT_SECONDS = 0.2
 _UNWINDING_SECONDS = 10
 
 
+def retried_exit_code(usual: int) -> int:
+    """Inside a Vertex AI job, an exit code that the service retries. Elsewhere, `usual`.
+
+    Vertex AI fails a job for good on any code but those of SIGABRT and SIGSEGV.
+    """
+    return 128 + signal.SIGABRT if job_id() else usual
+
+
 class Stopped(CtrforgeError):
     """The leader took a signal."""
 
-    exit_code = 128 + signal.SIGTERM
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.exit_code = retried_exit_code(128 + signal.SIGTERM)
 
 
-_KINDS = [Stopped, DataError, ModelError, OutputError, SettingsError, EngineError]
+class RankLost(EngineError):
+    """Another rank has gone or fallen silent without reporting a fault, so a new start may succeed."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.exit_code = retried_exit_code(EngineError.exit_code)
+
+
+_KINDS = [Stopped, DataError, ModelError, OutputError, SettingsError, RankLost, EngineError]
 
 
 class Watch:
@@ -60,7 +79,7 @@ class Watch:
     def report(self, error: BaseException) -> None:
         """Tells the others why this rank is ending."""
         with contextlib.suppress(RuntimeError):
-            self._post(self._rank, _as_fault(error))
+            self._post(self._rank, as_fault(error))
 
     def _post(self, rank: int, fault: CtrforgeError) -> None:
         """Only the first counts."""
@@ -97,21 +116,23 @@ class Watch:
                     os.kill(os.getpid(), signal.SIGTERM)
                 self._ended.wait(_BEAT_SECONDS)
         except RuntimeError:
-            self._fail(EngineError("rank 0 has gone; see its log. The same command resumes the run."))
+            self._fail(RankLost("rank 0 has gone; see its log. The same command resumes the run."))
 
     def _report_dead_children(self) -> None:
         for rank, child in self._children.items():
             if code := child.poll():
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
                 hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
-                self._post(rank, EngineError(f"it {how}{hint}. The same command resumes the run."))
+                # Vertex AI would retry a job of one process that crashed, but not one that ran out of memory.
+                kind = RankLost if -code in (signal.SIGABRT, signal.SIGSEGV) else EngineError
+                self._post(rank, kind(f"it {how}{hint}. The same command resumes the run."))
 
     def _judge(self) -> None:
         while not self._failed.wait(_BEAT_SECONDS) and not self._ended.is_set():
             for rank, heard in list(self._heard.items()):
                 if time.monotonic() - heard > SILENCE_SECONDS:
                     message = f"rank {rank} has been silent for {SILENCE_SECONDS:.0f} seconds"
-                    self._fail(EngineError(f"{message}. The same command resumes the run."))
+                    self._fail(RankLost(f"{message}. The same command resumes the run."))
         if self.failure is None or self._ended.is_set():
             return
         if self._rank == 0:  # it has files to tidy, if the others' going lets it
@@ -129,8 +150,9 @@ class Watch:
         self._giving_up.acquire()
         if self.failure is None:
             self.report(error)
-        failure = self.failure or _as_fault(error)
-        if self.failure is None and not isinstance(error, CtrforgeError | SystemExit | KeyboardInterrupt):
+        failure = self.failure or as_fault(error)
+        is_expected = isinstance(error, CtrforgeError) or isinstance(failure, Stopped | RankLost)
+        if self.failure is None and not is_expected:
             log.error(f"rank {self._rank} crashed", exc_info=error)
         elif not self._is_quiet:
             (log.info if isinstance(failure, Stopped) else log.error)(failure)
@@ -138,7 +160,17 @@ class Watch:
         os._exit(failure.exit_code)
 
 
-def _as_fault(error: BaseException) -> CtrforgeError:
+def is_broken_connection(error: BaseException) -> bool:
+    """Whether gloo or NCCL raised the error because it could not reach another rank."""
+    text = str(error).lower()
+    is_nccl = isinstance(error, dist.DistBackendError) and "ncclremoteerror" in text
+    return isinstance(error, RuntimeError) and (is_nccl or "gloo" in text)
+
+
+def as_fault(error: BaseException) -> CtrforgeError:
+    if is_broken_connection(error):
+        cause = str(error).strip().partition("\n")[0]
+        return RankLost(f"a rank has gone; see its log. The same command resumes the run. ({cause})")
     if isinstance(error, SystemExit | KeyboardInterrupt):
         return Stopped("stopped by a signal")
     return error if isinstance(error, CtrforgeError) else EngineError(f"{type(error).__name__}: {error}")

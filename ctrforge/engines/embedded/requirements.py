@@ -1,0 +1,122 @@
+"""Checks that this machine can run a job, made before training so that each fault gets its remedy."""
+
+import os
+import re
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import numba
+import torch
+
+from ctrforge import cuda_driver
+from ctrforge.errors import EngineError, SettingsError
+from ctrforge.log import log
+
+# The CUDA 12.6 build runs on Pascal to Hopper with any CUDA 12 driver. Newer GPUs need the CUDA 13 build.
+_OLDER_BUILD, _NEWER_BUILD = "cu126", "cu130"
+
+
+def _install(build: str) -> str:
+    index = f"https://download.pytorch.org/whl/{build}"
+    return (
+        f"PyTorch's {build} build: `pip install --force-reinstall torch --index-url {index}`, "
+        f"or for the portable image, `--build-arg TORCH_INDEX={index}`"
+    )
+
+
+def driver_text() -> str | None:
+    """The newest CUDA version that the driver supports, such as "12.2", or None without a driver."""
+    version = cuda_driver.driver_version()
+    return None if version is None else "{}.{}".format(*version)
+
+
+def check_build_fits_driver() -> None:
+    """Raises SettingsError if the driver shows a GPU that this build of PyTorch can't reach."""
+    version = cuda_driver.driver_version()
+    if version is None or not cuda_driver.gpus():
+        return
+    if torch.version.cuda is None:
+        raise SettingsError(
+            f"this machine has a GPU, but PyTorch {torch.__version__} was built without CUDA. "
+            f"Install {_install(_NEWER_BUILD if version[0] >= 13 else _OLDER_BUILD)}."
+        )
+    # A build runs on every driver of its major version.
+    if version[0] < int(torch.version.cuda.partition(".")[0]):
+        other_build = f", or install {_install(_OLDER_BUILD)}" if version[0] == 12 else ""
+        raise SettingsError(
+            f"the GPU's driver supports CUDA {driver_text()}, but PyTorch was built for CUDA "
+            f"{torch.version.cuda}. Update the driver{other_build}."
+        )
+
+
+def use_gpu(device: torch.device, announce: bool = True) -> None:
+    """Makes the GPU the current one, and proves with a small product that PyTorch can compute on it."""
+    check_build_fits_driver()
+    try:
+        torch.cuda.set_device(device)
+        name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+        if announce:
+            log.info(
+                f"{device} is {name}; its driver supports CUDA {driver_text()}, "
+                f"and PyTorch was built for CUDA {torch.version.cuda}"
+            )
+        _check_build_has_code(name, capability)
+        ones = torch.ones((8, 8), device=device)
+        (ones @ ones).sum().item()
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise EngineError(
+            f"{device} failed a small test computation: {cause}. Check with `nvidia-smi` that the GPU is "
+            f"free and healthy. If PyTorch has no kernels for an older GPU, install {_install(_OLDER_BUILD)}."
+        ) from error
+
+
+def _check_build_has_code(name: str, capability: tuple[int, int]) -> None:
+    """Machine code (sm_) runs on later GPUs of its major version, and PTX (compute_) on all later GPUs."""
+    architectures = torch.cuda.get_arch_list()
+    targets = [
+        (match[1], divmod(int(match[2]), 10))
+        for entry in architectures
+        if (match := re.match(r"(sm|compute)_(\d+)", entry))
+    ]
+    if not targets or any(
+        target <= capability and (kind == "compute" or target[0] == capability[0]) for kind, target in targets
+    ):
+        return
+    build = _OLDER_BUILD if capability < (10, 0) else _NEWER_BUILD
+    raise SettingsError(
+        f"PyTorch {torch.__version__} has no code for the {name} (sm_{capability[0]}{capability[1]}), "
+        f"only for {', '.join(architectures)}. Install {_install(build)}."
+    )
+
+
+def check_compiler(flag: str, device: torch.device) -> None:
+    """Triton compiles C code at its first launch, and torch.compile on a CPU compiles C++."""
+    if device.type == "cuda":
+        language, variable, usual, packages = "C", "CC", ["gcc", "clang"], "gcc libc6-dev"
+    else:
+        language, variable, packages = "C++", "CXX", "g++"
+        usual = ["clang++" if sys.platform == "darwin" else "g++"]
+    names = [os.environ[variable]] if variable in os.environ else usual
+    if not any(map(shutil.which, names)):
+        raise SettingsError(
+            f"{flag} needs a {language} compiler, and {' or '.join(names)} was not found. Install one "
+            f"(`apt-get install {packages}`), name it in ${variable}, or leave {flag} out."
+        )
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    if not header.exists():
+        raise SettingsError(
+            f"{flag} needs Python's headers, and {header} is missing. "
+            f"Install them (`apt-get install python3-dev`), or leave {flag} out."
+        )
+
+
+def warn_of_a_second_thread_pool() -> None:
+    """Without OpenMP, numba starts threads of its own, which compete with PyTorch's for the cores."""
+    if numba.get_num_threads() > 1 and numba.threading_layer() == "workqueue":
+        log.warning(
+            "numba runs on its workqueue threads, which compete with PyTorch's and can slow training down. "
+            "Install OpenMP (`apt-get install libgomp1`), and leave $NUMBA_THREADING_LAYER unset."
+        )
