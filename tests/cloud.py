@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import socket
 import subprocess
@@ -59,16 +60,19 @@ def storage_port():
 class Bucket:
     """Reached over plain HTTP, so that it shows what is really stored."""
 
-    def __init__(self, host):
+    def __init__(self, host, location="US-CENTRAL1"):
         self.name, self._host = f"bucket-{uuid.uuid4().hex[:8]}", host
-        self._call("/storage/v1/b", json.dumps({"name": self.name}).encode(), "application/json")
+        described = json.dumps({"name": self.name, "location": location}).encode()
+        self._call("/storage/v1/b", described, "application/json")
+        # The emulator takes a location only as a change.
+        self._call(f"/storage/v1/b/{self.name}", described, "application/json", "PATCH")
 
     def __truediv__(self, path):
         return f"gs://{self.name}/{path}"
 
-    def _call(self, path, body=None, kind="application/octet-stream"):
+    def _call(self, path, body=None, kind="application/octet-stream", method=None):
         with urllib.request.urlopen(
-            urllib.request.Request(self._host + path, body, {"Content-Type": kind})
+            urllib.request.Request(self._host + path, body, {"Content-Type": kind}, method=method)
         ) as r:
             return r.read()
 
@@ -102,16 +106,30 @@ def bucket(storage_port, offline, monkeypatch):
     return Bucket(os.environ["STORAGE_EMULATOR_HOST"])
 
 
+def container_environment(container, given):
+    """The variables that a container gets. As in Kubernetes, `$(NAME)` is expanded and `$$` becomes `$`."""
+    variables = dict(given)
+    for variable in container.get("env", []):
+        variables[variable["name"]] = re.sub(
+            r"\$\$|\$\(([^)]*)\)",
+            lambda found: "$" if found[0] == "$$" else variables.get(found[1], found[0]),
+            variable["value"],
+        )
+    return variables
+
+
 class Vertex(HTTPServer):
     """Runs each job as real processes, from the request's `args`, in an empty folder.
 
     `points` are a study's trials. With `states`, nothing runs, and each look at a job takes the next of them.
+    A number among them is an HTTP error. `faults` maps "create" or "list" to the HTTP error that answers it;
+    the job is created all the same.
     """
 
     def __init__(self, scratch):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.scratch, self.jobs, self.logs, self.points, self.states = scratch, {}, [], [], None
-        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.endpoint, self.faults = f"http://127.0.0.1:{self.server_port}", {}
 
     def create(self, path, body):
         from google.cloud import aiplatform_v1
@@ -149,15 +167,18 @@ class Vertex(HTTPServer):
         return 0
 
     def _run_containers(self, spec, trial, words):
-        base = f"{spec['baseOutputDirectory']['outputUriPrefix']}/{trial}".rstrip("/")
-        folders = {"MODEL": "model", "CHECKPOINT": "checkpoints", "TENSORBOARD_LOG": "logs"}
-        given = {f"AIP_{name}_DIR": f"{base}/{folder}/" for name, folder in folders.items()}
+        given = {}
+        if "baseOutputDirectory" in spec:
+            base = f"{spec['baseOutputDirectory']['outputUriPrefix']}/{trial}".rstrip("/")
+            folders = {"MODEL": "model", "CHECKPOINT": "checkpoints", "TENSORBOARD_LOG": "logs"}
+            given = {f"AIP_{name}_DIR": f"{base}/{folder}/" for name, folder in folders.items()}
         given.update(
             CLOUD_ML_JOB_ID=str(len(self.jobs)), CLOUD_ML_HP_METRIC_FILE=f"{self.scratch}/metrics{trial}"
         )
         given.update({"CLOUD_ML_TRIAL_ID": trial} if trial else {})
         (pool,) = spec["workerPoolSpecs"]
         assert not pool["containerSpec"].get("command")
+        given = container_environment(pool["containerSpec"], given)
         command = [ENTRYPOINT, *pool["containerSpec"]["args"], *words]
         done = subprocess.run(
             command, env={**os.environ, **given}, cwd=self.scratch, capture_output=True, text=True
@@ -173,17 +194,34 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.jobs[path.removesuffix(":cancel")]["state"] = "JOB_STATE_CANCELLING"
             self._answer({})
         elif path.endswith("Jobs") and "/forbidden/" not in path:
-            self._answer(self.server.create(path, body))
+            job = self.server.create(path, body)
+            self._fail(self.server.faults["create"]) if "create" in self.server.faults else self._answer(job)
         else:
             self._fail(403 if "/forbidden/" in path else 404)
 
     def do_GET(self):
+        if self._name().endswith("Jobs"):
+            return self._list()
         job = self.server.jobs.get(self._name())
+        if job and job["state"] == "JOB_STATE_FAILED":  # the service sets the error a while after the state
+            job.setdefault("error", {"code": 3, "message": "The replica ran out of memory."})
         state = self.server.states.pop(0) if job and self.server.states else None
         if job is None or isinstance(state, int):
             return self._fail(state or 404)
         job.update({"state": f"JOB_STATE_{state}"} if state else {})
         self._answer(job)
+
+    def _list(self):
+        if "list" in self.server.faults:
+            return self._fail(self.server.faults["list"])
+        (condition,) = urllib.parse.parse_qs(self.path.partition("?")[2])["filter"]
+        key, value = re.fullmatch(r"labels\.([a-z][\w-]{,62})=([\w-]{,63})", condition).groups()
+        found = [
+            job
+            for name, job in self.server.jobs.items()
+            if name.startswith(self._name()) and job["labels"].get(key) == value
+        ]
+        self._answer({self._name().rpartition("/")[2]: found})
 
     def _name(self):
         return self.path.partition("?")[0].removeprefix("/v1/")

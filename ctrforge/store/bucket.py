@@ -4,6 +4,8 @@ import contextlib
 import functools
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,14 +40,33 @@ def _reaching(name: str, action: str, fault: type[CtrforgeError]) -> Iterator[An
 
 def versions(name: str) -> dict[str, str]:
     """The object of that name and all below it, each with a text that changes when its content does."""
+    return {key: _version(details) for key, details in _objects(name).items()}
+
+
+def sizes(name: str) -> dict[str, int]:
+    """The object of that name and all below it, each with its size in bytes."""
+    return {key: int(details["size"]) for key, details in _objects(name).items()}
+
+
+def location(bucket: str) -> str | None:
+    """A bucket's region or multi-region, such as us-central1 or us. None without the right to know."""
+    with _reaching(bucket, "read", DataError) as storage:
+        return storage.info(bucket).get("location", "").lower() or None
+
+
+def _objects(name: str) -> dict[str, dict[str, Any]]:
+    bucket, _, path = name.partition("/")
     found = {}
-    with _reaching(name, "read", DataError) as storage:
-        with contextlib.suppress(FileNotFoundError):
-            found = storage.find(name, detail=True)
-        with contextlib.suppress(FileNotFoundError):
-            found = found or {name: storage.info(name)}
+    with _reaching(name, "read", DataError) as storage, contextlib.suppress(FileNotFoundError):
+        try:
+            # Given a file's or a missing name as its path, gcsfs would list every name that starts with it.
+            found = storage.find(bucket, prefix=path and f"{path}/", detail=True)
+        except OSError:
+            if storage.info(name)["type"] != "file":  # reading one object needs no right to list
+                raise
+        found = found or {name: storage.info(name)}
     return {
-        key: _version(details)
+        key: details
         for key, details in found.items()
         if details["type"] == "file" and (key == name or key.startswith(f"{name}/"))
     }
@@ -56,8 +77,16 @@ def _version(details: dict[str, Any]) -> str:
 
 
 def download(name: str, file: Path) -> None:
-    with _reaching(name, "read", DataError) as storage:
-        storage.get_file(name, str(file))
+    """Replaces the file with the object's content. A failed download leaves the file as it was."""
+    # gcsfs deletes the target of a download that fails.
+    with (
+        _reaching(name, "read", DataError) as storage,
+        tempfile.TemporaryDirectory(prefix="ctrforge-gs-") as folder,
+    ):
+        draft = os.path.join(folder, "draft")
+        storage.get_file(name, draft)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(draft, file)
 
 
 def upload(file: Path, name: str) -> str:
