@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ctrforge.errors import JobError, SettingsError, missing_extra
@@ -11,7 +11,9 @@ _KINDS = {
     "customJobs": ("CustomJob", "custom_job"),
     "hyperparameterTuningJobs": ("HyperparameterTuningJob", "hyperparameter_tuning_job"),
 }
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _CALL_SECONDS = 60
+_PATIENCE_SECONDS = 10
 
 
 class Service:
@@ -19,6 +21,7 @@ class Service:
 
     def __init__(self, region: str, endpoint: str | None) -> None:
         try:
+            import google.auth
             from google.auth.credentials import AnonymousCredentials
             from google.cloud import aiplatform_v1
         except ImportError:
@@ -26,11 +29,13 @@ class Service:
         self._types = aiplatform_v1
         endpoint = endpoint or f"{region}-aiplatform.googleapis.com"
         with _calling("connect"):
+            # Credentials never travel unencrypted.
+            is_plain = endpoint.startswith("http://")
+            self._credentials = AnonymousCredentials() if is_plain else google.auth.default(_SCOPES)[0]
             self._client = aiplatform_v1.JobServiceClient(
                 client_options={"api_endpoint": endpoint},
                 transport="rest" if "://" in endpoint else "grpc",
-                # Credentials never travel unencrypted.
-                credentials=AnonymousCredentials() if endpoint.startswith("http://") else None,
+                credentials=self._credentials,
             )
 
     def create(self, parent: str, collection: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -38,52 +43,82 @@ class Service:
         type_name, field = _KINDS[collection]
         job = getattr(self._types, type_name).from_json(json.dumps(body))
         with _calling("create the job"):
-            create = getattr(self._client, f"create_{field}")
-            return _plain(create(parent=parent, timeout=_CALL_SECONDS, **{field: job}))
+            return _plain(self._call(f"create_{field}", parent=parent, **{field: job}))
 
-    def get(self, name: str, patience_seconds: float = 10) -> dict[str, Any]:
-        from google.api_core import exceptions, retry
-
-        def passes(error: Exception) -> bool:
-            return retry.if_transient_error(error) or isinstance(error, exceptions.ServerError | OSError)
-
+    def get(self, name: str, patience_seconds: float | None = None) -> dict[str, Any]:
+        """Retries for that long while the service, or the network, has a fault that may pass."""
         with _calling(f"read {name}"):
-            again = retry.Retry(passes, initial=0.2, timeout=patience_seconds)
-            return _plain(self._method("get", name)(name=name, timeout=_CALL_SECONDS, retry=again))
+            return _plain(_retried(lambda: self._call(f"get_{_field(name)}", name=name), patience_seconds))
+
+    def find(self, parent: str, collection: str, label: str) -> dict[str, Any] | None:
+        """The job that has this label, given as `key=value`."""
+        method, request = f"list_{_KINDS[collection][1]}s", {"parent": parent, "filter": f"labels.{label}"}
+        with _calling(f"list {parent}/{collection}"):
+            return _retried(lambda: next(map(_plain, self._call(method, request=request)), None))
 
     def cancel(self, name: str) -> None:
         with _calling(f"cancel {name}"):
-            self._method("cancel", name)(name=name, timeout=_CALL_SECONDS)
+            self._call(f"cancel_{_field(name)}", name=name)
 
-    def _method(self, verb: str, name: str) -> Any:
-        return getattr(self._client, f"{verb}_{_KINDS[name.split('/')[-2]][1]}")
+    def _call(self, method: str, **arguments: Any) -> Any:
+        from google.auth.transport.requests import Request
+
+        # gRPC would refresh the token itself, but it reports an expired login as an outage of the service.
+        if not self._credentials.valid:
+            self._credentials.refresh(Request())
+        return getattr(self._client, method)(timeout=_CALL_SECONDS, **arguments)
+
+
+def _field(name: str) -> str:
+    return _KINDS[name.split("/")[-2]][1]
 
 
 def _plain(message: Any) -> dict[str, Any]:
     return json.loads(type(message).to_json(message, use_integers_for_enums=False))
 
 
+def _retried(call: Callable[[], Any], patience_seconds: float | None = None) -> Any:
+    from google.api_core import exceptions, retry
+
+    def may_pass(error: Exception) -> bool:
+        # A token can be rejected once and accepted a moment later.
+        return _is_outage(error) or isinstance(error, exceptions.TooManyRequests | exceptions.Unauthorized)
+
+    return retry.Retry(may_pass, initial=0.2, timeout=patience_seconds or _PATIENCE_SECONDS)(call)()
+
+
+def _is_outage(error: Exception) -> bool:
+    """Whether the service or the network failed, as opposed to the request being wrong."""
+    from google.api_core import exceptions
+    from google.auth.exceptions import TransportError
+
+    faults = exceptions.ServerError | exceptions.Cancelled | exceptions.Aborted | TransportError | OSError
+    # google-auth marks the errors that come from an outage of the token service.
+    return isinstance(error, faults) or getattr(error, "retryable", False)
+
+
 @contextlib.contextmanager
 def _calling(action: str) -> Iterator[None]:
+    """Raises SettingsError if the request was refused, and JobError if its outcome is unknown."""
     from google.api_core import exceptions
     from google.auth.exceptions import GoogleAuthError
 
     try:
         yield
-    except GoogleAuthError as error:
-        raise SettingsError(
-            f"Google Cloud's credentials don't work ({_cause(error)}). "
-            "Run `gcloud auth application-default login`."
-        ) from None
-    except exceptions.ClientError as error:
-        raise SettingsError(
-            f"Vertex AI refused to {action}: {_cause(error)}. Check the names, your rights and your quota."
-        ) from None
-    except (exceptions.GoogleAPIError, OSError) as error:
+    except (GoogleAuthError, exceptions.GoogleAPIError, OSError) as raised:
+        was_retried = isinstance(raised, exceptions.RetryError)
+        error = raised.cause if isinstance(raised, exceptions.RetryError) else raised
+        cause = " ".join(str(getattr(error, "message", error)).split()).rstrip(".")
+        if isinstance(error, GoogleAuthError | exceptions.Unauthorized) and not _is_outage(error):
+            raise SettingsError(
+                f"Google Cloud's credentials don't work ({cause}). "
+                "Run `gcloud auth application-default login`."
+            ) from None
+        if isinstance(error, exceptions.ClientError) and not (was_retried or _is_outage(error)):
+            raise SettingsError(
+                f"Vertex AI refused to {action}: {cause}. Check the names, your rights and your quota."
+            ) from None
         raise JobError(
-            f"Vertex AI failed to {action}: {_cause(error)}. A job that it has accepted goes on."
+            f"Vertex AI failed to {action}: {cause}. A job that it has accepted goes on. "
+            "Check your connection, and run the command again."
         ) from None
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(getattr(error, "message", error)).split()).rstrip(".")
