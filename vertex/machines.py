@@ -40,6 +40,24 @@ _N1_GPUS = {
     "NVIDIA_TESLA_P4": {1: 16, 2: 32, 4: 96},
     "NVIDIA_TESLA_V100": {1: 8, 2: 16, 4: 32, 8: 96},
 }
+# As in CUDA's sm_80.
+_COMPUTE_CAPABILITIES = {
+    "NVIDIA_TESLA_P4": 61,
+    "NVIDIA_TESLA_V100": 70,
+    "NVIDIA_TESLA_T4": 75,
+    "NVIDIA_TESLA_A100": 80,
+    "NVIDIA_A100_80GB": 80,
+    "NVIDIA_L4": 89,
+    "NVIDIA_H100_80GB": 90,
+    "NVIDIA_H100_MEGA_80GB": 90,
+    "NVIDIA_H200_141GB": 90,
+    "NVIDIA_B200": 100,
+    "NVIDIA_GB200": 100,
+    "NVIDIA_RTX_PRO_6000": 120,
+}
+# These families can't attach a Persistent Disk.
+_HYPERDISK_ONLY = ("a3-ultragpu-", "a4-", "a4x-", "g4-", "n4-")
+_FLEX_START_FAMILIES = ("a2-", "a3-", "a4-", "g2-")
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,27 @@ class Machine:
         if count not in (None, *counts):
             raise SettingsError(f"with {accelerator} on {type}, --accelerator_count must be one of {counts}.")
         return cls(type, accelerator, count or counts[0])
+
+    @property
+    def compute_capability(self) -> int:
+        """The GPUs' architecture, such as 80 for an A100. It is 0 on a machine without GPUs."""
+        return _COMPUTE_CAPABILITIES[self.accelerator] if self.accelerator else 0
+
+    @property
+    def boot_disk_type(self) -> str:
+        return "hyperdisk-balanced" if self.type.startswith(_HYPERDISK_ONLY) else "pd-ssd"
+
+    @property
+    def is_arm(self) -> bool:
+        return self.type.startswith("a4x-")
+
+    @property
+    def needs_reservation(self) -> bool:
+        return self.accelerator == "NVIDIA_GB200"
+
+    @property
+    def takes_flex_start(self) -> bool:
+        return self.type.startswith(_FLEX_START_FAMILIES)
 
     def to_json(self) -> dict[str, Any]:
         gpus = {"acceleratorType": self.accelerator, "acceleratorCount": self.gpus} if self.gpus else {}

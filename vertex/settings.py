@@ -3,18 +3,23 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
+from vertex.images import ImageType
 from vertex.machines import Machine
 from vertex.study import Study
+from vertex.variables import as_assignments, job_variables
 
-JOB_NAME = r"projects/[^/\s]+/locations/([a-z0-9-]+)/(customJobs|hyperparameterTuningJobs)/\d+"
+JOB_COLLECTION = r"projects/[^/\s]+/locations/([a-z0-9-]+)/(customJobs|hyperparameterTuningJobs)"
+JOB_NAME = rf"{JOB_COLLECTION}/\d+"
+MIN_DISK_GB, MAX_DISK_GB = 100, 64_000
 _DEFAULT_TRIALS = 20
-_LIMITS = {"disk_size_gb": 64_000, "timeout_hours": 365 * 24}
+_MAX_FLEX_START_HOURS = 7 * 24
+_LIMITS = {"disk_size_gb": MAX_DISK_GB, "timeout_hours": 365 * 24}
 _MAX_NAME_LENGTH = 128
 
 
@@ -66,13 +71,28 @@ class JobSettings(ForwardingSettings, WaitingSettings):
     project: str = setting(help="the Google Cloud project's id")
     region: str = setting("us-central1", help="where the job runs; the bucket must be there too")
     image: str = setting(help="the image that `make push` uploaded")
+    image_type: ImageType | None = setting(
+        None, help="which of the Dockerfile's images that is; a job that it can't run is then refused"
+    )
     output: str = setting(help="the gs:// folder for the job's results")
     display_name: str | None = setting(None, help="the job's name in the console")
     machine_type: str = setting("n1-standard-16", help="a Vertex AI machine")
-    disk_size_gb: int = setting(
-        100, help="the boot disk, which also holds files on their way to the bucket", minimum=100
+    disk_size_gb: int | None = setting(
+        None,
+        help="size of the boot disk, which holds scratch files of about 1.2 times the uncompressed input "
+        "(default: worked out from the input files)",
+        minimum=MIN_DISK_GB,
     )
     spot: bool = setting(False, help="use Spot machines, which cost less and can be pre-empted")
+    flex_start: bool = setting(
+        False, help="queue for up to a day until the GPUs are free (L4, A100, H100, H200 and B200 only)"
+    )
+    reservation: str | None = setting(
+        None, help="use reserved machines: `any`, or projects/PROJECT/zones/ZONE/reservations/NAME"
+    )
+    env: Sequence[Any] = setting(
+        (), help="the job's environment variables, each as NAME=VALUE, or as NAME to copy its value from here"
+    )
     service_account: str | None = setting(None, help="the address of the account that the job runs as")
     timeout_hours: float | None = setting(
         None, help="ends the job, or each trial (default: 7 days)", minimum=0.001
@@ -81,6 +101,10 @@ class JobSettings(ForwardingSettings, WaitingSettings):
     dry_run: bool = setting(False, help="check, and print the request; needs no credentials")
 
     def __post_init__(self) -> None:
+        if isinstance(self.env, Mapping):
+            object.__setattr__(self, "env", as_assignments(self.env))
+        elif isinstance(self.env, str):  # one assignment, whose value may hold commas and spaces
+            object.__setattr__(self, "env", [self.env])
         super().__post_init__()
         for name, pattern, expected in [
             ("project", r"[a-z0-9][a-z0-9.:-]*", "a project's id, such as my-project"),
@@ -96,6 +120,11 @@ class JobSettings(ForwardingSettings, WaitingSettings):
                 r"[^@\s]+@[^@\s]+",
                 "an account's address, NAME@PROJECT.iam.gserviceaccount.com",
             ),
+            (
+                "reservation",
+                rf"any|projects/[^/\s]+/zones/{re.escape(self.region)}-[a-z0-9]+/reservations/[^/\s]+",
+                f"`any`, or a full name such as projects/PROJECT/zones/{self.region}-a/reservations/NAME",
+            ),
             ("display_name", rf".{{1,{_MAX_NAME_LENGTH}}}", f"1 to {_MAX_NAME_LENGTH} characters"),
         ]:
             if (value := getattr(self, name)) is not None and not re.fullmatch(pattern, value):
@@ -103,6 +132,26 @@ class JobSettings(ForwardingSettings, WaitingSettings):
         for name, most in _LIMITS.items():
             if (getattr(self, name) or 0) > most:
                 raise SettingsError(f"--{name} must be at most {most}.")
+        self._check_capacity()
+
+    def _check_capacity(self) -> None:
+        ways = [f"--{name}" for name in ("spot", "flex_start", "reservation") if getattr(self, name)]
+        if len(ways) > 1:
+            raise SettingsError(f"{' and '.join(ways)} are different ways to get machines. Give one of them.")
+        if self.flex_start and not self.machine.takes_flex_start:
+            raise SettingsError(
+                f"--flex_start queues for L4, A100, H100, H200 and B200 GPUs only, and {self.machine_type} "
+                "has none of them. Leave it out, or choose another --machine_type."
+            )
+        if self.flex_start and (self.timeout_hours or 0) > _MAX_FLEX_START_HOURS:
+            raise SettingsError(
+                f"with --flex_start, --timeout_hours must be at most {_MAX_FLEX_START_HOURS}."
+            )
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The job's environment variables. A dry run gets no value that was copied from this process."""
+        return job_variables(self.env, hides_copied=self.dry_run)
 
     @property
     def machine(self) -> Machine:
@@ -128,15 +177,39 @@ class JobSettings(ForwardingSettings, WaitingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainJobSettings(JobSettings):
+class GpuJobSettings(JobSettings):
     machine_type: str = setting("a2-highgpu-1g", help="a Vertex AI machine")
     accelerator_type: str | None = setting(None, help="for an N1 machine, such as NVIDIA_TESLA_T4")
     accelerator_count: int | None = setting(None, help="for an N1 machine (default: the fewest)", minimum=1)
-    replicas: int = setting(1, help="how many such machines train one model", minimum=1)
 
     @property
     def machine(self) -> Machine:
         return Machine.of(self.machine_type, self.accelerator_type, self.accelerator_count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainJobSettings(GpuJobSettings):
+    disk_size_gb: int = setting(
+        MIN_DISK_GB,
+        help="size of the boot disk, which holds the best model and up to two checkpoints to upload",
+        minimum=MIN_DISK_GB,
+    )
+    replicas: int = setting(1, help="how many such machines train one model", minimum=1)
+    tensorboard: str | None = setting(
+        None, help="a Vertex AI TensorBoard that gets the curves: projects/P/locations/REGION/tensorboards/ID"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tensorboard is None:
+            return
+        if not re.fullmatch(rf"projects/[^/\s]+/locations/{self.region}/tensorboards/\d+", self.tensorboard):
+            raise SettingsError(
+                "--tensorboard must be the full name of an instance in the job's region, such as "
+                f"projects/123/locations/{self.region}/tensorboards/456, not {self.tensorboard!r}."
+            )
+        if not self.service_account:
+            raise SettingsError("Vertex AI TensorBoard needs a --service_account to upload as. Add one.")
 
     @property
     def machine_count(self) -> int:
@@ -151,7 +224,10 @@ class StudySettings(ForwardingSettings):
     )
     parallel_trial_count: int | None = setting(None, help="how many at a time (default: 1)", minimum=1)
     max_failed_trial_count: int | None = setting(
-        None, help="this many failed trials end the study; 0, the default, is unset", minimum=0
+        None,
+        help="this many failed trials end the study; with 0, Vertex AI ends it if the first trial fails "
+        "(default: failures don't end it)",
+        minimum=0,
     )
 
     def counts(self, study: Study) -> dict[str, int]:
@@ -174,7 +250,12 @@ class StudySettings(ForwardingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TuneJobSettings(StudySettings, TrainJobSettings):
-    pass
+    def counts(self, study: Study) -> dict[str, int]:
+        """Without a limit on failures, Vertex AI would end the study if its first trial failed."""
+        counts = super().counts(study)
+        if self.max_failed_trial_count is None and "maxFailedTrialCount" not in study.counts:
+            counts["maxFailedTrialCount"] = counts["maxTrialCount"]
+        return counts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,11 @@ from ctrforge.errors import SettingsError
 from ctrforge.log import log
 from preprocess.settings import PreprocessSettings
 from trainer.settings import TrainSettings
+from vertex import variables
+from vertex.disk import preprocessing_disk_gb
 from vertex.forwarded import Forwarded
-from vertex.settings import JobSettings, TrainJobSettings, TuneJobSettings
+from vertex.images import check_image, check_processor
+from vertex.settings import MIN_DISK_GB, GpuJobSettings, JobSettings, TrainJobSettings, TuneJobSettings
 from vertex.space import as_flags, probes
 from vertex.staging import StagedFlags, as_url, data_urls, local_file
 from vertex.study import Study
@@ -32,9 +35,10 @@ def preprocess_request(settings: JobSettings) -> Request:
     flags = _forwarded(settings)
     flags.check_preprocess(settings.output)
     given = flags.given(PreprocessSettings)
-    staged = _staged(settings, given)
-    job = _job_spec(settings, ["preprocess", *staged.words, f"--output={staged.output}"])
-    return _request(settings, "preprocess", "customJobs", {"jobSpec": job}, staged, data_urls(given))
+    staged, inputs = _staged(settings, given), data_urls(given)
+    disk_gb = preprocessing_disk_gb(settings, [url for name, url in inputs if name in ("train", "valid")])
+    job = _job_spec(settings, ["preprocess", *staged.words, f"--output={staged.output}"], disk_gb)
+    return _request(settings, "preprocess", "customJobs", {"jobSpec": job}, staged, inputs)
 
 
 def train_request(settings: TrainJobSettings) -> Request:
@@ -62,63 +66,71 @@ def _staged(settings: JobSettings, given: Mapping[str, Any]) -> StagedFlags:
 def _training_job(
     settings: TrainJobSettings, study: Study | None
 ) -> tuple[dict[str, Any], StagedFlags, list[tuple[str, str]]]:
-    flags, inputs = _forwarded(settings), []
+    flags, inputs, warnings = _forwarded(settings), [], []
     flags.check_trainer(study)
     for point in probes(study.parameters if study else ()):
         given = flags.given(TrainSettings, as_flags(point))
         inputs += data_urls(given)
         _check_machine_suits(settings, given)
+        warnings += check_image(settings.image_type, settings.machine, given)
         for name, value in point.items():
             if file := local_file(name, value):
                 raise SettingsError(
                     f"the study names {file}, which its trials can't reach. Put it in a bucket."
                 )
-    staged = _staged(settings, flags.given(TrainSettings))
-    gpus = str([list(range(settings.machine.gpus))] * settings.replicas).replace(" ", "")
-    arguments = [
-        "train",
-        *staged.words,
-        *([study.metric_flag] if study else []),
-        *([f"--gpus={gpus}"] if settings.machine.gpus else []),
-    ]
-    return _job_spec(settings, arguments), staged, list(dict.fromkeys(inputs))
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
+    fixed = flags.given(TrainSettings)
+    variables.warn_of_trackers(fixed, settings.variables)
+    staged = _staged(settings, fixed)
+    arguments = ["train", *staged.words, *([study.metric_flag] if study else []), *_gpus_flag(settings)]
+    job = {**_job_spec(settings, arguments), **_set_only({"tensorboard": settings.tensorboard})}
+    return job, staged, list(dict.fromkeys(inputs))
 
 
-def _check_machine_suits(settings: TrainJobSettings, given: Mapping[str, Any]) -> None:
+def _gpus_flag(settings: GpuJobSettings) -> list[str]:
+    gpus = str([list(range(settings.machine.gpus))] * settings.machine_count).replace(" ", "")
+    return [f"--gpus={gpus}"] if settings.machine.gpus else []
+
+
+def _check_machine_suits(settings: GpuJobSettings, given: Mapping[str, Any]) -> None:
     machine, engine, device = settings.machine, *(str(given.get(n)).lower() for n in ("engine", "device"))
-    if machine.type.startswith("a4x-"):
-        log.warning(f"{machine.type} has Arm processors, and `make image` builds for x86. Check the image.")
     if "gpus" in given:
-        raise SettingsError("leave --gpus out of the trainer's flags. It follows from the machine.")
+        raise SettingsError("leave --gpus out of the job's flags. It follows from the machine.")
     if not machine.gpus and (engine == "hugectr" or device == "cuda"):
-        raise SettingsError(f"the trainer's flags need a GPU, and {machine.type} has none. Choose another.")
+        raise SettingsError(f"the job's flags need a GPU, and {machine.type} has none. Choose another.")
     if machine.gpus and device == "cpu":
         raise SettingsError(
             f"--device cpu would leave the GPUs of {machine.type} idle. Choose a --machine_type such as "
             "n2-standard-16."
         )
-    if settings.replicas > 1 and machine.gpus and engine != "embedded":
+    if settings.machine_count > 1 and machine.gpus and engine != "embedded":
         raise SettingsError(
             "HugeCTR needs mpirun to span machines, which Vertex AI doesn't run. Use one replica, or the "
             "portable image with --engine embedded."
         )
 
 
-def _job_spec(settings: JobSettings, arguments: list[str]) -> dict[str, Any]:
+def _job_spec(settings: JobSettings, arguments: list[str], disk_gb: int | None = None) -> dict[str, Any]:
     if sum(map(len, arguments)) > _MAX_ARGUMENT_CHARACTERS:
         raise SettingsError(
             f"Vertex AI takes {_MAX_ARGUMENT_CHARACTERS:,} characters of flags. Move them to a --config file."
         )
+    check_processor(settings.image_type, settings.machine)
+    # No `command`: it would replace the image's entrypoint.
+    container = {"imageUri": settings.image, "args": arguments, "env": variables.to_json(settings.variables)}
     pool = {
-        "machineSpec": settings.machine.to_json(),
-        "diskSpec": {"bootDiskType": "pd-ssd", "bootDiskSizeGb": settings.disk_size_gb},
-        # No `command`: it would replace the image's entrypoint.
-        "containerSpec": {"imageUri": settings.image, "args": arguments},
+        "machineSpec": _machine_spec(settings),
+        "diskSpec": {
+            "bootDiskType": settings.machine.boot_disk_type,
+            "bootDiskSizeGb": disk_gb or settings.disk_size_gb or MIN_DISK_GB,
+        },
+        "containerSpec": _set_only(container),
     }
     # The first pool is the primary, of exactly one machine.
     pools = [{**pool, "replicaCount": count} for count in (1, settings.machine_count - 1) if count]
     scheduling = {
-        "strategy": "SPOT" if settings.spot else None,
+        "strategy": "SPOT" if settings.spot else "FLEX_START" if settings.flex_start else None,
         "timeout": settings.timeout_hours and f"{round(settings.timeout_hours * 3600)}s",
         "restartJobOnWorkerRestart": settings.machine_count > 1,
     }
@@ -129,6 +141,21 @@ def _job_spec(settings: JobSettings, arguments: list[str]) -> dict[str, Any]:
         "serviceAccount": settings.service_account,
     }
     return _set_only(spec)
+
+
+def _machine_spec(settings: JobSettings) -> dict[str, Any]:
+    machine, affinity = settings.machine, {}
+    if settings.reservation == "any":
+        affinity = {"reservationAffinityType": "ANY_RESERVATION"}
+    elif settings.reservation:
+        affinity = {
+            "reservationAffinityType": "SPECIFIC_RESERVATION",
+            "key": "compute.googleapis.com/reservation-name",
+            "values": [settings.reservation],
+        }
+    elif machine.needs_reservation:
+        log.warning(f"Vertex AI takes {machine.type} machines from a reservation only. Add --reservation.")
+    return {**machine.to_json(), **_set_only({"reservationAffinity": affinity})}
 
 
 def _request(

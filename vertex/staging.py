@@ -10,8 +10,9 @@ from typing import Any
 
 from ctrforge import user_code
 from ctrforge.data.file_list import FILE_LIST
-from ctrforge.errors import DataError, SettingsError
+from ctrforge.errors import CtrforgeError, DataError, SettingsError
 from ctrforge.log import log
+from ctrforge.store import bucket
 from ctrforge.store.folder import checksum
 from ctrforge.store.model import WORKFLOW_FORMAT
 from ctrforge.store.paths import bucket_name, local_path, replacing_file
@@ -70,6 +71,23 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
         if name in ("train_data", "valid_data") and is_raw:
             raise DataError(
                 f"--{name}: {url} is no dataset. Give a folder that `ctrforge vertex preprocess` wrote."
+            )
+
+
+def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:
+    """Google supports only regional buckets in training jobs, and another region is slow and costs more."""
+    for name in dict.fromkeys(bucket_name(url).partition("/")[0] for url in urls):
+        try:
+            location = bucket.location(name)
+        except CtrforgeError:
+            location = None
+        if location is None:
+            log.warning(f"the location of gs://{name} can't be read from here. Check that it is {region}.")
+        elif location != region:
+            log.warning(
+                f"gs://{name} is in {location}, and the job runs in {region}. Vertex AI doesn't support "
+                "dual- or multi-region buckets, and one in another region is slower and costs more. Use a "
+                "bucket in the job's --region."
             )
 
 

@@ -34,8 +34,10 @@ def best_of(trials: Sequence[Trial], goal: Goal) -> Trial | None:
     return max(measured, key=lambda trial: goal.merit(trial.value or 0), default=None)
 
 
-def study_result(trials: Sequence[Trial], goal: Goal, output: str) -> dict[str, Any]:
-    """Values go by their metric's name."""
+def study_result(
+    trials: Sequence[Trial], goal: Goal, output: str, best: Trial | None = None
+) -> dict[str, Any]:
+    """Values go by their metric's name. `best` is by default the trial with the best value."""
     listed = [
         {
             "id": t.id,
@@ -47,7 +49,7 @@ def study_result(trials: Sequence[Trial], goal: Goal, output: str) -> dict[str, 
         for t in trials
     ]
     result: dict[str, Any] = {"metric": goal.metric, "trials": listed}
-    if best := best_of(trials, goal):
+    if best := best or best_of(trials, goal):
         result |= {"best_trial": best.id, "parameters": _typed(best.parameters), goal.metric: best.value}
         result["model_dir"] = f"{output.rstrip('/')}/{best.id}/model"
     return result
