@@ -98,6 +98,21 @@ class AnyTeam:
             *(fit(e, declared, continued, tmp_path / e.device, 2)[2] for e in (team, alone()))
         )
 
+    def test_checkpoints_change_nothing_even_if_their_writing_fails(self, team, training, tmp_path):
+        declared = declare(sharded, SCHEMA, by="slot")
+        expected = fit(team, declared, training, tmp_path / "undisturbed", 5)[2]
+        blocked = [f"{FILES.table(0)}/key", FILES.dense, "state/table0_rows", "state/table0_sums"]
+        with contextlib.closing(team.start(declared.graph, declared.schema, training)) as learner:
+            learner.save_checkpoint(tmp_path, FILES)  # before the first step
+            for number, name in enumerate(blocked):
+                learner.train(1)
+                (tmp_path / str(number) / name).mkdir(parents=True)
+                with pytest.raises(IsADirectoryError):
+                    learner.save_checkpoint(tmp_path / str(number), FILES)
+            learner.train(1)
+            learner.save(tmp_path, FILES)
+        assert_same_weights(Weights.read(tmp_path.joinpath, FILES, declared.graph), expected, 0)
+
 
 class TestTwoRanksOnTheReferencePath(AnyTeam):
     size, kernels = 2, "reference"

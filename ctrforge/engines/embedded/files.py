@@ -27,37 +27,52 @@ from ctrforge.store.weights import (
     write_array,
 )
 
+# A file, this rank's pieces of its content, and their type in the file.
+_Column = tuple[Path, Iterable[np.ndarray], str]
+
 
 def save_weights(state: State, folder: Path, files: ModelFiles) -> None:
-    if state.team.leads:
-        state.save_dense(folder, files)
+    columns: list[_Column] = []
     for position, (node, table) in enumerate(zip(state.graph.tables, state.tables, strict=True)):
         home = folder / files.table(position)
-        _write(state, home / "key", table.pieces("keys"), "<i8")
+        columns.append((home / "key", table.pieces("keys"), "<i8"))
         if node.layer.shard_by == "slot":
-            _write(state, home / "slot_id", table.pieces("slots"), "<u8")
-        _write(state, home / "emb_vector", table.vectors(state.step), "<f4")
+            columns.append((home / "slot_id", table.pieces("slots"), "<u8"))
+        columns.append((home / "emb_vector", table.vectors(state.step), "<f4"))
+    _write_together(state, columns)
+    if state.team.leads:
+        state.save_dense(folder, files)
 
 
 def save_state(state: State, folder: Path) -> None:
     folder = folder / STATE_FOLDER
+    columns: list[_Column] = []
     for position, table in enumerate(state.tables):
-        _write(state, folder / f"table{position}_rows", table.pieces("blocks"), "<f4")
-        _write(state, folder / f"table{position}_settled_at", table.pieces("settled_at"), "<i4")
-        if state.team.leads:
-            write_array(folder / f"table{position}_sums", [table.deferred.sums[: state.step + 1]], "<f8")
+        columns.append((folder / f"table{position}_rows", table.pieces("blocks"), "<f4"))
+        columns.append((folder / f"table{position}_settled_at", table.pieces("settled_at"), "<i4"))
+    _write_together(state, columns)
     if state.team.leads:
         folder.mkdir(exist_ok=True)
+        for position, table in enumerate(state.tables):
+            write_array(folder / f"table{position}_sums", [table.deferred.sums[: state.step + 1]], "<f8")
         write_array(folder / "dense", [state.dense.cpu().numpy()], "<f4")
 
 
-def _write(state: State, file: Path, pieces: Iterable[np.ndarray], dtype: str) -> None:
-    collected = state.team.collect(pieces)
-    if state.team.leads:
-        file.parent.mkdir(exist_ok=True)
-        write_array(file, collected, dtype)
-    else:
-        list(collected)
+def _write_together(state: State, columns: Iterable[_Column]) -> None:
+    """After a failed write, the leader still receives every piece, so that the ranks stay in step."""
+    failure = None
+    for file, pieces, dtype in columns:
+        collected = state.team.collect(pieces)
+        if state.team.leads and failure is None:
+            try:
+                file.parent.mkdir(exist_ok=True)
+                write_array(file, collected, dtype)
+            except OSError as error:
+                failure = error
+        for _ in collected:
+            pass
+    if failure:
+        raise failure
 
 
 def load_weights(state: State, weights: Weights) -> None:

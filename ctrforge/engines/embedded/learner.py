@@ -136,7 +136,12 @@ class EmbeddedLearner(Learner):
 
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
         state = self._network.state
-        self.save(folder, files)
+        try:
+            self.save(folder, files)
+        except OSError:
+            if state.team.size > 1:  # the other ranks know nothing of it, and send their state next
+                stored.save_state(state, folder)
+            raise
         stored.save_state(state, folder)
         if state.team.leads:
             traffic = {"traffic": self._average.totals()} if self._average else {}

@@ -61,6 +61,14 @@ class Member:
     def ask_learner(self, method: str, *arguments: Any) -> Any:
         return getattr(self._learner, method)(*arguments)
 
+    def save(self, method: str, *arguments: Any) -> OSError | None:
+        """Returns a failed write's error instead of raising it, because the ranks can go on after one."""
+        try:
+            self.ask_learner(method, *arguments)
+        except OSError as error:
+            return error
+        return None
+
     def load(self, graph: Graph, schema: Schema, weights: Weights) -> None:
         self._scorer = self._engine.scorer(graph, schema, weights)
 

@@ -165,10 +165,12 @@ class _Learner(Learner):
         return self._engine.member.ask_learner("statistics")
 
     def save(self, folder: Path, files: ModelFiles) -> None:
-        self._engine.order("ask_learner", "save", folder, files)
+        if failure := self._engine.order("save", "save", folder, files):
+            raise failure
 
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
-        self._engine.order("ask_learner", "save_checkpoint", folder, files)
+        if failure := self._engine.order("save", "save_checkpoint", folder, files):
+            raise failure
 
     def close(self) -> None:
         if not self._engine.is_broken:
