@@ -11,7 +11,8 @@ from inference import evaluate
 from tests.cloud import Bucket, container_environment
 from tests.helpers import ROOT
 from tests.test_studies import METRICS, by_model, listed, ranged, write_study
-from vertex import disk, submit_train
+from trainer.doctor import report
+from vertex import disk, submit_doctor, submit_train
 from vertex.machines import Machine
 
 CLOUD = ["--project", "my-project", "--image", "us-docker.pkg.dev/my-project/images/trainer:1"]
@@ -460,8 +461,8 @@ def test_variables_may_be_a_mapping_or_one_assignment(env, expected, offline, mo
 )
 def test_what_may_go_wrong_in_the_job_gets_a_warning(options, flags, warning, dry_run):
     outcome = dry_run("train", *options, "--", *DATA, *flags)
-    assert (outcome.code, outcome.err.count("warning: ")) == (0, 1 if warning else 0)
-    assert (warning or "") in outcome.err
+    warnings = [line for line in outcome.err.splitlines() if "warning: " in line and " extra, " not in line]
+    assert (outcome.code, [warning in line for line in warnings]) == (0, [True] if warning else [])
     assert "s3cret" not in outcome.err
 
 
@@ -518,6 +519,14 @@ def test_pytorchs_flags_need_the_portable_image(flags, dry_run):
     assert dry_run("train", "--image_type", "portable", "--", *DATA, *flags.split()).code == 0
 
 
+@pytest.mark.parametrize(("flag", "extra"), [("--wandb_project", "wandb"), ("--mlflow_uri", "mlflow")])
+def test_the_standard_images_lack_the_trackers(flag, extra, dry_run):
+    assert extra not in (ROOT / "Dockerfile").read_text() + (ROOT / "requirements-hugectr.txt").read_text()
+    dry_run("train", "--image_type", "portable", "--", *DATA, flag, "x").refused(f"the `{extra}` extra")
+    outcome = dry_run("train", "--", *DATA, flag, "x")
+    assert (outcome.code, outcome.err.count(f"the `{extra}` extra")) == (0, 1)
+
+
 def test_every_job_and_every_trial_is_checked_against_the_image(dry_run, tmp_path):
     for flags in (["--engine", "hugectr"], ["--inference_gpu", 0]):
         dry_run("train", "--image_type", "portable", "--", *DATA, *flags).refused(flags[0], "needs HugeCTR")
@@ -527,6 +536,51 @@ def test_every_job_and_every_trial_is_checked_against_the_image(dry_run, tmp_pat
     assert dry_run("preprocess", *raw).code == 0
     dry_run("preprocess", "--machine_type", "a4x-highgpu-4g", *raw).refused("Arm")
     assert "Add --reservation" in dry_run("train", "--machine_type", "a4x-highgpu-4g", "--", *DATA).err
+
+
+def test_the_doctors_request_names_the_machines_gpus_and_a_short_timeout(dry_run):
+    spec = dry_run("doctor", "--machine_type", "a2-highgpu-4g", "--", "--engine", "hugectr").json["jobSpec"]
+    arguments = spec["workerPoolSpecs"][0]["containerSpec"]["args"]
+    assert arguments == ["doctor", "--engine", "hugectr", "--gpus=[[0,1,2,3]]", "--output=gs://b/job"]
+    assert (spec["scheduling"], "baseOutputDirectory" in spec) == ({"timeout": "1800s"}, False)
+    dry_run("doctor", "--", "--gpus", "[[0]]").refused("follows from the machine")
+    dry_run("doctor", "--", "--output", "gs://b/x").refused("goes before")
+    dry_run("doctor", "--", "--lr", 1).refused("there is no flag --lr")
+    dry_run("doctor", "--image_type", "hugectr", "--", "--engine", "embedded").refused("needs PyTorch")
+
+
+def test_the_doctors_report_is_shown_when_its_job_fails(call, service, bucket):
+    """The real doctor runs, and finds none of the GPUs that the machine type promises."""
+    options = ["--output", bucket / "check", "--env", "CUDA_VISIBLE_DEVICES=-1"]
+    outcome = call("doctor", *options, "--", "--engine", "hugectr")
+    stored = json.loads(bucket.read("check/doctor.json"))
+    (job,) = service.jobs
+    assert (outcome.code, stored["ok"]) == (1, False)
+    assert outcome.out.startswith(report.render(stored))
+    assert outcome.out.split()[-6:] == ["job", job, "state", "FAILED", "output", bucket / "check"]
+    assert call("status", job).out == outcome.out
+    assert json.loads(call("status", job, "--json").out)["steps"] == stored["steps"]
+
+    # The next job ends before it can write a report, and the earlier report must not pass for its own.
+    service.states = ["FAILED", "FAILED"]
+    outcome = call("doctor", *options)
+    outcome.refused("customJobs/2 ended as FAILED: The replica ran out of memory", code=1)
+    assert "there is no report from the doctor" in outcome.err
+
+
+def test_a_doctor_that_finds_no_fault_exits_as_its_job_does(call, service, bucket):
+    service.states = []
+    cloud = {"project": "p", "image": "a/b", "api_endpoint": service.endpoint}
+    job = submit_doctor(**cloud, output=bucket / "check", wait=False)["job"]
+    step = {"name": "machine", "status": "ok", "detail": "one A100", "remedy": None, "seconds": 1.0}
+    bucket.write("check/doctor.json", json.dumps({"ok": True, "steps": [step]}).encode())
+    service.states = ["RUNNING", "SUCCEEDED"]
+    outcome = call("status", job, "--wait")
+    assert (outcome.code, "one A100" in outcome.out) == (0, True)
+    service.states = ["EXPIRED"]
+    outcome = call("status", job, "--wait")
+    outcome.refused("ended as EXPIRED", code=1)
+    assert "one A100" in outcome.err
 
 
 def test_a_dry_run_touches_no_bucket(dry_run, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 from ctrforge.cli import Command, Group
 from ctrforge.errors import SettingsError
+from trainer.doctor import report
 from vertex import jobs, settings
 from vertex.forwarded import without_flag
 from vertex.local import tune
@@ -18,11 +19,17 @@ class _JobCommand(Command):
     def render(self, result: Mapping[str, Any]) -> str:
         if "displayName" in result:  # a dry run's request
             return json.dumps(result, indent=2)
+        if "ok" in result:  # the doctor's
+            job = {name: result.get(name) for name in ("job", "state", "output")}
+            return f"{report.render(result)}\n\n{super().render(job)}"
         rest = {name: value for name, value in result.items() if name != "trials"}
         if "parameters" in rest:
             rest["parameters"] = shlex.join(as_flags(rest["parameters"]))
         tables = [table(result)] if result.get("trials") else []
         return "\n\n".join([*tables, super().render(rest)])
+
+    def exit_code(self, result: Mapping[str, Any]) -> int:
+        return 0 if result.get("ok", True) else 1
 
 
 class _ForwardingCommand(_JobCommand):
@@ -57,6 +64,12 @@ vertex_command = Group(
     "vertex",
     "Run jobs on Vertex AI.",
     [
+        _ForwardingCommand(
+            "vertex doctor",
+            "Check that the image can train on a machine. The doctor's flags follow `--`.",
+            settings.DoctorJobSettings,
+            jobs.submit_doctor,
+        ),
         _ForwardingCommand(
             "vertex preprocess",
             "Preprocess in a job. Its flags follow `--`.",

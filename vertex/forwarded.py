@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ctrforge import models, user_code
-from ctrforge.cli import JSON_OPTION
+from ctrforge.cli import JSON_OPTION, Command
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.engines.hugectr.checks import check_choices, check_settings
 from ctrforge.errors import GraphError, SettingsError, listing
@@ -20,6 +20,8 @@ from ctrforge.settings import Settings
 from preprocess.job import command as preprocess_command
 from preprocess.recipes import find_recipe
 from preprocess.settings import PreprocessSettings
+from trainer.doctor.job import command as doctor_command
+from trainer.doctor.settings import DoctorSettings
 from trainer.model_source import ModelSource, model_arguments
 from trainer.settings import TrainSettings
 from trainer.task import command as train_command
@@ -69,16 +71,26 @@ class Forwarded:
         return {name: value for name, value in {**config, **flags}.items() if value is not None}
 
     def check_preprocess(self, output: str) -> None:
-        given = self.given(PreprocessSettings)
+        if (values := self._read_with_output(preprocess_command, output)) is not None:
+            settings = PreprocessSettings.from_values(values)
+            if self._can_read(settings.workflow):
+                find_recipe(settings)
+
+    def check_doctor(self, output: str) -> None:
+        if (values := self._read_with_output(doctor_command, output)) is not None:
+            DoctorSettings.from_values(values)
+
+    def _read_with_output(self, command: Command, output: str) -> dict[str, Any] | None:
+        """The values of a command that gets the job's --output. None if its --config can't be read."""
+        given = self.given(command.settings)
         if "output" in given:
             raise SettingsError("--output goes before the `--`.")
         if not self._can_read_config:
-            return self._check_singly(PreprocessSettings, given, "--config")
-        values = preprocess_command.read([*self.words, "--output", output])
+            self._check_singly(command.settings, given, "--config")
+            return None
+        values = command.read([*self.words, "--output", output])
         values.pop(JSON_OPTION.name, None)
-        settings = PreprocessSettings.from_values(values)
-        if self._can_read(settings.workflow):
-            find_recipe(settings)
+        return values
 
     def check_trainer(self, study: Study | None = None) -> None:
         given = self.given(TrainSettings)

@@ -31,6 +31,7 @@ _HUGECTR_TAKES: dict[str, tuple[Any, ...]] = {
     "negative_samples": (None,),
     **dict.fromkeys(["shuffle", "compile", "profile", "regression", "log_target"], (None, False)),
 }
+_TRACKER_EXTRAS = {"mlflow_experiment": "mlflow", "mlflow_uri": "mlflow", "wandb_project": "wandb"}
 
 
 def check_image(image_type: ImageType | None, machine: Machine, given: Mapping[str, Any]) -> list[str]:
@@ -41,15 +42,18 @@ def check_image(image_type: ImageType | None, machine: Machine, given: Mapping[s
     """
     values = {o.name: o.convert(given[o.name]) for o in TrainSettings.options() if o.name in given}
     if image_type:
-        if obstacle := _obstacle(image_type, machine, values):
+        if obstacle := _obstacle(image_type, machine, values) or _lacking_extra(values):
             raise SettingsError(f"--image_type {image_type} can't run this job: {obstacle}")
         return []
     possible = {"hugectr": ["hugectr"], "embedded": ["portable"], "auto": ["hugectr", "portable"]}
+    obstacles = {
+        f"the {name}": _obstacle(name, machine, values) for name in possible[values.get("engine", "auto")]
+    }
+    obstacles["a standard"] = _lacking_extra(values)
     return [
-        f"if --image is the {name} image, it can't run this job: {obstacle} "
-        "Name the image's --image_type to have this checked."
-        for name in possible[values.get("engine", "auto")]
-        if (obstacle := _obstacle(name, machine, values))
+        f"if --image is {which} image, it can't run this job: {why}"
+        for which, why in obstacles.items()
+        if why
     ]
 
 
@@ -61,6 +65,16 @@ def check_processor(image_type: ImageType | None, machine: Machine) -> None:
         )
     if machine.is_arm:
         log.warning(f"{machine.type} has Arm processors, and `make image` builds for x86. Check the image.")
+
+
+def _lacking_extra(values: Mapping[str, Any]) -> str | None:
+    for name, extra in _TRACKER_EXTRAS.items():
+        if values.get(name):
+            return (
+                f"--{name} needs the `{extra}` extra, which the Dockerfile doesn't install. Build an image "
+                "that has it, and give no --image_type."
+            )
+    return None
 
 
 def _obstacle(image_type: str, machine: Machine, values: Mapping[str, Any]) -> str | None:

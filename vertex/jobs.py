@@ -7,18 +7,20 @@ from typing import Any
 from ctrforge.errors import CtrforgeError, JobError
 from ctrforge.log import log
 from ctrforge.settings import takes
+from trainer.doctor import report
 from vertex.output import check_output, create_recorded
 from vertex.results import ENDINGS, GOOD_ENDINGS, error_of, goal_of, result_of, state_of, trials_of
 from vertex.service import Service
 from vertex.settings import (
     CancelSettings,
+    DoctorJobSettings,
     JobSettings,
     StatusSettings,
     TrainJobSettings,
     TuneJobSettings,
     WaitingSettings,
 )
-from vertex.specs import Request, preprocess_request, train_request, tune_request
+from vertex.specs import Request, doctor_request, preprocess_request, train_request, tune_request
 from vertex.staging import check_exist, warn_of_distant_buckets
 from vertex.trials import table
 
@@ -47,6 +49,16 @@ def submit_tune(**settings: Any) -> dict[str, Any]:
     """Runs a study of `ctrforge train` with `flags` as a HyperparameterTuningJob."""
     chosen = TuneJobSettings.from_values(settings)
     return _submit(tune_request(chosen), chosen)
+
+
+@takes(DoctorJobSettings)
+def submit_doctor(**settings: Any) -> dict[str, Any]:
+    """Runs `ctrforge doctor` with `flags` as a CustomJob, to prove an image on a machine type.
+
+    The result has the doctor's `ok` and `steps`. A step that fails is reported there, and raises nothing.
+    """
+    chosen = DoctorJobSettings.from_values(settings)
+    return _submit(doctor_request(chosen), chosen)
 
 
 @takes(StatusSettings)
@@ -109,17 +121,22 @@ def _follow(service: Service, job: dict[str, Any], settings: WaitingSettings) ->
             f"and `ctrforge vertex cancel {name}` stops it"
         )
         raise
-    return _checked(result_of(_with_error(service, job, settings.poll_seconds)))
+    result = result_of(job)
+    if result.get("ok") is False:  # the doctor's report says what failed
+        return result
+    if result["state"] == "FAILED" and (error := _awaited_error(service, job, settings.poll_seconds)):
+        result["error"] = error
+    return _checked(result)
 
 
-def _with_error(service: Service, job: dict[str, Any], poll_seconds: float) -> dict[str, Any]:
-    """The job, once the service has said why it failed or the time for that has passed."""
+def _awaited_error(service: Service, job: dict[str, Any], poll_seconds: float) -> str:
+    """Why a job failed. It is empty if the service doesn't say in time."""
     deadline = time.monotonic() + _ERROR_DELAY_SECONDS
     with contextlib.suppress(CtrforgeError):  # the job's failure matters more than a later outage
-        while state_of(job) == "FAILED" and not error_of(job) and (left := deadline - time.monotonic()) > 0:
+        while not error_of(job) and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(poll_seconds, left))
             job = service.get(job["name"])
-    return job
+    return error_of(job)
 
 
 def _checked(result: dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +145,8 @@ def _checked(result: dict[str, Any]) -> dict[str, Any]:
         return result
     if result.get("trials"):
         log.info(table(result))
+    if "ok" in result:
+        log.info(report.render(result))
     ending = f"as {result['state']}"
     if result["state"] in GOOD_ENDINGS:
         ending = (

@@ -9,6 +9,7 @@ from typing import Any
 
 from ctrforge.errors import CtrforgeError, JobError, OutputError, SettingsError
 from ctrforge.log import log
+from ctrforge.store import mirror
 from ctrforge.store.paths import local_path, read_text, replacing_file
 from ctrforge.store.staging import check_writable
 from vertex.results import ENDINGS, state_of
@@ -39,6 +40,8 @@ def create_recorded(request: Request, service: Service) -> dict[str, Any]:
     """Creates the job, and records it in its folder in a way that lasts even if the answer is lost."""
     output, token = local_path(request.staged.output), uuid.uuid4().hex
     label, earlier = f"{_LABEL_KEY}={token}", _read_record(output)
+    for name in request.stale_files:
+        mirror.remove(output / name)
     _record(output, f"{request.parent}/{request.collection} {label}")
     body = {**request.body, "labels": {**request.body.get("labels", {}), _LABEL_KEY: token}}
     job = None

@@ -3,12 +3,14 @@
 import contextlib
 from typing import Any
 
-from ctrforge.errors import CtrforgeError, ModelError
+from ctrforge.errors import CtrforgeError, DataError, ModelError
 from ctrforge.log import log
 from ctrforge.metrics.goal import Goal
 from ctrforge.store.folder import StoredFolder
 from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT
 from ctrforge.store.paths import local_path, read_json
+from trainer.doctor.job import RESULT_FILE
+from vertex.forwarded import without_flag
 from vertex.trials import Trial, best_of, study_result
 
 GOOD_ENDINGS = ("SUCCEEDED", "PARTIALLY_SUCCEEDED")
@@ -22,6 +24,16 @@ def state_of(job: dict[str, Any]) -> str:
 
 def error_of(job: dict[str, Any]) -> str:
     return " ".join(job.get("error", {}).get("message", "").split())
+
+
+def command_of(job: dict[str, Any]) -> str | None:
+    """The ctrforge command that a CustomJob runs."""
+    return next(iter(_arguments(job)), None)
+
+
+def _arguments(job: dict[str, Any]) -> list[str]:
+    pools = job.get("jobSpec", {}).get("workerPoolSpecs") or [{}]
+    return pools[0].get("containerSpec", {}).get("args", [])
 
 
 def goal_of(job: dict[str, Any]) -> Goal:
@@ -53,14 +65,26 @@ def result_of(job: dict[str, Any]) -> dict[str, Any]:
     output = spec.get("baseOutputDirectory", {}).get("outputUriPrefix", "").rstrip("/")
     if "studySpec" in job:
         return {**result, **_study_result(trials_of(job), goal_of(job), output)}
-    pools = spec.get("workerPoolSpecs", [])
-    if not any(pool.get("containerSpec", {}).get("args", [])[:1] == ["train"] for pool in pools):
+    if command_of(job) == "doctor":
+        return {**result, **_doctor_result(job)}
+    if command_of(job) != "train":
         return {**result, "output": output}
     if result["state"] == "SUCCEEDED":
         result["model_dir"] = f"{output}/model"
         with contextlib.suppress(CtrforgeError):  # the user may not be allowed to read it
             result.update(read_json(local_path(f"{output}/model/{METRICS_FILE}"), ModelError))
     return result
+
+
+def _doctor_result(job: dict[str, Any]) -> dict[str, Any]:
+    """The output folder and, once the job has ended well or badly, the doctor's report in it."""
+    output = without_flag(_arguments(job), "--output")[1]
+    if output and state_of(job) in ENDINGS:
+        try:
+            return {"output": output, **read_json(local_path(f"{output}/{RESULT_FILE}"), DataError)}
+        except CtrforgeError as error:
+            log.warning(f"there is no report from the doctor, which may have been cut short: {error}")
+    return {"output": output}
 
 
 def _study_result(trials: list[Trial], goal: Goal, output: str) -> dict[str, Any]:

@@ -181,6 +181,11 @@ class GpuJobSettings(JobSettings):
     machine_type: str = setting("a2-highgpu-1g", help="a Vertex AI machine")
     accelerator_type: str | None = setting(None, help="for an N1 machine, such as NVIDIA_TESLA_T4")
     accelerator_count: int | None = setting(None, help="for an N1 machine (default: the fewest)", minimum=1)
+    disk_size_gb: int = setting(
+        MIN_DISK_GB,
+        help="size of the boot disk, where training keeps the best model and up to two checkpoints",
+        minimum=MIN_DISK_GB,
+    )
 
     @property
     def machine(self) -> Machine:
@@ -188,12 +193,14 @@ class GpuJobSettings(JobSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainJobSettings(GpuJobSettings):
-    disk_size_gb: int = setting(
-        MIN_DISK_GB,
-        help="size of the boot disk, which holds the best model and up to two checkpoints to upload",
-        minimum=MIN_DISK_GB,
+class DoctorJobSettings(GpuJobSettings):
+    timeout_hours: float | None = setting(
+        0.5, help="ends the job, so that a hang costs little", minimum=0.001
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainJobSettings(GpuJobSettings):
     replicas: int = setting(1, help="how many such machines train one model", minimum=1)
     tensorboard: str | None = setting(
         None, help="a Vertex AI TensorBoard that gets the curves: projects/P/locations/REGION/tensorboards/ID"

@@ -1,18 +1,27 @@
 """Checked requests to Vertex AI, as plain data in the form of its REST API."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ctrforge.errors import SettingsError
 from ctrforge.log import log
 from preprocess.settings import PreprocessSettings
+from trainer.doctor.job import RESULT_FILE
+from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
 from vertex import variables
 from vertex.disk import preprocessing_disk_gb
 from vertex.forwarded import Forwarded
 from vertex.images import check_image, check_processor
-from vertex.settings import MIN_DISK_GB, GpuJobSettings, JobSettings, TrainJobSettings, TuneJobSettings
+from vertex.settings import (
+    MIN_DISK_GB,
+    DoctorJobSettings,
+    GpuJobSettings,
+    JobSettings,
+    TrainJobSettings,
+    TuneJobSettings,
+)
 from vertex.space import as_flags, probes
 from vertex.staging import StagedFlags, as_url, data_urls, local_file
 from vertex.study import Study
@@ -29,6 +38,8 @@ class Request:
     staged: StagedFlags
     # What the job will read.
     inputs: list[tuple[str, str]]
+    # Files in the output folder that must go first, or an earlier job's would pass for this job's.
+    stale_files: tuple[str, ...] = ()
 
 
 def preprocess_request(settings: JobSettings) -> Request:
@@ -51,6 +62,21 @@ def tune_request(settings: TuneJobSettings) -> Request:
     job, staged, inputs = _training_job(settings, study)
     body = {"studySpec": study.to_json(), **settings.counts(study), "trialJobSpec": job}
     return _request(settings, "tune", "hyperparameterTuningJobs", body, staged, inputs)
+
+
+def doctor_request(settings: DoctorJobSettings) -> Request:
+    flags = _forwarded(settings)
+    flags.check_doctor(settings.output)
+    given = flags.given(DoctorSettings)
+    _check_machine_suits(settings, given)
+    for warning in check_image(settings.image_type, settings.machine, given):
+        log.warning(warning)
+    staged = _staged(settings, given)
+    job = _job_spec(settings, ["doctor", *staged.words, *_gpus_flag(settings), f"--output={staged.output}"])
+    # With it, the service would point the doctor's trial runs at a real run's model, checkpoints and logs.
+    del job["baseOutputDirectory"]
+    request = _request(settings, "doctor", "customJobs", {"jobSpec": job}, staged, [])
+    return replace(request, stale_files=(RESULT_FILE,))
 
 
 def _forwarded(settings: JobSettings) -> Forwarded:
