@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass
 from typing import Literal
 
+from ctrforge.errors import CtrforgeError
 from ctrforge.graph.summary import bytes_text
 
 Status = Literal["ok", "warning", "failed", "skipped"]
@@ -17,6 +18,12 @@ class Finding:
     status: Status
     detail: str
     remedy: str | None = None
+
+    @classmethod
+    def of_error(cls, name: str, status: Status, error: CtrforgeError) -> "Finding":
+        """An error's first sentence gives the cause, and the rest the remedy."""
+        cause, _, remedy = str(error).partition(". ")
+        return cls(name, status, cause, remedy or None)
 
 
 def check_shared_memory(folder: str = "/dev/shm") -> Finding:

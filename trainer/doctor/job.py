@@ -41,11 +41,14 @@ def doctor(**settings: Any) -> dict[str, Any]:
         elif not prepare_data(children, engine, steps):
             steps.skip(model_steps, "there is no data")
         else:
-            for model in reference.LOGITS:
-                ModelCheck(model, engine, chosen.engine_flags, children, steps).run()
+            for position, model in enumerate(reference.LOGITS):
+                # A run's trial save and load would turn any fault into one of training. So it is on only
+                # once the first model has passed those steps, and is then proved too.
+                preflight = position > 0 and steps.ok
+                ModelCheck(model, engine, chosen.engine_flags, children, steps, preflight).run()
 
     result = {
-        "ok": all(step["status"] != "failed" for step in steps.records),
+        "ok": steps.ok,
         "engine": engine and engine.name,
         "device": engine and engine.device,
         "seconds": round(time.perf_counter() - started, 1),

@@ -40,8 +40,8 @@ def check_versions() -> Finding:
 def check_machine(settings: DoctorSettings, children: Children, steps: Steps) -> EngineFacts | None:
     """Adds the steps from the driver to the engine's own checks. Returns None if the engine can't start."""
     chosen = {"engine": settings.engine, "device": settings.device, "gpus": settings.gpus}
-    outcome = children.call(__name__, "inspect", json.dumps(chosen), children.folder / "machine.jsonl")
     file, facts = children.folder / "machine.jsonl", None
+    outcome = children.call(__name__, "inspect", json.dumps(chosen), file)
     for line in file.read_text().splitlines() if file.exists() else ():
         entry = json.loads(line)
         if "facts" in entry:
@@ -67,8 +67,7 @@ def inspect() -> None:
         try:
             engine = choose_engine(settings)
         except CtrforgeError as error:
-            cause, _, remedy = str(error).partition(". ")
-            finding = Finding("engine", "failed", cause, remedy or REPORT_IT)
+            finding = Finding.of_error("engine", "failed", error)
             write({**asdict(finding), "needs_gpu": isinstance(error, NoGpuError)})
             return
         write(asdict(Finding("engine", "ok", f"a job would use the {engine.name} engine ({engine.device})")))

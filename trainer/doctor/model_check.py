@@ -24,6 +24,7 @@ from trainer.doctor import reference
 from trainer.doctor.children import Children, Outcome
 from trainer.doctor.machine import EngineFacts
 from trainer.doctor.steps import REPORT_IT, Steps
+from trainer.finishing import AWAITS_SCORING
 
 STAGES = ("train", "checkpoint", "resume", "save", "score")
 _BATCH_ROWS = 256
@@ -75,25 +76,27 @@ class ModelCheck:
     engine_flags: list[str]
     children: Children
     steps: Steps
+    preflight: bool = False
 
     def run(self) -> None:
         train, checkpoint, resume, save, score = names = step_names(self.model)
         first = self._train(_SAVED_STEP, self._saved)
         if not self._judge(train, first, self._check_learning):
             return self.steps.skip(names[1:], "training failed")
-        # Reading this now keeps it safe from the resumed run, which rewrites the event log.
+        # The resumed run rewrites the event log, so this is read first.
         validation = self._event("validation", _SAVED_STEP)
 
         if self._judge(checkpoint, first, self._check_checkpoint):
-            self._judge(resume, self._train(_RESUMED_STEP, self._folder / "resumed"), self._check_resume)
+            second = self._train(_RESUMED_STEP, self._folder / "resumed")
+            self._judge(resume, second, lambda: self._check_resume(first, second))
         elif validation is None:
             return self.steps.skip(names[2:], "the run ended at its checkpoint")
         else:
             self.steps.skip([resume], "there is no checkpoint")
 
-        if not self._judge(save, first, lambda: self._check_saved_model(validation)):
+        if not self._judge(save, first, lambda: self._check_saved_model(first, validation)):
             return self.steps.skip([score], "there is no sound model")
-        if not first.succeeded:  # all that is left of a run after saving is the final scoring
+        if not first.succeeded:  # the run failed in its final scoring
             self.steps.add(Finding(score, "failed", f"after saving, {first.ending}", REPORT_IT), first)
         elif not self.engine.can_score:
             remedy = "Score with the portable image, which reads the same files."
@@ -118,7 +121,7 @@ class ModelCheck:
             *("train", *self.engine_flags, "--train_data=data/train", "--valid_data=data/valid"),
             *(f"--model={self.model}", f"--batch_size={batch_rows(self.engine)}", f"--lr={_LR}"),
             *(f"--max_iter={last_step}", f"--snapshot_interval={last_step}", "--keep=last"),
-            f"--eval_interval={_JUDGED_STEP}",
+            *(f"--eval_interval={_JUDGED_STEP}", f"--preflight={self.preflight}"),
             *(f"--model_dir={model_dir}", f"--checkpoint_dir={self._checkpoints}"),
         )
 
@@ -172,7 +175,9 @@ class ModelCheck:
 
     def _weights(self, folder: Path, subject: str) -> reference.SavedWeights:
         try:
-            StoredFolder.open(folder, MODEL_FORMAT).verified_files()
+            if not (stored := StoredFolder.open(folder, MODEL_FORMAT)).manifest:
+                raise _Failure("no model was saved", f"{_FREE_SPACE} {REPORT_IT}")
+            stored.verified_files()
             return reference.read_weights(folder, self.model)
         except (ModelError, OSError, ValueError) as error:
             cause = str(error).partition(". ")[0]
@@ -182,7 +187,7 @@ class ModelCheck:
         weights = self._checkpoint(_SAVED_STEP)
         return f"the checkpoint of step {_SAVED_STEP} is whole, with {len(weights.keys):,} keys"
 
-    def _check_resume(self) -> str:
+    def _check_resume(self, first: Outcome, second: Outcome) -> str:
         """Compares the checkpoint with that of a second process, which took one more step from it."""
         remedy = f"Until this is mended, restart an interrupted run with --restart. {REPORT_IT}"
         if self._event("start", _SAVED_STEP) is None:
@@ -205,6 +210,8 @@ class ModelCheck:
             # From a blank state, Adam moves almost every weight that it moves by the same distance.
             if np.median(sizes) > 0.5 * sizes.max():
                 raise _Failure(f"the optimizer's state for the {part} was not restored", remedy)
+        if first.succeeded and not second.succeeded:
+            raise _Failure("the resumed run did not finish", remedy)
         return f"a new process took step {_RESUMED_STEP} from the checkpoint's weights and optimizer state"
 
     def _reference_scores(self) -> tuple[np.ndarray, np.ndarray]:
@@ -216,10 +223,14 @@ class ModelCheck:
         except ValueError as error:
             raise _Failure(f"the saved weights don't fit the model ({error})", REPORT_IT) from None
 
-    def _check_saved_model(self, validation: dict[str, Any] | None) -> str:
+    def _check_saved_model(self, run: Outcome, validation: dict[str, Any] | None) -> str:
         if validation is None:
             raise _Failure("the run ended before it saved its model", REPORT_IT)
         labels, scores = self._reference_scores()
+        if not run.succeeded and not StoredFolder.open(self._saved, MODEL_FORMAT).manifest.get(
+            AWAITS_SCORING
+        ):
+            raise _Failure("a model was saved, but not without faults", f"{_FREE_SPACE} {REPORT_IT}")
         computed = {"auc": reference.auc(labels, scores), "logloss": reference.log_loss(labels, scores)}
         for metric, value in computed.items():
             if not abs(value - validation.get(metric, value)) <= _METRIC_TOLERANCE:

@@ -20,6 +20,10 @@ class Steps:
         self.records: list[dict[str, Any]] = []
         self._last_ended = time.perf_counter()
 
+    @property
+    def ok(self) -> bool:
+        return all(record["status"] != "failed" for record in self.records)
+
     def add(self, finding: Finding, outcome: Outcome | None = None) -> bool:
         """Records a step, which took the time since the previous one. Returns whether it did not fail.
 
@@ -27,6 +31,8 @@ class Steps:
         """
         now, has_failed = time.perf_counter(), finding.status == "failed"
         record = {**asdict(finding), "seconds": round(now - self._last_ended, 1)}
+        if has_failed:
+            record["remedy"] = finding.remedy or REPORT_IT
         if has_failed and outcome:
             record["log"] = outcome.log_end
             if outcome.code is None:

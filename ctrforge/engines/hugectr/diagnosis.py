@@ -12,7 +12,7 @@ from ctrforge.engines.hugectr import runtime
 from ctrforge.engines.interface import Engine
 
 # NVIDIA builds release 23.08 for sm 60 to 90, and its inference library for sm 70 to 90.
-_KNOWN_RELEASE = "23.08"
+_KNOWN_RELEASE = "23.8."  # as the module's __version__ starts
 _TRAINING_MAJORS = range(6, 10)
 _SCORING_MAJORS = range(7, 10)
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # the system call's number
@@ -30,7 +30,7 @@ def findings(settings: EngineSettings, engine: Engine) -> Iterator[Finding]:
 
 def check_build(release: str, gpus: Sequence[cuda_driver.Gpu]) -> Finding:
     name = "GPU code"
-    if not release.replace("23.8", _KNOWN_RELEASE).startswith(_KNOWN_RELEASE):
+    if not release.startswith(_KNOWN_RELEASE):
         return Finding(name, "skipped", f"ctrforge doesn't know which GPUs HugeCTR {release} is built for")
     for gpu in gpus:
         if gpu.capability[0] not in _SCORING_MAJORS:
