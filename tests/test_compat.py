@@ -37,7 +37,7 @@ from tests.scripts import (
     session,
     small_model,
 )
-from tests.strict_hugectr import RELEASES
+from tests.standins import RELEASES
 
 SCHEMA, ROWS = make_schema(), 100
 TABLE = random_table(SCHEMA, ROWS)

@@ -1,4 +1,8 @@
+"""The HugeCTR engine, on the stand-in for NVIDIA's module in tests/standins."""
+
+# ruff: noqa: F811 (the `install` fixture is imported)
 import ast
+import itertools
 import json
 import runpy
 import shutil
@@ -12,11 +16,9 @@ import pytest
 
 from ctrforge import EngineError, GraphError, SettingsError
 from ctrforge import graph as g
-from ctrforge.compat import api
 from ctrforge.compat.run import standing_in
 from ctrforge.data.dataset import Dataset
 from ctrforge.engines import EngineSettings, choose_engine
-from ctrforge.engines.hugectr import runtime
 from ctrforge.engines.hugectr.checks import check_graph
 from ctrforge.engines.hugectr.sources import from_row
 from ctrforge.graph.declare import declare
@@ -35,10 +37,10 @@ from tests.helpers import (
     with_last,
     without_live_log,
 )
-from tests.strict_hugectr import Calls, Checked, WrongCall
+from tests.launching import assert_same_weights
+from tests.standins import LATEST, TARGET, install  # noqa: F401
 from trainer import train
 
-TARGET, LATEST = "v23.08.00", "v25.03.00"
 BEYOND_HUGECTR = {
     "regression": "SquaredErrorLoss",
     "deepfm, no sparse": "needs an embedding",
@@ -48,21 +50,15 @@ BEYOND_HUGECTR = {
     "experts": "several losses",
     "two classes": "can't run CrossEntropyLoss",
 }
-
-
-@pytest.fixture
-def install(monkeypatch, tmp_path):
-    """Makes `import hugectr` give a checked release on four GPUs, and returns its record of calls."""
-    (tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
-    monkeypatch.setattr(runtime, "visible_gpus", lambda: 4)
-
-    def install(release=TARGET):
-        sys.modules["hugectr"] = Checked(release, calls := Calls())
-        return calls
-
-    with standing_in():
-        yield install
+# A regularizer and BatchNorm both work on each GPU's share of a batch.
+DEPENDS_ON_GPU_COUNT = {"normalised", "experts, one loss"}
+UNREAD_TOPS = {
+    "three axes": pytest.mark.xfail(
+        reason="HugeCTR takes the values of a Slice's unread top for its gradient",
+        raises=AssertionError,
+        strict=True,
+    )
+}
 
 
 @pytest.fixture
@@ -91,58 +87,94 @@ def scores(model_dir, data, **settings):
     return np.concatenate([scores for _, scores in scorer.score(Dataset.open(data), 100)])
 
 
-@pytest.mark.parametrize("release", [TARGET, LATEST])
-@pytest.mark.parametrize(
-    "mistake",
-    [
-        lambda h: h.CreateSolver(batch_size=1),
-        lambda h: h.CreateSolver(vvgpu=[0]),
-        lambda h: h.CreateSolver(seed=-1),
-        lambda h: h.CreateOptimizer(optimizer_type=h.Update_t.Local),
-        lambda h: h.DenseLayer(h.Layer_t.ReLU, ["a"]),
-        lambda h: h.Layer_t.Relu,
-        lambda h: h.CreateModel,
-    ],
-)
-def test_a_wrong_call_fails_the_check(release, mistake):
-    with pytest.raises((WrongCall, AttributeError)):
-        mistake(Checked(release, Calls()))
+def train_on_both(folder, settings, gpus, start_steps, ranks=1):
+    """The results of HugeCTR in `folder / "theirs"` and of the embedded engine in `folder / "ours"`.
+
+    The engines draw different random numbers, so both continue from one model, without dropout. Its
+    `start_steps` must cover the training rows, so that it knows every key.
+    """
+    embedded = {"engine": "embedded", "device": "cpu", "shuffle": False}
+    train(
+        **{**settings, "lr": 0, "max_iter": start_steps, "num_epochs": None},
+        **embedded,
+        model_dir=folder / "start",
+    )
+    settings = {**settings, "init_from": folder / "start"}
+    theirs = train(**settings, model_dir=folder / "theirs", engine="hugectr", gpus=[list(range(gpus))])
+    layout = {"gpus": [list(range(ranks))]} if ranks > 1 else {}
+    return theirs, train(**settings, **embedded, **layout, model_dir=folder / "ours")
 
 
-@pytest.mark.parametrize("release", [TARGET, LATEST])
-@pytest.mark.parametrize("name", CASES)
-def test_every_graph_makes_valid_calls_and_trains_as_on_the_embedded_engine(name, release, install, tmp_path):
+@pytest.mark.parametrize(("release", "gpus"), [(TARGET, 1), (TARGET, 4), (LATEST, 1)])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=UNREAD_TOPS.get(name, ())) for name in CASES])
+def test_every_graph_trains_as_on_the_embedded_engine(name, release, gpus, install, tmp_path, monkeypatch):
     function, schema = CASES[name]
+    # HugeCTR's Scale has a wrong gradient, which has a test of its own.
+    monkeypatch.setattr("tests.graphs.repeat", lambda column, count: g.concat(*[column] * count))
     data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
-    settings = {"train_data": data, "valid_data": data, "model": function, "rate": 0.25, "model_name": "m"}
-    settings.update(per_gpu_batch_size=50, max_iter=9, eval_interval=3, keep="last", lr=0.01, seed=7)
+    settings = {"train_data": data, "valid_data": data, "model": function, "rate": 0, "model_name": "m"}
+    settings.update(batch_size=40, max_iter=9, eval_interval=3, keep="last", lr=0.01, seed=7)
     settings["regression"] = schema.task == "regression"
     install(release)
     if name in BEYOND_HUGECTR:
         with pytest.raises(GraphError, match=f"{BEYOND_HUGECTR[name]}.*--engine embedded"):
             train(**settings, model_dir=tmp_path / "theirs", gpus=[[0]])
         return
-    theirs = train(**settings, model_dir=tmp_path / "theirs", gpus=[[0]])
-    ours = train(**settings, model_dir=tmp_path / "ours", engine="embedded", shuffle=False)
-    assert weight_files(tmp_path / "theirs") == weight_files(tmp_path / "ours")
+    theirs, ours = train_on_both(tmp_path, settings, gpus, 5, gpus if name in DEPENDS_ON_GPU_COUNT else 1)
+    assert_same_weights(tmp_path / "theirs", tmp_path / "ours")
+    assert weight_files(tmp_path / "theirs").keys() == weight_files(tmp_path / "ours").keys()
     assert SavedModel.find(tmp_path / "theirs").graph.nodes == SavedModel.find(tmp_path / "ours").graph.nodes
+    if SavedModel.find(tmp_path / "theirs").graph.batch_norms:  # HugeCTR gathers their statistics afresh
+        ours = evaluate(model_dir=tmp_path / "theirs", data=data, engine="embedded")
     assert (theirs["rows"], theirs["auc"]) == pytest.approx((200, ours["auc"]), abs=1e-6)
     assert list((tmp_path / "scratch").iterdir()) == []
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "adagrad", "sgd", "momentum", "nesterov"])
-def test_each_optimizer_and_the_schedule_carry_over(optimizer, install, small, tmp_path):
+def test_the_warning_about_the_gradient_of_scale_is_true(install, tmp_path, caplog):
+    function, schema = CASES["experts, one loss"]
+    data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
+    settings = {"train_data": data, "valid_data": data, "model": function, "rate": 0}
     install()
-    settings = {
-        **small,
-        "optimizer": optimizer,
-        "warmup_steps": 4,
-        "decay_start": 9,
-        "decay_steps": 30,
-        "keep": "last",
-    }
-    train(**{**settings, "per_gpu_batch_size": 32}, model_dir=tmp_path / "theirs")
-    train(**settings, model_dir=tmp_path / "ours", engine="embedded", shuffle=False)
+    train_on_both(tmp_path, {**settings, "batch_size": 40, "max_iter": 9, "keep": "last"}, 1, 5)
+    assert "the gradient of the first copy only" in caplog.text
+    theirs, ours = (SavedModel.find(tmp_path / name).weights().dense for name in ("theirs", "ours"))
+    assert np.abs(theirs - ours).max() > 1e-3
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in BEYOND_HUGECTR])
+def test_every_graph_trains_afresh_with_dropout_and_both_engines_score_it_alike(name, install, tmp_path):
+    function, schema = CASES[name]
+    data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
+    install()
+    train(
+        train_data=data,
+        valid_data=data,
+        model=function,
+        rate=0.25,
+        batch_size=40,
+        max_iter=3,
+        model_dir=tmp_path / "m",
+    )
+    np.testing.assert_allclose(
+        *(scores(tmp_path / "m", data, engine=engine) for engine in ("hugectr", "embedded")), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "update_type"),
+    [
+        *itertools.product(["adam", "momentum", "nesterov"], ["global", "local"]),
+        ("adagrad", "global"),
+        ("sgd", "global"),
+    ],
+)
+def test_each_optimizer_and_the_schedule_carry_over(optimizer, update_type, install, small, tmp_path):
+    install()
+    settings = {**small, "per_gpu_batch_size": None, "batch_size": 128, "dropout": 0, "keep": "last"}
+    settings.update(
+        optimizer=optimizer, update_type=update_type, warmup_steps=4, decay_start=9, decay_steps=30
+    )
+    train_on_both(tmp_path, settings, gpus=4, start_steps=32)
     np.testing.assert_allclose(
         *(scores(tmp_path / name, small["valid_data"], engine="embedded") for name in ("theirs", "ours")),
         atol=1e-6,
@@ -152,16 +184,10 @@ def test_each_optimizer_and_the_schedule_carry_over(optimizer, install, small, t
 def test_on_real_criteo_rows_it_matches_the_embedded_engine_and_keeps_the_best(install, shared, tmp_path):
     files = {split: shared / f"data/criteo/{split}.tsv.gz" for split in ("train", "valid")}
     data = preprocess(**files, output=tmp_path / "data", preset="criteo-classic")
-    settings = {
-        "train_data": data["train"],
-        "valid_data": data["valid"],
-        "num_epochs": 3,
-        "hidden": [32],
-        "lr": 0.005,
-    }
+    settings = {"train_data": data["train"], "valid_data": data["valid"]}
+    settings.update(num_epochs=3, hidden=[32], dropout=0, lr=0.005)
     calls = install()
-    theirs = train(**settings, model_dir=tmp_path / "theirs", engine="hugectr", gpus=[[0]])
-    ours = train(**settings, model_dir=tmp_path / "ours", engine="embedded", shuffle=False)
+    theirs, ours = train_on_both(tmp_path, settings, gpus=1, start_steps=64)
 
     assert sum(call["max_iter"] for call in calls.of("fit")) == theirs["steps"] == 190
     assert theirs["saved_step"] == ours["saved_step"] < 100
@@ -182,12 +208,16 @@ def test_it_avoids_the_usual_mistakes(install, run, data, tmp_path):
     (solver,), (reader,), (table,) = map(calls.of, ["CreateSolver", "DataReaderParams", "SparseEmbedding"])
     assert (solver["vvgpu"], solver["batchsize"], solver["repeat_dataset"]) == ([[0, 1, 2, 3]], 256, True)
     assert (solver["max_eval_batches"], solver["batchsize_eval"], solver["seed"]) == (5, 220, 1)
-    assert reader["slot_size_array"] == calls.of("predict")[0]["slot_size_array"] == list(range(1000, 1026))
+    assert {tuple(call["slot_size_array"]) for call in [reader, *calls.of("predict")]} == {
+        tuple(range(1000, 1026))
+    }
     fullest = sum(range(1001, 1026, 4))
     assert table["workspace_size_per_gpu_in_mb"] == -(-fullest * 301 * 12 // 2**20)
     assert {(call["eval_interval"], call["snapshot"]) for call in calls.of("fit")} == {(0, 0)}
-    (inference,) = calls.of("InferenceParams")
-    assert (inference["use_gpu_embedding_cache"], inference["hit_rate_threshold"]) == (False, 1.0)
+    caches = [
+        (call["use_gpu_embedding_cache"], call["hit_rate_threshold"]) for call in calls.of("InferenceParams")
+    ]
+    assert (set(caches), len(caches)) == ({(False, 1.0)}, len(calls.of("predict")))
     assert not any("shape" in call for call in calls.of("DenseLayer"))
     assert not [name for name in contents(tmp_path / "model") if "_opt_" in name]
 
@@ -195,7 +225,6 @@ def test_it_avoids_the_usual_mistakes(install, run, data, tmp_path):
 def test_cache_and_device_are_options(install, run):
     calls = install()
     assert run("--inference_gpu", 2, "--cache_size_percentage", 0.5, "--hit_rate_threshold", 0.9).code == 0
-    (given,) = calls.of("InferenceParams")
     names = [
         "device_id",
         "deployed_devices",
@@ -203,7 +232,8 @@ def test_cache_and_device_are_options(install, run):
         "cache_size_percentage",
         "hit_rate_threshold",
     ]
-    assert [given[name] for name in names] == [2, [2], True, 0.5, 0.9]
+    trial, final = ([given[name] for name in names] for given in calls.of("InferenceParams"))
+    assert trial == final == [2, [2], True, 0.5, 0.9]
 
 
 def test_a_later_release_trains_and_leaves_scoring_to_the_embedded_engine(install, run, cli, data, tmp_path):
@@ -217,11 +247,11 @@ def test_a_later_release_trains_and_leaves_scoring_to_the_embedded_engine(instal
     cli(*command, "--engine", "hugectr").refused("no InferenceSession", "--engine embedded")
 
 
-def test_auto_needs_both_the_module_and_a_gpu(install, monkeypatch):
+def test_auto_needs_both_the_module_and_a_gpu(install):
     install()
     assert choose_engine(EngineSettings()).name == "hugectr"
     assert choose_engine(EngineSettings(device="cpu")).name == "embedded"
-    monkeypatch.setattr(runtime, "visible_gpus", lambda: 0)
+    install(gpus=0)
     assert choose_engine(EngineSettings()).name == "embedded"
 
 
@@ -298,20 +328,21 @@ def test_foreign_types_are_converted_and_bad_values_refused(install, run, tmp_pa
     assert calls == []
 
 
-@pytest.mark.parametrize("name", ["deepfm.json", "deepfm_dense_0.model", "deepfm0_sparse_0.model/emb_vector"])
-def test_a_save_that_failed_in_silence_is_noticed(name, install, small, own_model, monkeypatch):
-    install()
-    before, write = contents(own_model), api.Model.graph_to_json
-
-    def cut_short(self, graph_config_file):
-        write(self, graph_config_file)
-        file = type(own_model)(graph_config_file).parent / name
-        file.write_bytes(file.read_bytes()[:-8])
-
-    monkeypatch.setattr(api.Model, "graph_to_json", cut_short)
+@pytest.mark.parametrize("name", ["deepfm_dense_0.model", "deepfm0_sparse_0.model/emb_vector"])
+def test_a_save_that_failed_in_silence_is_noticed(name, install, small, own_model):
+    install(faults=f"save_params_to_files:1:short={name}")
+    before = contents(own_model)
     with pytest.raises(EngineError, match=f"did not save the whole model.*{name}"):
         train(**small, model_dir=own_model)
     assert without_live_log(own_model) == before
+
+
+def test_a_graph_file_that_was_cut_short_is_replaced(install, run, data, tmp_path):
+    install(faults="graph_to_json:1:short")
+    outcome = run()
+    assert "deepfm.json can't be used" in outcome.err
+    found = evaluate(model_dir=tmp_path / "model", data=data / "valid", engine="embedded")
+    assert found["auc"] == pytest.approx(outcome.json["auc"], abs=1e-6)
 
 
 def test_it_continues_from_a_saved_model(install, run, model, tmp_path):
@@ -327,8 +358,9 @@ def test_one_command_compares_the_engines(install, model, data, monkeypatch):
     found = evaluate(model_dir=model, data=data / "valid", compare_engines=True, threads=1)
     assert found["max_score_difference"] < 1e-6
     assert counts[:1] == [1]
-    predict = api.inference.InferenceSession.predict
-    monkeypatch.setattr(api.inference.InferenceSession, "predict", lambda *a, **k: predict(*a, **k) * 0.5)
+    session = sys.modules["hugectr"].inference.InferenceSession
+    predict = session.predict
+    monkeypatch.setattr(session, "predict", lambda *a, **k: predict(*a, **k) * 0.5)
     assert evaluate(model_dir=model, data=data / "valid", compare_engines=True)["max_score_difference"] > 0.1
 
 
@@ -355,12 +387,23 @@ def test_a_dry_runs_script_does_the_same_job(more, install, run, tmp_path, capsy
     imports = [node for node in ast.walk(ast.parse(outcome.json["script"])) if isinstance(node, ast.Import)]
     assert {node.names[0].name for node in imports} <= {"json", "math", "os", "hugectr"}
 
-    install().wants_fresh_folders = False
+    install()
     variables = runpy.run_path(str(tmp_path / "script.py"))
     assert {name: data for name, data in weight_files(hostile).items() if "_opt_" not in name} == expected
     assert (variables["step"], variables["auc"]) == pytest.approx((trained["steps"], trained["auc"]))
     (copy,) = (tmp_path / "scratch").glob("*/valid/*.parquet")
     assert pq.read_metadata(copy).num_rows == 11 * 101
+
+
+def test_a_dry_runs_script_also_runs_under_ctrforge_run(run, data, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "script.py").write_text(run("--dry_run", "--keep", "last").json["script"])
+    with standing_in():
+        variables = runpy.run_path(str(tmp_path / "script.py"))
+    expected = run(
+        "--engine", "embedded", "--device", "cpu", "--shuffle", "false", "--model_dir", tmp_path / "ours"
+    )
+    assert (variables["step"], variables["auc"]) == pytest.approx((12, expected.json["auc"]), abs=1e-6)
 
 
 def test_a_dry_run_needs_no_gpu_and_prints_the_script_alone(run, tmp_path, monkeypatch):

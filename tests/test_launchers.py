@@ -19,6 +19,7 @@ from ctrforge.graph.declare import declare
 from ctrforge.launch import Launch, find_launch
 from ctrforge.models import deepfm
 from inference import evaluate
+from tests import standins
 from tests.cloud import ENTRYPOINT
 from tests.helpers import ROOT, rewrite_column, with_last
 from tests.launching import as_flags, assert_same_weights, mpirun, torchrun
@@ -161,21 +162,13 @@ def test_a_bad_row_is_named_and_the_next_run_in_the_process_works(job, cli, own_
     )
 
 
-# As on HugeCTR, each process trains its own copy, and only the first has the loss and writes the files.
 ON_HUGECTR = """
 import json, sys
 from mpi4py import MPI
-from ctrforge.compat import model
-from ctrforge.engines.hugectr import runtime
-from tests.strict_hugectr import Calls, Checked
+from hugectr._process import calls
 from trainer.task import command
 
-sys.modules["hugectr"] = Checked("v23.08.00", calls := Calls())
-runtime.visible_gpus, rank = lambda: 2, MPI.COMM_WORLD.rank
-if rank:
-    calls.wants_fresh_folders = False
-    model.Model.save_params_to_files = lambda *a, **k: None
-    model.Model.get_current_loss = lambda self: float("nan")
+rank = MPI.COMM_WORLD.rank
 code = command.run(sys.argv[2:])
 made = [[name, named.get("vvgpu") or named.get("max_iter") or named.get("prefix")] for name, named in calls]
 json.dump(made, open(f"{sys.argv[1]}/calls{rank}", "w"))
@@ -184,13 +177,14 @@ sys.exit(code)
 
 
 def test_hugectr_spans_machines_under_mpirun(job, tmp_path):
-    settings = {**job[0], "device": "auto", "shuffle": False}
+    settings = {**job[0], "device": "auto", "shuffle": False, "init_from": job[1]}
     flags = [
         *as_flags({**settings, "model_dir": tmp_path / "model", "scratch_dir": tmp_path}),
         "--engine=hugectr",
     ]
+    command = [*mpirun(2), sys.executable, "-c", ON_HUGECTR, tmp_path, *flags]
     done = subprocess.run(
-        [*mpirun(2), sys.executable, "-c", ON_HUGECTR, tmp_path, *flags], cwd=ROOT, timeout=200, **PIPES
+        command, cwd=ROOT, env=standins.environment(gpus=2, real_mpi=True), timeout=200, **PIPES
     )
     assert done.returncode == 0, done.stderr
     first, second = (json.loads((tmp_path / f"calls{rank}").read_text()) for rank in (0, 1))

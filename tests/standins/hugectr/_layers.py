@@ -62,7 +62,8 @@ def InnerProduct(layer, run, x):
         db[:] += _rows(dy).sum(axis=0)
         return [(_rows(dy) @ w.T).reshape(x.shape)]
 
-    y = _rows(x) @ w
+    # BLAS rounds a matrix-vector product by the row's position, which would break ties between equal rows.
+    y = _rows(x) @ w if count > 1 else (_rows(x) * w.T).sum(axis=1, keepdims=True)
     y += b
     return y.reshape(*x.shape[:-1], count), backward
 
@@ -188,9 +189,9 @@ def Dropout(layer, run, x):
     if not run.training:
         return x, None
     random = run.memory(lambda: np.random.default_rng(0))  # cuDNN's seed is 0 in every layer on every GPU
-    mask = random.random(x.shape, np.float32) >= layer.dropout_rate
-    scale = np.float32(1) / np.float32(1 - layer.dropout_rate)
-    return x * mask * scale, lambda dy: [dy * mask * scale]
+    kept = random.integers(2**16, size=x.shape, dtype=np.uint16) >= round(layer.dropout_rate * 2**16)
+    scales = kept.astype(np.float32) / np.float32(1 - layer.dropout_rate)
+    return x * scales, lambda dy: [dy * scales]
 
 
 def ReLU(layer, run, x):
@@ -274,12 +275,12 @@ def Interaction(layer, run, dense, sparse):
 
     def backward(dy):
         run.launch(rows <= _MAX_GRID_Z, "Interaction's backward pass has the batch size as gridDim.z")
-        pairs = np.zeros((rows, count, count), dy.dtype)
-        pairs[:, lower, upper] = pairs[:, upper, lower] = dy[:, width:-1]
-        gradient = pairs @ vectors
+        columns = np.full((count, count), len(lower))  # the diagonal takes a column of zeros
+        columns[lower, upper] = columns[upper, lower] = np.arange(len(lower))
+        gradient = np.pad(dy[:, width:-1], [(0, 0), (0, 1)]).take(columns, axis=1) @ vectors
         return [gradient[:, 0] + dy[:, :width], gradient[:, 1:]]
 
-    products = (vectors @ vectors.transpose(0, 2, 1))[:, lower, upper]
+    products = (vectors @ vectors.transpose(0, 2, 1).copy()).reshape(rows, -1).take(lower * count + upper, 1)
     return np.hstack([dense, products, np.zeros((rows, 1), dense.dtype)]), backward
 
 
