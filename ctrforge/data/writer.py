@@ -23,7 +23,13 @@ from ctrforge.store.staging import Staging
 ROW_GROUP_ROWS = 32_768
 ROW_GROUPS_PER_FILE = 32
 # Dictionaries make smaller files than Snappy does, which are read three times as fast.
-_PARQUET_OPTIONS = {"compression": "none", "use_dictionary": True, "write_page_checksum": True}
+_PARQUET_OPTIONS = {
+    "compression": "none",
+    "use_dictionary": True,
+    "write_page_checksum": True,
+    # The cuDF in HugeCTR's image supports version 2 only in part, and newer pyarrow writes it by default.
+    "data_page_version": "1.0",
+}
 
 
 def arrow_schema(schema: Schema) -> pa.Schema:

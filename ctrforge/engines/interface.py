@@ -115,11 +115,15 @@ class Learner(Steppable):
 
     @abstractmethod
     def save(self, folder: Path, files: ModelFiles) -> None:
-        """Writes HugeCTR's graph and weight files, over any of the same name."""
+        """Writes HugeCTR's graph and weight files. After a failure, `folder` holds whatever was written."""
 
     @abstractmethod
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
         """Writes the same files, and the state that `Training.resume` restores."""
+
+    def try_validation(self) -> None:
+        """Validates once and drops the result, on an engine whose validation can fail on checked data."""
+        return None
 
     def accuracy(self) -> float | None:
         """On the training rows since the last call, where the engine can tell."""

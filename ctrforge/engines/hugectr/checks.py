@@ -1,23 +1,22 @@
-"""What HugeCTR would abort on, or get wrong in silence, found before it starts and after it saves."""
-
-import json
-from pathlib import Path
+"""What HugeCTR would abort on, or get wrong in silence, found before it starts."""
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
-from ctrforge.engines.hugectr.lowering import reports_log_loss, restore_projections
+from ctrforge.engines.hugectr.lowering import reports_log_loss
 from ctrforge.engines.interface import Training
-from ctrforge.errors import DataError, EngineError, GraphError, ModelError, SettingsError
+from ctrforge.errors import DataError, GraphError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.crossing import Interaction
 from ctrforge.graph.sizing import rows_on_fullest_gpu
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
 from ctrforge.log import log
-from ctrforge.store.model import Model, read_graph
-from ctrforge.store.paths import read_json
-from ctrforge.store.weights import ModelFiles, check_count, read_statistics
+from ctrforge.optimizer import Optimizer
+from ctrforge.store.model import Model
 
 _OTHER_ENGINE = "Use --engine embedded."
+# Interaction's backward pass has a block for each row along a CUDA grid's third axis, which ends here.
+_MAX_INTERACTION_ROWS = 65_535
 
 
 def check_graph(graph: Graph) -> None:
@@ -53,9 +52,25 @@ def check_choices(shuffle: bool | None, precision: str, compression: str) -> Non
         raise SettingsError(f"HugeCTR has no --compression. {_OTHER_ENGINE}")
 
 
+def check_optimizer(optimizer: Optimizer) -> None:
+    divisor = {"adam": "beta1", "momentum": "momentum"}.get(optimizer.kind)
+    if divisor and optimizer.update_type == "global" and getattr(optimizer, divisor) == 0:
+        raise SettingsError(
+            f"HugeCTR's global update divides by --{divisor}, so 0 would turn the embeddings into NaN. "
+            f"Raise --{divisor}, or add --update_type local."
+        )
+
+
 def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) -> None:
     check_graph(graph)
     check_choices(training.shuffle, training.precision, training.compression)
+    check_optimizer(training.optimizer)
+    has_interaction = any(isinstance(node.layer, Interaction) for node in graph.nodes)
+    if has_interaction and training.batch_size // gpus > _MAX_INTERACTION_ROWS:
+        raise SettingsError(
+            f"HugeCTR's Interaction layer trains on at most {_MAX_INTERACTION_ROWS:,} rows on each GPU, not "
+            f"{training.batch_size // gpus:,}. Lower the batch size, or use --engine embedded."
+        )
     lacking = {
         "--negative_samples, as its reader only repeats the files": training.negatives,
         "--accumulate_batches": training.accumulation > 1,
@@ -132,46 +147,3 @@ def memory_text(parts: dict[str, int]) -> str:
     shares = ", ".join(f"{name} {bytes_text(size)}" for name, size in parts.items())
     total = bytes_text(sum(parts.values()))
     return f"memory on each GPU: about {total} ({shares}), plus HugeCTR's key index, reader and CUDA context"
-
-
-def finish_saved_files(folder: Path, files: ModelFiles, graph: Graph, states: int) -> list[str]:
-    """HugeCTR logs a failed save and carries on. Returns the model's file names, if all are whole.
-
-    With `states` values beside each weight, the optimizer's dumps are among them.
-    """
-    try:
-        written = read_graph(folder / files.graph)
-        content = read_json(folder / files.graph, ModelError)
-        if restore_projections(content, graph):
-            (folder / files.graph).write_text(json.dumps(content, indent=2, sort_keys=True))
-        if written.shapes != graph.shapes:
-            raise ModelError(f"{files.graph} is not the graph that was trained.")
-
-        names = [files.graph, files.dense]
-        check_count(folder / files.dense, "<f4", graph.dense_parameter_count)
-        if states:
-            check_count(folder / files.dense_optimizer, "<f4", states * graph.dense_parameter_count)
-            names.append(files.dense_optimizer)
-        if graph.batch_norms:
-            read_statistics(folder / files.statistics, graph)
-            names.append(files.statistics)
-        for position, node in enumerate(graph.tables):
-            table = files.table(position)
-            if not (keys := check_count(folder / table / "key", "<i8")):
-                raise ModelError(f"{table} has no keys.")
-            counts = {"key": ("<i8", keys), "emb_vector": ("<f4", keys * node.layer.width)}
-            counts.update({"slot_id": ("<i8", keys)} if node.layer.shard_by == "slot" else {})
-            for name, (dtype, count) in counts.items():
-                check_count(folder / table / name, dtype, count)
-                names.append(f"{table}/{name}")
-            if states:
-                names.append(files.table_optimizer(position))
-                rows, rest = divmod(check_count(folder / names[-1], "<f4"), states * node.layer.width)
-                if rest or rows < keys:
-                    raise ModelError(f"{names[-1]} is too short.")
-    except ModelError as error:
-        cause = str(error).split(". ")[0].rstrip(".")
-        raise EngineError(
-            f"HugeCTR did not save the whole model: {cause}. See its log, and the free space under $TMPDIR."
-        ) from None
-    return names

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -16,14 +16,16 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings, Purpose
-from ctrforge.engines.hugectr import checks, lowering, runtime, sources
+from ctrforge.engines.hugectr import checks, lowering, runtime, saving, sources
 from ctrforge.engines.hugectr.calls import make
 from ctrforge.engines.hugectr.machines import Machines
 from ctrforge.engines.hugectr.script import write_script
 from ctrforge.engines.interface import Course, Engine, Learner, Resume, Training
 from ctrforge.engines.scorer import Scorer
-from ctrforge.errors import EngineError, ModelError, SettingsError
+from ctrforge.errors import EngineError, ModelError, NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
+from ctrforge.graph.hugectr_json import graph_to_json
+from ctrforge.graph.sizing import TableSize
 from ctrforge.launch import Launch, find_launch, mpi_world
 from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics, NonFiniteScoresError, Scored
@@ -64,11 +66,12 @@ class HugeCTRLearner(Learner):
         self,
         machines: Machines,
         graph: Graph,
+        sizes: Sequence[TableSize],
         training: Training,
         staged: lowering.Sources,
         scratch_dir: Path,
     ) -> None:
-        self._machines, self._graph, self._staged = machines, graph, staged
+        self._machines, self._graph, self._sizes, self._staged = machines, graph, sizes, staged
         self._optimizer, self._scratch_dir = training.optimizer, scratch_dir
         # Removes the staged data.
         self.scratch = contextlib.ExitStack()
@@ -83,6 +86,9 @@ class HugeCTRLearner(Learner):
         loss = {"logloss": found["AverageLoss"]} if "AverageLoss" in found else {}
         return {"rows": self._staged.eval_batches * self._staged.eval_batch_size, "auc": found["AUC"], **loss}
 
+    def try_validation(self) -> None:
+        self._machines.call("evaluate", self._staged.eval_batches)
+
     def save(self, folder: Path, files: ModelFiles) -> None:
         self._save(folder, files, states=0)
 
@@ -93,17 +99,27 @@ class HugeCTRLearner(Learner):
         # HugeCTR's MPI writer neither truncates old files nor takes remote paths, hence a fresh folder.
         with _scratch(self._scratch_dir) as fresh:
             self._machines.call("save", str(fresh / files.name))
-            with runtime.calling("save the model"):
-                self._machines.own.model.graph_to_json(graph_config_file=str(fresh / files.graph))
-            names = checks.finish_saved_files(fresh, files, self._graph, states)
+            self._save_graph(fresh / files.graph)
+            # Before the check, so that the caller has the files even if the check is wrong about them.
             with writing(folder):
-                for name in names:
+                for name in saving.saved_names(fresh, files, self._graph, states):
                     (folder / name).parent.mkdir(exist_ok=True)
-                    shutil.copyfile(fresh / name, folder / name)
+                    shutil.move(fresh / name, folder / name, copy_function=shutil.copyfile)
+        saving.check_saved_files(folder, files, self._graph, states)
+
+    def _save_graph(self, file: Path) -> None:
+        try:
+            with runtime.calling("write the graph"):
+                self._machines.own.model.graph_to_json(graph_config_file=str(file))
+            saving.mend_graph_file(file, self._graph)
+        except (EngineError, ModelError) as error:
+            log.warning(f"HugeCTR's {file.name} can't be used, so ctrforge writes its own: {error}")
+            optimizers = [self._optimizer] * len(self._sizes)
+            file.write_text(graph_to_json(self._graph, optimizers, self._sizes), encoding="ascii")
 
     def close(self) -> None:
-        self._machines.call("free")
-        self.scratch.close()
+        with self.scratch:
+            self._machines.call("free")
 
 
 class HugeCTRScorer(Scorer):
@@ -182,9 +198,10 @@ class HugeCTREngine(Engine):
             return
 
         if (highest := max(*self._gpus, self._inference_gpu)) >= present:
-            raise SettingsError(
-                f"HugeCTR needs GPU {highest}, but the driver shows {present}. In Docker, pass `--gpus all` "
-                "before the image. To use the CPU, pass --engine embedded --device cpu and leave --gpus out."
+            remedy = "Correct --gpus" if present else "In Docker, pass `--gpus all` before the image"
+            raise (SettingsError if present else NoGpuError)(
+                f"HugeCTR needs GPU {highest}, but the driver shows {present}. {remedy}. "
+                "To use the CPU, pass --engine embedded --device cpu and leave --gpus out."
             )
         self.can_score = runtime.has_inference(self._hugectr)
         if not self.can_score and (
@@ -214,7 +231,7 @@ class HugeCTREngine(Engine):
         gpus, valid = self.gpu_count, training.valid
         checks.check_training(graph, schema, training, gpus)
         log.info(checks.memory_text(checks.memory_per_gpu(graph, schema, training, gpus)))
-        batches, size = sources.evaluation_shape(valid, training.batch_size, training.max_eval_batches, gpus)
+        batches, size = sources.evaluation_shape(valid, training.eval_rows, training.max_eval_batches, gpus)
         with writing(folder):
             train_list = sources.stage(
                 sources.from_row(training.train, training.rows_done), schema, folder / "train"
@@ -224,7 +241,8 @@ class HugeCTREngine(Engine):
                 training.initial.write(folder, lowering.INITIAL_FILES)
             if training.resume:
                 _copy_checkpoint(training.resume, graph, folder)
-        staged = lowering.Sources(train_list, valid_list, batches, size)
+        workers = sources.reader_workers(train_list, min(training.workers, len(self._gpus)))
+        staged = lowering.Sources(train_list, valid_list, batches, size, workers)
         initial = folder if training.initial or training.resume else None
         return lowering.lower(graph, schema, training, self._nodes, staged, initial), staged
 
@@ -240,7 +258,8 @@ class HugeCTREngine(Engine):
                 self._machines.check_shared(shared)
             program, staged = self._prepare(graph, schema, training, folder)
             self._machines.call("build", program, training.resume.step if training.resume else 0)
-            learner = HugeCTRLearner(self._machines, graph, training, staged, parent)
+            sizes = training.table_sizes(graph, schema, self.gpu_count)
+            learner = HugeCTRLearner(self._machines, graph, sizes, training, staged, parent)
             learner.scratch = stack.pop_all()
         return learner
 

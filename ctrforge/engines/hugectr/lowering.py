@@ -16,6 +16,10 @@ from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import ModelFiles
 
 INITIAL_FILES = ModelFiles("initial")
+# The parameter server aborts on a name with a dot or a letter outside ASCII, so it never sees the user's.
+_SESSION_NAME = "model"
+# The parameter server takes one such page in each of 16 partitions, for each table. Its default is 256 MiB.
+_HASH_MAP_PAGE_BYTES = 8 << 20
 _PARQUET = {"data_reader_type": Member("DataReaderType_t.Parquet"), "check_type": Member("Check_t.Non")}
 # By the ending of an argument's name.
 _ENUMS = {
@@ -34,6 +38,7 @@ class Sources:
     valid: Path
     eval_batches: int
     eval_batch_size: int
+    train_workers: int
 
 
 @dataclass(frozen=True)
@@ -73,15 +78,15 @@ def lower(
         "i64_input_key": True,
         "metrics_spec": metrics,
         **({"enable_tf32_compute": True} if training.precision == "tf32" else {}),
+        # A regularizer has cuBLAS return a sum to the host, which aborts the capture of a CUDA graph.
+        **({"use_cuda_graph": False} if any(node.layer.lambda_ for node in graph.losses) else {}),
     }
     reader = {
         **_PARQUET,
         "source": [str(sources.train)],
         "eval_source": str(sources.valid),
         "slot_size_array": _slot_sizes(schema),
-        # Otherwise each worker goes round its own files, and repeats short ones more often.
-        "read_file_sequentially": True,
-        "num_workers": training.workers,
+        "num_workers": sources.train_workers,
     }
     model = {
         "solver": Variable("solver"),
@@ -144,7 +149,7 @@ def session(
     settings: EngineSettings,
 ) -> Call:
     parameters = {
-        "model_name": files.name or "model",
+        "model_name": _SESSION_NAME,
         "max_batchsize": batch_size,
         "dense_model_file": str(locate(files.dense)),
         "sparse_model_files": [str(locate(f"{files.table(n)}/key").parent) for n in range(len(graph.tables))],
@@ -156,6 +161,7 @@ def session(
         "use_gpu_embedding_cache": bool(settings.cache_size_percentage),
         "cache_size_percentage": settings.cache_size_percentage or 1.0,
         "hit_rate_threshold": 1.0 if settings.hit_rate_threshold is None else settings.hit_rate_threshold,
+        "volatile_db": Call("inference.VolatileDatabaseParams", {"allocation_rate": _HASH_MAP_PAGE_BYTES}),
     }
     if graph.batch_norms:
         parameters["non_trainable_params_file"] = str(locate(files.statistics))

@@ -17,8 +17,8 @@ from ctrforge.processes import deferring_sigterm, on_sigterm
 class Replica:
     """The calls that HugeCTR needs every process to make. Only the first one's results are whole."""
 
-    def __init__(self, hugectr: ModuleType) -> None:
-        self._hugectr = hugectr
+    def __init__(self, hugectr: ModuleType, is_alone: bool) -> None:
+        self._hugectr, self._is_alone = hugectr, is_alone
 
     def build(self, program: lowering.Program, steps_done: int) -> None:
         variables: dict[str, Any] = {}
@@ -30,11 +30,23 @@ class Replica:
                 self.model.add(make(layer, self._hugectr, variables))
             self.model.compile()
             for method, files in program.loads.items():
-                getattr(self.model, method)(files)
+                self._load(method, files)
             if steps_done:  # `fit` draws from this very object, whose count no file holds
                 scheduler = self.model.get_learning_rate_scheduler()
                 for _ in range(steps_done):
                     scheduler.get_next()
+
+    def _load(self, method: str, files: Any) -> None:
+        try:
+            getattr(self.model, method)(files)
+        except RuntimeError as error:
+            # Other machines may be waiting for this one inside the call, so only a lone one can go on.
+            if not (method.endswith("_optimizer_states") and self._is_alone):
+                raise
+            log.warning(
+                f"HugeCTR's {method} failed ({str(error).strip().rstrip('.')}). "
+                "The run resumes from the checkpoint's weights, without that part of the optimizer's state."
+            )
 
     def train(self, steps: int) -> float:
         with runtime.calling("train"):
@@ -60,7 +72,7 @@ class Machines:
     """`world` is mpi4py's communicator, or None on one machine."""
 
     def __init__(self, hugectr: ModuleType, world: Any = None) -> None:
-        self.own, self._world = Replica(hugectr), world
+        self.own, self._world = Replica(hugectr, is_alone=world is None), world
 
     def call(self, method: str, *arguments: Any) -> Any:
         if self._world is None:

@@ -13,24 +13,46 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ctrforge.data.dataset import DATASET_FORMAT, Dataset
+from ctrforge.data.dataset import DATASET_FORMAT, METADATA_FILE, Dataset
 from ctrforge.data.decode import Origin, decode, is_number
 from ctrforge.data.file_list import FILE_LIST
 from ctrforge.data.parquet import open_parquet
 from ctrforge.data.schema import Schema
 from ctrforge.data.writer import ROW_GROUP_ROWS, arrow_schema, write_dataset, write_description
+from ctrforge.engines.hugectr.cudf_support import cudf_can_decode
 from ctrforge.errors import DataError
 from ctrforge.log import log
+from ctrforge.store.paths import read_json
 from ctrforge.store.staging import replacing
+
+# The most that one reader worker's rows may exceed another's, as a ratio.
+_UNEVEN_SHARES = 1.05
 
 
 def evaluation_shape(data: Dataset, batch_size: int, max_batches: int | None, gpus: int) -> tuple[int, int]:
     """The count and size of equal batches that cover nearly all the rows, for a reader that never rewinds."""
     rows = min(data.rows, batch_size * (max_batches or data.rows))
-    batches = math.ceil(rows / batch_size)
     if rows < gpus:
         raise DataError(f"{data.source} has {rows} rows, too few to share among {gpus} GPUs. Use more.")
+    batches = min(math.ceil(rows / batch_size), rows // gpus)
     return batches, rows // batches // gpus * gpus
+
+
+def reader_workers(file_list: Path, most: int) -> int:
+    """The largest count of reader workers, up to `most`, among which the files' rows divide evenly.
+
+    The workers take the files in turn and give one batch each in turn, so a worker with fewer rows would
+    repeat rows before the others had read theirs. `read_file_sequentially` would avoid that, but its
+    threads share flags without a lock, and can hang.
+    """
+    rows = [
+        entry["num_rows"] for entry in read_json(file_list.with_name(METADATA_FILE), DataError)["file_stats"]
+    ]
+    for workers in range(min(most, len(rows)), 1, -1):
+        shares = [sum(rows[worker::workers]) for worker in range(workers)]
+        if max(shares) <= _UNEVEN_SHARES * min(shares):
+            return workers
+    return 1
 
 
 def from_row(data: Dataset, row: int) -> Dataset:
@@ -44,7 +66,7 @@ def stage(data: Dataset, schema: Schema, folder: Path) -> Path:
     """A file list for all the rows."""
     data.check_fits(schema)
     if not _is_readable_in_place(data, schema):
-        log.info(f"copying {data.source} to {folder}, with the column order and types that HugeCTR needs")
+        log.info(f"copying {data.source} to {folder}, with the columns and encodings that HugeCTR needs")
         return stage_copy(data, schema, folder, data.rows, one_file=False)
     if not data.provenance.fingerprint:  # `ctrforge preprocess` has checked its own
         log.info(f"checking every value of {data.source}")
@@ -101,7 +123,8 @@ def _is_readable_in_place(data: Dataset, schema: Schema) -> bool:
     alike = all(part.fields.equals(first.fields) for part in data.parts)
     # It decodes every column, and takes numbers only.
     alike = alike and all(is_number(f.type) or f.name in data.categorical for f in first.fields)
-    return alike and all(first.fields.field(field.name).type == field.type for field in needed)
+    alike = alike and all(first.fields.field(field.name).type == field.type for field in needed)
+    return alike and all(cudf_can_decode(part.path) for part in data.parts)
 
 
 def _checked_tables(data: Dataset, schema: Schema) -> Iterator[pa.Table]:
