@@ -1,5 +1,6 @@
 """`ctrforge preprocess`: fit on the training files, then write transformed datasets and the workflow."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,8 @@ from ctrforge.log import log
 from ctrforge.settings import takes
 from ctrforge.store.folder import Format, holds_other_files
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
-from ctrforge.store.paths import local_path
+from ctrforge.store.paths import is_on_mount, local_path
+from ctrforge.store.scratch import local_scratch
 from ctrforge.store.staging import Staging, commit_together, replacing_together
 from preprocess import summary
 from preprocess.block import matches
@@ -66,8 +68,11 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     budget = Budget.of(parse_limit(chosen.memory_limit) if chosen.memory_limit else None, count)
     scheduler = chosen.scheduler if chosen.engine == "embedded" else None
 
+    # Only one job at a time is given an output, so a job may clear what any earlier one left there.
+    owner = "a Vertex AI job" if job_id() else None
+
     with (
-        replacing_together(output, formats, job_id()) as stagings,
+        replacing_together(output, formats, owner) as stagings,
         workers(budget.workers, scheduler) as pool,
     ):
         entries, result = _run(chosen, recipe, sources, stagings, pool, budget)
@@ -92,9 +97,7 @@ def _run(
     budget: Budget,
 ) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
     """Returns each folder's manifest, and what the result says of them."""
-    # Inside a staging folder, so that what a killed run leaves is cleared away with that.
-    with tempfile.TemporaryDirectory(dir=stagings["workflow"].path) as name:
-        scratch = Path(name).absolute()
+    with _scratch(settings, stagings["workflow"]) as scratch:
         workflow = recipe.workflow if isinstance(recipe, FittedWorkflow) else recipe
         workflow = adjusted(workflow or infer_workflow(settings, sources["train"], pool), settings)
         rows = _rows(settings, workflow, sources, pool, scratch)
@@ -132,6 +135,20 @@ def _run(
             "keys": sum(slot.size for slot in fitted.schema.slots),
             "columns": columns,
         }
+
+
+@contextlib.contextmanager
+def _scratch(settings: PreprocessSettings, staging: Staging) -> Iterator[Path]:
+    """A folder for parsed blocks, the shuffle's piles and other spills. They can outweigh the output."""
+    # NVTabular's workers on other machines read their input from it.
+    is_shared = settings.engine == "nvtabular" and settings.scheduler
+    if is_on_mount(staging.path) and not is_shared:
+        with local_scratch() as folder:
+            yield folder
+    else:
+        # Inside a staging folder, so that what a killed run leaves is cleared away with that.
+        with tempfile.TemporaryDirectory(dir=staging.path) as name:
+            yield Path(name).absolute()
 
 
 def _rows(

@@ -11,47 +11,46 @@ from ctrforge import __version__
 from ctrforge.engines.interface import Engine
 from ctrforge.environment import usable_cores
 from ctrforge.store import mirror
-from ctrforge.store.paths import writing
 from trainer.events import Event, Sink
+from trainer.log_file import LogFile
 
 EVENTS_VERSION = 1
 
 
 class EventLog(Sink):
-    """Opens its file for each write, because a bucket only takes a file when it is closed."""
-
     name = "the event log"
 
     def __init__(self, file: Path, step: int) -> None:
         """Of an earlier start's events, those stay that lead up to the checkpoint of `step`."""
-        self._file, self._lines = file, _lines_up_to(file, step) if step else []
-        with writing(file):
-            file.write_text("".join(self._lines), encoding="ascii")
+        self._file = LogFile(file, b"".join(_lines_up_to(file, step) if step else ()))
+
+    @property
+    def content(self) -> bytes:
+        return bytes(self._file.content)
 
     def take(self, event: Event) -> None:
-        self._lines.append(json.dumps(event) + "\n")
-        with open(self._file, "a", encoding="ascii") as stream:
-            stream.write(self._lines[-1])
-        if event["event"] in ("start", "validation"):
-            mirror.publish(self._file)
-
-    def copy_to(self, file: Path) -> None:
-        with writing(file):
-            file.write_text("".join(self._lines), encoding="ascii")
+        self._file.append(as_line(event))
 
     def close(self, succeeded: bool) -> None:
-        has_progress = len(self._lines) > 1
-        (mirror.publish if has_progress and not succeeded else mirror.remove)(self._file)
+        has_progress = self._file.content.count(b"\n") > 1
+        if has_progress and not succeeded:
+            self._file.close()
+        else:
+            self._file.remove()
 
 
-def _lines_up_to(file: Path, step: int) -> list[str]:
+def as_line(event: Event) -> bytes:
+    return json.dumps(event).encode("ascii") + b"\n"
+
+
+def _lines_up_to(file: Path, step: int) -> list[bytes]:
     lines = []
     for line in mirror.fetch(file).read_bytes().splitlines() if os.path.exists(file) else ():
         with contextlib.suppress(ValueError, LookupError, TypeError):  # a kill may have cut it short
             event = json.loads(line)
             # The checkpoint's own step is evaluated again.
             if event["step"] < step or (event["step"] == step and event["event"] == "train"):
-                lines.append(json.dumps(event) + "\n")
+                lines.append(as_line(event))
     return lines
 
 

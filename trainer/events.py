@@ -23,6 +23,11 @@ class Sink:
     def take(self, event: Event) -> None:
         raise NotImplementedError
 
+    def take_all(self, events: Sequence[Event]) -> None:
+        """Takes events that have queued up. A sink that can send them together overrides this."""
+        for event in events:
+            self.take(event)
+
     def close(self, succeeded: bool) -> None:
         pass
 
@@ -53,11 +58,12 @@ class Events:
         self.sinks, self._steps_per_epoch, self._clock = list(sinks), steps_per_epoch, clock
         self._failed: set[str] = set()
 
-    def emit(self, kind: str, step: int, /, **content: Any) -> None:
+    def emit(self, kind: str, step: int, /, **content: Any) -> Event:
         place = kind, time.time(), self._clock(), step, step / self._steps_per_epoch
         event = {**dict(zip(_PLACE, place, strict=True)), **content}
         for sink in self.sinks:
             self._guarded(sink, sink.take, event)
+        return event
 
     def close(self, succeeded: bool) -> None:
         for sink in self.sinks:

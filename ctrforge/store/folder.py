@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -12,6 +11,7 @@ from typing import Any
 from ctrforge.errors import CtrforgeError, DataError, ModelError
 from ctrforge.store import mirror
 from ctrforge.store.paths import read_json
+from ctrforge.store.transfer import copy_file, for_each_file
 
 STAGING_PREFIX = ".incoming-"
 
@@ -70,7 +70,7 @@ class StoredFolder:
         raise self.format.fault(f"{path} {problem}. Restore the {self.format.name}, or make it again.")
 
     def verified_files(self) -> dict[str, Path]:
-        return {name: self.verified(name) for name in self.manifest["files"]}
+        return for_each_file(self.verified, self.manifest["files"])
 
     def subfolder(self, name: str, format: Format) -> "StoredFolder":
         """Another stored folder, which was committed as a part of this one."""
@@ -78,10 +78,8 @@ class StoredFolder:
         return StoredFolder(self.root / name, format, manifest, self.staging and self.staging / name)
 
     def copy_to(self, target: Path) -> None:
-        files = self.verified_files()
-        for name, file in {**files, self.format.manifest_name: self.path(self.format.manifest_name)}.items():
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(mirror.fetch(file), target / name)
+        files = {**self.verified_files(), self.format.manifest_name: self.path(self.format.manifest_name)}
+        for_each_file(lambda name: copy_file(mirror.fetch(files[name]), target / name), files)
 
     @contextlib.contextmanager
     def reading_manifest(self) -> Iterator[dict[str, Any]]:

@@ -123,7 +123,8 @@ def discard(folder: Path) -> None:
 
 
 def _known_at(path: Path) -> list[Path]:
-    return [file for file in _versions if file == path or str(file).startswith(f"{path}/")]
+    known = list(_versions)  # another thread may be publishing
+    return [file for file in known if file == path or str(file).startswith(f"{path}/")]
 
 
 def _forget(file: Path) -> None:

@@ -56,6 +56,15 @@ class Model:
         return Weights.read(self.locate, self.files, self.graph, mapped)
 
 
+class FreshModel(Model):
+    """Files that an engine has just written, and that no manifest describes yet."""
+
+    def __init__(self, root: Path, files: ModelFiles, schema: Schema, provenance: Provenance) -> None:
+        self.root, self.files, self.schema, self.provenance = root, files, schema, provenance
+        self.graph_file = root / files.graph
+        self.graph = read_graph(self.graph_file)
+
+
 class SavedModel(Model):
     """A folder that ctrforge wrote. Every file is checked against the manifest before it is used."""
 

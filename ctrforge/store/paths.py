@@ -36,6 +36,16 @@ def bucket_name(url: str) -> str:
     return name
 
 
+def is_on_mount(path: Path) -> bool:
+    """Whether the path lies in a mounted bucket."""
+    return bucket_mount().resolve() in path.resolve().parents
+
+
+def is_in_bucket(path: Path) -> bool:
+    """Whether writing to the path means an upload, through a mount or through mirror.py."""
+    return is_on_mount(path) or mirror.object_name(path) is not None
+
+
 def mounted_path(path: Path) -> Path:
     """Where a Vertex AI job finds the same file."""
     return Path("/gcs", name) if (name := mirror.object_name(path)) else path.absolute()

@@ -14,7 +14,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -32,40 +32,64 @@ from ctrforge.store.folder import (
     stagings,
 )
 from ctrforge.store.paths import write_json, writing
+from ctrforge.store.transfer import file_names, for_each_file, link_file
+
+# What a manifest says of each file, by its name: its size and checksum.
+Entries = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Staging:
-    """Write files under `path`, then `commit`."""
+    """New content for `root`. Write files under `path`, or `add` them, and then `commit`."""
 
     root: Path
     format: Format
     path: Path
+    # The manifest's entries for files that are known to be stored, and so need not be read back.
+    _stored: Entries = field(default_factory=dict)
 
-    def manifest(self, content: dict[str, Any]) -> dict[str, Any]:
-        files: dict[str, dict[str, Any]] = {}
-        for file in sorted(file for file in self.path.rglob("*") if file.is_file()):
-            digest = {} if file.suffix == self.format.unchecked_suffix else {"sha256": checksum(file)}
-            files[file.relative_to(self.path).as_posix()] = {"bytes": file.stat().st_size, **digest}
-        return {"format": self.format.name, "format_version": self.format.version, **content, "files": files}
+    def add(self, source: Path) -> None:
+        """Stages the files of a local folder. They may be hard-linked, so don't write to them later."""
 
-    def preview(self, content: dict[str, Any]) -> StoredFolder:
-        """The staged files as a reader would see them after `commit(content)`."""
-        return StoredFolder(self.path, self.format, self.manifest(content))
+        def store(name: str) -> dict[str, Any]:
+            link_file(source / name, self.path / name)
+            mirror.publish(self.path / name)
+            return self._entry(source / name)
 
-    def commit(self, content: dict[str, Any]) -> None:
-        self.seal(content)
+        self._stored.update(for_each_file(store, file_names(source)))
+
+    def keep(self, files: Entries) -> None:
+        """Lets the files of the last commit stay, except those that a later `add` replaces."""
+        if StoredFolder.open(self.root, self.format).manifest.get("files") != files:
+            raise OutputError(f"another process has replaced {self.root}. Give each run its own folder.")
+        self._stored.update(files)
+
+    def commit(self, content: dict[str, Any]) -> Entries:
+        files = self.seal(content)
         _finish_commits(self.root, self.format)
+        return files
 
-    def seal(self, content: dict[str, Any]) -> None:
+    def seal(self, content: dict[str, Any]) -> Entries:
         """Writes the manifest. A new folder that is its own `root` needs nothing more."""
-        manifest = self.manifest(content)
+        written = [name for name in file_names(self.path) if name not in self._stored]
+        entries = {**self._stored, **for_each_file(lambda name: self._entry(self.path / name), written)}
+        files = {name: entries[name] for name in sorted(entries, key=Path)}
+        manifest = {
+            "format": self.format.name,
+            "format_version": self.format.version,
+            **content,
+            "files": files,
+        }
         _check_room(self.root, manifest)
         draft = self.path / f"{self.format.manifest_name}.draft"
         write_json(draft, manifest)
-        for file in [*(self.path / name for name in manifest["files"]), draft]:
-            mirror.publish(file)
+        for_each_file(lambda name: mirror.publish(self.path / name), [*written, draft.name])
         mirror.move(draft, self.path / self.format.manifest_name)
+        return files
+
+    def _entry(self, file: Path) -> dict[str, Any]:
+        digest = {} if file.suffix == self.format.unchecked_suffix else {"sha256": checksum(file)}
+        return {"bytes": file.stat().st_size, **digest}
 
 
 def _staging_name(owner: str | None) -> str:

@@ -33,14 +33,23 @@ class InBackground(Sink):
 
     def _work(self) -> None:
         has_started = False
-        while isinstance(item := self._queue.get(), dict):
+        item = self._queue.get()
+        while isinstance(item, dict):
+            events, following = [item], None
+            # The start goes alone, because its failure ends the reporting.
+            while has_started and following is None and not self._queue.empty():
+                if isinstance(queued := self._queue.get(), dict):
+                    events.append(queued)
+                else:
+                    following = queued
             has_started = True
             try:
-                self._sink.take(item)
+                self._sink.take_all(events)
             except Exception as error:
                 self._fault = self._fault or error
                 if item["event"] == "start":
                     return
+            item = self._queue.get() if following is None else following
         try:
             if has_started:
                 self._sink.close(item)

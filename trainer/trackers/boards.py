@@ -1,5 +1,6 @@
 """TensorBoard."""
 
+import io
 import json
 import os
 import socket
@@ -7,42 +8,39 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ctrforge.store import mirror
-from ctrforge.store.paths import writing
 from trainer.events import Event, Sink, curves
+from trainer.log_file import LogFile
 
 
 class TensorBoard(Sink):
-    """Opens its file for each write, because a bucket only takes a file when it is closed."""
-
     name = "TensorBoard"
 
     def __init__(self, folder: Path, step: int) -> None:
-        from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        self._event_type, self._writer_type = event_pb2.Event, RecordWriter
-        self._file = folder / f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            self._write(0, file_version="brain.Event:2")
-            # Hides what an interrupted run wrote after its last checkpoint.
-            self._write(step, session_log={"status": "START"})
-            mirror.publish(self._file)
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
+        # The second record hides what an interrupted run wrote after its last checkpoint.
+        start = _record(0, file_version="brain.Event:2") + _record(step, session_log={"status": "START"})
+        self._file = LogFile(folder / name, start)
 
     def take(self, event: Event) -> None:
         values: list[dict[str, Any]] = [{"tag": tag, "simple_value": x} for tag, x in curves(event).items()]
         if event["event"] == "start":
             values = [_text(name, event[name]) for name in ("settings", "hardware")]
         if values:
-            self._write(event["step"], summary={"value": values})
-        if event["event"] == "validation":
-            mirror.publish(self._file)
+            self._file.append(_record(event["step"], summary={"value": values}))
 
-    def _write(self, step: int, **content: Any) -> None:
-        event = self._event_type(wall_time=time.time(), step=step, **content)
-        with open(self._file, "ab") as stream:
-            self._writer_type(stream).write(event.SerializeToString())
+    def close(self, succeeded: bool) -> None:
+        self._file.close()
+
+
+def _record(step: int, **content: Any) -> bytes:
+    from tensorboard.compat.proto import event_pb2
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    stream = io.BytesIO()
+    RecordWriter(stream).write(
+        event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString()
+    )
+    return stream.getvalue()
 
 
 def _text(tag: str, content: dict[str, Any]) -> dict[str, Any]:

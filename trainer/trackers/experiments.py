@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from trainer.events import Event, Sink, curves, numbers
@@ -28,13 +29,19 @@ class MLflow(Sink):
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
     def take(self, event: Event) -> None:
+        self.take_all([event])
+
+    def take_all(self, events: Sequence[Event]) -> None:
         from mlflow.entities import Metric
 
-        if event["event"] == "start":
-            self._start(event)
-        points = numbers(event) if event["event"] == "result" else curves(event)
-        moment = int(1000 * event["time"])
-        if metrics := [Metric(_mlflow_name(name), x, moment, event["step"]) for name, x in points.items()]:
+        metrics = []
+        for event in events:
+            if event["event"] == "start":
+                self._start(event)
+            points = numbers(event) if event["event"] == "result" else curves(event)
+            moment = int(1000 * event["time"])
+            metrics += [Metric(_mlflow_name(name), x, moment, event["step"]) for name, x in points.items()]
+        if metrics:  # the client splits them into requests of the size that the server takes
             self._client.log_batch(self._run, metrics=metrics)
 
     def _start(self, event: Event) -> None:

@@ -5,6 +5,7 @@ import math
 from ctrforge.environment import is_trial, job_id, vertex_folder
 from ctrforge.errors import OutputError
 from ctrforge.metrics.goal import Goal
+from ctrforge.metrics.stream import Metrics
 from trainer.events import Event, Sink
 
 
@@ -31,11 +32,14 @@ class Hypertune(Sink):
                 ) from None
 
     def take(self, event: Event) -> None:
-        if (
-            self._reporter
-            and math.isfinite(value := event.get(self._goal.metric, math.nan))
-            and event["event"] != "train"
-        ):
-            # The saved model has a step of its own, so that it can't be taken for a repeat of the last one.
-            step = event["step"] + (event["event"] == "result")
+        if event["event"] == "validation":
+            self._report(event, event["step"])
+
+    def report_result(self, metrics: Metrics) -> None:
+        """Reports the saved model's metric. A trial has no value without it, so a failure is raised."""
+        # The saved model has a step of its own, so that it can't be taken for a repeat of the last one.
+        self._report(metrics, int(metrics["steps"]) + 1)
+
+    def _report(self, metrics: Metrics, step: int) -> None:
+        if self._reporter and math.isfinite(value := metrics.get(self._goal.metric, math.nan)):
             self._reporter.report_hyperparameter_tuning_metric(self._goal.tag, value, step)
