@@ -4,6 +4,7 @@ The public names are listed in docs/python.md. Everything else may change.
 """
 
 from ctrforge.errors import (
+    AfterTrainingError,
     CtrforgeError,
     DataError,
     DivergedError,
@@ -17,6 +18,7 @@ from ctrforge.errors import (
 
 __version__ = "0.1.0"
 __all__ = [
+    "AfterTrainingError",
     "CtrforgeError",
     "DataError",
     "DivergedError",

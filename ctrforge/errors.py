@@ -1,7 +1,7 @@
 """The faults that ctrforge reports. Each message gives the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Temporary folders that stand for something that the user named.
 PATH_ALIASES: dict[str, str] = {}
@@ -54,6 +54,20 @@ class EngineError(CtrforgeError):
     exit_code = 1
 
 
+class AfterTrainingError(EngineError):
+    """Training ended and a model is saved in `model_dir`, but the `failed_steps` after training failed."""
+
+    exit_code = 4
+
+    def __init__(self, message: str, model_dir: str, failed_steps: Sequence[str]) -> None:
+        super().__init__(message, model_dir, failed_steps)
+        self.model_dir = model_dir
+        self.failed_steps = tuple(failed_steps)
+
+    def __str__(self) -> str:
+        return as_typed(self.args[0])
+
+
 class JobError(CtrforgeError):
     """A job or study that ctrforge started did not succeed, or its service failed."""
 
@@ -75,6 +89,12 @@ class DivergedError(CtrforgeError):
             f"training diverged at step {self.step}: {self.symptom}. "
             "Lower --lr, and check that the continuous columns are scaled."
         )
+
+
+def cause_of(error: BaseException) -> str:
+    """An exception's message as one or more whole sentences, to quote in another message."""
+    text = " ".join(str(error).split()).rstrip(".")
+    return f"{text}." if isinstance(error, CtrforgeError) else f"{type(error).__name__}: {text}."
 
 
 def missing_extra(feature: str, extra: str) -> SettingsError:

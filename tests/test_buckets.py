@@ -136,9 +136,10 @@ def test_a_checkpoint_whose_upload_and_removal_both_failed_is_no_obstacle(bucket
     with monkeypatch.context() as patch:
         patch.setattr(objects, "upload", failing(objects.upload, "state/dense"))
         patch.setattr(objects, "delete", failing(objects.delete, "emb_vector"))
-        with pytest.raises(OutputError):
-            train(**settings)
-    assert train(**settings)["steps"] == 2
+        assert train(**settings)["steps"] == 2
+    assert "model/checkpoints/snapshot-00000002/manifest.json" not in bucket.names("")
+    assert train(**settings, restart=True)["steps"] == 2
+    assert "model/checkpoints/snapshot-00000002/manifest.json" in bucket.names("")
 
 
 def test_messages_name_the_bucket(bucket, cli, data):

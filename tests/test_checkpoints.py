@@ -223,8 +223,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(small, model, interrup
     assert checkpoints(tmp_path) == ["step-00000099"]
 
 
-def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
-    small, cli, model, interrupted, monkeypatch, tmp_path
+def test_a_full_disk_costs_the_checkpoints_and_leaves_the_last_one_whole(
+    small, model, interrupted, monkeypatch, tmp_path, capsys
 ):
     settings = {**small, "model_dir": tmp_path, "checkpoint_minutes": 1e-9}
     interrupted(settings)
@@ -236,9 +236,12 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
         file.write_bytes(b"a part")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch:
-        patch.setattr(embedded_files, "write_array", fill)
-        cli("train", *as_flags(settings)).refused(tmp_path / "checkpoints", "No space left on device")
+    monkeypatch.setattr(embedded_files, "write_array", fill)
+    interrupted(settings, call=2)
+    printed = capsys.readouterr().err
+    assert f"no checkpoint was saved at step 16: {tmp_path / 'checkpoints'}" in printed
+    assert "No space left on device" in printed
+    assert "at step 20; the same command resumes from step 10" in printed
     assert without_live_log(tmp_path) == before
     train(**settings)
     assert model_files(tmp_path) == model_files(model)

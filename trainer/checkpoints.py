@@ -4,12 +4,10 @@ A checkpoint stands after a step and before that step's evaluation, so SIGTERM n
 """
 
 import contextlib
-import shutil
 import signal
 import time
 import uuid
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ctrforge.engines.interface import Learner
@@ -19,10 +17,10 @@ from ctrforge.log import log
 from ctrforge.loop import Callback, Loop, Progress
 from ctrforge.metrics.stream import Metrics
 from ctrforge.processes import on_sigterm
-from ctrforge.store.checkpoint import BEST_FOLDER, Checkpoint, CheckpointFolder
-from ctrforge.store.model import WORKFLOW_FOLDER
-from ctrforge.store.weights import ModelFiles
+from ctrforge.store.checkpoint import Checkpoint, CheckpointFolder
+from trainer.checkpoint_writer import CheckpointWriter
 from trainer.identity import differences
+from trainer.kept_model import KeptModel
 from trainer.selection import Selection
 from trainer.settings import TrainSettings
 from trainer.throughput import Speed
@@ -45,11 +43,15 @@ class RunState:
     def seconds(self) -> float:
         return time.perf_counter() - self.started
 
+    @property
+    def signature(self) -> dict[str, Any]:
+        """A saved model is this run's result if its manifest holds the same."""
+        return {"identity": self.identity, "ending": self.ending}
+
     def to_record(self) -> dict[str, Any]:
         progress = self.progress
         return {
-            "identity": self.identity,
-            "ending": self.ending,
+            **self.signature,
             "step": progress.step,
             "seconds": self.seconds,
             "training_seconds": progress.training_seconds,
@@ -69,8 +71,8 @@ class RunState:
         self.run_id = record.get("run_id", self.run_id)
 
 
-def resume(folder: CheckpointFolder, state: RunState, staged: Path) -> Checkpoint | None:
-    """Restores `state` from the newest whole checkpoint, and its best model so far into `staged`."""
+def resume(folder: CheckpointFolder, state: RunState, kept: KeptModel) -> Checkpoint | None:
+    """Restores `state` and the kept model from the newest whole checkpoint."""
     if (newest := folder.newest_whole()) is None:
         return None
     record, last_step = newest.record(), state.ending["max_steps"]
@@ -86,7 +88,7 @@ def resume(folder: CheckpointFolder, state: RunState, staged: Path) -> Checkpoin
     log.info(f"resuming from {newest.path}")
     state.restore(record)
     if state.selection.step:
-        _copy_files(newest.path / BEST_FOLDER, staged)
+        kept.restore_best(newest)
     return newest
 
 
@@ -100,15 +102,6 @@ def drop_spent(folder: CheckpointFolder, state: RunState) -> None:
                 checkpoint.remove()
 
 
-def _copy_files(source: Path, target: Path, leaving_out: str = "") -> None:
-    """`shutil.copytree` sets modes and times, which a bucket mount may refuse."""
-    for file in source.rglob("*"):
-        name = file.relative_to(source)
-        if file.is_file() and name.parts[0] != leaving_out:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target / name)
-
-
 class _Terminated(BaseException):
     pass
 
@@ -116,18 +109,10 @@ class _Terminated(BaseException):
 class Checkpoints(Callback):
     """Put it first among the callbacks: it lets SIGTERM interrupt an evaluation, but not what follows one."""
 
-    def __init__(
-        self,
-        folder: CheckpointFolder,
-        settings: TrainSettings,
-        state: RunState,
-        staged: Path,
-        description: dict[str, Any],
-    ) -> None:
+    def __init__(self, writer: CheckpointWriter, settings: TrainSettings, state: RunState) -> None:
         self.interval = settings.snapshot_interval
         self._seconds_apart = 60 * settings.checkpoint_minutes
-        self._folder, self._state, self._staged, self._description = folder, state, staged, description
-        self._saved_step = state.progress.step
+        self._writer, self._state = writer, state
         self._is_asked_to_end = self._is_evaluating = False
 
     def catching_sigterm(self) -> contextlib.AbstractContextManager[None]:
@@ -145,9 +130,7 @@ class Checkpoints(Callback):
         try:
             loop.run()
         except _Terminated:
-            if loop.progress.step != self._saved_step:
-                self._save(loop.progress.step, is_snapshot=False)
-            log.info(f"stopped by SIGTERM at step {loop.progress.step}; the same command resumes from there")
+            self._save_before_ending(loop.progress.step)
             raise SystemExit(128 + signal.SIGTERM) from None
         finally:
             self._is_evaluating = False
@@ -155,7 +138,8 @@ class Checkpoints(Callback):
 
     def after_steps(self, progress: Progress) -> None:
         is_snapshot = bool(self.interval) and progress.step % self.interval == 0
-        if is_snapshot or 0 < self._seconds_apart <= time.monotonic() - self._saved_at:
+        is_due = 0 < self._seconds_apart <= time.monotonic() - self._saved_at
+        if is_snapshot or (is_due and not self._writer.is_uploading):
             self._save(progress.step, is_snapshot)
         if self._is_asked_to_end:
             raise _Terminated
@@ -167,10 +151,14 @@ class Checkpoints(Callback):
         self._is_evaluating = False
 
     def _save(self, step: int, is_snapshot: bool) -> None:
-        with self._folder.adding(step, is_snapshot, self._state.to_record()) as new:
-            self._learner.save_checkpoint(new.path, ModelFiles(self._description["name"]))
-            _copy_files(self._staged / WORKFLOW_FOLDER, new.path / WORKFLOW_FOLDER)
-            _copy_files(self._staged, new.path / BEST_FOLDER, leaving_out=WORKFLOW_FOLDER)
-            new.seal(self._description)
-        self._saved_step, self._saved_at = step, time.monotonic()
-        log.info(f"step {step:>6}  saved {new.path}")
+        self._writer.save(self._learner, step, is_snapshot, self._state.to_record())
+        self._saved_at = time.monotonic()
+
+    def _save_before_ending(self, step: int) -> None:
+        self._writer.wait()
+        if self._writer.saved_step != step:
+            self._save(step, is_snapshot=False)
+            self._writer.wait()
+        saved = self._writer.saved_step
+        start = "there" if saved == step else f"step {saved}" if saved else "the start"
+        log.info(f"stopped by SIGTERM at step {step}; the same command resumes from {start}")

@@ -70,10 +70,10 @@ def _with_task(settings: TrainSettings, schema: Schema, train: Dataset) -> Schem
     return replace(schema, topk=settings.topk or by_metric or schema.topk)
 
 
-def check_validation(training: Training, schema: Schema, gpus: int, eval_batches: int) -> None:
+def check_validation(training: Training, schema: Schema, eval_batches: int) -> None:
     """Reads every row that will be evaluated, so that none can spoil a finished run."""
     valid, batch_size = training.valid, training.eval_rows
-    caps = (training.max_eval_batches or 0) * batch_size, eval_batches * (batch_size // gpus)
+    caps = (training.max_eval_batches or 0) * batch_size, eval_batches * batch_size
     shortest, longest = sorted(min(cap or valid.rows, valid.rows) for cap in caps)
     rows, nonzero = 0, np.zeros(len(schema.labels))
     for batch in Reader(valid, schema).once(batch_size, math.ceil(longest / batch_size)):

@@ -57,7 +57,7 @@ def _lead(
     graph, schema = start.graph, start.schema
     training, pace = plan_training(settings, engine.gpu_count, train_data, valid_data, start)
     train_data.check_fits(schema)
-    check_validation(training, schema, engine.gpu_count, settings.eval_batches)
+    check_validation(training, schema, settings.eval_batches)
 
     model_dir = settings.model_folder
     check_folders(settings)

@@ -41,13 +41,14 @@ class Judge(Callback):
     selection: Selection
     pace: Pace
     keep: Literal["best", "last"]
-    save: Callable[[], None]
+    # Takes the step, and returns whether the model was saved.
+    save: Callable[[int], bool]
     clock: Callable[[], float]
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
         selection, goal = self.selection, self.pace.goal
         value = metrics[goal.metric]
-        if is_best := selection.best_value is None or goal.merit(value) > goal.merit(selection.best_value):
+        if selection.best_value is None or goal.merit(value) > goal.merit(selection.best_value):
             selection.best_value, selection.best_step = value, progress.step
             selection.seconds_to_best = self.clock()
         selection.misses += 1
@@ -60,6 +61,11 @@ class Judge(Callback):
             progress.stop_reason = f"validation {goal} reached {goal.target:g}"
         elif self.pace.patience and selection.misses >= self.pace.patience and progress.stop_reason is None:
             progress.stop_reason = f"validation {goal} stopped improving"
-        if is_best if self.keep == "best" else progress.stop_reason:
+        if self.keep == "best":
+            # Compared with the kept model, which is not the best one if saving that failed.
+            kept = selection.metrics.get(goal.metric)
+            is_wanted = kept is None or goal.merit(value) > goal.merit(kept)
+        else:
+            is_wanted = progress.stop_reason is not None
+        if is_wanted and self.save(progress.step):
             selection.step, selection.metrics = progress.step, metrics
-            self.save()

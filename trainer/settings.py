@@ -137,6 +137,9 @@ class TrainSettings(EngineSettings):
         0, help="steps between checkpoints that are kept as models; 0 for none", short="s", minimum=0
     )
     checkpoint_minutes: float = setting(10.0, help="time between checkpoints; 0 for none", minimum=0)
+    preflight: bool = setting(
+        True, help="after the first step, try saving, loading and scoring the model, and stop if that fails"
+    )
     restart: bool = setting(
         False, help="delete the checkpoints and start afresh, even if the run has finished"
     )

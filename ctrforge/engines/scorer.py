@@ -43,5 +43,9 @@ class Scorer(ABC):
                     staging.commit(write_dataset(staging, turn, schema, None))
                 yield from self.score(replace(Dataset.open(staging.root), source=Path(source)), batch_size)
 
+    def close(self) -> None:
+        """Frees what other processes hold of the model."""
+        return None
+
     def measure(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Metrics:
         return measure(self.score(data, batch_size, max_batches), self.schema, str(data.source), data.rows)

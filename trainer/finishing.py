@@ -1,0 +1,117 @@
+"""What follows a run's last step. The model is saved first, so that no later failure can lose it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ctrforge.engines.interface import Engine, Training
+from ctrforge.errors import AfterTrainingError, CtrforgeError, EngineError, as_typed, cause_of
+from ctrforge.log import log
+from ctrforge.metrics.stream import Metrics
+from ctrforge.store.checkpoint import CheckpointFolder
+from ctrforge.store.folder import StoredFolder
+from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, Model, SavedModel
+from trainer.checkpoints import RunState
+from trainer.event_log import as_line
+from trainer.events import Events
+from trainer.kept_model import KeptModel
+from trainer.model_writer import ModelWriter
+from trainer.settings import TrainSettings
+
+# In the manifest of a model whose metrics are still those of training.
+AWAITS_SCORING = "awaits_scoring"
+_FINAL_SCORING = "the final scoring"
+
+
+@dataclass
+class Finishing:
+    settings: TrainSettings
+    engine: Engine
+    training: Training
+    state: RunState
+    events: Events
+    # The model's manifest, without its files.
+    description: dict[str, Any]
+    # The cause of each step that has failed, by the step's name.
+    failures: dict[str, str] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def attempt(self, step: str) -> Iterator[None]:
+        """Notes a failure of the step, and lets the following steps be tried."""
+        try:
+            yield
+        except Exception as error:
+            self.failures[step] = cause_of(error)
+            if not isinstance(error, CtrforgeError | OSError):  # a bug, whose report needs the traceback
+                log.warning(f"{step} failed", exc_info=error)
+
+    def raise_failures(self, saved_step: int) -> None:
+        if self.failures:
+            model_dir = as_typed(self.settings.model_folder)
+            failed = " Also, ".join(f"{step} failed: {cause}" for step, cause in self.failures.items())
+            message = f"the model of step {saved_step} is saved in {model_dir}, but {failed}"
+            raise AfterTrainingError(message, model_dir, list(self.failures))
+
+    def settle_on_weights(self, kept: KeptModel, writer: ModelWriter, checkpoints: CheckpointFolder) -> None:
+        """If the weights that --keep asks for could not be saved, earlier ones take their place."""
+        selection = self.state.selection
+        wanted = (self.settings.keep == "best" and selection.best_step) or self.state.progress.step
+        if selection.step == wanted and not kept.failure:
+            return
+        cause = cause_of(kept.failure) if kept.failure else "See the warning at that step."
+        if unverified := writer.set_aside(kept.attempt, kept.attempted_step):
+            cause += f" What the engine wrote is in {unverified}."
+        if not kept.has_weights:
+            if (checkpoint := checkpoints.newest_whole()) is None:
+                raise EngineError(
+                    f"the trained model could not be saved, and there is no checkpoint: {cause}"
+                )
+            kept.restore_latest(checkpoint)
+            selection.step = checkpoint.step
+        is_kept = selection.step == wanted
+        self.failures["checking its files" if is_kept else f"saving the model of step {wanted}"] = cause
+
+    def save(self, kept: KeptModel, writer: ModelWriter, metrics: Metrics, event_log: bytes) -> None:
+        """Saves the model with the metrics of training."""
+        if not self.failures:  # otherwise the next start must resume from a checkpoint, not take this model
+            self.description = {**self.description, "run": self.state.signature}
+        writer.commit_model(kept.folder, {**self.description, AWAITS_SCORING: True}, metrics, event_log)
+        state = self.state
+        log.info(
+            f"{state.progress.stop_reason}; saved the model of step {state.selection.step} in {writer.folder}"
+        )
+
+    def score_again(self, saved: StoredFolder, writer: ModelWriter, metrics: Metrics) -> Metrics:
+        """Completes a model that an earlier start of the run saved, but failed to score."""
+        self.description = {**self.description, "run": self.state.signature}
+        self.state.started -= metrics["seconds"]
+        writer.committed = saved.manifest["files"]
+        return self.score(
+            partial(SavedModel, saved), writer, metrics, saved.verified(EVENTS_FILE).read_bytes()
+        )
+
+    def score(
+        self, open_model: Callable[[], Model], writer: ModelWriter, metrics: Metrics, event_log: bytes
+    ) -> Metrics:
+        """Replaces the metrics of training with those that the saved files get on the validation data."""
+        with self.attempt(_FINAL_SCORING):
+            metrics = {**metrics, **self._measure(open_model()), "seconds": self.state.seconds}
+        result = self.events.emit("result", metrics["steps"], **metrics)
+        if _FINAL_SCORING in self.failures:
+            retry = ", and the same command tries the scoring again" if "run" in self.description else ""
+            self.failures[_FINAL_SCORING] += f" {METRICS_FILE} has the metrics of training{retry}."
+        else:
+            with self.attempt(f"updating {METRICS_FILE}"):
+                writer.commit_results(self.description, metrics, event_log + as_line(result))
+        return metrics
+
+    def _measure(self, model: Model) -> Metrics:
+        if not self.engine.can_score:
+            log.info("HugeCTR can't score saved files here, so the metrics are those of training")
+            return {}
+        # The scorer counts batches on each GPU, and the settings count them over all GPUs.
+        gpus = self.engine.gpu_count
+        batch_size, batches = self.training.eval_rows // gpus, self.settings.eval_batches * gpus
+        return self.engine.load(model).measure(self.training.valid, batch_size, batches or None)
