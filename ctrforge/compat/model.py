@@ -15,13 +15,14 @@ from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import SUPPORTED_METRICS, Evaluation
 from ctrforge.compat.files import ScriptFiles
 from ctrforge.compat.fit import Fit
-from ctrforge.compat.regularizer import ScriptRegularizer
 from ctrforge.compat.source import KeyRules, Source, check_reader
 from ctrforge.compat.trial import TRIAL, TrialOver, report, warn_once
 from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
+from ctrforge.engines.embedded.regularizer import ScriptRegularizer
 from ctrforge.engines.embedded.state import State, TableSpec
 from ctrforge.errors import GraphError
+from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json, reading_graph
 from ctrforge.graph.summary import layer_table
 from ctrforge.log import log
@@ -114,17 +115,26 @@ class Model:
         seed = self._solver.seed - 1 if self._solver.seed else secrets.randbits(63)
         tables = list(map(TableSpec, plan.table_optimizers, capacities))
         state = State(graph, plan.optimizer, seed, self._device, tables, plan.gpus)
-        batch_sizes = self._solver.batchsize, self._solver.batchsize_eval
-        state.regularizer = ScriptRegularizer(graph, self._device, plan.gpus, *batch_sizes)
-        if self._solver.use_cuda_graph and any(node.layer.lambda_ for node in graph.losses):
-            warn_once(
-                "on HugeCTR, a regularizer aborts the first step, as a CUDA graph can't record it. "
-                "Pass use_cuda_graph=False to CreateSolver."
-            )
+        state.regularizer = self._regularizer(graph)
         state.initialise_dense()
         self._network = Network(state)
         weights = {**plan.label_weights, **dict(zip(loss_names, loss_weights, strict=True))}
         self._network.loss_weights = np.array([weights.get(label, 1.0) for label in graph.data.labels])
+
+    def _regularizer(self, graph: Graph) -> ScriptRegularizer:
+        solver, gpus = self._solver, self._blueprint.gpus
+        regularizer = ScriptRegularizer(graph, self._device, gpus, solver.batchsize, solver.batchsize_eval)
+        if regularizer.ignored_losses:
+            warn_once(
+                f"the regularizers of {regularizer.ignored_losses} have no effect: HugeCTR applies only that "
+                f"of the loss whose label's name sorts first. Declare it on {regularizer.first_loss!r}."
+            )
+        if solver.use_cuda_graph and any(node.layer.lambda_ for node in graph.losses):
+            warn_once(
+                "on HugeCTR, a regularizer aborts the first step, as a CUDA graph can't record it. "
+                "Pass use_cuda_graph=False to CreateSolver."
+            )
+        return regularizer
 
     @property
     def _compiled(self) -> Network:

@@ -33,3 +33,24 @@ class Regularizer:
                 # HugeCTR averages the GPUs' losses, but sums the gradients of their penalties.
                 gradient.addcmul_(slope, self._mask, value=strength * self._gpus * self._ranks)
         return total
+
+
+class ScriptRegularizer(Regularizer):
+    """The penalty in a HugeCTR script. Only the loss whose label's name sorts first has its regularizer."""
+
+    def __init__(
+        self, graph: Graph, device: torch.device, gpus: int, train_rows: int, eval_rows: int
+    ) -> None:
+        super().__init__(graph, device, gpus)
+        first, *others = sorted(graph.losses, key=lambda node: node.bottoms[1])
+        self.first_loss, self.ignored_losses = (
+            first.name,
+            [node.name for node in others if node.layer.lambda_],
+        )
+        self._losses = [first.layer] if first.layer.lambda_ else []
+        self._loss_count, self._train_rows, self._eval_rows = len(graph.losses), train_rows, eval_rows
+
+    def penalty(self, weights: torch.Tensor, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
+        # HugeCTR divides by the full batch size even in a short batch, and adds the penalty to every loss.
+        full_rows = self._eval_rows if gradient is None else self._train_rows
+        return self._loss_count * super().penalty(weights, full_rows, gradient)
