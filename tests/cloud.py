@@ -1,5 +1,6 @@
 """Loopback stand-ins for Cloud Storage and Vertex AI. conftest.py imports this before any Google library."""
 
+import contextlib
 import json
 import os
 import re
@@ -187,7 +188,19 @@ class Vertex(HTTPServer):
         return done.returncode
 
 
-class _Handler(BaseHTTPRequestHandler):
+class QuietHandler(BaseHTTPRequestHandler):
+    def reply(self, body, code):
+        with contextlib.suppress(ConnectionError):  # gcsfs hangs up on requests that it no longer needs
+            self.send_response(code)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, *details):
+        pass
+
+
+class _Handler(QuietHandler):
     def do_POST(self):
         path, body = self._name(), self.rfile.read(int(self.headers["Content-Length"]))
         if path.endswith(":cancel") and path.removesuffix(":cancel") in self.server.jobs:
@@ -230,14 +243,7 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer({"error": {"code": code, "message": f"the stand-in answers {code}"}}, code)
 
     def _answer(self, content, code=200):
-        body = json.dumps(content).encode()
-        self.send_response(code)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *details):
-        pass
+        self.reply(json.dumps(content).encode(), code)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import threading
 import urllib.error
 import urllib.parse
 import urllib.request
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 
@@ -14,9 +14,10 @@ from ctrforge import DataError
 from ctrforge.store import bucket as objects
 from ctrforge.store import mirror
 from ctrforge.store.paths import local_path
+from tests.cloud import QuietHandler
 
 
-class Gate(BaseHTTPRequestHandler):
+class Gate(QuietHandler):
     """Passes reads on to the emulator, except the kinds in `server.denied`. Records each listing's prefix."""
 
     def do_GET(self):
@@ -32,13 +33,7 @@ class Gate(BaseHTTPRequestHandler):
                     code, body = answer.status, answer.read()
             except urllib.error.HTTPError as error:
                 code, body = error.code, error.read()
-        self.send_response(code)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *details):
-        pass
+        self.reply(body, code)
 
 
 @pytest.fixture

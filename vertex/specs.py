@@ -170,7 +170,8 @@ def _job_spec(settings: JobSettings, arguments: list[str], disk_gb: int | None =
 
 
 def _machine_spec(settings: JobSettings) -> dict[str, Any]:
-    machine, affinity = settings.machine, {}
+    machine = settings.machine
+    affinity: dict[str, Any] = {}
     if settings.reservation == "any":
         affinity = {"reservationAffinityType": "ANY_RESERVATION"}
     elif settings.reservation:
