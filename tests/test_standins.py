@@ -315,6 +315,7 @@ def test_what_hugectr_raises_on_raises(change, message, install, source):
         ({"key_type": np.int32}, {}, "key type error.*would hang"),
         ({"compression": "lz4"}, {}, "Unsupported compression"),
         ({"use_dictionary": False, "column_encoding": {"c0": "DELTA_BINARY_PACKED"}}, {}, "page encoding"),
+        # Recent releases of pyarrow store a V2 page as it is when compression would not shrink it.
         ({"data_page_version": "2.0"}, {}, "Error during decompression"),
     ],
 )
