@@ -6,8 +6,12 @@ FROM ${PORTABLE_BASE} AS portable
 ENV PATH=/opt/ctrforge/bin:/usr/local/nvidia/bin:${PATH} \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Triton compiles a C extension at its first launch, and numba needs libgomp to use OpenMP threads.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libgomp1 \
+    && rm -r /var/lib/apt/lists/*
 COPY constraints.txt /tmp/source/
-# Empty for PyPI's build, which has CUDA. https://download.pytorch.org/whl/cpu has a far smaller one without.
+# Empty for PyPI's build of PyTorch, with CUDA 13. docs/container.md lists the indexes of other builds.
 ARG TORCH_INDEX=
 RUN python3 -m venv /opt/ctrforge \
     && pip install --no-cache-dir --constraint /tmp/source/constraints.txt \
@@ -15,6 +19,9 @@ RUN python3 -m venv /opt/ctrforge \
 COPY . /tmp/source
 RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[gcs,tensorboard,tune]' \
     && rm -r /tmp/source
+# The name in the `docker run` lines that the entrypoint suggests.
+ARG IMAGE=trainer
+ENV CTRFORGE_IMAGE=${IMAGE}
 WORKDIR /workspace
 ENTRYPOINT ["ctrforge-entrypoint"]
 
@@ -31,8 +38,13 @@ RUN python3 -m venv --without-pip --system-site-packages /opt/ctrforge \
 COPY . /tmp/source
 RUN /opt/ctrforge/bin/python -m pip install --no-cache-dir --no-deps /tmp/source \
     && ln -s /opt/ctrforge/bin/ctrforge /opt/ctrforge/bin/ctrforge-entrypoint /usr/local/bin/ \
+    && install /tmp/source/docker/hugectr-entrypoint /usr/local/bin/ \
     && rm -r /tmp/source
+# The driver's folder must stay behind /usr/local/cuda/compat/lib, which NVIDIA's entrypoint makes only when
+# the driver is too old to use.
 ENV PATH=${PATH}:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64
+ARG IMAGE=trainer
+ENV CTRFORGE_IMAGE=${IMAGE}
 WORKDIR /workspace
-ENTRYPOINT ["ctrforge-entrypoint"]
+ENTRYPOINT ["hugectr-entrypoint"]

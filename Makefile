@@ -31,7 +31,7 @@ bench: nvtabular peers
 	done; exit $$missed
 
 image:
-	$(DOCKER) build --platform linux/amd64 --target $(TARGET) --tag $(IMAGE) $(BUILD_FLAGS) .
+	$(DOCKER) build --platform linux/amd64 --target $(TARGET) --tag $(IMAGE) --build-arg IMAGE=$(IMAGE) $(BUILD_FLAGS) .
 
 push:
 	$(if $(findstring /,$(IMAGE)),,$(error name the image, as in IMAGE=REGION-docker.pkg.dev/PROJECT/REPOSITORY/trainer))
@@ -39,7 +39,7 @@ push:
 	$(DOCKER) push $(IMAGE)
 
 check-images:
-	tests/check-images
+	tests/check-images $(CRITEO)
 
 nvtabular: .venv-nvtabular/.installed
 
