@@ -61,7 +61,8 @@ def signatures(release, name):
 @pytest.mark.parametrize(
     "name",
     """CreateSolver CreateOptimizer DataReaderParams DataReaderSparseParam Input SparseEmbedding DenseLayer
-    DenseLayerComputeConfig data.DataSourceParams inference.InferenceParams""".split(),  # noqa: SIM905
+    DenseLayerComputeConfig data.DataSourceParams inference.InferenceParams
+    inference.VolatileDatabaseParams""".split(),  # noqa: SIM905
 )
 def test_constructors_have_hugectrs_arguments_order_and_defaults(name):
     ours = reduce(getattr, name.split("."), hugectr)

@@ -52,13 +52,6 @@ BEYOND_HUGECTR = {
 }
 # A regularizer and BatchNorm both work on each GPU's share of a batch.
 DEPENDS_ON_GPU_COUNT = {"normalised", "experts, one loss"}
-UNREAD_TOPS = {
-    "three axes": pytest.mark.xfail(
-        reason="HugeCTR takes the values of a Slice's unread top for its gradient",
-        raises=AssertionError,
-        strict=True,
-    )
-}
 
 
 @pytest.fixture
@@ -106,7 +99,7 @@ def train_on_both(folder, settings, gpus, start_steps, ranks=1):
 
 
 @pytest.mark.parametrize(("release", "gpus"), [(TARGET, 1), (TARGET, 4), (LATEST, 1)])
-@pytest.mark.parametrize("name", [pytest.param(name, marks=UNREAD_TOPS.get(name, ())) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_every_graph_trains_as_on_the_embedded_engine(name, release, gpus, install, tmp_path, monkeypatch):
     function, schema = CASES[name]
     # HugeCTR's Scale has a wrong gradient, which has a test of its own.

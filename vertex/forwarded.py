@@ -11,7 +11,7 @@ from typing import Any
 from ctrforge import models, user_code
 from ctrforge.cli import JSON_OPTION, Command
 from ctrforge.data.schema import Schema, Slot
-from ctrforge.engines.hugectr.checks import check_choices, check_settings
+from ctrforge.engines.hugectr.checks import check_choices, check_optimizer, check_settings
 from ctrforge.errors import GraphError, SettingsError, listing
 from ctrforge.flags import read_layers
 from ctrforge.log import log
@@ -137,6 +137,7 @@ class Forwarded:
         if settings.engine == "hugectr":
             check_settings(settings)
             check_choices(settings.shuffle, settings.precision, settings.compression)
+            check_optimizer(settings.chosen_optimizer())
         if settings.model is None or settings.model in models.__all__:
             _check_built_in(source, arguments)
 

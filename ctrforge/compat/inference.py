@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import mean_auc
-from ctrforge.compat.parameters import InferenceParams
+from ctrforge.compat.parameters import InferenceParams, VolatileDatabaseParams
 from ctrforge.compat.source import KeyRules, Source, check_reader
 from ctrforge.compat.trial import TRIAL, warn_once
 from ctrforge.data.batch import Batch, Keys, offsets_of, spans
@@ -25,7 +25,13 @@ from ctrforge.store.model import read_graph
 from ctrforge.store.paths import local_path
 from ctrforge.store.weights import TableRows, Weights, read_array, read_statistics, read_table
 
-__all__ = ["CreateInferenceSession", "InferenceModel", "InferenceParams", "InferenceSession"]
+__all__ = [
+    "CreateInferenceSession",
+    "InferenceModel",
+    "InferenceParams",
+    "InferenceSession",
+    "VolatileDatabaseParams",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -125,6 +125,25 @@ class DataSourceParams(Arguments):
     )
 
 
+class VolatileDatabaseParams(Arguments):
+    """Sets up the host memory of HugeCTR's parameter server. It has no effect on the embedded engine."""
+
+    tolerated = ("algorithm", "max_get_batch_size", "max_set_batch_size", "refresh_time_after_fetch")
+    signatures = (
+        {
+            "type": None, "address": "127.0.0.1:7000", "user_name": "default", "password": "",
+            "num_partitions": 16, "allocation_rate": 256 << 20, "shared_memory_size": 16 << 30,
+            "shared_memory_name": "hctr_mp_hash_map_database", "shared_memory_auto_remove": True,
+            "num_node_connections": 5, "max_batch_size": 65536, "enable_tls": False,
+            "tls_ca_certificate": "cacertbundle.crt", "tls_client_certificate": "client_cert.pem",
+            "tls_client_key": "client_key.pem", "tls_server_name_identification": "redis.localhost",
+            "overflow_margin": 2**64 - 1, "overflow_policy": None, "overflow_resolution_target": 0.8,
+            "initialize_after_startup": True, "initial_cache_rate": 1.0, "cache_missed_embeddings": False,
+            "update_filters": ["^hps_.+$"],
+        },
+    )
+
+
 class InferenceParams(Arguments):
     signatures = (
         {

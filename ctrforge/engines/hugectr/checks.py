@@ -1,5 +1,8 @@
 """What HugeCTR would abort on, or get wrong in silence, found before it starts."""
 
+import math
+import re
+
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
@@ -8,6 +11,7 @@ from ctrforge.engines.interface import Training
 from ctrforge.errors import DataError, GraphError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.crossing import Interaction
+from ctrforge.graph.layers.elementwise import ReduceMean, ReduceSum
 from ctrforge.graph.sizing import rows_on_fullest_gpu
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
 from ctrforge.log import log
@@ -17,6 +21,8 @@ from ctrforge.store.model import Model
 _OTHER_ENGINE = "Use --engine embedded."
 # Interaction's backward pass has a block for each row along a CUDA grid's third axis, which ends here.
 _MAX_INTERACTION_ROWS = 65_535
+# The backward kernel of a sum or mean over the last of three axes has no bounds check.
+_THREADS_PER_BLOCK = 256
 
 
 def check_graph(graph: Graph) -> None:
@@ -61,16 +67,32 @@ def check_optimizer(optimizer: Optimizer) -> None:
         )
 
 
+def _check_gradients(graph: Graph, rows_per_gpu: int) -> None:
+    read = {name for node in graph.nodes for name in node.bottoms} | {node.name for node in graph.losses}
+    for node in [*graph.tables, *graph.nodes]:
+        if read.isdisjoint(node.tops):
+            raise GraphError(
+                f"no layer reads {node.name}, and HugeCTR would take its values for its gradient. "
+                "Remove that layer, or use --engine embedded."
+            )
+        if isinstance(node.layer, Interaction) and rows_per_gpu > _MAX_INTERACTION_ROWS:
+            raise SettingsError(
+                f"HugeCTR's Interaction layer trains on at most {_MAX_INTERACTION_ROWS:,} rows on each GPU, "
+                f"not {rows_per_gpu:,}. Lower the batch size, or use --engine embedded."
+            )
+        is_over_vectors = isinstance(node.layer, ReduceSum | ReduceMean) and node.layer.axis == 2
+        if is_over_vectors and rows_per_gpu * math.prod(graph.input_shapes(node)[0]) % _THREADS_PER_BLOCK:
+            log.warning(
+                f"at this batch size, HugeCTR's {node.layer.type} ({node.name}) writes past the end of its "
+                f"gradient. Make the rows on each GPU a multiple of {_THREADS_PER_BLOCK}."
+            )
+
+
 def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) -> None:
     check_graph(graph)
     check_choices(training.shuffle, training.precision, training.compression)
     check_optimizer(training.optimizer)
-    has_interaction = any(isinstance(node.layer, Interaction) for node in graph.nodes)
-    if has_interaction and training.batch_size // gpus > _MAX_INTERACTION_ROWS:
-        raise SettingsError(
-            f"HugeCTR's Interaction layer trains on at most {_MAX_INTERACTION_ROWS:,} rows on each GPU, not "
-            f"{training.batch_size // gpus:,}. Lower the batch size, or use --engine embedded."
-        )
+    _check_gradients(graph, training.batch_size // gpus)
     lacking = {
         "--negative_samples, as its reader only repeats the files": training.negatives,
         "--accumulate_batches": training.accumulation > 1,
@@ -115,6 +137,9 @@ def check_scoring(model: Model) -> None:
         raise ModelError(
             f"HugeCTR's inference can't tell apart the GPUs' keys in {model.root}. {_OTHER_ENGINE}"
         )
+    for node in model.graph.tables:
+        if not re.fullmatch(r"[a-zA-Z0-9_-]{1,120}", node.name):
+            raise ModelError(f"HugeCTR's inference aborts on a table called {node.name!r}. {_OTHER_ENGINE}")
     in_graph_order = [node.name for node in model.graph.nodes if node in model.graph.losses]
     if in_graph_order != [node.name for node in model.graph.losses]:
         raise ModelError(f"the losses in {model.graph_file} are not in their labels' order. {_OTHER_ENGINE}")

@@ -108,14 +108,16 @@ class HugeCTRLearner(Learner):
         saving.check_saved_files(folder, files, self._graph, states)
 
     def _save_graph(self, file: Path) -> None:
-        try:
-            with runtime.calling("write the graph"):
-                self._machines.own.model.graph_to_json(graph_config_file=str(file))
-            saving.mend_graph_file(file, self._graph)
-        except (EngineError, ModelError) as error:
-            log.warning(f"HugeCTR's {file.name} can't be used, so ctrforge writes its own: {error}")
-            optimizers = [self._optimizer] * len(self._sizes)
-            file.write_text(graph_to_json(self._graph, optimizers, self._sizes), encoding="ascii")
+        """HugeCTR's own file where that describes the graph, and otherwise ours."""
+        if lowering.without_unread_slices(self._graph) == self._graph.nodes:
+            try:
+                with runtime.calling("write the graph"):
+                    self._machines.own.model.graph_to_json(graph_config_file=str(file))
+                return saving.mend_graph_file(file, self._graph)
+            except (EngineError, ModelError) as error:
+                log.warning(f"HugeCTR's {file.name} can't be used, so ctrforge writes its own: {error}")
+        optimizers = [self._optimizer] * len(self._sizes)
+        file.write_text(graph_to_json(self._graph, optimizers, self._sizes), encoding="ascii")
 
     def close(self) -> None:
         with self.scratch:

@@ -12,6 +12,7 @@ from ctrforge.engines.interface import Training
 from ctrforge.graph.graph import DataLayer, Graph, Node
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.crossing import MultiCross
+from ctrforge.graph.layers.routing import Slice
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import ModelFiles
 
@@ -110,7 +111,22 @@ def lower(
         loads["load_sparse_optimizer_states"] = [
             str(initial / INITIAL_FILES.table_optimizer(n)) for n in range(len(tables))
         ]
-    return Program(definitions, [_input(graph.data), *tables, *map(_dense_layer, graph.nodes)], loads)
+    layers = map(_dense_layer, without_unread_slices(graph))
+    return Program(definitions, [_input(graph.data), *tables, *layers], loads)
+
+
+def without_unread_slices(graph: Graph) -> list[Node[Layer]]:
+    """The graph's layers, where each Slice has lost the outputs that no layer reads.
+
+    HugeCTR writes a tensor's gradient over its values, so it would take an unread output's values for one.
+    """
+    read, nodes = {name for node in graph.nodes for name in node.bottoms}, []
+    for node in graph.nodes:
+        if isinstance(node.layer, Slice):
+            kept = {top: span for top, span in zip(node.tops, node.layer.ranges, strict=True) if top in read}
+            node = Node(Slice(tuple(kept.values())), node.bottoms, tuple(kept))
+        nodes.append(node)
+    return nodes
 
 
 def fit_arguments(steps: int | Variable) -> dict[str, Any]:

@@ -76,9 +76,9 @@ def calling(action: str) -> Iterator[None]:
         with contextlib.redirect_stdout(sys.stderr):
             yield
     except RuntimeError as error:
-        raise EngineError(
-            f"HugeCTR failed to {action}: {str(error).rstrip('.')}. Its log is above."
-        ) from error
+        # An error that HugeCTR has caught and thrown again reaches Python without its text.
+        cause = "" if str(error) == "std::exception" else f": {str(error).rstrip('.')}"
+        raise EngineError(f"HugeCTR failed to {action}{cause}. Its log is above.") from error
     finally:
         ctypes.CDLL(None).fflush(None)
         os.dup2(saved, 1)

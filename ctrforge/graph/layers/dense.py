@@ -141,8 +141,13 @@ class LayerNorm(_Normalisation):
     json_block = "ln_param"
 
     def hugectr_caveat(self, *inputs: Shape) -> str | None:
-        rest = inputs[0][-1] % 32 if inputs[0][-1] > 32 else 0
-        return f"it trains scales and shifts in groups of 32, and so not the last {rest}" if rest else None
+        width, problems = inputs[0][-1], []
+        if width > 32 and width % 32:
+            problems.append(f"it trains scales and shifts in groups of 32, and so not the last {width % 32}")
+        # The backward kernel sums over up to 16 warps by halving, which needs a power of two of them.
+        if min(width // 32, 16) not in (1, 2, 4, 8, 16):
+            problems.append(f"the gradient of its input is unreliable at a width of {width}")
+        return "; ".join(problems) or None
 
 
 @dataclass(frozen=True)
