@@ -18,6 +18,7 @@ from inference.export import ExportSettings
 from inference.prediction import PredictSettings
 from preprocess.settings import PreprocessSettings
 from tests.helpers import ROOT
+from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
 from vertex.settings import StatusSettings, TuneJobSettings, TuneSettings
 
@@ -103,6 +104,7 @@ def test_the_workflow_in_yaml_runs(cli, tmp_path):
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (PredictSettings, ["prediction.md", "hugectr.md"]),
         (ExportSettings, ["export.md"]),
+        (DoctorSettings, ["doctor.md"]),
         (RunSettings, ["scripts.md"]),
         (TuneSettings, ["tuning.md"]),
         (TuneJobSettings, ["vertex.md", "tuning.md"]),
@@ -130,6 +132,7 @@ def test_every_layer_that_scripts_can_use_is_listed():
         "inference",
         "preprocess",
         "trainer",
+        "trainer.doctor",
         "vertex",
     ],
 )

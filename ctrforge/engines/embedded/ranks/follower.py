@@ -72,6 +72,9 @@ class Member:
     def load(self, graph: Graph, schema: Schema, weights: Weights) -> None:
         self._scorer = self._engine.scorer(graph, schema, weights)
 
+    def unload(self) -> None:
+        del self._scorer
+
     def score(self, data: SentDataset, batch_size: int, max_batches: int | None) -> Iterator[Scored]:
         return self._scorer.score(data.open(), batch_size, max_batches)
 

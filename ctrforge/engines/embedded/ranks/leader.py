@@ -183,3 +183,7 @@ class _Scorer(Scorer):
 
     def score(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Iterator[Scored]:
         return self._engine.stream("score", SentDataset.of(data), batch_size, max_batches)
+
+    def close(self) -> None:
+        if not self._engine.is_broken:
+            self._engine.order("unload")
