@@ -18,12 +18,13 @@ RUN python3 -m venv /opt/ctrforge \
         ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
 COPY . /tmp/source
 RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[gcs,tensorboard,tune]' \
+    && install /tmp/source/docker/portable-entrypoint /usr/local/bin/ \
     && rm -r /tmp/source
 # The name in the `docker run` lines that the entrypoint suggests.
 ARG IMAGE=trainer
 ENV CTRFORGE_IMAGE=${IMAGE}
 WORKDIR /workspace
-ENTRYPOINT ["ctrforge-entrypoint"]
+ENTRYPOINT ["portable-entrypoint"]
 
 # Last, and so the default.
 FROM ${HUGECTR_BASE} AS hugectr
