@@ -1,0 +1,60 @@
+"""A program written against a release keeps working. Each folder here records one release: never edit one."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.release import record
+
+each_release = pytest.mark.parametrize(
+    "release",
+    [file.parent for file in Path(__file__).parent.glob("*/flags.json")],
+    ids=lambda path: path.name,
+)
+
+
+# Settings that now follow from other settings unless they are given, and so default to None.
+DERIVED = {"disk_size_gb"}
+
+
+def recorded(release, part):
+    return json.loads((release / f"{part}.json").read_text())
+
+
+def positional(parameters):
+    return [name for name, (kind, _) in parameters.items() if kind.startswith("POSITIONAL")]
+
+
+@each_release
+def test_every_public_name_takes_the_arguments_that_it_took(release):
+    now = record.signatures()
+    for name, then in recorded(release, "signatures").items():
+        then |= {parameter: [then[parameter][0], "None"] for parameter in DERIVED & then.keys()}
+        assert {parameter: now[name].get(parameter) for parameter in then} == then, name
+        assert positional(now[name])[: len(positional(then))] == positional(then), name
+        added = {
+            kind
+            for parameter, (kind, default) in now[name].items()
+            if parameter not in then and default == "required"
+        }
+        assert added <= {"VAR_KEYWORD", "VAR_POSITIONAL"}, name
+
+
+@each_release
+def test_every_command_has_the_flags_and_choices_that_it_had(release):
+    now = record.flags()
+    for command, flags in recorded(release, "flags").items():
+        for flag, choices in flags.items():
+            assert set(choices) <= set(now[command][flag]), f"{command} {flag}"
+
+
+@each_release
+def test_a_seed_gives_the_fingerprints_and_weights_that_it_gave(release, tmp_path):
+    fingerprints, weights = record.seeded_results(tmp_path)
+    assert fingerprints == recorded(release, "fingerprints")
+    with np.load(release / "weights.npz") as then:
+        for name in then:
+            # Processors with other vector widths round their sums differently.
+            np.testing.assert_allclose(weights[name], then[name], atol=2e-5, err_msg=name)
