@@ -53,7 +53,10 @@ def storage_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     server = create_server("127.0.0.1", port, in_memory=True)
-    server.start()
+    # With the default backlog of 5, each further connection at a time would wait a second to be retried.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("socketserver.TCPServer.request_queue_size", 128)
+        server.start()
     yield port
     server.stop()
 

@@ -16,7 +16,7 @@ each_release = pytest.mark.parametrize(
 
 
 # Settings that now follow from other settings unless they are given, and so default to None.
-DERIVED = {"disk_size_gb"}
+DERIVED = {("vertex.submit_preprocess", "disk_size_gb")}
 
 
 def recorded(release, part):
@@ -31,7 +31,7 @@ def positional(parameters):
 def test_every_public_name_takes_the_arguments_that_it_took(release):
     now = record.signatures()
     for name, then in recorded(release, "signatures").items():
-        then |= {parameter: [then[parameter][0], "None"] for parameter in DERIVED & then.keys()}
+        then |= {key: [then[key][0], "None"] for key in then if (name, key) in DERIVED}
         assert {parameter: now[name].get(parameter) for parameter in then} == then, name
         assert positional(now[name])[: len(positional(then))] == positional(then), name
         added = {
