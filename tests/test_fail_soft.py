@@ -13,14 +13,17 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ctrforge import AfterTrainingError, EngineError, OutputError
+from ctrforge.engines.embedded.learner import EmbeddedLearner
+from ctrforge.engines.embedded.ranks.watch import RankLost
 from ctrforge.engines.hugectr import saving
-from ctrforge.engines.hugectr.engine import HugeCTRLearner
+from ctrforge.engines.hugectr.engine import HugeCTREngine, HugeCTRLearner
+from ctrforge.engines.hugectr.machines import Replica
 from ctrforge.store import staging
 from ctrforge.store.model import SavedModel
 from inference import evaluate
 from tests import standins
 from tests.cloud import ENTRYPOINT
-from tests.helpers import contents, events, without_live_log
+from tests.helpers import contents, events, weight_files, without_live_log
 from tests.launching import as_flags
 from tests.oracle import Oracle
 from tests.standins import install  # noqa: F401
@@ -43,7 +46,7 @@ def stored_metrics(folder):
 @pytest.mark.parametrize("gpus", ["[[0]]", "[[0,1,2,3]]"])
 @pytest.mark.parametrize("name", ["deepfm", "dlrm"])
 def test_a_default_run_passes_a_timed_checkpoint_sigterm_a_resume_and_scoring(name, gpus, data, tmp_path):
-    """The clock is the only thing that is not as by default: ten minutes pass in a moment."""
+    """Only the run's length differs from the defaults: it has five steps, and ten minutes pass in a moment."""
     folders = ["-t", data / "train", "-v", data / "valid", "--model_dir", tmp_path]
     command = [
         ENTRYPOINT,
@@ -56,6 +59,7 @@ def test_a_default_run_passes_a_timed_checkpoint_sigterm_a_resume_and_scoring(na
         "1e-9",
         "--json",
     ]
+    command += ["--max_iter", "5", "--eval_interval", "2"]
     piped = {
         "env": standins.environment(),
         "text": True,
@@ -69,7 +73,7 @@ def test_a_default_run_passes_a_timed_checkpoint_sigterm_a_resume_and_scoring(na
         first.terminate()
         log = before + first.stderr.read()
     assert first.returncode == 143, log
-    assert f"saved {tmp_path}/checkpoints/step-00000010" in before
+    assert f"saved {tmp_path}/checkpoints/step-00000002" in before
     (step,) = re.findall(r"SIGTERM at step (\d+); the same command resumes from there", log)
 
     second = subprocess.run(command, **piped)
@@ -283,3 +287,71 @@ def test_the_final_scoring_on_several_ranks_takes_the_rows_that_eval_batches_nam
     alone = train(**settings, model_dir=tmp_path / "one", dropout=0)
     together = train(**settings, model_dir=tmp_path / "two", dropout=0, gpus=[[0, 1]], device="cpu")
     assert (together["rows"], together["auc"]) == pytest.approx((128, alone["auc"]), abs=1e-4)
+
+
+def test_weights_that_hugectr_wrote_before_its_save_raised_are_kept(install, settings, data, monkeypatch):
+    def save(self, prefix, real=Replica.save):
+        real(self, prefix)
+        raise EngineError("HugeCTR failed to dump its optimizer.")
+
+    install()
+    monkeypatch.setattr(Replica, "save", save)
+    with pytest.raises(AfterTrainingError, match="step 30 is saved .* checking its files failed"):
+        train(**settings, preflight=False)
+    folder = settings["model_dir"]
+    assert stored_metrics(folder)["auc"] == pytest.approx(true_auc(folder, data), abs=1e-5)
+    assert not [name for name in SavedModel.find(folder).folder.manifest["files"] if "_opt_" in name]
+
+
+def test_a_model_whose_disk_fills_up_is_saved_on_another(small, model, monkeypatch, tmp_path):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def save(self, folder, files, real=EmbeddedLearner.save):
+        if tmp_path / "full" in folder.parents and self._network.state.step > 10:
+            raise full
+        real(self, folder, files)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(EmbeddedLearner, "save", save)
+    monkeypatch.setattr(staging.Staging, "commit", failing(None, error=full))
+    with pytest.raises(OutputError, match="No space left on device.*The trained model is in"):
+        train(**small, model_dir=tmp_path / "full")
+    (rescued,) = tmp_path.glob("ctrforge-model-*")
+    assert weight_files(rescued) == weight_files(model)
+    assert SavedModel.find(rescued).has_workflow
+
+
+def test_a_run_that_replaced_its_own_start_is_not_trained_twice(small, own_model, monkeypatch):
+    settings = {**small, "init_from": own_model, "model_dir": own_model, "snapshot_interval": 10}
+    with monkeypatch.context() as patch:
+        patch.setattr(EmbeddedLearner, "validate", failing(EmbeddedLearner.validate, skipped=2))
+        with pytest.raises(AfterTrainingError, match="the last validation failed"):
+            train(**settings)
+    saved = contents(own_model, "deepfm_dense_0.model")
+    assert train(**settings)["steps"] == 30
+    assert contents(own_model, "deepfm_dense_0.model") == saved
+
+
+def test_a_rank_lost_after_training_keeps_the_exit_code_that_vertex_ai_retries(
+    small, cli, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("CLOUD_ML_JOB_ID", "1")
+    monkeypatch.setenv("CLOUD_ML_HP_METRIC_FILE", str(tmp_path / "reports"))
+    monkeypatch.setattr("ctrforge.cli.log_python_faults", lambda: None)
+    monkeypatch.setattr(
+        EmbeddedLearner, "validate", failing(EmbeddedLearner.validate, 2, RankLost("rank 1 has gone."))
+    )
+    assert cli("train", *as_flags({**small, "model_dir": tmp_path / "model"})).code == 134
+    assert stored_metrics(tmp_path / "model")["saved_step"] == 20
+
+
+def test_a_gpu_too_full_for_the_trial_scoring_costs_a_warning(install, settings, monkeypatch, capsys):
+    def load(self, model, real=HugeCTREngine.load):
+        if model.root.name == "attempt":
+            raise EngineError("HugeCTR failed to score.") from RuntimeError("Runtime error: out of memory")
+        return real(self, model)
+
+    install()
+    monkeypatch.setattr(HugeCTREngine, "load", load)
+    assert train(**settings)["rows"] == 1111
+    assert "warning: the GPU has no room for a trial scoring" in capsys.readouterr().err

@@ -118,6 +118,21 @@ def test_a_failed_upload_costs_that_checkpoint(folder, small, monkeypatch, capsy
     assert sorted(os.listdir(folder / "model/checkpoints")) == ["snapshot-00000020", "snapshot-00000030"]
 
 
+def test_the_models_upload_outlasts_an_outage(folder, small, model, monkeypatch, capsys):
+    outages = iter([True, True])
+
+    def commit(self, content, real=staging.Staging.commit):
+        if next(outages, False):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return real(self, content)
+
+    monkeypatch.setattr("trainer.model_writer.RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(staging.Staging, "commit", commit)
+    train(**small, model_dir="gs://bucket/model")
+    assert capsys.readouterr().err.count("warning: uploading the model failed") == 2
+    assert weight_files(folder / "model") == weight_files(model)
+
+
 def test_a_log_in_a_bucket_is_uploaded_on_a_timer_and_outlives_a_failed_upload(folder, monkeypatch):
     waiting = log_file.LogFile(folder / "waiting", b"start ")
     waiting.append(b"more")

@@ -137,6 +137,19 @@ def test_a_failed_jobs_cause_is_awaited_but_not_for_ever(submit, monkeypatch):
     submit(["FAILED", "FAILED"]).refused("ended as FAILED. Its logs", code=1)
 
 
+def test_a_failed_job_names_the_model_in_its_folder(submit, bucket, model):
+    assert "holds a model" not in submit(["FAILED"]).err
+    bucket.put(model, "job/model")
+    submit(["FAILED", "FAILED", 404]).refused(f"{bucket / 'job/model'} holds a model", code=1)
+
+
+@pytest.mark.parametrize("secret", ["3f9a77c1d2", "ab9a77c1d2", "AKIA77C1D2"])
+def test_a_secret_given_in_place_of_a_name_is_not_printed(secret, submit):
+    outcome = submit([], "--env", "A=1", secret)
+    outcome.refused("--env: item 2")
+    assert secret not in outcome.err
+
+
 def test_a_paused_job_keeps_its_folder(submit):
     submit(["PAUSED"]).refused("ended as PAUSED", code=1)
     submit([]).refused("customJobs/1 is paused")

@@ -23,6 +23,7 @@ from trainer.settings import TrainSettings
 # In the manifest of a model whose metrics are still those of training.
 AWAITS_SCORING = "awaits_scoring"
 _FINAL_SCORING = "the final scoring"
+_SIGNAL_EXIT_CODES = 128
 
 
 @dataclass
@@ -36,6 +37,8 @@ class Finishing:
     description: dict[str, Any]
     # The cause of each step that has failed, by the step's name.
     failures: dict[str, str] = field(default_factory=dict)
+    # That of a failure after which a new start may succeed, such as the loss of a rank in a Vertex AI job.
+    _retried_exit_code: int | None = None
 
     @contextlib.contextmanager
     def attempt(self, step: str) -> Iterator[None]:
@@ -44,15 +47,24 @@ class Finishing:
             yield
         except Exception as error:
             self.failures[step] = cause_of(error)
+            self._note_exit_code(error)
             if not isinstance(error, CtrforgeError | OSError):  # a bug, whose report needs the traceback
                 log.warning(f"{step} failed", exc_info=error)
+
+    def _note_exit_code(self, error: Exception | None) -> None:
+        if isinstance(error, CtrforgeError) and error.exit_code > _SIGNAL_EXIT_CODES:
+            self._retried_exit_code = error.exit_code
+
+    def _with_exit_code(self, error: EngineError) -> EngineError:
+        error.exit_code = self._retried_exit_code or error.exit_code
+        return error
 
     def raise_failures(self, saved_step: int) -> None:
         if self.failures:
             model_dir = as_typed(self.settings.model_folder)
             failed = " Also, ".join(f"{step} failed: {cause}" for step, cause in self.failures.items())
             message = f"the model of step {saved_step} is saved in {model_dir}, but {failed}"
-            raise AfterTrainingError(message, model_dir, list(self.failures))
+            raise self._with_exit_code(AfterTrainingError(message, model_dir, list(self.failures)))
 
     def settle_on_weights(self, kept: KeptModel, writer: ModelWriter, checkpoints: CheckpointFolder) -> None:
         """If the weights that --keep asks for could not be saved, earlier ones take their place."""
@@ -61,13 +73,13 @@ class Finishing:
         if selection.step == wanted and not kept.failure:
             return
         cause = cause_of(kept.failure) if kept.failure else "See the warning at that step."
+        self._note_exit_code(kept.failure)
         if unverified := writer.set_aside(kept.attempt, kept.attempted_step):
             cause += f" What the engine wrote is in {unverified}."
         if not kept.has_weights:
             if (checkpoint := checkpoints.newest_whole()) is None:
-                raise EngineError(
-                    f"the trained model could not be saved, and there is no checkpoint: {cause}"
-                )
+                message = f"the trained model could not be saved, and there is no checkpoint: {cause}"
+                raise self._with_exit_code(EngineError(message))
             kept.restore_latest(checkpoint)
             selection.step = checkpoint.step
         is_kept = selection.step == wanted
@@ -75,7 +87,9 @@ class Finishing:
 
     def save(self, kept: KeptModel, writer: ModelWriter, metrics: Metrics, event_log: bytes) -> None:
         """Saves the model with the metrics of training."""
-        if not self.failures:  # otherwise the next start must resume from a checkpoint, not take this model
+        # Without this entry the next start resumes from a checkpoint, as it should after a failure. But a run
+        # that replaces its own --init_from can't be repeated.
+        if not self.failures or self.settings.continues_in_place:
             self.description = {**self.description, "run": self.state.signature}
         writer.commit_model(kept.folder, {**self.description, AWAITS_SCORING: True}, metrics, event_log)
         state = self.state

@@ -2,18 +2,24 @@
 
 import contextlib
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ctrforge.environment import job_id
 from ctrforge.errors import CtrforgeError, OutputError, cause_of
+from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics
 from ctrforge.store import mirror
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, MODEL_FORMAT
-from ctrforge.store.paths import write_json, writing
+from ctrforge.store.paths import is_in_bucket, write_json, writing
 from ctrforge.store.staging import Entries, Staging, replacing
 from ctrforge.store.transfer import file_names, link_file
+
+# The pauses between attempts to upload a trained model.
+RETRY_SECONDS = (5, 30, 120)
 
 
 @dataclass
@@ -28,12 +34,20 @@ class ModelWriter:
 
     def commit_model(self, source: Path, content: dict[str, Any], metrics: Metrics, event_log: bytes) -> None:
         """Commits the files in `source`. If that fails, the error says where they were saved instead."""
-        try:
-            with self._staging(metrics, event_log) as staging:
-                staging.add(source)
-                self.committed = staging.commit(content)
-        except CtrforgeError as error:
-            raise OutputError(f"{cause_of(error)} {_rescue(source, content)}") from error
+        pauses = list(RETRY_SECONDS if is_in_bucket(self.folder) else ())
+        while True:
+            try:
+                with self._staging(metrics, event_log) as staging:
+                    staging.add(source)
+                    self.committed = staging.commit(content)
+                return
+            except CtrforgeError as error:
+                if not pauses:
+                    raise OutputError(f"{cause_of(error)} {_rescue(source, content)}") from error
+                log.warning(
+                    f"uploading the model failed, and is tried again in {pauses[0]} s: {cause_of(error)}"
+                )
+            time.sleep(pauses.pop(0))
 
     def commit_results(self, content: dict[str, Any], metrics: Metrics, event_log: bytes) -> None:
         """Replaces the committed model's manifest, metrics and event log, and leaves its other files."""
@@ -64,6 +78,8 @@ class ModelWriter:
 
 
 def _rescue(source: Path, content: dict[str, Any]) -> str:
+    if job_id():  # whose disk goes when it ends
+        return "Submit the job again, and it resumes from its last checkpoint, if it has one."
     try:
         folder = Path(tempfile.mkdtemp(prefix="ctrforge-model-"))
         staging = Staging(folder, MODEL_FORMAT, folder)

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,7 +32,8 @@ class Preflight(Callback):
             self._save(self.kept.attempt)
             self.learner.try_validation()
             if self.engine.can_score:
-                self._score(self.kept.attempt)
+                with _unless_the_gpu_is_full():
+                    self._score(self.kept.attempt)
         except Exception as error:
             raise (OutputError if isinstance(error, OutputError) else EngineError)(
                 f"a trial save and load failed, as it would have after training: {cause_of(error)} "
@@ -57,6 +59,19 @@ class Preflight(Callback):
         first_file = replace(valid, parts=(next(part for part in valid.parts if part.rows),))
         with contextlib.closing(self.engine.load(self.kept.open(folder))) as scorer:
             list(scorer.score(first_file, self.training.eval_rows // self.engine.gpu_count, max_batches=1))
+
+
+@contextlib.contextmanager
+def _unless_the_gpu_is_full() -> Iterator[None]:
+    """The final scoring runs after training has freed the GPU, so it may fit where the trial does not."""
+    try:
+        yield
+    except EngineError as error:
+        if "out of memory" not in str(error.__cause__).lower():  # CUDA's own words
+            raise
+        log.warning(
+            "the GPU has no room for a trial scoring beside training, so scoring is first tried at the end."
+        )
 
 
 def _emptied(folder: Path) -> Path:

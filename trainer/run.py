@@ -113,7 +113,13 @@ class Run:
         self, writer: ModelWriter, folder: CheckpointFolder, finishing: Finishing, stack: contextlib.ExitStack
     ) -> Metrics:
         settings, state, training, events = self.settings, self.state, self.training, finishing.events
-        kept = KeptModel(writer.work, self.files, self.start.schema, training.train.provenance)
+        kept = KeptModel(
+            writer.work,
+            self.files,
+            self.start.schema,
+            training.train.provenance,
+            lambda: stack.enter_context(local_scratch()),
+        )
         if workflow := find_workflow(training.train):
             workflow.copy_to(kept.folder / WORKFLOW_FOLDER)
         if checkpoint := not settings.restart and resume(folder, state, kept):

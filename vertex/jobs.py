@@ -153,4 +153,7 @@ def _checked(result: dict[str, Any]) -> dict[str, Any]:
             "with no model in any trial's folder" if "best_trial" in result else "without a successful trial"
         )
     cause = f": {result['error'].rstrip('.')}" if "error" in result else ""
-    raise JobError(f"{result['job']} ended {ending}{cause}. Its logs are in the Google Cloud console.")
+    message = f"{result['job']} ended {ending}{cause}. Its logs are in the Google Cloud console."
+    if "model_dir" in result and "trials" not in result:
+        message += f" {result['model_dir']} holds a model; the log says whether this job saved it."
+    raise JobError(message)

@@ -73,6 +73,10 @@ def result_of(job: dict[str, Any]) -> dict[str, Any]:
         result["model_dir"] = f"{output}/model"
         with contextlib.suppress(CtrforgeError):  # the user may not be allowed to read it
             result.update(read_json(local_path(f"{output}/model/{METRICS_FILE}"), ModelError))
+    elif result["state"] == "FAILED":  # a job can fail after it has saved its model
+        with contextlib.suppress(CtrforgeError):
+            if StoredFolder.open(local_path(f"{output}/model"), MODEL_FORMAT).manifest:
+                result["model_dir"] = f"{output}/model"
     return result
 
 

@@ -24,11 +24,13 @@ def job_variables(assignments: Iterable[Any], hides_copied: bool = False) -> dic
     With `hides_copied`, a placeholder stands for each copied value. No message holds a value.
     """
     variables = {}
-    for assignment in assignments:
+    for position, assignment in enumerate(assignments, start=1):
         name, equals, typed = str(assignment).partition("=")
+        # `--env "$KEY"` is an easy slip, so a word that may be a secret is named by its position.
+        shown = name if equals or re.fullmatch(r"[A-Z]+(_[A-Z0-9]+)+", name) else f"item {position}"
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise SettingsError(
-                f"--env: {name!r} is no variable's name. Write NAME=VALUE or NAME, where NAME has only "
+                f"--env: {shown} is no variable's name. Write NAME=VALUE or NAME, where NAME has only "
                 "letters, digits and underscores, and doesn't start with a digit."
             )
         if re.fullmatch(_SET_BY_VERTEX, name):
@@ -36,7 +38,7 @@ def job_variables(assignments: Iterable[Any], hides_copied: bool = False) -> dic
         value = typed if equals else os.environ.get(name)
         if not value:
             cause = "is empty, which Vertex AI refuses" if value == "" else "is not set in this environment"
-            raise SettingsError(f"--env: {name} {cause}. Export it with a value, or write {name}=VALUE.")
+            raise SettingsError(f"--env: {shown} {cause}. Export it with a value, or write NAME=VALUE.")
         variables[name] = "<copied at submission>" if hides_copied and not equals else value
     if len(variables) > _MAX_VARIABLES:
         raise SettingsError(

@@ -6,7 +6,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -31,6 +31,7 @@ from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics, NonFiniteScoresError, Scored
 from ctrforge.store.model import Model
 from ctrforge.store.paths import read_json, writing
+from ctrforge.store.transfer import file_names
 from ctrforge.store.weights import ModelFiles
 
 _SCRATCH_PREFIX = "ctrforge-hugectr-"
@@ -56,6 +57,13 @@ def _copy_checkpoint(resume: Resume, graph: Graph, folder: Path) -> None:
             shutil.copytree(source, folder / new_name)
         elif source.exists():
             shutil.copyfile(source, folder / new_name)
+
+
+def _move_files(names: Iterable[str], source: Path, target: Path) -> None:
+    with writing(target):
+        for name in names:
+            (target / name).parent.mkdir(exist_ok=True)
+            shutil.move(source / name, target / name, copy_function=shutil.copyfile)
 
 
 class HugeCTRLearner(Learner):
@@ -98,14 +106,20 @@ class HugeCTRLearner(Learner):
     def _save(self, folder: Path, files: ModelFiles, states: int) -> None:
         # HugeCTR's MPI writer neither truncates old files nor takes remote paths, hence a fresh folder.
         with _scratch(self._scratch_dir) as fresh:
-            self._machines.call("save", str(fresh / files.name))
-            self._save_graph(fresh / files.graph)
-            # Before the check, so that the caller has the files even if the check is wrong about them.
-            with writing(folder):
-                for name in saving.saved_names(fresh, files, self._graph, states):
-                    (folder / name).parent.mkdir(exist_ok=True)
-                    shutil.move(fresh / name, folder / name, copy_function=shutil.copyfile)
-        saving.check_saved_files(folder, files, self._graph, states)
+            try:
+                self._save_into(fresh, files)
+                saving.check_saved_files(fresh, files, self._graph, states)
+            except EngineError:
+                # The weights may be whole all the same, or the check may be wrong, so the caller gets it all.
+                _move_files(file_names(fresh), fresh, folder)
+                raise
+            _move_files(saving.saved_names(fresh, files, self._graph, states), fresh, folder)
+
+    def _save_into(self, folder: Path, files: ModelFiles) -> None:
+        try:
+            self._machines.call("save", str(folder / files.name))
+        finally:
+            self._save_graph(folder / files.graph)
 
     def _save_graph(self, file: Path) -> None:
         """HugeCTR's own file where that describes the graph, and otherwise ours."""
