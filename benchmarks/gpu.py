@@ -29,9 +29,9 @@ from ctrforge.engines.embedded.engine import EmbeddedEngine
 from ctrforge.engines.interface import PrecisionName, Training
 from ctrforge.graph import Inputs, Tensor, embedding, flatten, mlp
 from ctrforge.graph.declare import Declaration, declare
+from ctrforge.io.staging import replacing
 from ctrforge.models import deepfm, dlrm
 from ctrforge.optimizer import KIND_NAMES, Optimizer, Schedule
-from ctrforge.store.staging import replacing
 from ctrforge.store.weights import ModelFiles, Weights
 
 CASES = {"DeepFM, Adam": (deepfm, DeepFM, Optimizer("adam")), "DLRM, SGD": (dlrm, DLRM, Optimizer("sgd"))}

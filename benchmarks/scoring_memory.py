@@ -20,9 +20,9 @@ import pyarrow.parquet as pq
 
 from benchmarks.memory import measure, measure_process
 from ctrforge.data.schema import Schema
+from ctrforge.io.folder import checksum
 from ctrforge.metrics.spool import Spool
-from ctrforge.store.folder import checksum
-from inference.measuring import ScoredRows
+from inference.evaluation.measuring import ScoredRows
 
 EXAMPLE = Path(__file__).parents[1] / "examples/score_onnx.py"
 # Counts what a process allocates, and not the files that it maps, whose pages the system may drop.

@@ -17,7 +17,7 @@ from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import write_dataset
 from ctrforge.graph import Inputs, Tensor, embedding, flatten, linear
-from ctrforge.store.staging import replacing
+from ctrforge.io.staging import replacing
 
 KEYS, FEW_KEYS, BATCH = 1 << 20, 1 << 12, 4096
 # The allocator's slack, the index and a piece in transit don't divide exactly.

@@ -10,7 +10,7 @@ from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.generator import CARDINALITIES, power_law_ranks
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import ROW_GROUP_ROWS, write_dataset
-from ctrforge.store.staging import replacing
+from ctrforge.io.staging import replacing
 
 SMALL_SLOTS = CARDINALITIES
 # Criteo's terabyte log, with each column capped at ten million ids.

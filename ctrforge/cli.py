@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from importlib.metadata import distribution
 from typing import Any
 
-from ctrforge import __version__, docker_run
-from ctrforge.environment import job_id
+from ctrforge import __version__
 from ctrforge.errors import CtrforgeError, NoGpuError, listing, suggestion
 from ctrforge.flags import read_layers
 from ctrforge.log import log, log_python_faults
-from ctrforge.processes import on_sigterm
+from ctrforge.runtime import docker_run
+from ctrforge.runtime.environment import job_id
+from ctrforge.runtime.processes import on_sigterm
+from ctrforge.runtime.startup import skip_pandas
 from ctrforge.settings import Option, Settings
-from ctrforge.startup import skip_pandas
 
 JSON_OPTION = Option("json", bool, help="print the result as one JSON object")
 

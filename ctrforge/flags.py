@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from ctrforge.errors import SettingsError, suggestion
+from ctrforge.io.paths import local_path, read_text
 from ctrforge.settings import REQUIRED, Option, is_sequence
-from ctrforge.store.paths import local_path, read_text
 
 _CONFIG = Option("config", str, help="a JSON or YAML file of settings; flags override it")
 

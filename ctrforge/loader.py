@@ -15,8 +15,8 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.errors import SettingsError, listing, suggestion
-from ctrforge.prefetch import prefetched
-from ctrforge.store.paths import local_path
+from ctrforge.io.paths import local_path
+from ctrforge.runtime.prefetch import prefetched
 
 __all__ = ["Batches"]
 Columns = dict[str, torch.Tensor | tuple[torch.Tensor, torch.Tensor]]

@@ -4,8 +4,8 @@ import json
 import logging
 import sys
 
-from ctrforge.environment import job_id
 from ctrforge.errors import as_typed
+from ctrforge.runtime.environment import job_id
 
 _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 

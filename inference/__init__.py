@@ -1,8 +1,8 @@
 """Uses saved models. See docs/evaluation.md, docs/prediction.md and docs/export.md."""
 
-from inference.evaluation import evaluate
-from inference.export import export
-from inference.prediction import predict
-from inference.predictor import Predictor
+from inference.commands.evaluate import evaluate
+from inference.commands.export import export
+from inference.commands.predict import predict
+from inference.scoring.predictor import Predictor
 
 __all__ = ["Predictor", "evaluate", "export", "predict"]

@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from inference.evaluation import command, evaluate
+from inference.commands.evaluate import command, evaluate
 
 
 class _AlsoTheFunction(ModuleType):

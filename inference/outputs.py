@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ctrforge.errors import SettingsError
-from ctrforge.store.paths import local_path, replacing_file
-from ctrforge.store.staging import removed_if_left_empty
+from ctrforge.io.paths import local_path, replacing_file
+from ctrforge.io.staging import removed_if_left_empty
 
 
 def output_path(flag: str, given: str, suffixes: Sequence[str]) -> Path:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from ctrforge.engines import EngineSettings
 from ctrforge.settings import setting
-from preprocess.values import Decimal
+from preprocess.readers.values import Decimal
 
 
 @dataclass(frozen=True, kw_only=True)

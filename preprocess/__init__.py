@@ -1,7 +1,9 @@
 """Raw tables to datasets and a fitted workflow. See docs/preprocessing.md."""
 
 from preprocess.job import preprocess
-from preprocess.operators import (
+from preprocess.recipes import get_embedding_sizes
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.operators import (
     Bucketize,
     Categorify,
     Clip,
@@ -12,8 +14,6 @@ from preprocess.operators import (
     Normalize,
     Split,
 )
-from preprocess.recipes import get_embedding_sizes
-from preprocess.workflow import Workflow
 
 __all__ = [
     "Bucketize",

@@ -14,34 +14,34 @@ import pyarrow as pa
 from ctrforge.cli import Command
 from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.writer import write_dataset
-from ctrforge.environment import job_id, usable_cores
 from ctrforge.errors import OutputError, SettingsError, as_typed
+from ctrforge.io.folder import Format, holds_other_files
+from ctrforge.io.paths import is_on_mount, local_path
+from ctrforge.io.scratch import local_scratch
+from ctrforge.io.staging import Staging, commit_together, replacing_together
 from ctrforge.log import log
+from ctrforge.runtime.environment import job_id, usable_cores
 from ctrforge.settings import takes
-from ctrforge.store.folder import Format, holds_other_files
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
-from ctrforge.store.paths import is_on_mount, local_path
-from ctrforge.store.scratch import local_scratch
-from ctrforge.store.staging import Staging, commit_together, replacing_together
-from preprocess import summary
-from preprocess.block import matches
-from preprocess.fitted import FittedWorkflow
-from preprocess.fitting import extend, fit
+from preprocess.execution import summary
+from preprocess.execution.fit import extend, fit
+from preprocess.execution.raw_dataset import Preparation, Rows, reading_for
+from preprocess.execution.roles import infer_workflow
+from preprocess.execution.shuffle import read_tables, shuffled, write_tables
+from preprocess.execution.split import split
+from preprocess.execution.transform import transformed
+from preprocess.execution.workers import Workers, workers
 from preprocess.memory import Budget, give_back, parse_limit
-from preprocess.ncf import ranking_sources
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
+from preprocess.ranking import ranking_sources
+from preprocess.readers.block import matches
+from preprocess.readers.sources import Source, as_sources
 from preprocess.recipes import adjusted, find_recipe, is_for_ranking
-from preprocess.roles import infer_workflow
-from preprocess.rows import Preparation, Rows, reading_for
 from preprocess.settings import PreprocessSettings
-from preprocess.shuffle import read_tables, shuffled, write_tables
-from preprocess.sources import Source, as_sources
-from preprocess.split import split
-from preprocess.storage import fingerprint, write_workflow
-from preprocess.transforming import transformed
-from preprocess.workers import Workers, workers
-from preprocess.workflow import Workflow
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.storage import fingerprint, write_workflow
 
 _MOST_IN_A_CLUSTER = 256
 

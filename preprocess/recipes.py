@@ -5,19 +5,19 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from ctrforge import user_code
 from ctrforge.errors import DataError, SettingsError, listing, suggestion
 from ctrforge.flags import read_mapping
 from ctrforge.graph.sizing import usual_width
-from ctrforge.store.folder import StoredFolder
+from ctrforge.io.folder import StoredFolder
+from ctrforge.io.paths import local_path
+from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
-from ctrforge.store.paths import local_path
-from preprocess.fitted import FittedWorkflow
-from preprocess.operators import OPERATORS, Categorify, Columns, Operator
-from preprocess.presets import PRESETS
 from preprocess.settings import PreprocessSettings
-from preprocess.storage import read_workflow
-from preprocess.workflow import Workflow
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.operators import OPERATORS, Categorify, Columns, Operator
+from preprocess.workflow.presets import PRESETS
+from preprocess.workflow.storage import read_workflow
 
 _RECIPE_FIELDS = ("features", "label", "positive", "regression", "keep", "names", "separator", "decimal")
 

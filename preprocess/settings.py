@@ -7,8 +7,8 @@ from typing import Any, Literal
 from ctrforge.errors import SettingsError, listing
 from ctrforge.settings import Settings, setting
 from preprocess.memory import parse_limit
-from preprocess.presets import PRESETS
-from preprocess.values import Decimal
+from preprocess.readers.values import Decimal
+from preprocess.workflow.presets import PRESETS
 
 _WITH_LABEL_ONLY = ("categorical", "continuous", "multi_hot", "drop", "list_separator")
 _NVTABULAR_ONLY = ("nvtabular_python", "part_mem_fraction", "device_limit_frac", "device_pool_frac")

@@ -11,7 +11,7 @@ import torch
 from ctrforge.cli import main
 from ctrforge.data.generator import generate
 from preprocess import preprocess
-from tests.cloud import bucket, offline, service, storage_port  # noqa: F401
+from tests.support.cloud import bucket, offline, service, storage_port  # noqa: F401
 from trainer import train
 
 SHARED = Path(__file__).parents[2] / "shared"

@@ -8,17 +8,17 @@ from typing import Any
 
 from ctrforge.engines.interface import Engine, Training
 from ctrforge.errors import AfterTrainingError, CtrforgeError, EngineError, as_typed, cause_of
+from ctrforge.io.folder import StoredFolder
 from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics
 from ctrforge.store.checkpoint import CheckpointFolder
-from ctrforge.store.folder import StoredFolder
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, Model, SavedModel
-from trainer.checkpoints import RunState
-from trainer.event_log import as_line
-from trainer.events import Events
-from trainer.kept_model import KeptModel
-from trainer.model_writer import ModelWriter
+from trainer.callbacks.checkpoints import RunState
+from trainer.saving.kept_model import KeptModel
+from trainer.saving.model_writer import ModelWriter
 from trainer.settings import TrainSettings
+from trainer.trackers.event_log import as_line
+from trainer.trackers.events import Events
 
 # In the manifest of a model whose metrics are still those of training.
 AWAITS_SCORING = "awaits_scoring"

@@ -11,21 +11,21 @@ from ctrforge.engines import choose_engine
 from ctrforge.engines.interface import Course, Engine
 from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize
+from ctrforge.io import mirror
 from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics
 from ctrforge.settings import takes
-from ctrforge.store import mirror
 from ctrforge.store.model import describe_model
 from ctrforge.store.weights import ModelFiles
-from trainer.checkpoints import RunState
-from trainer.identity import run_ending, run_identity
-from trainer.inputs import check_folders, check_validation, open_datasets, training_schema
-from trainer.model_source import ModelSource, model_arguments
-from trainer.recipe import plan_training
+from trainer.callbacks.checkpoints import RunState
+from trainer.callbacks.early_stopping import MIN_GAIN
+from trainer.planning.identity import run_ending, run_identity
+from trainer.planning.initial_model import Start, starting_point
+from trainer.planning.inputs import check_folders, check_validation, open_datasets, training_schema
+from trainer.planning.model_source import ModelSource, model_arguments
+from trainer.planning.train_config import plan_training
 from trainer.run import Run
-from trainer.selection import MIN_GAIN
 from trainer.settings import TrainSettings, is_model_name
-from trainer.start import Start, starting_point
 from trainer.trackers import check_trackers
 
 

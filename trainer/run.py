@@ -10,36 +10,36 @@ from typing import Any
 
 from ctrforge.engines.interface import Engine, Learner, Resume, Training
 from ctrforge.errors import CtrforgeError, DivergedError, ModelError
+from ctrforge.io import mirror
+from ctrforge.io.folder import StoredFolder
+from ctrforge.io.locking import exclusive
+from ctrforge.io.paths import is_on_mount, read_json
+from ctrforge.io.scratch import local_scratch
+from ctrforge.io.staging import replacing
 from ctrforge.log import log
 from ctrforge.loop import Callback, Loop
 from ctrforge.metrics.stream import Metrics
 from ctrforge.metrics.tasks import metric_names
-from ctrforge.store import mirror
 from ctrforge.store.checkpoint import CheckpointFolder
-from ctrforge.store.exclusive import exclusive
-from ctrforge.store.folder import StoredFolder
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, MODEL_FORMAT, WORKFLOW_FOLDER
-from ctrforge.store.paths import is_on_mount, read_json
-from ctrforge.store.scratch import local_scratch
-from ctrforge.store.staging import replacing
 from ctrforge.store.weights import ModelFiles
-from trainer.checkpoint_writer import CheckpointWriter
-from trainer.checkpoints import Checkpoints, RunState, drop_spent, resume
-from trainer.event_log import EVENTS_VERSION, EventLog, hardware
-from trainer.events import Events, Reports
+from trainer.callbacks.checkpoints import Checkpoints, RunState, drop_spent, resume
+from trainer.callbacks.early_stopping import Judge
+from trainer.callbacks.preflight import Preflight
+from trainer.callbacks.profiling import PROFILE_FOLDER, USUAL_STEPS, Profiling
+from trainer.callbacks.progress import ProgressLines, progress_bar
+from trainer.callbacks.throughput import Throughput
 from trainer.finishing import AWAITS_SCORING, Finishing
-from trainer.inputs import find_workflow
-from trainer.kept_model import KeptModel
-from trainer.model_writer import ModelWriter
-from trainer.pace import Pace
-from trainer.preflight import Preflight
-from trainer.profiling import PROFILE_FOLDER, USUAL_STEPS, Profiling
-from trainer.reporting import ProgressLines, progress_bar
-from trainer.selection import Judge
+from trainer.planning.initial_model import Start
+from trainer.planning.inputs import find_workflow
+from trainer.planning.run_schedule import Pace
+from trainer.saving.checkpoint_writer import CheckpointWriter
+from trainer.saving.kept_model import KeptModel
+from trainer.saving.model_writer import ModelWriter
 from trainer.settings import CHECKPOINTS_IN_MODEL, TrainSettings
-from trainer.start import Start
-from trainer.throughput import Throughput
 from trainer.trackers import trackers
+from trainer.trackers.event_log import EVENTS_VERSION, EventLog, hardware
+from trainer.trackers.events import Events, Reports
 from trainer.trackers.tuning import Hypertune
 
 _OVERFLOWS_TO_FIND_A_SCALE = 16

@@ -9,12 +9,12 @@ from typing import Any, Literal
 
 from ctrforge.engines import EngineSettings
 from ctrforge.engines.interface import Compression, PrecisionName
-from ctrforge.environment import vertex_folder
 from ctrforge.errors import SettingsError
-from ctrforge.metrics.goal import Goal
+from ctrforge.io.paths import local_path
+from ctrforge.metrics.monitor import Goal
 from ctrforge.optimizer import Optimizer, OptimizerKind, UpdateType
+from ctrforge.runtime.environment import vertex_folder
 from ctrforge.settings import setting
-from ctrforge.store.paths import local_path
 
 CHECKPOINTS_IN_MODEL = "checkpoints"
 _OPTIMIZERS_WITH = {

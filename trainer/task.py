@@ -7,7 +7,7 @@ from typing import Any
 from ctrforge.cli import JSON_OPTION, Command
 from ctrforge.flags import read_layers
 from trainer.job import train
-from trainer.model_source import ModelSource, model_arguments
+from trainer.planning.model_source import ModelSource, model_arguments
 from trainer.settings import TrainSettings
 
 

@@ -8,11 +8,12 @@ from typing import Any
 from ctrforge.cli import Command, Group
 from ctrforge.errors import SettingsError
 from trainer.doctor import report
-from vertex import jobs, settings
+from vertex import settings
 from vertex.forwarded import without_flag
-from vertex.local import tune
-from vertex.space import as_flags
-from vertex.trials import table
+from vertex.jobs import submit
+from vertex.tuning.local import tune
+from vertex.tuning.space import as_flags
+from vertex.tuning.trials import table
 
 
 class _JobCommand(Command):
@@ -68,29 +69,29 @@ vertex_command = Group(
             "vertex doctor",
             "Check that the image can train on a machine. The doctor's flags follow `--`.",
             settings.DoctorJobSettings,
-            jobs.submit_doctor,
+            submit.submit_doctor,
         ),
         _ForwardingCommand(
             "vertex preprocess",
             "Preprocess in a job. Its flags follow `--`.",
             settings.JobSettings,
-            jobs.submit_preprocess,
+            submit.submit_preprocess,
         ),
         _ForwardingCommand(
             "vertex train",
             "Train in a job. The trainer's flags follow `--`.",
             settings.TrainJobSettings,
-            jobs.submit_train,
+            submit.submit_train,
         ),
         _ForwardingCommand(
             "vertex tune",
             "Run a study. The trainer's flags follow `--`.",
             settings.TuneJobSettings,
-            jobs.submit_tune,
+            submit.submit_tune,
         ),
         _NamingCommand(
-            "vertex status", "Show a job's state and result.", settings.StatusSettings, jobs.status
+            "vertex status", "Show a job's state and result.", settings.StatusSettings, submit.status
         ),
-        _NamingCommand("vertex cancel", "Stop a job.", settings.CancelSettings, jobs.cancel),
+        _NamingCommand("vertex cancel", "Stop a job.", settings.CancelSettings, submit.cancel),
     ],
 )

@@ -8,25 +8,26 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ctrforge import models, user_code
+from ctrforge import models
 from ctrforge.cli import JSON_OPTION, Command
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.engines.hugectr.checks import check_choices, check_optimizer, check_settings
 from ctrforge.errors import GraphError, SettingsError, listing
 from ctrforge.flags import read_layers
 from ctrforge.log import log
-from ctrforge.metrics.goal import Goal
+from ctrforge.metrics.monitor import Goal
+from ctrforge.runtime import user_code
 from ctrforge.settings import Settings
 from preprocess.job import command as preprocess_command
 from preprocess.recipes import find_recipe
 from preprocess.settings import PreprocessSettings
 from trainer.doctor.job import command as doctor_command
 from trainer.doctor.settings import DoctorSettings
-from trainer.model_source import ModelSource, model_arguments
+from trainer.planning.model_source import ModelSource, model_arguments
 from trainer.settings import TrainSettings
 from trainer.task import command as train_command
-from vertex.space import as_flags, every_parameter, probes
-from vertex.study import Study
+from vertex.tuning.space import as_flags, every_parameter, probes
+from vertex.tuning.study import Study
 
 _NOT_FOR_JOBS = {
     **dict.fromkeys(

@@ -9,10 +9,10 @@ from typing import Any
 
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
-from vertex.images import ImageType
-from vertex.machines import Machine
-from vertex.study import Study
-from vertex.variables import as_assignments, job_variables
+from vertex.jobs.images import ImageType
+from vertex.jobs.machines import Machine
+from vertex.jobs.variables import as_assignments, job_variables
+from vertex.tuning.study import Study
 
 JOB_COLLECTION = r"projects/[^/\s]+/locations/([a-z0-9-]+)/(customJobs|hyperparameterTuningJobs)"
 JOB_NAME = rf"{JOB_COLLECTION}/\d+"

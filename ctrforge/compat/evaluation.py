@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ctrforge.compat.trial import warn_once
+from ctrforge.compat.limits import warn_once
 from ctrforge.errors import DataError
 from ctrforge.metrics.binary import measure
 from ctrforge.metrics.stream import Scored

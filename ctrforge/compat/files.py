@@ -10,8 +10,9 @@ import torch
 from ctrforge.compat.errors import ScriptError
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.sizing import TableSize
-from ctrforge.store import key_layout, mirror
-from ctrforge.store.paths import local_path, writing
+from ctrforge.io import mirror
+from ctrforge.io.paths import local_path, writing
+from ctrforge.store import key_layout
 from ctrforge.store.weights import (
     ModelFiles,
     check_count,

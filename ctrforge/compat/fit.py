@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ctrforge.compat.errors import ScriptError
-from ctrforge.compat.trial import TRIAL, report, warn_once
+from ctrforge.compat.limits import TRIAL, report, warn_once
 from ctrforge.engines.interface import Steppable
 from ctrforge.loop import Callback, Loop, Progress
 from ctrforge.metrics.stream import Metrics

@@ -11,18 +11,18 @@ import numpy as np
 
 from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import mean_auc
+from ctrforge.compat.limits import TRIAL, warn_once
 from ctrforge.compat.parameters import InferenceParams, VolatileDatabaseParams
 from ctrforge.compat.source import KeyRules, Source, check_reader
-from ctrforge.compat.trial import TRIAL, warn_once
 from ctrforge.data.batch import Batch, Keys, offsets_of, spans
 from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
 from ctrforge.graph.graph import Graph
+from ctrforge.io.paths import local_path
 from ctrforge.metrics.stream import Scored
 from ctrforge.store import key_layout
 from ctrforge.store.model import read_graph
-from ctrforge.store.paths import local_path
 from ctrforge.store.weights import TableRows, Weights, read_array, read_statistics, read_table
 
 __all__ = [

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ctrforge.compat import parameters
-from ctrforge.compat.blueprint import Blueprint, as_optimizer
 from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import SUPPORTED_METRICS, Evaluation
 from ctrforge.compat.files import ScriptFiles
 from ctrforge.compat.fit import Fit
+from ctrforge.compat.graph_builder import Blueprint, as_optimizer
+from ctrforge.compat.limits import TRIAL, TrialOver, report, warn_once
 from ctrforge.compat.source import KeyRules, Source, check_reader
-from ctrforge.compat.trial import TRIAL, TrialOver, report, warn_once
 from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.regularizer import ScriptRegularizer
@@ -25,9 +25,9 @@ from ctrforge.errors import GraphError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json, reading_graph
 from ctrforge.graph.summary import layer_table
+from ctrforge.io.paths import local_path, read_json, replacing_file
 from ctrforge.log import log
 from ctrforge.optimizer import Schedule
-from ctrforge.store.paths import local_path, read_json, replacing_file
 
 
 class LearningRateScheduler:

@@ -11,11 +11,11 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ctrforge.cli import Command
-from ctrforge.compat.trial import TRIAL, TrialOver, warn_once
+from ctrforge.compat.limits import TRIAL, TrialOver, warn_once
 from ctrforge.engines import require_torch
 from ctrforge.errors import CtrforgeError, SettingsError
+from ctrforge.runtime.user_code import python_file
 from ctrforge.settings import Settings, setting, takes
-from ctrforge.user_code import python_file
 
 
 @dataclass(frozen=True, kw_only=True)

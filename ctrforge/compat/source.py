@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.compat.errors import unsupported
-from ctrforge.compat.trial import warn_once
+from ctrforge.compat.limits import warn_once
 from ctrforge.data.batch import Batch, Keys
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.graph.graph import DataLayer
+from ctrforge.io.paths import local_path
 from ctrforge.store.key_layout import space_offsets
-from ctrforge.store.paths import local_path
 
 
 def check_reader(data_reader_type: Any, data_source_params: Any) -> None:

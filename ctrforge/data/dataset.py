@@ -18,8 +18,8 @@ from ctrforge.data.parquet import open_parquet
 from ctrforge.data.pbtxt import Feature, read_features
 from ctrforge.data.schema import Provenance, Schema, Slot, Task
 from ctrforge.errors import DataError, SettingsError, listing
-from ctrforge.store.folder import Format, StoredFolder
-from ctrforge.store.paths import read_json
+from ctrforge.io.folder import Format, StoredFolder
+from ctrforge.io.paths import read_json
 
 DATASET_FORMAT = Format("dataset", 1, "_manifest.json", DataError, unchecked_suffix=".parquet")
 FINGERPRINT_KEY = b"ctrforge.workflow_fingerprint"

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ctrforge.errors import DataError
-from ctrforge.store import mirror
-from ctrforge.store.folder import StoredFolder, checksum
-from ctrforge.store.paths import encoding_of, local_path, read_text
+from ctrforge.io import mirror
+from ctrforge.io.folder import StoredFolder, checksum
+from ctrforge.io.paths import encoding_of, local_path, read_text
 
 FILE_LIST = "_file_list.txt"
 

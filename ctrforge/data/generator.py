@@ -14,10 +14,10 @@ from pyarrow import csv
 from ctrforge.cli import Command
 from ctrforge.data import criteo
 from ctrforge.errors import DataError, SettingsError, as_typed, listing
+from ctrforge.io.paths import local_path, replacing_file
 from ctrforge.metrics.binary import measure
 from ctrforge.metrics.stream import Scored
 from ctrforge.settings import Settings, setting, takes
-from ctrforge.store.paths import local_path, replacing_file
 
 CARDINALITIES = (
     *(1_400, 550, 200_000, 130_000, 300, 20, 12_000, 600, 3, 50_000, 5_000, 200_000, 3_000),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrforge.data.batch import offsets_of
-from ctrforge.jit import serial
+from ctrforge.jit.decorators import serial
 
 
 @serial

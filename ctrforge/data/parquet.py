@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrforge.errors import DataError, SettingsError
-from ctrforge.store import mirror
+from ctrforge.io import mirror
 
 
 def check_pyarrow() -> None:

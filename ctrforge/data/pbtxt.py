@@ -12,7 +12,7 @@ from typing import Any
 
 from ctrforge.data.schema import Schema
 from ctrforge.errors import DataError
-from ctrforge.store.paths import read_text
+from ctrforge.io.paths import read_text
 
 _TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[{}]|[^\s{}:,;"'#]+""")
 

@@ -18,7 +18,7 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.parquet import open_parquet
 from ctrforge.data.schema import Schema
-from ctrforge.prefetch import prefetched
+from ctrforge.runtime.prefetch import prefetched
 
 PIECE_ROWS = 32_768
 WINDOW_ROWS = 131_072

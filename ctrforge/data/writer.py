@@ -16,9 +16,9 @@ from ctrforge.data.file_list import FILE_LIST, write_file_list
 from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
 from ctrforge.data.schema import Schema
-from ctrforge.prefetch import prefetched
-from ctrforge.store.paths import mounted_path, write_json
-from ctrforge.store.staging import Staging
+from ctrforge.io.paths import mounted_path, write_json
+from ctrforge.io.staging import Staging
+from ctrforge.runtime.prefetch import prefetched
 
 ROW_GROUP_ROWS = 32_768
 ROW_GROUPS_PER_FILE = 32

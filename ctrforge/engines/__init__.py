@@ -9,8 +9,8 @@ from ctrforge.engines.diagnosis import Finding
 from ctrforge.engines.hugectr import runtime
 from ctrforge.engines.interface import Engine
 from ctrforge.errors import SettingsError
+from ctrforge.runtime.startup import collector_paused
 from ctrforge.settings import Settings, setting
-from ctrforge.startup import collector_paused
 
 Purpose = Literal["train", "score", "rehearse"]
 _HUGECTR_ONLY = ("inference_gpu", "cache_size_percentage", "hit_rate_threshold", "scratch_dir")

@@ -11,7 +11,7 @@ from ctrforge.data.schema import Schema
 from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.sizing import TableSize, table_sizes
-from ctrforge.metrics.goal import Goal
+from ctrforge.metrics.monitor import Goal
 from ctrforge.metrics.stream import Metrics
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.model import Model

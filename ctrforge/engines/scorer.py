@@ -12,10 +12,10 @@ import pyarrow as pa
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.data.writer import ROW_GROUP_ROWS, regrouped, write_dataset
+from ctrforge.io.paths import writing
+from ctrforge.io.staging import replacing
 from ctrforge.metrics.stream import Metrics, Scored
 from ctrforge.metrics.tasks import measure
-from ctrforge.store.paths import writing
-from ctrforge.store.staging import replacing
 
 # Some four million rows: enough to make up for loading the model again.
 GROUPS_STAGED = 128

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ctrforge.jit import serial
+from ctrforge.jit.decorators import serial
 
 
 @serial

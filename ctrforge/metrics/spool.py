@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrforge.store.paths import writing
+from ctrforge.io.paths import writing
 
 CHUNK_ROWS = 1 << 16
 

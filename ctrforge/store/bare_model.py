@@ -13,10 +13,10 @@ from ctrforge.data.schema import Provenance
 from ctrforge.errors import CtrforgeError, DataError, ModelError, listing
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.crossing import MultiCross
+from ctrforge.io.paths import read_json
 from ctrforge.log import log
 from ctrforge.store import key_layout
 from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, Model, read_graph
-from ctrforge.store.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights, check_count
 
 _BATCHES_SAMPLED = 20

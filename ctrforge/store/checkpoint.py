@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.errors import ModelError, OutputError
+from ctrforge.io import mirror
+from ctrforge.io.folder import Format, NewerFormatError, StoredFolder, check_version
+from ctrforge.io.paths import read_json, write_json, writing
+from ctrforge.io.staging import Staging
 from ctrforge.log import log
-from ctrforge.store import mirror
-from ctrforge.store.folder import Format, NewerFormatError, StoredFolder, check_version
 from ctrforge.store.model import MODEL_FORMAT
-from ctrforge.store.paths import read_json, write_json, writing
-from ctrforge.store.staging import Staging
 
 CHECKPOINT_FORMAT = Format("checkpoint", 1, "checkpoint.json", ModelError)
 STATE_FOLDER = "state"

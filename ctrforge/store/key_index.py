@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ctrforge.intrinsics import prefetch
-from ctrforge.jit import inline, parallel, prange, serial
+from ctrforge.io.paths import is_on_mount, writing
+from ctrforge.jit.decorators import inline, parallel, prange, serial
+from ctrforge.jit.intrinsics import prefetch
+from ctrforge.jit.simd import move
 from ctrforge.log import log
-from ctrforge.store.paths import is_on_mount, writing
 from ctrforge.store.weights import TableRows, expect_scattered_reads, mapped_file, release_pages
-from ctrforge.vectors import move
 
 KEYS_PER_SHARD = 1 << 24
 _KEYS_PER_PIECE = 1 << 20

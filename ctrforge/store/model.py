@@ -7,8 +7,8 @@ from ctrforge.data.schema import Provenance, Schema
 from ctrforge.errors import DataError, GraphError, ModelError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_from_json
-from ctrforge.store.folder import Format, StoredFolder
-from ctrforge.store.paths import read_json
+from ctrforge.io.folder import Format, StoredFolder
+from ctrforge.io.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights
 
 MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)

@@ -11,8 +11,8 @@ import numpy as np
 from ctrforge.errors import ModelError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.embedding import Embedding
-from ctrforge.store import mirror
-from ctrforge.store.paths import read_json
+from ctrforge.io import mirror
+from ctrforge.io.paths import read_json
 
 _REMEDY = "Restore the model, or check that the files belong together."
 # HugeCTR starts each dense optimizer state on a 256-byte boundary, and dumps the gap between them too.

@@ -9,10 +9,10 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from ctrforge.errors import ModelError
+from ctrforge.io.paths import read_json, read_text
 from ctrforge.log import log
 from ctrforge.metrics.tasks import metric_names
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, Model, SavedModel
-from ctrforge.store.paths import read_json, read_text
 from inference.report.charts import Series, chart
 from inference.report.wording import title_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from inference.findings import printable
+from inference.evaluation.findings import printable
 
 Content = Element | str | None
 

@@ -6,9 +6,9 @@ from xml.etree.ElementTree import Element, tostring
 from ctrforge import __version__
 from ctrforge.errors import as_typed, listing
 from ctrforge.metrics.assessment import Assessment
-from ctrforge.metrics.goal import Goal
-from inference.findings import Findings
-from inference.measuring import Measured
+from ctrforge.metrics.monitor import Goal
+from inference.evaluation.findings import Findings
+from inference.evaluation.measuring import Measured
 from inference.report.charts import whisker
 from inference.report.diagram import diagram
 from inference.report.learning import learning_charts

@@ -20,12 +20,17 @@ import pyarrow.parquet as pq
 
 from ctrforge.data.decode import one_array
 from ctrforge.errors import DataError, EngineError, SettingsError
-from ctrforge.processes import end_with_parent
-from preprocess.block import Block, Notes
-from preprocess.fitted import FittedWorkflow
-from preprocess.fitting import no_rows_error
+from ctrforge.runtime.processes import end_with_parent
+from preprocess.execution.fit import no_rows_error
+from preprocess.execution.raw_dataset import Rows, blaming
 from preprocess.nvt.vocabularies import read_vocabulary
-from preprocess.operators import (
+from preprocess.readers.block import Block, Notes
+from preprocess.readers.values import as_numbers, as_text, items_of
+from preprocess.settings import PreprocessSettings
+from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.operators import (
     Categorify,
     FillMedian,
     HashBucket,
@@ -34,12 +39,7 @@ from preprocess.operators import (
     Split,
     Statistic,
 )
-from preprocess.rows import Rows, blaming
-from preprocess.settings import PreprocessSettings
-from preprocess.statistics import Median, Scale
-from preprocess.values import as_numbers, as_text, items_of
-from preprocess.vocabulary import FIELDS, Vocabulary
-from preprocess.workflow import Workflow
+from preprocess.workflow.statistics import Median, Scale
 
 _SHARES = {"part_mem_fraction": 0.1, "device_limit_frac": 0.6, "device_pool_frac": 0.9}
 # Its variance is a difference of sums of squares, which leaves this much of a constant.

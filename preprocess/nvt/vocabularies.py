@@ -11,15 +11,15 @@ from ctrforge.data.decode import Origin
 from ctrforge.data.parquet import open_parquet
 from ctrforge.data.schema import FIRST_ID, UNKNOWN_ID
 from ctrforge.errors import DataError
+from ctrforge.io import mirror
 from ctrforge.log import log
-from ctrforge.store import mirror
-from preprocess.fitted import FittedWorkflow
-from preprocess.operators import Categorify, Columns
-from preprocess.rows import blaming
-from preprocess.sources import find_files
-from preprocess.values import as_text
-from preprocess.vocabulary import Vocabulary, as_table
-from preprocess.workflow import Workflow
+from preprocess.execution.raw_dataset import blaming
+from preprocess.readers.sources import find_files
+from preprocess.readers.values import as_text
+from preprocess.vocabulary.vocabulary import Vocabulary, as_table
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.operators import Categorify, Columns
 
 
 def with_vocabularies(workflow: Workflow, folder: Path) -> FittedWorkflow:

@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from ctrforge.processes import end_with_parent, python_command
+from ctrforge.runtime.processes import end_with_parent, python_command
 
 # A child that saw these would write to a job's folders, report to its tuner, or wait for other machines.
 _JOB_VARIABLES = ("AIP_", "CLOUD_ML_", "CLUSTER_SPEC", "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_")

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.cli import Command
+from ctrforge.io.paths import local_path, replacing_file, writing
 from ctrforge.settings import takes
-from ctrforge.store.paths import local_path, replacing_file, writing
 from trainer.doctor import reference, report
 from trainer.doctor.children import Children
 from trainer.doctor.machine import check_machine, check_versions

@@ -6,10 +6,11 @@ import sys
 from dataclasses import asdict, dataclass
 from importlib import metadata
 
-from ctrforge import __version__, cuda_driver, docker_run
+from ctrforge import __version__
 from ctrforge.engines import EngineSettings, choose_engine, diagnose
 from ctrforge.engines.diagnosis import Finding
 from ctrforge.errors import CtrforgeError, NoGpuError
+from ctrforge.runtime import cuda_driver, docker_run
 from trainer.doctor.children import Children
 from trainer.doctor.settings import DoctorSettings
 from trainer.doctor.steps import REPORT_IT, Steps

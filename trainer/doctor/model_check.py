@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 from ctrforge.data.generator import generate
 from ctrforge.engines.diagnosis import Finding
 from ctrforge.errors import ModelError
+from ctrforge.io.folder import StoredFolder
 from ctrforge.store.checkpoint import CheckpointFolder
-from ctrforge.store.folder import StoredFolder
 from ctrforge.store.model import EVENTS_FILE, MODEL_FORMAT
 from trainer.doctor import reference
 from trainer.doctor.children import Children, Outcome

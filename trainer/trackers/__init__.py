@@ -3,15 +3,15 @@
 import importlib.util
 from collections.abc import Iterator
 
-from ctrforge.environment import vertex_folder
 from ctrforge.errors import missing_extra
+from ctrforge.io.paths import local_path
 from ctrforge.log import log
-from ctrforge.store.paths import local_path
-from trainer.events import Sink
+from ctrforge.runtime.environment import vertex_folder
 from trainer.settings import TrainSettings
 from trainer.trackers.background import InBackground
-from trainer.trackers.boards import TensorBoard
+from trainer.trackers.events import Sink
 from trainer.trackers.experiments import MLflow, WeightsAndBiases
+from trainer.trackers.tensorboard_log import TensorBoard
 
 
 def check_trackers(settings: TrainSettings) -> None:

@@ -3,7 +3,7 @@
 import queue
 import threading
 
-from trainer.events import Event, Sink
+from trainer.trackers.events import Event, Sink
 
 CLOSING_SECONDS = 60
 

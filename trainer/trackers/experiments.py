@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.events import Event, Sink, curves, numbers
+from trainer.trackers.events import Event, Sink, curves, numbers
 
 _RUN_TAG = "ctrforge.run_id"
 # MLflow's limits.

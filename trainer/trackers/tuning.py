@@ -2,11 +2,11 @@
 
 import math
 
-from ctrforge.environment import is_trial, job_id, vertex_folder
 from ctrforge.errors import OutputError
-from ctrforge.metrics.goal import Goal
+from ctrforge.metrics.monitor import Goal
 from ctrforge.metrics.stream import Metrics
-from trainer.events import Event, Sink
+from ctrforge.runtime.environment import is_trial, job_id, vertex_folder
+from trainer.trackers.events import Event, Sink
 
 
 class Hypertune(Sink):

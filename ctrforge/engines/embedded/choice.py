@@ -6,10 +6,10 @@ from ctrforge.engines import EngineSettings, Purpose
 from ctrforge.engines.embedded.devices import choose_layout, share_cores
 from ctrforge.engines.embedded.dry_run import DryRunEngine
 from ctrforge.engines.embedded.engine import EmbeddedEngine
-from ctrforge.engines.embedded.ranks.leader import DistributedEngine
+from ctrforge.engines.embedded.multiprocess.leader import DistributedEngine
 from ctrforge.engines.interface import Engine
 from ctrforge.errors import SettingsError
-from ctrforge.launch import Launch, find_launch
+from ctrforge.runtime.launch import Launch, find_launch
 
 
 def embedded_engine(settings: EngineSettings, purpose: Purpose) -> Engine:

@@ -10,10 +10,10 @@ import torch
 
 from ctrforge.engines import EngineSettings
 from ctrforge.engines.embedded.requirements import check_build_fits_driver, driver_text, use_gpu
-from ctrforge.environment import usable_cores
 from ctrforge.errors import NoGpuError, SettingsError
-from ctrforge.launch import Launch
 from ctrforge.log import log
+from ctrforge.runtime.environment import usable_cores
+from ctrforge.runtime.launch import Launch
 
 
 @dataclass(frozen=True)

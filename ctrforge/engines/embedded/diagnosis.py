@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import numba
 import torch
 
-import ctrforge.jit  # noqa: F401 (it sets the order in which numba tries its threading layers)
+import ctrforge.jit.decorators  # noqa: F401 (it sets the order in which numba tries its threading layers)
 from ctrforge.engines import EngineSettings
 from ctrforge.engines.diagnosis import Finding, check_shared_memory
 from ctrforge.engines.embedded import requirements
 from ctrforge.engines.embedded.devices import choose_layout
 from ctrforge.engines.interface import Engine
 from ctrforge.errors import CtrforgeError
-from ctrforge.launch import Launch
+from ctrforge.runtime.launch import Launch
 
 
 def findings(settings: EngineSettings, engine: Engine) -> Iterator[Finding]:

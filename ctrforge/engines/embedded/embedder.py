@@ -7,9 +7,9 @@ import torch
 
 from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.devices import to_device
-from ctrforge.engines.embedded.rules import apply_rule
+from ctrforge.engines.embedded.reference.optimizers import apply_rule
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.table import Table
+from ctrforge.engines.embedded.tables.growing import Table
 from ctrforge.graph.layers.embedding import Embedding
 
 

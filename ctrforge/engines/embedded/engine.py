@@ -8,6 +8,7 @@ import torch
 
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded import files as stored
+from ctrforge.engines.embedded.communicator import Team
 from ctrforge.engines.embedded.devices import describe_device, memory_bytes, share_cores
 from ctrforge.engines.embedded.learner import EmbeddedLearner, naming_a_full_gpu, training_reader
 from ctrforge.engines.embedded.network import Kernels, usual_kernels
@@ -15,7 +16,6 @@ from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.requirements import check_compiler, use_gpu, warn_of_a_second_thread_pool
 from ctrforge.engines.embedded.scorer import EmbeddedScorer, load_scorer
 from ctrforge.engines.embedded.state import State, TableSpec
-from ctrforge.engines.embedded.team import Team
 from ctrforge.engines.interface import Engine, Training
 from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph

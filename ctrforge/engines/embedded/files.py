@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.table import Rows, pieces_of
+from ctrforge.engines.embedded.tables.growing import Rows, pieces_of
 from ctrforge.engines.interface import Resume
 from ctrforge.store.checkpoint import STATE_FOLDER
 from ctrforge.store.weights import (

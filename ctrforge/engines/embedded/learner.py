@@ -12,23 +12,23 @@ from ctrforge.data.reader import Reader
 from ctrforge.data.sampling_reader import SamplingReader
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded import files as stored
-from ctrforge.engines.embedded.cuda.feed import staged_ahead
+from ctrforge.engines.embedded.accumulation import Passes
+from ctrforge.engines.embedded.device_prefetch import staged_ahead
+from ctrforge.engines.embedded.distributed import batches
+from ctrforge.engines.embedded.distributed.gradients import DenseAverage
+from ctrforge.engines.embedded.distributed.process_group import Peers
 from ctrforge.engines.embedded.network import Kernels, Network
-from ctrforge.engines.embedded.passes import Passes
-from ctrforge.engines.embedded.ranks import feed
-from ctrforge.engines.embedded.ranks.gradients import DenseAverage
-from ctrforge.engines.embedded.ranks.peers import Peers
 from ctrforge.engines.embedded.scorer import scored_rows
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tracing import Profile, span
 from ctrforge.engines.interface import Learner, Training
-from ctrforge.environment import usable_cores
 from ctrforge.errors import EngineError, ModelError
 from ctrforge.graph.hugectr_json import graph_to_json
+from ctrforge.io.paths import read_json, write_json
 from ctrforge.metrics.stream import Metrics
 from ctrforge.metrics.tasks import measure
+from ctrforge.runtime.environment import usable_cores
 from ctrforge.store.checkpoint import STATE_FOLDER
-from ctrforge.store.paths import read_json, write_json
 from ctrforge.store.weights import ModelFiles
 
 # Decoding is some thirty times faster than training on the same core, and slower than training on a GPU.
@@ -66,7 +66,7 @@ class EmbeddedLearner(Learner):
         self._valid = Reader(training.valid, schema)
         place = training.batch_size, training.order_seed, training.rows_done
         batches = (
-            feed.own_batches(team, reader, *place) if isinstance(team, Peers) else reader.forever(*place)
+            batches.own_batches(team, reader, *place) if isinstance(team, Peers) else reader.forever(*place)
         )
         self._batches: Generator[Any, None, None] = staged_ahead(batches, self._network.stage, device)
         if training.resume:

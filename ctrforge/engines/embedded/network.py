@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.accumulation import Passes
+from ctrforge.engines.embedded.cpu.embedder import Lookup
+from ctrforge.engines.embedded.cpu.path import TunedPath
+from ctrforge.engines.embedded.distributed.sharded_embedder import ShardedEmbedder
 from ctrforge.engines.embedded.embedder import Embedder, ReferenceEmbedder
 from ctrforge.engines.embedded.forward import forward, scores
-from ctrforge.engines.embedded.passes import Passes
-from ctrforge.engines.embedded.ranks.exchange import ShardedEmbedder
-from ctrforge.engines.embedded.reference import ReferencePath
+from ctrforge.engines.embedded.reference.path import ReferencePath
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.tuned.lookup import Lookup
-from ctrforge.engines.embedded.tuned.path import TunedPath
 from ctrforge.metrics.stream import Scored
 
 Kernels = Literal["reference", "numba", "triton"]

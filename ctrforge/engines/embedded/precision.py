@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ctrforge.engines.embedded.team import Team
+from ctrforge.engines.embedded.communicator import Team
 from ctrforge.engines.interface import PrecisionName
 
 _FIRST_SCALE = 2.0**16

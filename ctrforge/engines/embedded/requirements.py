@@ -10,9 +10,9 @@ from pathlib import Path
 import numba
 import torch
 
-from ctrforge import cuda_driver
 from ctrforge.errors import EngineError, SettingsError
 from ctrforge.log import log
+from ctrforge.runtime import cuda_driver
 
 # The CUDA 12.6 build runs on Pascal to Hopper with any CUDA 12 driver. Newer GPUs need the CUDA 13 build.
 _OLDER_BUILD, _NEWER_BUILD = "cu126", "cu130"

@@ -10,12 +10,12 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
+from ctrforge.engines.embedded.communicator import Team
+from ctrforge.engines.embedded.distributed import batches
+from ctrforge.engines.embedded.distributed.process_group import Peers
 from ctrforge.engines.embedded.files import load_weights
 from ctrforge.engines.embedded.network import Network
-from ctrforge.engines.embedded.ranks import feed
-from ctrforge.engines.embedded.ranks.peers import Peers
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.team import Team
 from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
 from ctrforge.metrics.stream import Scored
@@ -25,7 +25,7 @@ from ctrforge.store.weights import Weights
 
 def scored_rows(network: Network, reader: Reader, batch_size: int, max_rows: int | None) -> Iterator[Scored]:
     if isinstance(team := network.state.team, Peers):
-        return feed.scored_together(team, network, reader, batch_size, max_rows)
+        return batches.scored_together(team, network, reader, batch_size, max_rows)
     return network.score(reader.once(batch_size, max_rows and max_rows // batch_size))
 
 

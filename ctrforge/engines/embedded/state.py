@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctrforge.engines.embedded.cuda.table import DirectTable
+from ctrforge.engines.embedded.communicator import Team
 from ctrforge.engines.embedded.forward import Context
 from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask, stream
 from ctrforge.engines.embedded.regularizer import Regularizer
-from ctrforge.engines.embedded.shards import Shards
-from ctrforge.engines.embedded.stored_table import StoredTable
-from ctrforge.engines.embedded.table import Table
-from ctrforge.engines.embedded.team import Team
+from ctrforge.engines.embedded.tables.direct import DirectTable
+from ctrforge.engines.embedded.tables.growing import Table
+from ctrforge.engines.embedded.tables.shards import Shards
+from ctrforge.engines.embedded.tables.stored import StoredTable
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.elementwise import Dropout
 from ctrforge.optimizer import Optimizer

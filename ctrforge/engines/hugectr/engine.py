@@ -26,12 +26,12 @@ from ctrforge.errors import EngineError, ModelError, NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import TableSize
-from ctrforge.launch import Launch, find_launch, mpi_world
+from ctrforge.io.paths import read_json, writing
+from ctrforge.io.transfer import file_names
 from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics, NonFiniteScoresError, Scored
+from ctrforge.runtime.launch import Launch, find_launch, mpi_world
 from ctrforge.store.model import Model
-from ctrforge.store.paths import read_json, writing
-from ctrforge.store.transfer import file_names
 from ctrforge.store.weights import ModelFiles
 
 _SCRATCH_PREFIX = "ctrforge-hugectr-"

@@ -11,7 +11,7 @@ from ctrforge.engines.hugectr import lowering, runtime
 from ctrforge.engines.hugectr.calls import make
 from ctrforge.errors import CtrforgeError, EngineError, SettingsError
 from ctrforge.log import log
-from ctrforge.processes import deferring_sigterm, on_sigterm
+from ctrforge.runtime.processes import deferring_sigterm, on_sigterm
 
 
 class Replica:

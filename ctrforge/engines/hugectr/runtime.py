@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 from types import ModuleType
 
-from ctrforge import cuda_driver
 from ctrforge.errors import EngineError, NoGpuError, SettingsError
+from ctrforge.runtime import cuda_driver
 
 IMAGE = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from ctrforge.engines.hugectr.lowering import restore_projections
 from ctrforge.errors import EngineError, ModelError
 from ctrforge.graph.graph import Graph
+from ctrforge.io.paths import read_json
 from ctrforge.store.model import read_graph
-from ctrforge.store.paths import read_json
 from ctrforge.store.weights import ModelFiles, dense_optimizer_count, read_statistics
 
 

@@ -21,9 +21,9 @@ from ctrforge.data.schema import Schema
 from ctrforge.data.writer import ROW_GROUP_ROWS, arrow_schema, write_dataset, write_description
 from ctrforge.engines.hugectr.cudf_support import cudf_can_decode
 from ctrforge.errors import DataError
+from ctrforge.io.paths import read_json
+from ctrforge.io.staging import replacing
 from ctrforge.log import log
-from ctrforge.store.paths import read_json
-from ctrforge.store.staging import replacing
 
 # The most that one reader worker's rows may exceed another's, as a ratio.
 _UNEVEN_SHARES = 1.05

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Keys
+from ctrforge.engines.embedded.cpu.kernels.updates import KINDS
 from ctrforge.engines.embedded.cuda import kernels
-from ctrforge.engines.embedded.cuda.table import DirectTable
 from ctrforge.engines.embedded.devices import to_device
-from ctrforge.engines.embedded.kernels.updates import KINDS
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.table import power_of_two
+from ctrforge.engines.embedded.tables.direct import DirectTable
+from ctrforge.engines.embedded.tables.growing import power_of_two
 from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.optimizer import Optimizer
 

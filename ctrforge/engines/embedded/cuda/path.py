@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.accumulation import Passes
 from ctrforge.engines.embedded.cuda import kernels
 from ctrforge.engines.embedded.cuda.embedder import VALUES_PER_PROGRAM, DeviceRows, launch, rule_constants
 from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.embedder import Embedder
-from ctrforge.engines.embedded.passes import Passes
 from ctrforge.engines.embedded.randomness import DropoutMask
-from ctrforge.engines.embedded.reference import Inputs, ReferencePath
+from ctrforge.engines.embedded.reference.path import Inputs, ReferencePath
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.tracing import Profile
-from ctrforge.startup import collector_paused
+from ctrforge.runtime.startup import collector_paused
 
 # They compile the kernels and let cuBLAS allocate, neither of which a recording may do.
 _STEPS_BEFORE_RECORDING = 3

@@ -1,0 +1,91 @@
+"""Averages the dense gradient over the ranks, through the communication hooks of PyTorch's DDP."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+from ctrforge.engines.embedded.distributed.process_group import Peers
+from ctrforge.engines.embedded.state import State
+from ctrforge.engines.interface import Training
+from ctrforge.metrics.stream import Metrics
+
+# Low-rank gradients harm the first steps most.
+_UNCOMPRESSED_STEPS = 10
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    """What a hook asks of DDP's GradBucket, which Python can't construct. Here one holds all the weights."""
+
+    flat: torch.Tensor
+    state: State
+
+    def buffer(self) -> torch.Tensor:
+        return self.flat
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [gradient for layer in self.state.by_layer(self.flat).values() for gradient in layer]
+
+    def index(self) -> int:
+        return 0
+
+    def is_last(self) -> bool:
+        return True
+
+
+class DenseAverage:
+    def __init__(self, state: State, peers: Peers, training: Training) -> None:
+        self._state, self._peers, self._compression = state, peers, training.compression
+        self._plain_bytes = self._sent_bytes = 0
+        peers.traffic.bytes, peers.traffic.seconds = 0, 0.0
+        self._hook: Any = (
+            default_hooks.fp16_compress_hook
+            if training.compression == "fp16"
+            else default_hooks.allreduce_hook
+        )
+        self._hook_state = peers.device_group
+        if training.compression == "powersgd":
+            self._hook = powerSGD_hook.powerSGD_hook
+            self._hook_state = powerSGD_hook.PowerSGDState(
+                peers.device_group, training.compression_rank, start_powerSGD_iter=_UNCOMPRESSED_STEPS
+            )
+
+    def __call__(self, gradient: torch.Tensor) -> None:
+        if not len(gradient):
+            return
+        spared_before = self._values_spared()
+        with self._peers.traffic.exchanging(gradient.device):
+            gradient.copy_(self._hook(self._hook_state, _Bucket(gradient, self._state)).wait())
+        values = len(gradient) - (self._values_spared() - spared_before)
+        sent = values * (2 if self._compression == "fp16" else 4)
+        self._peers.traffic.sent(sent)
+        self._plain_bytes += gradient.nbytes
+        self._sent_bytes += sent
+
+    def _values_spared(self) -> int:
+        if self._compression != "powersgd":
+            return 0
+        _, before, after = self._hook_state.compression_stats()
+        return before - after
+
+    def totals(self) -> dict[str, Any]:
+        traffic = self._peers.traffic
+        return {
+            "seconds": traffic.seconds,
+            "bytes": traffic.bytes,
+            "dense": [self._plain_bytes, self._sent_bytes],
+        }
+
+    def restore(self, totals: dict[str, Any]) -> None:
+        self._peers.traffic.seconds, self._peers.traffic.bytes = totals["seconds"], totals["bytes"]
+        self._plain_bytes, self._sent_bytes = totals["dense"]
+
+    def statistics(self) -> Metrics:
+        return {
+            "ranks": self._peers.size,
+            "communication_seconds": self._peers.traffic.seconds,
+            "communication_bytes": self._peers.traffic.bytes,
+            "compression_ratio": self._plain_bytes / self._sent_bytes if self._sent_bytes else 1.0,
+        }

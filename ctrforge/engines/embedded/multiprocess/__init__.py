@@ -1,0 +1,1 @@
+"""Starts, directs and watches the processes of a distributed run."""

@@ -1,0 +1,175 @@
+"""Starts this machine's further ranks, and connects all of them."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import distributed as dist
+
+from ctrforge.engines.embedded.devices import Layout
+from ctrforge.engines.embedded.distributed.process_group import Peers
+from ctrforge.engines.embedded.multiprocess.watchdog import RankLost, Watch
+from ctrforge.engines.embedded.requirements import use_gpu
+from ctrforge.errors import EngineError, SettingsError
+from ctrforge.log import log
+from ctrforge.runtime.launch import LOOPBACK, Launch, mpi_world
+from ctrforge.runtime.processes import end_with_parent, python_command
+
+# Vertex AI starts each machine as it becomes available.
+_MEETING_SECONDS = 3600
+_PARTING_SECONDS = 20
+_POLL_SECONDS = 0.05
+# Keeps apart the keys of several runs in one process.
+_meetings = itertools.count()
+
+
+@dataclass(frozen=True)
+class Seat:
+    """All that a rank needs to join."""
+
+    host: str
+    port: int
+    prefix: str
+    is_on_one_machine: bool
+    rank: int
+    size: int
+    device: torch.device
+    ranks_on_machine: int
+    kernels: str
+    threads: int | None = None
+
+    def store(self) -> dist.Store:
+        try:
+            client = dist.TCPStore(self.host, self.port, timeout=datetime.timedelta(seconds=_MEETING_SECONDS))
+        except RuntimeError as error:
+            raise EngineError(
+                f"rank {self.rank} can't reach rank 0 at {self.host}:{self.port}. Check that it has started."
+            ) from error
+        return dist.PrefixStore(self.prefix, client)
+
+
+def find_seat(launch: Launch, layout: Layout, kernels: str) -> Seat:
+    if dist.is_initialized():
+        raise SettingsError(
+            "torch.distributed is already in use here. Train before or after your own use of it."
+        )
+    port, host = (
+        launch.port,
+        LOOPBACK if launch.is_on_one_machine and launch.by != "torchrun" else launch.host,
+    )
+    has_store = launch.by == "torchrun" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if layout.rank == 0 and not has_store:
+        port = _host_store(port, launch.is_on_one_machine).port
+    if launch.by == "mpirun":
+        port = mpi_world().bcast(port)
+    prefix = f"ctrforge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
+    own = layout.rank, layout.size, layout.devices[layout.rank], layout.ranks_on_machine
+    return Seat(host, port, prefix, launch.is_on_one_machine, *own, kernels, layout.threads)
+
+
+@functools.cache
+def _host_store(port: int, is_on_one_machine: bool) -> dist.TCPStore:
+    """It lasts as long as the process. Left to itself, it would listen on every address."""
+    try:
+        listener = socket.create_server((LOOPBACK if is_on_one_machine else "", port))
+    except OSError as error:
+        raise EngineError(f"the ranks can't meet at port {port}: {error.strerror}. Free it.") from None
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+class Meeting:
+    """One rank's connection. `layout` is for a launched process, which starts its machine's other ranks."""
+
+    def __init__(self, seat: Seat, layout: Layout | None) -> None:
+        self._seat, self._store = seat, seat.store()
+        others = {
+            rank: device for rank, device in (layout.devices if layout else {}).items() if rank != seat.rank
+        }
+        self._children = {
+            rank: _start(replace(seat, rank=rank, device=device)) for rank, device in others.items()
+        }
+        self.watch = Watch(seat.store(), seat.rank, seat.size, self._children, is_quiet=layout is None)
+        self.peers: Peers | None = None
+
+    def connect(self) -> Peers:
+        seat, store = self._seat, self._store
+        if store.add(f"joined/{seat.rank}", 1) > 1:
+            raise RankLost("it was restarted without the others. The same command resumes the run.")
+        if seat.device.type == "cuda":
+            use_gpu(seat.device, announce=seat.rank == 0)
+        store.add("joined", 1)
+        if seat.rank == 0:
+            log.info(f"waiting for {seat.size} ranks")
+        if not self._wait(lambda: store.add("joined", 0) >= seat.size, _MEETING_SECONDS):
+            raise self.watch.failure or EngineError(
+                f"only {store.add('joined', 0)} of {seat.size} ranks have started in an hour. See their logs."
+            )
+        with _on_loopback() if seat.is_on_one_machine else contextlib.nullcontext():
+            self.peers = Peers(store, seat.rank, seat.size, seat.device)
+            self.watch.on_failure = self.peers.abort
+            self.peers.mean(torch.zeros(1, device=seat.device))  # NCCL connects at its first call
+        return self.peers
+
+    def leave(self, is_orderly: bool) -> None:
+        """The leader goes last."""
+        self.watch.end()
+        seat, store = self._seat, self._store
+        if self.peers:
+            if not is_orderly:
+                self.peers.abort()
+            self.peers.close()
+        for child in self._children.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_PARTING_SECONDS if is_orderly else 0)
+            child.kill()
+            child.wait()
+        with contextlib.suppress(RuntimeError):
+            if is_orderly and store.add("left", 1) < seat.size and seat.rank == 0:
+                self._wait(lambda: store.add("left", 0) >= seat.size, _PARTING_SECONDS)
+
+    def _wait(self, is_done: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not is_done():
+            if self.watch.failure or time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+
+def _start(seat: Seat) -> subprocess.Popen:
+    child = subprocess.Popen(
+        python_command("ctrforge.engines.embedded.multiprocess.follower", "main"),
+        stdin=subprocess.PIPE,
+        # Signals are for the process that started it, which ends the run in order.
+        start_new_session=True,
+        preexec_fn=functools.partial(end_with_parent, signal.SIGKILL),
+    )
+    assert child.stdin
+    with child.stdin:
+        pickle.dump(seat, child.stdin)
+    return child
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    unset = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.update(dict.fromkeys(unset, loopback))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]

@@ -1,0 +1,1 @@
+"""The reference path: plain PyTorch operations on any device."""

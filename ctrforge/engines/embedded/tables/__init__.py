@@ -1,0 +1,1 @@
+"""Embedding tables and their lazy optimizer updates."""

@@ -1,0 +1,1 @@
+"""Paths, buckets, and the safe replacement of files and folders."""

@@ -1,0 +1,150 @@
+"""Reads a stored folder as its last commit left it. staging.py writes them, and explains the protocol."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ctrforge.errors import CtrforgeError, DataError, ModelError
+from ctrforge.io import mirror
+from ctrforge.io.paths import read_json
+from ctrforge.io.transfer import copy_file, for_each_file
+
+STAGING_PREFIX = ".incoming-"
+
+
+class NewerFormatError(DataError, ModelError):
+    """Not damage: a later release can read it."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored folder."""
+
+    name: str
+    version: int
+    manifest_name: str
+    fault: type[CtrforgeError]
+    # Files too large to checksum, which must guard themselves.
+    unchecked_suffix: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredFolder:
+    """A folder as its last commit left it. `manifest` is empty if ctrforge didn't write it."""
+
+    root: Path
+    format: Format
+    manifest: dict[str, Any]
+    staging: Path | None = None
+
+    @classmethod
+    def open(cls, root: Path, format: Format) -> "StoredFolder":
+        for staging in reversed(committed_stagings(mirror.survey(root), format)):
+            return cls(root, format, read_manifest(staging / format.manifest_name, format), staging)
+        file = root / format.manifest_name
+        return cls(root, format, read_manifest(file, format) if os.path.exists(file) else {})
+
+    def path(self, name: str) -> Path:
+        if self.staging and (self.staging / name).is_file():
+            return self.staging / name
+        return self.root / name
+
+    def verified(self, name: str) -> Path:
+        """The file's path, once its size and checksum match the manifest."""
+        path, recorded = mirror.fetch(self.path(name)), self.manifest["files"].get(name)
+        try:
+            if recorded is None:
+                problem = f"is not listed in {self.format.manifest_name}"
+            elif (size := path.stat().st_size) != recorded["bytes"]:
+                problem = f"is damaged: it has {size:,} bytes, but was saved with {recorded['bytes']:,}"
+            elif path.suffix != self.format.unchecked_suffix and checksum(path) != recorded.get("sha256"):
+                problem = "is damaged: its checksum differs from the one it was saved with"
+            else:
+                return path
+        except OSError as error:
+            problem = f"can't be read: {error.strerror}"
+        raise self.format.fault(f"{path} {problem}. Restore the {self.format.name}, or make it again.")
+
+    def verified_files(self) -> dict[str, Path]:
+        return for_each_file(self.verified, self.manifest["files"])
+
+    def subfolder(self, name: str, format: Format) -> "StoredFolder":
+        """Another stored folder, which was committed as a part of this one."""
+        manifest = read_manifest(self.verified(f"{name}/{format.manifest_name}"), format)
+        return StoredFolder(self.root / name, format, manifest, self.staging and self.staging / name)
+
+    def copy_to(self, target: Path) -> None:
+        files = {**self.verified_files(), self.format.manifest_name: self.path(self.format.manifest_name)}
+        for_each_file(lambda name: copy_file(mirror.fetch(files[name]), target / name), files)
+
+    @contextlib.contextmanager
+    def reading_manifest(self) -> Iterator[dict[str, Any]]:
+        """Reports a missing or mistyped entry as damage."""
+        try:
+            yield self.manifest
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise self.format.fault(
+                f"{self.path(self.format.manifest_name)} is damaged ({type(error).__name__}: {error}). "
+                f"Restore the {self.format.name}, or make it again."
+            ) from None
+
+
+def stagings(root: Path) -> list[Path]:
+    return sorted(root.glob(f"{STAGING_PREFIX}*-*-*")) if os.path.isdir(root) else []
+
+
+def hold_on(staging: Path) -> Path:
+    """While this file exists, a staging is not committed, whatever its manifest says."""
+    return staging.parent.parent / f"{staging.name}.hold"
+
+
+def is_committed(staging: Path, format: Format) -> bool:
+    return os.path.exists(staging / format.manifest_name) and not os.path.exists(
+        mirror.survey(hold_on(staging))
+    )
+
+
+def committed_stagings(root: Path, format: Format) -> list[Path]:
+    return [staging for staging in stagings(root) if is_committed(staging, format)]
+
+
+def holds_other_files(root: Path, format: Format) -> bool:
+    """Whether `root` has content that no commit of this format put there."""
+    visible = os.path.isdir(root) and any(not name.startswith(".") for name in os.listdir(root))
+    return visible and not (root / format.manifest_name).exists() and not committed_stagings(root, format)
+
+
+def check_version(file: Path, version: Any, format: Format) -> None:
+    if isinstance(version, int) and version > format.version:
+        raise NewerFormatError(
+            f"{file} has format version {version}, and this ctrforge reads up to {format.version}. "
+            "Upgrade ctrforge."
+        )
+
+
+def read_manifest(file: Path, format: Format) -> dict[str, Any]:
+    manifest = read_json(file, format.fault)
+    version, files = manifest.get("format_version"), manifest.get("files")
+    check_version(file, version, format)
+    is_ours = manifest.get("format") == format.name and isinstance(version, int)
+    if not is_ours or not isinstance(files, dict) or not all(map(_is_file_entry, files, files.values())):
+        raise format.fault(f"{file} is damaged, or not a {format.name}'s manifest. Check the folder.")
+    return manifest
+
+
+def _is_file_entry(name: str, entry: Any) -> bool:
+    path = PurePosixPath(name)
+    inside = bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+    return inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int)
+
+
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(mirror.fetch(path), "rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

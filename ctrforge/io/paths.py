@@ -1,0 +1,111 @@
+"""Turns what a user typed into a path, and reads small text files however they were saved."""
+
+import codecs
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ctrforge.errors import CtrforgeError, OutputError, SettingsError
+from ctrforge.io import mirror
+from ctrforge.runtime.environment import bucket_mount
+
+
+def local_path(location: str | os.PathLike[str]) -> Path:
+    """A bucket is reached through its mount or, without one, through mirror.py."""
+    text = os.fspath(location)
+    if not text:
+        raise SettingsError("a path is empty. Name a file or folder; the current folder is `.`.")
+    if text.startswith("gs://"):
+        name = bucket_name(text)
+        is_mounted = os.path.isdir(bucket_mount() / name.partition("/")[0])
+        return bucket_mount() / name if is_mounted else mirror.survey(mirror.twin(name))
+    if re.match(r"\w+://|gs:/", text):
+        raise SettingsError(f"{text} can't be reached. Use a local path or gs://BUCKET/PATH, given as text.")
+    return Path(os.path.expanduser(text))
+
+
+def bucket_name(url: str) -> str:
+    """`bucket/path`, of `gs://bucket/path`."""
+    name = url.removeprefix("gs://").rstrip("/")
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*(/[^/]+)*", name) or {".", ".."} & set(name.split("/")):
+        raise SettingsError(f"{url} is no place in a bucket. Write gs://BUCKET/PATH, without `..` or `//`.")
+    return name
+
+
+def is_on_mount(path: Path) -> bool:
+    """Whether the path lies in a mounted bucket."""
+    return bucket_mount().resolve() in path.resolve().parents
+
+
+def is_in_bucket(path: Path) -> bool:
+    """Whether writing to the path means an upload, through a mount or through mirror.py."""
+    return is_on_mount(path) or mirror.object_name(path) is not None
+
+
+def mounted_path(path: Path) -> Path:
+    """Where a Vertex AI job finds the same file."""
+    return Path("/gcs", name) if (name := mirror.object_name(path)) else path.absolute()
+
+
+def encoding_of(start: bytes) -> str:
+    """The encoding that a file's byte-order mark names; UTF-8 without one."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
+def read_text(path: Path, fault: type[CtrforgeError]) -> str:
+    try:
+        content = mirror.fetch(path).read_bytes()
+        return content.decode(encoding_of(content))
+    except OSError as error:
+        raise fault(f"{path} can't be read: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise fault(f"{path} is not UTF-8 text. Check that it is the right file, saved as UTF-8.") from None
+
+
+def read_json(path: Path, fault: type[CtrforgeError]) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, fault))
+    except json.JSONDecodeError as error:
+        raise fault(f"{path} is damaged: {error}. Restore it, or make it again.") from None
+    if not isinstance(content, dict):
+        raise fault(f"{path} is damaged: it holds no JSON object. Restore it, or make it again.")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Reports the operating system's refusals as the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(
+            f"{path} can't be written: {error.strerror or error}. Choose a writable place with free space."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing_file(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose content replaces `path` only once it is whole."""
+    if os.path.exists(path) and not path.is_file():
+        raise OutputError(f"{path} is not a regular file. Name a file to write.")
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
+    with writing(path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(draft, "wb") as stream:
+                yield stream
+            os.replace(draft, target)
+            mirror.publish(target)
+        finally:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,251 @@
+"""Replaces a folder's content so that a crash at any moment leaves the old or the new one, whole.
+
+Bucket mounts have no locks and no atomic directory rename. So files are written into a hidden staging
+folder, and the manifest, written last, commits them. They then move up one by one; until the manifest has
+followed them, readers look for each file in the staging folder first. Sibling folders that must change
+together are held back by one file, whose removal commits them all.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ctrforge.errors import CtrforgeError, OutputError
+from ctrforge.io import mirror
+from ctrforge.io.folder import (
+    STAGING_PREFIX,
+    Format,
+    StoredFolder,
+    checksum,
+    committed_stagings,
+    hold_on,
+    is_committed,
+    read_manifest,
+    stagings,
+)
+from ctrforge.io.paths import write_json, writing
+from ctrforge.io.transfer import file_names, for_each_file, link_file
+
+# What a manifest says of each file, by its name: its size and checksum.
+Entries = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Staging:
+    """New content for `root`. Write files under `path`, or `add` them, and then `commit`."""
+
+    root: Path
+    format: Format
+    path: Path
+    # The manifest's entries for files that are known to be stored, and so need not be read back.
+    _stored: Entries = field(default_factory=dict)
+
+    def add(self, source: Path) -> None:
+        """Stages the files of a local folder. They may be hard-linked, so don't write to them later."""
+
+        def store(name: str) -> dict[str, Any]:
+            link_file(source / name, self.path / name)
+            mirror.publish(self.path / name)
+            return self._entry(source / name)
+
+        self._stored.update(for_each_file(store, file_names(source)))
+
+    def keep(self, files: Entries) -> None:
+        """Lets the files of the last commit stay, except those that a later `add` replaces."""
+        if StoredFolder.open(self.root, self.format).manifest.get("files") != files:
+            raise OutputError(f"another process has replaced {self.root}. Give each run its own folder.")
+        self._stored.update(files)
+
+    def commit(self, content: dict[str, Any]) -> Entries:
+        files = self.seal(content)
+        _finish_commits(self.root, self.format)
+        return files
+
+    def seal(self, content: dict[str, Any]) -> Entries:
+        """Writes the manifest. A new folder that is its own `root` needs nothing more."""
+        written = [name for name in file_names(self.path) if name not in self._stored]
+        entries = {**self._stored, **for_each_file(lambda name: self._entry(self.path / name), written)}
+        files = {name: entries[name] for name in sorted(entries, key=Path)}
+        manifest = {
+            "format": self.format.name,
+            "format_version": self.format.version,
+            **content,
+            "files": files,
+        }
+        _check_room(self.root, manifest)
+        draft = self.path / f"{self.format.manifest_name}.draft"
+        write_json(draft, manifest)
+        for_each_file(lambda name: mirror.publish(self.path / name), [*written, draft.name])
+        mirror.move(draft, self.path / self.format.manifest_name)
+        return files
+
+    def _entry(self, file: Path) -> dict[str, Any]:
+        digest = {} if file.suffix == self.format.unchecked_suffix else {"sha256": checksum(file)}
+        return {"bytes": file.stat().st_size, **digest}
+
+
+def _staging_name(owner: str | None) -> str:
+    tag = f"+{hashlib.sha256(os.fsencode(owner)).hexdigest()[:12]}" if owner else ""
+    return f"{STAGING_PREFIX}{time.time_ns()}-{os.getpid()}-{socket.gethostname()}{tag}"
+
+
+def check_writable(folder: Path) -> None:
+    """Making a folder proves nothing on a bucket."""
+    probe = folder / ".probe"  # always that name, so that the next run clears one that a kill has left
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            probe.write_bytes(b"\n")
+            mirror.publish(probe)
+        finally:
+            mirror.remove(probe)
+
+
+@contextlib.contextmanager
+def replacing(root: Path, format: Format, owner: str | None = None) -> Iterator[Staging]:
+    """Stages new content for `root`. Leaving without a commit leaves `root` as it was.
+
+    An `owner` is a task that runs once at a time. What it staged before, on any machine, is dropped.
+    """
+    with _staged(root, format, _staging_name(owner)) as staging:
+        yield staging
+
+
+@contextlib.contextmanager
+def _staged(root: Path, format: Format, name: str) -> Iterator[Staging]:
+    path = mirror.survey(root) / name
+    with removed_if_left_empty(root):
+        try:
+            with writing(root):
+                _check_manifest_is_ours(root, format)
+                root.mkdir(parents=True, exist_ok=True)
+                _finish_commits(root, format)
+                _drop_abandoned(root, format, name.partition("+")[2])
+                path.mkdir()
+                check_writable(path)
+                yield Staging(root, format, path)
+        finally:
+            _drop_unless_committed(path, format)
+
+
+@contextlib.contextmanager
+def removed_if_left_empty(root: Path) -> Iterator[None]:
+    """Applies to `root` and its parents, if they don't exist yet."""
+    created = [folder for folder in [root, *root.parents] if not os.path.exists(folder)]
+    try:
+        yield
+    finally:
+        for folder in created:
+            with contextlib.suppress(OSError):  # it stays if anything is in it
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def replacing_together(
+    parent: Path, formats: Mapping[str, Format], owner: str | None = None
+) -> Iterator[dict[str, Staging]]:
+    """Stages the named folders in `parent`, for `commit_together`."""
+    name = _staging_name(owner)
+    with contextlib.ExitStack() as stack:
+        yield {
+            key: stack.enter_context(_staged(parent / key, format, name)) for key, format in formats.items()
+        }
+
+
+def commit_together(siblings: Mapping[str, Staging], contents: Mapping[str, dict[str, Any]]) -> None:
+    hold = hold_on(next(iter(siblings.values())).path)
+    hold.touch()
+    mirror.publish(hold)
+    for key, staging in siblings.items():
+        staging.seal(contents[key])
+    mirror.remove(hold)
+    for staging in siblings.values():
+        _finish_commits(staging.root, staging.format)
+
+
+def _finish_commits(root: Path, format: Format) -> None:
+    """Ours, and any that a crash interrupted. Where locks exist, one keeps two writers' moves apart."""
+    descriptor = os.open(root, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        for staging in committed_stagings(root, format):
+            _promote(staging, root, format)
+    finally:
+        os.close(descriptor)
+
+
+def _drop_abandoned(root: Path, format: Format, own_tag: str) -> None:
+    for staging in stagings(root):
+        name, _, tag = staging.name.partition("+")
+        _, _, process, host = name.split("-", 3)
+        has_died = host == socket.gethostname() and process.isdigit() and not _is_running(int(process))
+        if has_died or (tag and tag == own_tag):
+            _drop_unless_committed(staging, format)
+
+
+def _drop_unless_committed(staging: Path, format: Format) -> None:
+    if not is_committed(staging, format):
+        if os.path.exists(staging / format.manifest_name):  # or it would count once its hold is gone
+            mirror.remove(staging / format.manifest_name)
+        mirror.discard(staging)
+    hold = hold_on(staging)
+    if os.path.exists(hold) and not any(
+        (sibling / staging.name).exists() for sibling in hold.parent.iterdir()
+    ):
+        mirror.remove(hold)
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def _check_manifest_is_ours(root: Path, format: Format) -> None:
+    file = root / format.manifest_name
+    try:
+        content = json.loads(mirror.fetch(file).read_bytes())
+    except (FileNotFoundError, ValueError):  # a damaged manifest is replaced like any other
+        return
+    if not isinstance(content, dict) or content.get("format") != format.name:
+        raise OutputError(f"{file} is not a {format.name}'s manifest and would be lost. Use another folder.")
+
+
+def _check_room(root: Path, manifest: dict[str, Any]) -> None:
+    """A commit must be able to finish, so nothing may stand where its files and folders go."""
+    for name in manifest["files"]:
+        if (root / name).is_dir():
+            raise OutputError(f"{root / name} is a folder, but a file goes there. Move it away.")
+        for parent in PurePosixPath(name).parents:
+            if (root / parent).is_file():
+                raise OutputError(f"{root / parent} is a file, but a folder goes there. Move it away.")
+
+
+def _promote(staging: Path, root: Path, format: Format) -> None:
+    new_files = read_manifest(staging / format.manifest_name, format)["files"]
+    try:
+        old_files = read_manifest(root / format.manifest_name, format)["files"]
+    except CtrforgeError:
+        old_files = {}
+    for name in new_files:
+        if (staging / name).exists():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            mirror.move(staging / name, root / name)
+    for name in old_files.keys() - new_files.keys():
+        mirror.remove(root / name)
+        for parent in PurePosixPath(name).parents[:-1]:
+            with contextlib.suppress(OSError):
+                (root / parent).rmdir()
+    mirror.move(staging / format.manifest_name, root / format.manifest_name)
+    mirror.discard(staging)

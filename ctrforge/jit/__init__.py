@@ -1,0 +1,1 @@
+"""numba settings, intrinsics and SIMD vectors, for the compiled kernels."""

@@ -1,0 +1,1 @@
+"""Launchers, processes, the environment and users' code."""

@@ -1,0 +1,1 @@
+"""The `evaluate`, `predict` and `export` commands and their Python functions."""

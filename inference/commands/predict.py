@@ -1,0 +1,77 @@
+"""`ctrforge predict`: one score for each row, in the order of the input."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from ctrforge.cli import Command
+from ctrforge.data.schema import Schema
+from ctrforge.engines import choose_engine
+from ctrforge.errors import SettingsError, as_typed, listing
+from ctrforge.log import log
+from ctrforge.settings import setting, takes
+from ctrforge.store.model import WORKFLOW_FOLDER
+from inference.outputs import output_path, writing_output
+from inference.scoring.opening import check_slot_sizes, open_feed
+from inference.scoring.score_files import write_csv, write_parquet
+from inference.settings import ScoringSettings
+
+_WRITERS = {".parquet": write_parquet, ".csv": write_csv}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ScoringSettings):
+    _NAME_LISTS = ("names", "keep_columns")
+
+    output: str = setting(help="the .parquet or .csv file to write")
+    keep_columns: Sequence[Any] = setting((), help="columns to write beside the scores, untouched")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.on_bad_rows == "skip" and not self.keep_columns:
+            raise SettingsError(
+                "with --on_bad_rows skip, scores can't be matched to rows by their order. "
+                "Add --keep_columns with a column that identifies the row."
+            )
+
+
+def score_columns(schema: Schema) -> list[str]:
+    return ["score"] if len(schema.labels) == 1 else [f"score_{label}" for label in schema.labels]
+
+
+@takes(PredictSettings)
+def predict(**settings: Any) -> dict[str, Any]:
+    """Takes the settings of `ctrforge predict`; `data` may also be a DataFrame of raw rows.
+
+    Returns the count of `rows`, and the `output` that holds their scores.
+    """
+    chosen = PredictSettings.from_values(settings)
+    output = output_path("--output", chosen.output, list(_WRITERS))
+    feed = open_feed(chosen.model_dir, chosen, labelled=False)
+    check_slot_sizes(chosen, [feed.model])
+    kept, names = list(dict.fromkeys(chosen.keep_columns)), score_columns(feed.model.schema)
+    if taken := [name for name in kept if name in names]:
+        raise SettingsError(f"--keep_columns: the scores' own column is {taken[0]!r}. Rename yours first.")
+    rows, blank = 0, set(kept)
+
+    def tables() -> Iterator[pa.Table]:
+        nonlocal rows
+        for piece in feed.scored(scorer, chosen.batch_size, kept):
+            rows += len(piece.scores)
+            blank.difference_update(name for name, own in piece.columns.items() if own.null_count < len(own))
+            yield pa.table({**piece.columns, **dict(zip(names, piece.scores.T, strict=True))})
+
+    inputs = [*feed.files, *(feed.model.root / WORKFLOW_FOLDER).rglob("*.parquet")]
+    with writing_output("--output", output, inputs) as stream, choose_engine(chosen, "score") as engine:
+        scorer = engine.load(feed.model)
+        _WRITERS[output.suffix.lower()](stream, tables())
+    feed.unseen.warn(feed.name)
+    if blank:
+        log.warning(f"{feed.name}: no row has a value for {listing(sorted(blank))}.")
+    skipped = {"skipped_rows": feed.skipped} if chosen.on_bad_rows == "skip" else {}
+    return {"rows": rows, **skipped, "output": as_typed(output)}
+
+
+command = Command("predict", "Score rows with a saved model.", PredictSettings, predict)

@@ -1,0 +1,1 @@
+"""Turns scored rows into metrics, segments and the results of gates."""

@@ -1,0 +1,1 @@
+"""Converts a saved model to ONNX."""

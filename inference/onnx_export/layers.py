@@ -1,0 +1,109 @@
+"""Each dense layer as ONNX operators, computing what engines/embedded/forward.py does outside training."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from ctrforge.graph.layers import crossing, dense, elementwise, losses, routing
+from ctrforge.graph.layers.base import Layer, Shape
+from inference.onnx_export.builder import Builder
+
+
+def lower(
+    b: Builder, layer: Layer, inputs: Sequence[str], shapes: Sequence[Shape], weights: Sequence[np.ndarray]
+) -> list[str]:
+    """BatchNorm's running mean and variance follow its weights. A loss gives its scores."""
+    x, shape = inputs[0], shapes[0]
+
+    def affine(value: str, matrix: np.ndarray, bias: np.ndarray | None = None) -> str:
+        product = b.node("MatMul", value, b.floats(matrix))
+        return product if bias is None else b.node("Add", product, b.floats(bias))
+
+    def total(value: str, axis: int, keep: bool = False) -> str:
+        return b.node("ReduceSum", value, b.ints([axis]), keepdims=int(keep))
+
+    def square(value: str) -> str:
+        return b.node("Mul", value, value)
+
+    def columns(value: str, start: int, stop: int) -> str:
+        return b.node("Slice", value, b.ints([start]), b.ints([stop]), b.ints([-1]))
+
+    match layer:
+        case dense.InnerProduct():
+            return [affine(x, *weights)]
+        case dense.MLP():
+            for part, (activation, has_bias) in enumerate(zip(layer.activations, layer.biases, strict=True)):
+                x = affine(x, weights[2 * part], weights[2 * part + 1] if has_bias else None)
+                x = b.node("Relu", x) if activation == "Relu" else x
+            return [x]
+        case dense.WeightMultiply():
+            products = b.node("Mul", b.reshape(x, -1, shape[1], 1), b.floats(weights[0]))
+            return [b.reshape(products, -1, weights[0].size)]
+        case dense.LayerNorm():
+            return [
+                b.node("LayerNormalization", x, *map(b.floats, weights), axis=-1, epsilon=float(layer.eps))
+            ]
+        case dense.BatchNorm():
+            return [b.node("BatchNormalization", x, *map(b.floats, weights), epsilon=float(layer.eps))]
+        case crossing.FmOrder2():
+            fields = b.reshape(x, -1, shape[1] // layer.out_dim, layer.out_dim)
+            twice = b.node("Sub", square(total(fields, 1)), total(square(fields), 1))
+            return [b.node("Mul", twice, b.floats(0.5))]
+        case crossing.Interaction():
+            count = shapes[1][1] + 1
+            vectors = b.node("Concat", b.reshape(x, -1, 1, shape[1]), inputs[1], axis=1)
+            products = b.node("MatMul", vectors, b.node("Transpose", vectors, perm=[0, 2, 1]))
+            row, column = np.tril_indices(count, -1)
+            pairs = b.node(
+                "Gather", b.reshape(products, -1, count * count), b.ints(row * count + column), axis=1
+            )
+            return [b.node("Pad", b.node("Concat", x, pairs, axis=1), b.ints([0, 0, 0, 1]))]
+        case crossing.MultiCross() if layer.projection_dim:
+            for u, v, bias in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+                x = b.node("Add", b.node("Mul", inputs[0], affine(affine(x, u), v, bias)), x)
+            return [x]
+        case crossing.MultiCross():
+            for w, bias in zip(weights[::2], weights[1::2], strict=True):
+                crossed = b.node("Mul", inputs[0], affine(x, w[:, None]))
+                x = b.node("Add", b.node("Add", crossed, b.floats(bias)), x)
+            return [x]
+        case elementwise.ReLU():
+            return [b.node("Relu", x)]
+        case elementwise.Sigmoid() | losses.BinaryCrossEntropyLoss() | losses.MultiCrossEntropyLoss():
+            return [b.node("Sigmoid", x)]
+        case elementwise.Softmax():
+            return [b.node("Softmax", x, axis=-1)]
+        case elementwise.ELU():
+            return [b.node("Elu", x, alpha=float(layer.elu_alpha))]
+        case elementwise.Dropout():
+            return [x]
+        case elementwise.ReduceSum():
+            return [total(x, layer.axis, keep=True)]
+        case elementwise.ReduceMean():
+            return [b.node("ReduceMean", x, axes=[layer.axis], keepdims=1)]
+        case elementwise.Add() | elementwise.Sub():
+            return [functools.reduce(functools.partial(b.node, layer.type), inputs)]
+        case elementwise.ElementwiseMultiply():
+            return [functools.reduce(functools.partial(b.node, "Mul"), inputs)]
+        case routing.Reshape() if layer.selected_slots:
+            chosen = b.node("Gather", x, b.ints(layer.selected_slots), axis=1)
+            return [b.reshape(chosen, -1, len(layer.selected_slots) * shape[2])]
+        case routing.Reshape():
+            return [b.reshape(x, -1, *([layer.time_step] if layer.time_step else []), layer.leading_dim)]
+        case routing.Slice():
+            return [
+                x if stop - start == shape[-1] else columns(x, start, stop) for start, stop in layer.ranges
+            ]
+        case routing.Concat():
+            return [b.node("Concat", *inputs, axis=layer.axis_for(len(shape)))]
+        case routing.Scale() if layer.axis:
+            return [b.reshape(b.node("Tile", x, b.ints([1, layer.factor])), -1, shape[1])]
+        case routing.Scale():
+            return [b.node("Gather", x, b.ints(np.arange(shape[1]).repeat(layer.factor)), axis=1)]
+        case losses.CrossEntropyLoss():
+            return [columns(b.node("Softmax", x, axis=1), 1, 2)]
+        case losses.SquaredErrorLoss():
+            values = b.node("Add", b.node("Mul", x, b.floats(layer.spread)), b.floats(layer.centre))
+            return [b.node("Sub", b.node("Exp", values), b.floats(1)) if layer.log else values]
+    raise NotImplementedError(f"{layer.type} has no ONNX form")

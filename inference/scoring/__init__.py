@@ -1,0 +1,1 @@
+"""Opens a model with its input rows, and scores them."""

@@ -1,0 +1,1 @@
+"""Runs a workflow over raw data: fitting, splitting, transforming and shuffling."""

@@ -1,5 +1,0 @@
-"""Implicit feedback: pairs to train on, and lists of candidates to rank. See docs/ranking.md."""
-
-from preprocess.ncf.datasets import candidate_sources, headerless_layout, ranking_sources
-
-__all__ = ["candidate_sources", "headerless_layout", "ranking_sources"]

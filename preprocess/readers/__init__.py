@@ -1,0 +1,1 @@
+"""Reads raw files and in-memory tables as blocks of rows."""

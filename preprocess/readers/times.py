@@ -1,0 +1,51 @@
+"""The column of --split_by as numbers in the order of time."""
+
+import datetime
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ctrforge.data.decode import first_true
+from preprocess.readers.block import Notes
+from preprocess.readers.values import TEXT, BadValueError, as_numbers, as_text, flags, is_a_number, plain
+
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
+
+
+def as_times(column: pa.Array, name: str, notes: Notes) -> np.ndarray:
+    """Numbers as they are, and dates as seconds. A time without a zone counts as UTC."""
+    column = plain(column)
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        moments = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
+        values, is_date = as_numbers(moments.cast(pa.int64())) / 1e6, np.ones(len(column), bool)
+    else:
+        text = as_text(column)
+        is_date = ~is_a_number(text)
+        dates = text.filter(pa.array(is_date)).dictionary_encode(null_encoding="encode")
+        values = as_numbers(pc.if_else(is_date, pa.scalar(None, TEXT), text)).copy()
+        values[is_date] = np.array([_seconds(word) for word in dates.dictionary.to_pylist()])[
+            dates.indices.to_numpy()
+        ]
+    if (row := first_true(bad := np.isnan(values))) is not None:
+        found = (
+            "the value is missing"
+            if flags(column.is_null())[row]
+            else f"{column[row].as_py()!r:.60} is no time"
+        )
+        raise BadValueError(
+            f"{found}. A split by time needs numbers, or dates like 2024-05-31 or 2024-05-31 18:30.", row, bad
+        )
+    notes.signs.update({(name, "date"): int(is_date.sum()), (name, "not a date"): int((~is_date).sum())})
+    return values
+
+
+def _seconds(word: str | None) -> float:
+    try:
+        moment = datetime.datetime.fromisoformat(
+            re.sub(r" ?(Z|UTC)$", "+00:00", (word or "").replace("/", "-"))
+        )
+    except ValueError:
+        return np.nan
+    return (moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc) - _EPOCH).total_seconds()

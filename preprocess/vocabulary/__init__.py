@@ -1,0 +1,1 @@
+"""Counts categorical values and maps them to ids."""

@@ -1,0 +1,1 @@
+"""Operators, workflows, and the stored form of a fitted workflow."""

@@ -1,0 +1,23 @@
+"""Ready-made workflows."""
+
+from ctrforge.data import criteo
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.operators import Categorify, Clip, FillMissing, LogOp, Normalize
+
+_MAX_IDS = 10_000_000
+_COUNTS = criteo.CONTINUOUS >> FillMissing() >> Clip(min_value=0)
+
+PRESETS = {
+    # Rare values share an id, which curbs overfitting and trains the id that unseen values get.
+    "criteo": Workflow(
+        (criteo.CATEGORICAL >> Categorify(freq_threshold=10, max_size=_MAX_IDS))
+        + (_COUNTS >> LogOp() >> Normalize()),
+        label=criteo.LABEL,
+        names=criteo.COLUMNS,
+    ),
+    "criteo-classic": Workflow(
+        (criteo.CATEGORICAL >> Categorify(max_size=_MAX_IDS)) + (_COUNTS >> Normalize()),
+        label=criteo.LABEL,
+        names=criteo.COLUMNS,
+    ),
+}

@@ -1,0 +1,47 @@
+"""The exit codes of a Vertex AI job's replicas. The service retries 134, and fails the job on 1 or 143."""
+
+import signal
+
+import pytest
+
+from tests.ctrforge.embedded.test_launchers import replicas
+from tests.support.launching import as_flags
+
+
+@pytest.fixture
+def start(small, tmp_path):
+    started = []
+
+    def start(**more):
+        settings = {**small, "model_dir": tmp_path, "device": "cpu", "max_iter": 10**6, **more}
+        started.extend(replicas(as_flags(settings)))
+        return started
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.parametrize(
+    ("lost", "number", "message"),
+    [
+        (0, signal.SIGKILL, "has gone"),
+        (1, signal.SIGKILL, "has gone"),
+        (1, signal.SIGTERM, "stopped by SIGTERM"),
+    ],
+)
+def test_the_survivor_of_a_lost_replica_exits_with_a_retried_code(lost, number, message, start):
+    processes = start(snapshot_interval=16)
+    next(line for line in processes[0].stderr if "saved " in line)
+    processes[lost].send_signal(number)
+    survivor = processes[1 - lost]
+    assert message in survivor.communicate(timeout=60)[1]
+    assert survivor.returncode == 134
+    assert processes[lost].wait(60) == (134 if number == signal.SIGTERM else -number)
+
+
+def test_divergence_is_not_retried(start):
+    for process in start(optimizer="sgd", lr=1e30):
+        assert "diverged" in process.communicate(timeout=100)[1]
+        assert process.returncode == 1

@@ -1,0 +1,152 @@
+"""The documented examples run, and the documented names are the real ones."""
+
+import importlib
+import re
+import runpy
+import shlex
+import shutil
+import tempfile
+
+import pytest
+
+from ctrforge.compat.run import RunSettings
+from ctrforge.data.generator import GenerateSettings
+from ctrforge.graph.layers.base import LAYER_TYPES
+from ctrforge.graph.layers.embedding import Embedding
+from inference.commands.evaluate import EvaluateSettings
+from inference.commands.export import ExportSettings
+from inference.commands.predict import PredictSettings
+from preprocess.settings import PreprocessSettings
+from tests.support.helpers import ROOT
+from trainer.doctor.settings import DoctorSettings
+from trainer.settings import TrainSettings
+from vertex.settings import StatusSettings, TuneJobSettings, TuneSettings
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch, offline):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copytree(raw, tmp_path, dirs_exist_ok=True)
+    shutil.copy(raw / "valid.tsv", tmp_path / "tomorrow.tsv")
+    ratings = (f"{n % 10},{n * 7 % 31},{1 + n % 5},{n}\n" for n in range(150))
+    (tmp_path / "ratings.csv").write_text("".join(["user,item,rating,timestamp\n", *ratings]))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for number, (language, code) in enumerate(blocks(page)):
+        lines = code.replace("\\\n", " ").splitlines()
+        commands = [shlex.split(line, comments=True) for line in lines if line.startswith("ctrforge ")]
+        if language == "yaml":
+            (tmp_path / "cloud.yaml").write_text(code)
+        if language == "python":
+            exec(code, {})
+            (tmp_path / f"example{number}.py").write_text(code)
+            for name in re.findall(r"^def (\w+)\(x: Inputs", code, re.MULTILINE):
+                folders = ["-t", own_data / "train", "-v", own_data / "valid", "--model_dir", "own"]
+                commands.append(["ctrforge", "train", *folders, "--model", f"example{number}.py:{name}"])
+        for command in commands:
+            if command[1] == "vertex":
+                command.insert(3, "--dry_run")
+            outcome = cli(*command[1:], *(["-i", 2] if command[1] in ("train", "tune") else []))
+            assert outcome.code == 0, outcome.err
+
+
+def test_the_demo_learns(cli, tmp_path, capsys):
+    """Its commands run in this process, for the first sixty steps."""
+    demo = runpy.run_path(str(ROOT / "examples/demo.py"))["main"]
+    demo.__globals__["ctrforge"] = lambda *words: (
+        cli(*words, *["-i", 60] * (words[0] == "train"), "--json").json
+    )
+    demo(tmp_path)
+    auc, best = map(float, re.findall(r"0\.\d+", capsys.readouterr().out))
+    assert 0.6 < auc < best
+
+
+def test_the_workflow_in_yaml_runs(cli, tmp_path):
+    text = re.search(r"the same in YAML:\n\n(.*?)\n\n", PAGES["workflows.md"].read_text(), re.DOTALL)[1]
+    (tmp_path / "recipe.yaml").write_text(text)
+    (tmp_path / "rows.csv").write_text("click,user,item,price\n1,a,x,3\n0,b,x,\n0,a,y,5\n")
+    outcome = cli(
+        "preprocess",
+        "--workflow",
+        tmp_path / "recipe.yaml",
+        "--train",
+        tmp_path / "rows.csv",
+        "--output",
+        tmp_path,
+    )
+    assert outcome.code == 0, outcome.err
+
+
+@pytest.mark.parametrize(
+    ("settings", "pages"),
+    [
+        (GenerateSettings, ["preprocessing.md"]),
+        (PreprocessSettings, ["preprocessing.md", "input.md", "workflows.md", "ranking.md"]),
+        (
+            TrainSettings,
+            [
+                "training.md",
+                "checkpoints.md",
+                "distributed.md",
+                "gpu.md",
+                "hugectr.md",
+                "ranking.md",
+                "regression.md",
+                "tracking.md",
+            ],
+        ),
+        (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
+        (PredictSettings, ["prediction.md", "hugectr.md"]),
+        (ExportSettings, ["export.md"]),
+        (DoctorSettings, ["doctor.md"]),
+        (RunSettings, ["scripts.md"]),
+        (TuneSettings, ["tuning.md"]),
+        (TuneJobSettings, ["vertex.md", "tuning.md"]),
+        (StatusSettings, ["vertex.md"]),
+    ],
+)
+def test_every_flag_is_documented(settings, pages):
+    documented = {flag for page in pages for flag in re.findall(r"--\w+", PAGES[page].read_text())}
+    assert {option.flag for option in settings.options() if not option.python_only} <= documented
+
+
+def test_every_layer_that_scripts_can_use_is_listed():
+    listed = set(re.findall(r"`(\w+)`", PAGES["scripts.md"].read_text()))
+    assert set(LAYER_TYPES) - {*Embedding.TYPES.values(), "SquaredErrorLoss"} <= listed
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "ctrforge",
+        "ctrforge.data",
+        "ctrforge.graph",
+        "ctrforge.loader",
+        "ctrforge.models",
+        "inference",
+        "preprocess",
+        "trainer",
+        "trainer.doctor",
+        "vertex",
+    ],
+)
+def test_every_public_name_is_documented(module):
+    documented = set(re.findall(r"`(\w+)", PAGES["python.md"].read_text() + PAGES["models.md"].read_text()))
+    assert set(importlib.import_module(module).__all__) <= documented
+
+
+def test_links_lead_somewhere():
+    for page in PAGES.values():
+        for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name}: {target}#{anchor}"

@@ -1,0 +1,141 @@
+"""Graphs that between them use every layer, and every rewrite of the tuned path, at odd shapes."""
+
+from dataclasses import replace
+from functools import partial
+
+from ctrforge import models
+from ctrforge.graph import (
+    batch_norm,
+    binary_cross_entropy,
+    concat,
+    cross_entropy,
+    dropout,
+    elu,
+    embedding,
+    flatten,
+    fm_order2,
+    fused_mlp,
+    interaction,
+    layer_norm,
+    linear,
+    mlp,
+    multi_cross_entropy,
+    reduce_mean,
+    reduce_sum,
+    relu,
+    repeat,
+    reshape,
+    sigmoid,
+    softmax,
+    split,
+    squared_error,
+    weight_multiply,
+)
+from ctrforge.graph.declare import declare
+from ctrforge.models import dcn, dcnv2, deepfm, dlrm, wdl
+from tests.support.helpers import make_schema
+
+
+def two_tables(x, rate):
+    wide = reduce_sum(flatten(embedding(x.sparse, 1)))
+    chosen = x.select("c2", "c1", "d2", "d0")
+    pooled = flatten(embedding(chosen.sparse, 3, combiner="mean", init="cardinality"))
+    return wide + mlp(concat(pooled, chosen.dense), [5, 1], dropout=rate)
+
+
+def residual(x, rate):
+    hidden = linear(concat(flatten(embedding(x.sparse, 2)), dropout(x.dense, rate)), 5)
+    for _ in range(2):
+        hidden = hidden + relu(hidden) * dropout(linear(hidden, 5), rate) - hidden * hidden
+    return linear(hidden, 1)
+
+
+def three_axes(x, rate):
+    vectors = embedding(x.sparse, 5)
+    left, _, right = split(vectors, [2, 1, 2])
+    mixed = dropout(relu(linear(concat(left, right, left, axis=1), 3)), rate)
+    stacked = concat(reduce_sum(mixed, axis=1), reshape(weight_multiply(linear(x.dense, 2), 3), 2, 3), axis=1)
+    crossed = interaction(linear(x.dense, 6), concat(stacked, stacked))
+    by_slot = linear(reshape(vectors, 5), 2)
+    return linear(concat(crossed, flatten(by_slot), flatten(fm_order2(by_slot, 1))), 1)
+
+
+def two_labels(x, rate):
+    shared = mlp(concat(flatten(embedding(x.sparse, 3)), x.dense), [7], dropout=rate, activate_last=True)
+    first, second = split(linear(shared, 2), [1, 1])
+    return {"bought": first + linear(shared, 1), "clicked": second}
+
+
+def normalised(x, rate):
+    vectors = layer_norm(embedding(x.sparse, 3, shard_by="key"), eps=2**-4)
+    features = batch_norm(concat(flatten(vectors), x.dense), momentum=0.25, eps=2**-4)
+    hidden = elu(linear(dropout(features, rate), 4), 0.5) * sigmoid(
+        linear(flatten(reduce_mean(vectors, 1)), 4)
+    )
+    return binary_cross_entropy(fused_mlp(fused_mlp(hidden, [5, 3], bias=False), [4, 1]), l2=0.125)
+
+
+def experts(x, rate):
+    """Its input has more readers than one Slice may serve."""
+    features = dropout(concat(flatten(embedding(x.sparse, 2)), x.dense), rate)
+    gates = split(softmax(linear(features, 5)), [1] * 5)
+    mixed = sum(repeat(gate, 3) * fused_mlp(features, [3], activate_last=True) for gate in gates)
+    both = multi_cross_entropy(linear(mixed, 2), ["bought", "clicked"], weights=[0.5, 2], l1=2**-6)
+    return [binary_cross_entropy(linear(features, 1), "viewed"), both] if "viewed" in x.labels else both
+
+
+def two_classes(x, rate):
+    return cross_entropy(mlp(concat(flatten(embedding(x.sparse, 2)), x.dense), [4, 2], dropout=rate))
+
+
+def quantities(x, rate):
+    value = models.mlp(x, (5, 4), (rate, rate / 2), rate, batch_norm=False, dim=2, widths={"c1": 3})
+    loss = squared_error(value)
+    return replace(loss, _layer=replace(loss._layer, log=True, centre=0.25, spread=0.5))
+
+
+def weightless(x, rate):
+    return reduce_sum(flatten(dropout(embedding(x.sparse, 1), rate)))
+
+
+def small_deepfm(x, rate, dim=3):
+    return deepfm(x, dim=dim, hidden=(7, 5), dropout=rate)
+
+
+def small_dlrm(x, rate):
+    return dlrm(x, dim=3, bottom=(5,), top=(7,), dropout=rate)
+
+
+CASES = {
+    "deepfm": (small_deepfm, make_schema()),
+    "deepfm, multi-hot": (small_deepfm, make_schema(lists=(0, 1))),
+    "deepfm, no dense": (small_deepfm, make_schema(dense=0)),
+    "deepfm, no sparse": (small_deepfm, make_schema(sizes=())),
+    "deepfm, one column of width one": (partial(small_deepfm, dim=1), make_schema((9,), dense=0)),
+    "dlrm": (small_dlrm, make_schema()),
+    "dlrm, no dense": (small_dlrm, make_schema(dense=0, lists=(2,))),
+    "dlrm, no sparse": (small_dlrm, make_schema(sizes=())),
+    "dlrm, one column": (small_dlrm, make_schema((9,), dense=0)),
+    "two tables": (two_tables, make_schema(dense=3, lists=(1,))),
+    "residual": (residual, make_schema()),
+    "three axes": (three_axes, make_schema()),
+    "two labels": (two_labels, make_schema(labels=("clicked", "unused", "bought"))),
+    "dcn": (lambda x, rate: dcn(x, 2, 3, (5,), rate), make_schema()),
+    "dcnv2": (lambda x, rate: dcnv2(x, 2, 2, 3, (5,), rate), make_schema(dense=0)),
+    "wdl": (lambda x, rate: wdl(x, 2, (5,), rate), make_schema(lists=(0,))),
+    "wdl, own wide columns": (lambda x, rate: wdl(x, 2, (5,), rate, ["c0"]), make_schema()),
+    "normalised": (normalised, make_schema()),
+    "experts": (experts, make_schema(labels=("viewed", "clicked", "bought"))),
+    "experts, one loss": (experts, make_schema(labels=("clicked", "bought"))),
+    "two classes": (two_classes, make_schema()),
+    "regression": (quantities, replace(make_schema(lists=(0,)), task="regression")),
+    "neumf": (lambda x, rate: models.neumf(x, 3, (4, 5), rate), make_schema((7, 50), dense=0)),
+    "dlrm, own widths": (lambda x, rate: dlrm(x, 3, (5,), (7,), rate, widths={"c1": 2}), make_schema()),
+    "weightless": (weightless, make_schema()),
+}
+
+
+def declared_case(name, rate):
+    """The declaration, and the schema of the data that it was declared on."""
+    function, schema = CASES[name]
+    return declare(function, schema, rate=rate), schema

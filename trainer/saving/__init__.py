@@ -1,0 +1,1 @@
+"""Writes the checkpoints and the model of a run."""

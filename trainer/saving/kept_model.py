@@ -1,0 +1,111 @@
+"""The model that a run keeps: its best or last weights, and its workflow, on a local disk until the end."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from ctrforge.data.schema import Provenance, Schema
+from ctrforge.engines.interface import Learner
+from ctrforge.errors import ModelError, OutputError, cause_of
+from ctrforge.io.paths import writing
+from ctrforge.io.transfer import copy_file, file_names
+from ctrforge.log import log
+from ctrforge.store.checkpoint import BEST_FOLDER, Checkpoint
+from ctrforge.store.model import WORKFLOW_FOLDER, FreshModel
+from ctrforge.store.weights import ModelFiles
+
+
+class KeptModel:
+    """A file in `folder` may be replaced but is never rewritten, so it is safe to make hard links to it."""
+
+    def __init__(
+        self, work: Path, files: ModelFiles, schema: Schema, provenance: Provenance, spare: Callable[[], Path]
+    ) -> None:
+        """`spare` makes a folder on another disk, to which the model moves if `work` can't be written."""
+        self._spare: Callable[[], Path] | None = spare
+        self.folder = work / "model"
+        # Each save is written here first, so that a failure can't damage the weights that are kept.
+        self.attempt = work / "attempt"
+        self.attempted_step = 0
+        # Why the latest save failed, if it did.
+        self.failure: Exception | None = None
+        self.files, self._schema, self._provenance = files, schema, provenance
+        self.folder.mkdir()
+
+    @property
+    def has_weights(self) -> bool:
+        return (self.folder / self.files.graph).exists()
+
+    def open(self, folder: Path | None = None) -> FreshModel:
+        """The kept weights, or those that the engine has written into another folder."""
+        return FreshModel(folder or self.folder, self.files, self._schema, self._provenance)
+
+    def save(self, learner: Learner, step: int) -> bool:
+        """Replaces the kept weights with the learner's. Returns False if they could not be saved."""
+        self.attempted_step, self.failure = step, self._try_to_save(learner)
+        if isinstance(self.failure, OutputError):
+            self._move_to_spare()
+        if self.failure:  # the cause may have passed
+            self.failure = self._try_to_save(learner)
+        if self.failure and not self._attempt_opens():
+            log.warning(f"the model of step {step} could not be saved: {cause_of(self.failure)}")
+            return False
+        if self.failure:
+            log.warning(f"the model of step {step} opens, but failed a check: {cause_of(self.failure)}")
+        # After a failed save, an engine leaves its optimizer's dumps too.
+        for name in self._weight_names(self.attempt):
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            os.replace(self.attempt / name, self.folder / name)
+        return True
+
+    def _move_to_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        with contextlib.suppress(OSError, OutputError):
+            if spare:
+                (folder := spare() / "model").mkdir()
+                for name in file_names(self.folder):
+                    copy_file(self.folder / name, folder / name)
+                shutil.rmtree(self.attempt, ignore_errors=True)
+                self.folder, self.attempt = folder, folder.with_name("attempt")
+
+    def _try_to_save(self, learner: Learner) -> Exception | None:
+        try:
+            shutil.rmtree(self.attempt, ignore_errors=True)
+            with writing(self.attempt):
+                self.attempt.mkdir()
+                learner.save(self.attempt, self.files)
+        except Exception as error:
+            return error
+        return None
+
+    def _attempt_opens(self) -> bool:
+        try:
+            tables = self.open(self.attempt).weights(mapped=True).tables
+        except ModelError:
+            return False
+        return all(len(table.keys) for table in tables)
+
+    def restore_best(self, checkpoint: Checkpoint) -> None:
+        """Takes over the weights that the run had kept when it saved the checkpoint."""
+        for name in file_names(checkpoint.path / BEST_FOLDER):
+            copy_file(checkpoint.path / BEST_FOLDER / name, self.folder / name)
+
+    def restore_latest(self, checkpoint: Checkpoint) -> None:
+        """Takes over the weights of the checkpoint's own step."""
+        for name in self._weight_names(checkpoint.path):
+            copy_file(checkpoint.path / name, self.folder / name)
+
+    def _weight_names(self, folder: Path) -> list[str]:
+        """The files of a model's graph and weights, among others in the folder."""
+        files, tables = self.files, len(self.open(folder).graph.tables)
+        wanted = {files.graph, files.dense, files.statistics, *map(files.table, range(tables))}
+        return [name for name in file_names(folder) if name.partition("/")[0] in wanted]
+
+    def places_in_checkpoint(self) -> dict[str, Path]:
+        """Each file, by the name that it has in a checkpoint."""
+        return {
+            name if name.startswith(f"{WORKFLOW_FOLDER}/") else f"{BEST_FOLDER}/{name}": self.folder / name
+            for name in file_names(self.folder)
+        }

@@ -1,0 +1,76 @@
+"""`events.jsonl`: beside the checkpoints while a run lasts, and in the model once that is saved."""
+
+import contextlib
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+from ctrforge import __version__
+from ctrforge.engines.interface import Engine
+from ctrforge.io import mirror
+from ctrforge.runtime.environment import usable_cores
+from trainer.trackers.events import Event, Sink
+from trainer.trackers.log_file import LogFile
+
+EVENTS_VERSION = 1
+
+
+class EventLog(Sink):
+    name = "the event log"
+
+    def __init__(self, file: Path, step: int) -> None:
+        """Of an earlier start's events, those stay that lead up to the checkpoint of `step`."""
+        self._file = LogFile(file, b"".join(_lines_up_to(file, step) if step else ()))
+
+    @property
+    def content(self) -> bytes:
+        return bytes(self._file.content)
+
+    def take(self, event: Event) -> None:
+        self._file.append(as_line(event))
+
+    def close(self, succeeded: bool) -> None:
+        has_progress = self._file.content.count(b"\n") > 1
+        if has_progress and not succeeded:
+            self._file.close()
+        else:
+            self._file.remove()
+
+
+def as_line(event: Event) -> bytes:
+    return json.dumps(event).encode("ascii") + b"\n"
+
+
+def _lines_up_to(file: Path, step: int) -> list[bytes]:
+    lines = []
+    for line in mirror.fetch(file).read_bytes().splitlines() if os.path.exists(file) else ():
+        with contextlib.suppress(ValueError, LookupError, TypeError):  # a kill may have cut it short
+            event = json.loads(line)
+            # The checkpoint's own step is evaluated again.
+            if event["step"] < step or (event["step"] == step and event["event"] == "train"):
+                lines.append(as_line(event))
+    return lines
+
+
+def hardware(engine: Engine) -> dict[str, Any]:
+    return {
+        "engine": engine.name,
+        "device": engine.device,
+        "processor": _processor(),
+        "cores": usable_cores(),
+        "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+        "system": f"{platform.system()} {platform.release()}",
+        "python": platform.python_version(),
+        "ctrforge": __version__,
+        **engine.hardware(),
+    }
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

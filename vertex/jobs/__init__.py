@@ -1,0 +1,1 @@
+"""Builds, submits and follows jobs on Vertex AI."""

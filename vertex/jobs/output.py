@@ -1,0 +1,81 @@
+"""A job's output folder. A bucket has no locks, so the folder records the last job that was sent to it."""
+
+import contextlib
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ctrforge.errors import CtrforgeError, JobError, OutputError, SettingsError
+from ctrforge.io import mirror
+from ctrforge.io.paths import local_path, read_text, replacing_file
+from ctrforge.io.staging import check_writable
+from ctrforge.log import log
+from vertex.jobs.requests import Request
+from vertex.jobs.results import ENDINGS, state_of
+from vertex.jobs.service import Service
+from vertex.settings import JOB_COLLECTION, JOB_NAME
+
+# Holds the job's name. Until that is known, it holds the job's collection and unique label instead.
+_LAST_JOB_FILE = "vertex_job.txt"
+_LABEL_KEY = "ctrforge_submission"
+
+
+def check_output(request: Request, endpoint: str | None) -> None:
+    """Refuses a folder that can't be written, that holds another study, or that a job may still write to."""
+    output = local_path(request.staged.output)
+    check_writable(output)
+    if "studySpec" in request.body and any(name.isdecimal() for name in os.listdir(output)):
+        raise OutputError(f"{output} holds another study's trials. Choose a new --output.")
+    if (last := _last_job(output, endpoint)) and state_of(last) not in ENDINGS:
+        doing = "paused, and may resume" if state_of(last) == "PAUSED" else "still working"
+        raise OutputError(
+            f"{last['name']} is {doing} in {output}. Follow it with `ctrforge vertex status --wait`, "
+            "cancel it, or choose another --output."
+        )
+
+
+def create_recorded(request: Request, service: Service) -> dict[str, Any]:
+    """Creates the job, and records it in its folder in a way that lasts even if the answer is lost."""
+    output, token = local_path(request.staged.output), uuid.uuid4().hex
+    label, earlier = f"{_LABEL_KEY}={token}", _read_record(output)
+    for name in request.stale_files:
+        mirror.remove(output / name)
+    _record(output, f"{request.parent}/{request.collection} {label}")
+    body = {**request.body, "labels": {**request.body.get("labels", {}), _LABEL_KEY: token}}
+    job = None
+    try:
+        job = service.create(request.parent, request.collection, body)
+    except SettingsError:  # there is no new job
+        _record(output, earlier)
+        raise
+    except JobError:  # the service may have accepted the job all the same
+        with contextlib.suppress(CtrforgeError):
+            job = service.find(request.parent, request.collection, label)
+        if job is None:
+            raise
+    log.info(f"submitted {job['name']}")
+    _record(output, job["name"])
+    return job
+
+
+def _record(output: Path, text: str) -> None:
+    with replacing_file(output / _LAST_JOB_FILE) as stream:
+        stream.write(text.encode())
+
+
+def _read_record(output: Path) -> str:
+    file = output / _LAST_JOB_FILE
+    return read_text(file, OutputError).strip() if file.exists() else ""
+
+
+def _last_job(output: Path, endpoint: str | None) -> dict[str, Any] | None:
+    text = _read_record(output)
+    with contextlib.suppress(SettingsError):  # it has been deleted, or is not the user's to see
+        if match := re.fullmatch(JOB_NAME, text):
+            return Service(match[1], endpoint).get(text)
+        if match := re.fullmatch(rf"({JOB_COLLECTION}) ({_LABEL_KEY}=\w+)", text):
+            path, region, collection, label = match.groups()
+            return Service(region, endpoint).find(path.rpartition("/")[0], collection, label)
+    return None

@@ -1,0 +1,202 @@
+"""Checked requests to Vertex AI, as plain data in the form of its REST API."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ctrforge.errors import SettingsError
+from ctrforge.log import log
+from preprocess.settings import PreprocessSettings
+from trainer.doctor.job import RESULT_FILE
+from trainer.doctor.settings import DoctorSettings
+from trainer.settings import TrainSettings
+from vertex.forwarded import Forwarded
+from vertex.jobs import variables
+from vertex.jobs.disk import preprocessing_disk_gb
+from vertex.jobs.images import check_image, check_processor
+from vertex.jobs.staging import StagedFlags, as_url, data_urls, local_file
+from vertex.settings import (
+    MIN_DISK_GB,
+    DoctorJobSettings,
+    GpuJobSettings,
+    JobSettings,
+    TrainJobSettings,
+    TuneJobSettings,
+)
+from vertex.tuning.space import as_flags, probes
+from vertex.tuning.study import Study
+
+_MAX_ARGUMENT_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Request:
+    parent: str
+    # `customJobs` or `hyperparameterTuningJobs`.
+    collection: str
+    body: dict[str, Any]
+    staged: StagedFlags
+    # What the job will read.
+    inputs: list[tuple[str, str]]
+    # Files in the output folder that must go first, or an earlier job's would pass for this job's.
+    stale_files: tuple[str, ...] = ()
+
+
+def preprocess_request(settings: JobSettings) -> Request:
+    flags = _forwarded(settings)
+    flags.check_preprocess(settings.output)
+    given = flags.given(PreprocessSettings)
+    staged, inputs = _staged(settings, given), data_urls(given)
+    disk_gb = preprocessing_disk_gb(settings, [url for name, url in inputs if name in ("train", "valid")])
+    job = _job_spec(settings, ["preprocess", *staged.words, f"--output={staged.output}"], disk_gb)
+    return _request(settings, "preprocess", "customJobs", {"jobSpec": job}, staged, inputs)
+
+
+def train_request(settings: TrainJobSettings) -> Request:
+    job, staged, inputs = _training_job(settings, None)
+    return _request(settings, "train", "customJobs", {"jobSpec": job}, staged, inputs)
+
+
+def tune_request(settings: TuneJobSettings) -> Request:
+    study = Study.read(settings.study)
+    job, staged, inputs = _training_job(settings, study)
+    body = {"studySpec": study.to_json(), **settings.counts(study), "trialJobSpec": job}
+    return _request(settings, "tune", "hyperparameterTuningJobs", body, staged, inputs)
+
+
+def doctor_request(settings: DoctorJobSettings) -> Request:
+    flags = _forwarded(settings)
+    flags.check_doctor(settings.output)
+    given = flags.given(DoctorSettings)
+    _check_machine_suits(settings, given)
+    for warning in check_image(settings.image_type, settings.machine, given):
+        log.warning(warning)
+    staged = _staged(settings, given)
+    job = _job_spec(settings, ["doctor", *staged.words, *_gpus_flag(settings), f"--output={staged.output}"])
+    # With it, the service would point the doctor's trial runs at a real run's model, checkpoints and logs.
+    del job["baseOutputDirectory"]
+    request = _request(settings, "doctor", "customJobs", {"jobSpec": job}, staged, [])
+    return replace(request, stale_files=(RESULT_FILE,))
+
+
+def _forwarded(settings: JobSettings) -> Forwarded:
+    return Forwarded(settings.words, is_offline=settings.dry_run, is_remote=True)
+
+
+def _staged(settings: JobSettings, given: Mapping[str, Any]) -> StagedFlags:
+    staged = StagedFlags(settings.words, str(as_url(settings.output)))
+    staged.stage(given)
+    return staged
+
+
+def _training_job(
+    settings: TrainJobSettings, study: Study | None
+) -> tuple[dict[str, Any], StagedFlags, list[tuple[str, str]]]:
+    flags, inputs, warnings = _forwarded(settings), [], []
+    flags.check_trainer(study)
+    for point in probes(study.parameters if study else ()):
+        given = flags.given(TrainSettings, as_flags(point))
+        inputs += data_urls(given)
+        _check_machine_suits(settings, given)
+        warnings += check_image(settings.image_type, settings.machine, given)
+        for name, value in point.items():
+            if file := local_file(name, value):
+                raise SettingsError(
+                    f"the study names {file}, which its trials can't reach. Put it in a bucket."
+                )
+    for warning in dict.fromkeys(warnings):
+        log.warning(warning)
+    fixed = flags.given(TrainSettings)
+    variables.warn_of_trackers(fixed, settings.variables)
+    staged = _staged(settings, fixed)
+    arguments = ["train", *staged.words, *([study.metric_flag] if study else []), *_gpus_flag(settings)]
+    job = {**_job_spec(settings, arguments), **_set_only({"tensorboard": settings.tensorboard})}
+    return job, staged, list(dict.fromkeys(inputs))
+
+
+def _gpus_flag(settings: GpuJobSettings) -> list[str]:
+    gpus = str([list(range(settings.machine.gpus))] * settings.machine_count).replace(" ", "")
+    return [f"--gpus={gpus}"] if settings.machine.gpus else []
+
+
+def _check_machine_suits(settings: GpuJobSettings, given: Mapping[str, Any]) -> None:
+    machine, engine, device = settings.machine, *(str(given.get(n)).lower() for n in ("engine", "device"))
+    if "gpus" in given:
+        raise SettingsError("leave --gpus out of the job's flags. It follows from the machine.")
+    if not machine.gpus and (engine == "hugectr" or device == "cuda"):
+        raise SettingsError(f"the job's flags need a GPU, and {machine.type} has none. Choose another.")
+    if machine.gpus and device == "cpu":
+        raise SettingsError(
+            f"--device cpu would leave the GPUs of {machine.type} idle. Choose a --machine_type such as "
+            "n2-standard-16."
+        )
+    if settings.machine_count > 1 and machine.gpus and engine != "embedded":
+        raise SettingsError(
+            "HugeCTR needs mpirun to span machines, which Vertex AI doesn't run. Use one replica, or the "
+            "portable image with --engine embedded."
+        )
+
+
+def _job_spec(settings: JobSettings, arguments: list[str], disk_gb: int | None = None) -> dict[str, Any]:
+    if sum(map(len, arguments)) > _MAX_ARGUMENT_CHARACTERS:
+        raise SettingsError(
+            f"Vertex AI takes {_MAX_ARGUMENT_CHARACTERS:,} characters of flags. Move them to a --config file."
+        )
+    check_processor(settings.image_type, settings.machine)
+    # No `command`: it would replace the image's entrypoint.
+    container = {"imageUri": settings.image, "args": arguments, "env": variables.to_json(settings.variables)}
+    pool = {
+        "machineSpec": _machine_spec(settings),
+        "diskSpec": {
+            "bootDiskType": settings.machine.boot_disk_type,
+            "bootDiskSizeGb": disk_gb or settings.disk_size_gb or MIN_DISK_GB,
+        },
+        "containerSpec": _set_only(container),
+    }
+    # The first pool is the primary, of exactly one machine.
+    pools = [{**pool, "replicaCount": count} for count in (1, settings.machine_count - 1) if count]
+    scheduling = {
+        "strategy": "SPOT" if settings.spot else "FLEX_START" if settings.flex_start else None,
+        "timeout": settings.timeout_hours and f"{round(settings.timeout_hours * 3600)}s",
+        "restartJobOnWorkerRestart": settings.machine_count > 1,
+    }
+    spec = {
+        "workerPoolSpecs": pools,
+        "baseOutputDirectory": {"outputUriPrefix": as_url(settings.output)},
+        "scheduling": _set_only(scheduling),
+        "serviceAccount": settings.service_account,
+    }
+    return _set_only(spec)
+
+
+def _machine_spec(settings: JobSettings) -> dict[str, Any]:
+    machine = settings.machine
+    affinity: dict[str, Any] = {}
+    if settings.reservation == "any":
+        affinity = {"reservationAffinityType": "ANY_RESERVATION"}
+    elif settings.reservation:
+        affinity = {
+            "reservationAffinityType": "SPECIFIC_RESERVATION",
+            "key": "compute.googleapis.com/reservation-name",
+            "values": [settings.reservation],
+        }
+    elif machine.needs_reservation:
+        log.warning(f"Vertex AI takes {machine.type} machines from a reservation only. Add --reservation.")
+    return {**machine.to_json(), **_set_only({"reservationAffinity": affinity})}
+
+
+def _request(
+    settings: JobSettings,
+    task: str,
+    collection: str,
+    body: dict[str, Any],
+    staged: StagedFlags,
+    inputs: list[tuple[str, str]],
+) -> Request:
+    names = {"displayName": settings.display_name or f"ctrforge-{task}", "labels": settings.label_map}
+    parent = f"projects/{settings.project}/locations/{settings.region}"
+    return Request(parent, collection, {**_set_only(names), **body}, staged, inputs)
+
+
+def _set_only(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,112 @@
+"""Reads a job's state and result from the service's description of it, and from its output folder."""
+
+import contextlib
+from typing import Any
+
+from ctrforge.errors import CtrforgeError, DataError, ModelError
+from ctrforge.io.folder import StoredFolder
+from ctrforge.io.paths import local_path, read_json
+from ctrforge.log import log
+from ctrforge.metrics.monitor import Goal
+from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT
+from trainer.doctor.job import RESULT_FILE
+from vertex.forwarded import without_flag
+from vertex.tuning.trials import Trial, best_of, study_result
+
+GOOD_ENDINGS = ("SUCCEEDED", "PARTIALLY_SUCCEEDED")
+# A job in one of these states never runs again. A paused one may.
+ENDINGS = (*GOOD_ENDINGS, "FAILED", "CANCELLED", "EXPIRED")
+
+
+def state_of(job: dict[str, Any]) -> str:
+    return str(job.get("state", "")).removeprefix("JOB_STATE_")
+
+
+def error_of(job: dict[str, Any]) -> str:
+    return " ".join(job.get("error", {}).get("message", "").split())
+
+
+def command_of(job: dict[str, Any]) -> str | None:
+    """The ctrforge command that a CustomJob runs."""
+    return next(iter(_arguments(job)), None)
+
+
+def _arguments(job: dict[str, Any]) -> list[str]:
+    pools = job.get("jobSpec", {}).get("workerPoolSpecs") or [{}]
+    return pools[0].get("containerSpec", {}).get("args", [])
+
+
+def goal_of(job: dict[str, Any]) -> Goal:
+    return Goal.named(job["studySpec"]["metrics"][0]["metricId"], "the job's metricId")
+
+
+def trials_of(job: dict[str, Any]) -> list[Trial]:
+    trials = []
+    for trial in job.get("trials", []):
+        point = {
+            parameter["parameterId"]: parameter.get("value") for parameter in trial.get("parameters", [])
+        }
+        metrics = {
+            m["metricId"]: m.get("value") for m in trial.get("finalMeasurement", {}).get("metrics", [])
+        }
+        tag = goal_of(job).tag
+        # JSON spells NaN as text.
+        is_measured = trial["state"] == "SUCCEEDED" and isinstance(metrics.get(tag), int | float)
+        value = metrics[tag] if is_measured else None
+        trials.append(Trial(trial["id"], point, trial["state"], value, trial.get("infeasibleReason") or None))
+    return trials
+
+
+def result_of(job: dict[str, Any]) -> dict[str, Any]:
+    result: dict[str, Any] = {"job": job["name"], "state": state_of(job)}
+    if error_of(job):
+        result["error"] = error_of(job)
+    spec = job.get("trialJobSpec") or job.get("jobSpec", {})
+    output = spec.get("baseOutputDirectory", {}).get("outputUriPrefix", "").rstrip("/")
+    if "studySpec" in job:
+        return {**result, **_study_result(trials_of(job), goal_of(job), output)}
+    if command_of(job) == "doctor":
+        return {**result, **_doctor_result(job)}
+    if command_of(job) != "train":
+        return {**result, "output": output}
+    if result["state"] == "SUCCEEDED":
+        result["model_dir"] = f"{output}/model"
+        with contextlib.suppress(CtrforgeError):  # the user may not be allowed to read it
+            result.update(read_json(local_path(f"{output}/model/{METRICS_FILE}"), ModelError))
+    elif result["state"] == "FAILED":  # a job can fail after it has saved its model
+        with contextlib.suppress(CtrforgeError):
+            if StoredFolder.open(local_path(f"{output}/model"), MODEL_FORMAT).manifest:
+                result["model_dir"] = f"{output}/model"
+    return result
+
+
+def _doctor_result(job: dict[str, Any]) -> dict[str, Any]:
+    """The output folder and, once the job has ended well or badly, the doctor's report in it."""
+    output = without_flag(_arguments(job), "--output")[1]
+    if output and state_of(job) in ENDINGS:
+        try:
+            return {"output": output, **read_json(local_path(f"{output}/{RESULT_FILE}"), DataError)}
+        except CtrforgeError as error:
+            log.warning(f"there is no report from the doctor, which may have been cut short: {error}")
+    return {"output": output}
+
+
+def _study_result(trials: list[Trial], goal: Goal, output: str) -> dict[str, Any]:
+    """The best trial is the best one whose model exists. If no trial has a model, `model_dir` is left out."""
+    candidates = list(trials)
+    while (best := best_of(candidates, goal)) and _lacks_model(folder := f"{output}/{best.id}/model"):
+        best.reason = f"{folder} holds no model"
+        log.warning(f"trial {best.id} reached {goal} {best.value:.4f}, but {best.reason}.")
+        candidates.remove(best)
+    result = study_result(trials, goal, output, best)
+    if best is None:
+        result.pop("model_dir", None)
+    return result
+
+
+def _lacks_model(location: str) -> bool:
+    try:
+        return not StoredFolder.open(local_path(location), MODEL_FORMAT).manifest
+    except CtrforgeError as error:  # the user may not be allowed to read it
+        log.warning(f"the model in {location} was not checked: {error}")
+        return False

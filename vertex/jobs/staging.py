@@ -1,0 +1,160 @@
+"""Makes sure that a job can reach every file that its flags name."""
+
+import ast
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ctrforge.data.file_list import FILE_LIST
+from ctrforge.errors import CtrforgeError, DataError, SettingsError
+from ctrforge.io import bucket
+from ctrforge.io.folder import checksum
+from ctrforge.io.paths import bucket_name, local_path, replacing_file
+from ctrforge.log import log
+from ctrforge.runtime import user_code
+from ctrforge.store.model import WORKFLOW_FORMAT
+from preprocess.readers.sources import find_files
+from preprocess.recipes import open_workflow
+from vertex.forwarded import without_flag
+
+# Small enough to copy. The last two may end in `:name`.
+STAGED = ("config", "schema", "model", "workflow")
+DATA = ("train", "valid", "train_data", "valid_data", "init_from", "vocabularies")
+_RAW_SUFFIXES = {".csv", ".gz", ".parquet", ".tsv"}
+
+
+def as_url(location: str) -> str | None:
+    """None for a place that is not in a bucket."""
+    url = location.replace("/gcs/", "gs://", 1) if location.startswith("/gcs/") else location
+    return f"gs://{bucket_name(url)}" if url.startswith("gs://") else None
+
+
+def local_file(name: str, value: Any) -> str | None:
+    """The file on this machine that a setting's value names."""
+    location = user_code.split(str(value))[0] if name in ("model", "workflow") else str(value)
+    is_file = name in STAGED and (name != "model" or location.endswith(".py"))
+    return location if is_file and not as_url(location) else None
+
+
+def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """What the job will read from buckets, each with its setting's name."""
+    urls = []
+    for name in (name for name in (*DATA, "schema") if name in given):
+        for location in map(str, given[name] if isinstance(given[name], list) else [given[name]]):
+            if url := as_url(location):
+                urls.append((name, url))
+            elif name in DATA:
+                raise SettingsError(
+                    f"--{name} is {location}, which the job can't reach. Copy it to a bucket, and give gs://..."
+                )
+    return urls
+
+
+def check_exist(urls: Sequence[tuple[str, str]]) -> None:
+    """By their names alone, as the files may be huge."""
+    for name, url in urls:
+        try:
+            path = local_path(url)
+        except DataError as error:  # the job's service account may have rights that the user lacks
+            log.warning(error)
+            continue
+        if name in ("train", "valid"):
+            find_files(url)
+        elif not os.path.exists(path):
+            raise DataError(f"{url} does not exist. Check the path.")
+        is_raw = (
+            not (path / FILE_LIST).exists() if path.is_dir() else bool(_RAW_SUFFIXES & set(path.suffixes))
+        )
+        if name in ("train_data", "valid_data") and is_raw:
+            raise DataError(
+                f"--{name}: {url} is no dataset. Give a folder that `ctrforge vertex preprocess` wrote."
+            )
+
+
+def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:
+    """Google supports only regional buckets in training jobs, and another region is slow and costs more."""
+    for name in dict.fromkeys(bucket_name(url).partition("/")[0] for url in urls):
+        try:
+            location = bucket.location(name)
+        except CtrforgeError:
+            location = None
+        if location is None:
+            log.warning(f"the location of gs://{name} can't be read from here. Check that it is {region}.")
+        elif location != region:
+            log.warning(
+                f"gs://{name} is in {location}, and the job runs in {region}. Vertex AI doesn't support "
+                "dual- or multi-region buckets, and one in another region is slower and costs more. Use a "
+                "bucket in the job's --region."
+            )
+
+
+@dataclass
+class StagedFlags:
+    """The job's flags, with local files replaced by their copies under `output`."""
+
+    words: list[str]
+    output: str
+    uploads: dict[str, Path] = field(default_factory=dict)
+
+    def stage(self, given: Mapping[str, Any]) -> None:
+        given = {**given, "config": without_flag(self.words, "--config")[1]}
+        for name in (name for name in STAGED if given.get(name) is not None):
+            if location := local_file(name, given[name]):
+                url = self._place(local_path(location).absolute(), name)
+                ending = str(given[name]).removeprefix(location)
+                self.words = [*without_flag(self.words, f"--{name}")[0], f"--{name}={url}{ending}"]
+            elif name == "model" and ":" in str(given[name]) and ".py:" not in str(given[name]):
+                log.info(f"{given[name]} must be installed in the image; only a file.py:function is staged")
+
+    def _place(self, file: Path, name: str) -> str:
+        """Named by content, so that a later submission can't change a running job's files."""
+        if name == "workflow" and (file.is_dir() or file.name == WORKFLOW_FORMAT.manifest_name):
+            stored = open_workflow(file if file.is_dir() else file.parent)
+            file, files = (
+                stored.root,
+                [stored.path(WORKFLOW_FORMAT.manifest_name), *stored.verified_files().values()],
+            )
+        elif file.is_file():
+            files = _with_neighbours(file) if file.suffix == ".py" else [file]
+        else:
+            raise SettingsError(f"--{name}: {file} does not exist. Check the path.")
+        digest = hashlib.sha256("".join(map(checksum, files)).encode()).hexdigest()
+        folder = f"{self.output}/staged/{digest[:12]}"
+        self.uploads.update({f"{folder}/{path.relative_to(file.parent).as_posix()}": path for path in files})
+        return f"{folder}/{file.name}"
+
+    def upload(self) -> None:
+        for url, file in self.uploads.items():
+            log.info(f"copying {file} to {url}")
+            with replacing_file(local_path(url)) as stream:
+                stream.write(file.read_bytes())
+
+
+def _with_neighbours(file: Path) -> list[Path]:
+    """The file, and the modules that it imports from its own folder, directly or not."""
+    found, unread = {file}, [file]
+    while unread:
+        for module in _imported(unread.pop(), file.parent):
+            for candidate in (module.with_name(f"{module.name}.py"), module / "__init__.py"):
+                if candidate not in found and file.parent in candidate.parents and candidate.is_file():
+                    found.add(candidate)
+                    unread.append(candidate)
+    return sorted(found)
+
+
+def _imported(file: Path, root: Path) -> Iterator[Path]:
+    """Where each imported module and package would lie, without its ending."""
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (SyntaxError, ValueError):  # the job may never import it
+        return
+    for node in (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)):
+        level, prefix = getattr(node, "level", 0), getattr(node, "module", None)
+        base = file.parents[min(level, len(file.parents)) - 1] if level else root
+        for alias in node.names:
+            parts = [*(prefix.split(".") if prefix else ()), *alias.name.split(".")]
+            if level or parts[0] not in user_code.PACKAGES:
+                yield from (base.joinpath(*parts[:length]) for length in range(1, len(parts) + 1))

@@ -1,0 +1,1 @@
+"""Study files, and studies on this machine."""
