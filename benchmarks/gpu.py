@@ -26,7 +26,7 @@ from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import write_dataset
 from ctrforge.engines.embedded.engine import EmbeddedEngine
-from ctrforge.engines.interface import PrecisionName, Training
+from ctrforge.engines.interface import PrecisionName, TrainConfig
 from ctrforge.graph import Inputs, Tensor, embedding, flatten, mlp
 from ctrforge.graph.declare import Declaration, declare
 from ctrforge.io.staging import replacing
@@ -40,7 +40,7 @@ PLAIN, FLOOR, TUNED = "plain PyTorch", "the floor", "triton, fp32"
 
 
 def trained(
-    kernels: str, declared: Declaration, training: Training, device: torch.device, steps: int
+    kernels: str, declared: Declaration, training: TrainConfig, device: torch.device, steps: int
 ) -> list[np.ndarray]:
     """The losses with that of validation, the dense weights, and the rows."""
     learner = EmbeddedEngine(device, kernels).start(declared.graph, declared.schema, training)
@@ -56,7 +56,7 @@ def pooled(x: Inputs) -> Tensor:
     return mlp(flatten(embedding(x.sparse, 70, combiner="mean")), [16, 1], dropout=0.2)
 
 
-def agrees(name: str, declared: Declaration, training: Training, device: torch.device, steps: int) -> bool:
+def agrees(name: str, declared: Declaration, training: TrainConfig, device: torch.device, steps: int) -> bool:
     """Dense weights and rows are each held to a share of how far they have moved."""
     # Adam moves a weight by the whole rate whatever its gradient, so a tiny one's rounding would decide.
     optimizer = replace(training.optimizer, epsilon=1e-4)
@@ -84,7 +84,7 @@ def lists_agree(folder: Path, device: torch.device, batch: int, steps: int) -> b
     with replacing(folder, DATASET_FORMAT) as staging:
         staging.commit(write_dataset(staging, [rows], schema, None))
     data, declared = Dataset.open(folder), declare(pooled, schema)
-    trainings = [Training(data, data, batch, Optimizer(kind), max_eval_batches=4) for kind in KIND_NAMES]
+    trainings = [TrainConfig(data, data, batch, Optimizer(kind), max_eval_batches=4) for kind in KIND_NAMES]
     return all(agrees(f"lists, {each.optimizer.kind}", declared, each, device, steps) for each in trainings)
 
 
@@ -102,7 +102,7 @@ def main() -> int:
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes in Triton's interpreter; no GPU needed"
     )
-    is_rehearsal = parser.parse_args().rehearse
+    is_rehearsal = parser.parse_args().dry_run
     if is_rehearsal:
         os.environ["TRITON_INTERPRET"] = "1"
     elif not torch.cuda.is_available():
@@ -122,7 +122,7 @@ def main() -> int:
         data = power_law_dataset(Path(folder, "clicks"), slots, rows)
         for name, (model, plain, optimizer) in CASES.items():
             declared = declare(model, data.schema())
-            training = Training(data, data, batch, optimizer, max_eval_batches=4, workers=8)
+            training = TrainConfig(data, data, batch, optimizer, max_eval_batches=4, workers=8)
             if not agrees(name, declared, training, device, 2 if is_rehearsal else 20):
                 return 1
             with contextlib.ExitStack() as stack:

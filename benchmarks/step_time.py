@@ -36,7 +36,7 @@ from ctrforge.data import criteo
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import WINDOW_ROWS, Reader
 from ctrforge.engines import EngineSettings, choose_engine
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.graph.declare import declare
 from ctrforge.log import log
 from ctrforge.optimizer import Optimizer
@@ -66,7 +66,7 @@ class Work:
 
     @contextlib.contextmanager
     def ours(self) -> Iterator[Contender]:
-        training = Training(self.data, self.data, BATCH, Optimizer(self.optimizer))
+        training = TrainConfig(self.data, self.data, BATCH, Optimizer(self.optimizer))
         engine = choose_engine(EngineSettings(engine="embedded", device="cpu"))
         with contextlib.closing(engine.start(self.declared.graph, self.declared.schema, training)) as learner:
             yield learner.train

@@ -108,7 +108,7 @@ def _dispatch(prog: str, names: Sequence[str], load: Callable[[str], Any], argv:
     return load(name).run(rest)
 
 
-def spare_the_collector() -> None:
+def tune_gc() -> None:
     """For a process of our own. Libraries' objects last, and walking them again and again takes a second."""
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
@@ -118,7 +118,7 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     if argv is None:
         argv, owns_process = sys.argv[1:], True
     if owns_process:
-        spare_the_collector()
+        tune_gc()
     if list(argv[:1]) == ["--version"]:
         print(f"ctrforge {__version__}")
         return 0

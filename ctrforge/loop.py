@@ -18,7 +18,7 @@ class Progress:
     step: int = 0
     # Of the latest stretch.
     losses: Sequence[float] = ()
-    stretch_seconds: float = 0.0
+    call_seconds: float = 0.0
     # Spent in training steps alone.
     training_seconds: float = 0.0
     # Follows from the first step's loss.
@@ -58,7 +58,7 @@ class Loop:
         if progress.step:  # a resumed run
             self._conclude_step()
         while progress.stop_reason is None:
-            self._train(self._next_stretch())
+            self._train(self._steps_in_next_call())
             for callback in self.callbacks:
                 callback.after_steps(progress)
             self._conclude_step()
@@ -72,12 +72,12 @@ class Loop:
         if (is_due and progress.step >= self.eval_start) or (progress.stop_reason and self.evaluate_last):
             self._evaluate()
 
-    def _next_stretch(self) -> int:
+    def _steps_in_next_call(self) -> int:
         step = self.progress.step
         if step == 0:  # an engine may report only a stretch's last loss, and the first one sets the limit
             return 1
         intervals = [
-            self.learner.stretch_steps,
+            self.learner.steps_per_call,
             self.eval_interval,
             *(callback.interval for callback in self.callbacks),
         ]
@@ -87,8 +87,8 @@ class Loop:
     def _train(self, steps: int) -> None:
         progress, started = self.progress, time.perf_counter()
         progress.losses = self.learner.train(steps)
-        progress.stretch_seconds = time.perf_counter() - started
-        progress.training_seconds += progress.stretch_seconds
+        progress.call_seconds = time.perf_counter() - started
+        progress.training_seconds += progress.call_seconds
         progress.step += steps
         progress.loss_limit = progress.loss_limit or _DIVERGENCE_FACTOR * max(1.0, progress.losses[0])
         for step, loss in enumerate(progress.losses, start=progress.step - len(progress.losses) + 1):

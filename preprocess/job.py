@@ -25,13 +25,13 @@ from ctrforge.settings import takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
 from preprocess.execution import summary
 from preprocess.execution.fit import extend, fit
-from preprocess.execution.raw_dataset import Preparation, Rows, reading_for
+from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.roles import infer_workflow
 from preprocess.execution.shuffle import read_tables, shuffled, write_tables
 from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
 from preprocess.execution.workers import Workers, workers
-from preprocess.memory import Budget, give_back, parse_limit
+from preprocess.memory import Budget, parse_limit, release_memory
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
 from preprocess.ranking import ranking_sources
@@ -104,11 +104,11 @@ def _run(
         fitted = _fit(settings, recipe, workflow, rows, budget, scratch)
         entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
         for number, name in enumerate(rows):
-            give_back()
+            release_memory()
             log.info("writing %s", stagings[name].root)
             tables = transformed(fitted, rows[name], budget, scratch)
             # A ranking's candidates must stay behind their held-out item.
-            if settings.shuffle and (workflow._task, name) != ("ranking", "valid"):
+            if settings.shuffle and (workflow.task, name) != ("ranking", "valid"):
                 tables = shuffled(
                     tables, np.random.default_rng([settings.seed, number]), scratch, fitted.schema.columns
                 )
@@ -117,18 +117,18 @@ def _run(
                 tables, file_rows = _counted(tables, settings.output_files, scratch / f"{name}.arrow")
             stamp = entries["workflow"]["fingerprint"]
             entries[name] = write_dataset(
-                stagings[name], tables, fitted.schema, stamp, file_rows, workflow._keep
+                stagings[name], tables, fitted.schema, stamp, file_rows, workflow.kept_columns
             )
             entries[name]["workflow_ancestors"] = list(fitted.ancestors)
-        columns = summary.describe_columns(fitted, {name: each.notes for name, each in rows.items()})
+        columns = summary.describe_columns(fitted, {name: each.stats for name, each in rows.items()})
         if "valid" in entries:
             shares = {name: column["unseen"] for name, column in columns.items()}
             entries["valid"]["unseen"] = {name: share for name, share in shares.items() if share is not None}
-        read_once = [each for each in rows.values() if not each.preparation.takes_held_out]
+        read_once = [each for each in rows.values() if not each.parser.takes_held_out]
         return entries, {
             **{f"{name}_rows": entries[name]["rows"] for name in rows},
             **(
-                {"skipped_rows": sum(each.notes.skipped for each in read_once)}
+                {"skipped_rows": sum(each.stats.skipped for each in read_once)}
                 if settings.on_bad_rows == "skip"
                 else {}
             ),
@@ -157,14 +157,14 @@ def _rows(
     sources: Mapping[str, list[Source]],
     pool: Workers,
     scratch: Path,
-) -> dict[str, Rows]:
+) -> dict[str, RawDataset]:
     time_column = settings.split_by
-    for position in matches(workflow._columns, time_column) if time_column else ():
-        time_column = workflow._columns[position]
-    reading = reading_for(workflow, settings.on_bad_rows == "skip", time_column)
-    rows: dict[str, Rows] = {}
+    for position in matches(workflow.columns, time_column) if time_column else ():
+        time_column = workflow.columns[position]
+    reading = read_options_for(workflow, settings.on_bad_rows == "skip", time_column)
+    rows: dict[str, RawDataset] = {}
     for name, own in sources.items():
-        rows[name] = Rows(own, Preparation(reading, workflow, time_column), pool, rows.get("train"))
+        rows[name] = RawDataset(own, BlockParser(reading, workflow, time_column), pool, rows.get("train"))
     if settings.valid_fraction:
         rows["train"], rows["valid"] = split(rows["train"], settings.valid_fraction, settings.seed, scratch)
     return rows
@@ -174,7 +174,7 @@ def _fit(
     settings: PreprocessSettings,
     recipe: Workflow | FittedWorkflow | None,
     workflow: Workflow,
-    rows: Mapping[str, Rows],
+    rows: Mapping[str, RawDataset],
     budget: Budget,
     scratch: Path,
 ) -> FittedWorkflow:

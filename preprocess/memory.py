@@ -51,7 +51,7 @@ def _machine_bytes(limit_file: Path = Path("/sys/fs/cgroup/memory.max")) -> int:
         return size
 
 
-def give_back() -> None:
+def release_memory() -> None:
     """Allocators keep what was freed, and the next stage may use another."""
     pa.default_memory_pool().release_unused()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -51,7 +51,7 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
 
 def is_for_ranking(settings: PreprocessSettings, recipe: Workflow | FittedWorkflow | None) -> bool:
     return settings.preset == "ncf" or (
-        isinstance(recipe, FittedWorkflow) and recipe.workflow._task == "ranking"
+        isinstance(recipe, FittedWorkflow) and recipe.workflow.task == "ranking"
     )
 
 
@@ -63,13 +63,13 @@ def adjusted(workflow: Workflow, settings: PreprocessSettings) -> Workflow:
     }
     chains = tuple(
         (name, tuple(replace(op, **limits) if isinstance(op, Categorify) else op for op in chain))
-        for name, chain in workflow._chains.items()
+        for name, chain in workflow.chains.items()
     )
     changes = {
         name: getattr(settings, name) for name in ("positive", "regression", "names", "separator", "decimal")
     }
     changes["keep"] = () if settings.label else settings.keep_columns
-    return workflow._changed(
+    return workflow.with_changes(
         features=Columns(chains), **{name: value for name, value in changes.items() if value}
     )
 

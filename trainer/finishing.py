@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from ctrforge.engines.interface import Engine, Training
+from ctrforge.engines.interface import Engine, TrainConfig
 from ctrforge.errors import AfterTrainingError, CtrforgeError, EngineError, as_typed, cause_of
 from ctrforge.io.folder import StoredFolder
 from ctrforge.log import log
@@ -30,7 +30,7 @@ _SIGNAL_EXIT_CODES = 128
 class Finishing:
     settings: TrainSettings
     engine: Engine
-    training: Training
+    training: TrainConfig
     state: RunState
     events: Events
     # The model's manifest, without its files.

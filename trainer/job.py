@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from ctrforge.engines import choose_engine
-from ctrforge.engines.interface import Course, Engine
+from ctrforge.engines.interface import Engine, ScriptOptions
 from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize
 from ctrforge.io import mirror
@@ -20,7 +20,7 @@ from ctrforge.store.weights import ModelFiles
 from trainer.callbacks.checkpoints import RunState
 from trainer.callbacks.early_stopping import MIN_GAIN
 from trainer.planning.identity import run_ending, run_identity
-from trainer.planning.initial_model import Start, starting_point
+from trainer.planning.initial_model import InitialModel, initial_model
 from trainer.planning.inputs import check_folders, check_validation, open_datasets, training_schema
 from trainer.planning.model_source import ModelSource, model_arguments
 from trainer.planning.train_config import plan_training
@@ -40,8 +40,8 @@ def train(**values: Any) -> Metrics:
     source = ModelSource.find(settings.model)
     given = model_arguments(values, source)
     check_trackers(settings)
-    with choose_engine(settings, "rehearse" if settings.dry_run else "train") as engine:
-        if engine.leads:
+    with choose_engine(settings, "dry_run" if settings.dry_run else "train") as engine:
+        if engine.is_leader:
             return _lead(settings, source, given, engine, started)
         engine.follow()
         return {}
@@ -51,7 +51,7 @@ def _lead(
     settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], engine: Engine, started: float
 ) -> Metrics:
     train_data, valid_data = open_datasets(settings)
-    start = starting_point(
+    start = initial_model(
         settings, source, given, train_data, training_schema(settings, train_data, valid_data)
     )
     graph, schema = start.graph, start.schema
@@ -70,8 +70,11 @@ def _lead(
         if any(map(mirror.object_name, (train_data.source, model_dir))):
             log.warning("the bucket is not mounted, so a script's paths lead to copies that won't last.")
         ending = pace.max_steps, pace.eval_interval, pace.patience, MIN_GAIN, settings.keep == "best"
-        script = engine.rehearse(
-            graph, schema, training, Course(*ending, model_dir.absolute(), files, pace.goal, pace.eval_start)
+        script = engine.dry_run(
+            graph,
+            schema,
+            training,
+            ScriptOptions(*ending, model_dir.absolute(), files, pace.goal, pace.eval_start),
         )
         return {"engine": engine.name, "script": script}
 
@@ -96,7 +99,7 @@ def _settings(values: Mapping[str, Any]) -> TrainSettings:
     return TrainSettings.from_values({name: value for name, value in values.items() if name in own})
 
 
-def _record(settings: TrainSettings, start: Start) -> dict[str, Any]:
+def _record(settings: TrainSettings, start: InitialModel) -> dict[str, Any]:
     """The settings as JSON, for the manifest."""
     record = {field.name: getattr(settings, field.name) for field in fields(settings)}
     record["model"] = settings.model if isinstance(settings.model, str) else start.name

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ctrforge.engines.interface import Engine, Learner, Resume, Training
+from ctrforge.engines.interface import Engine, Learner, Resume, TrainConfig
 from ctrforge.errors import CtrforgeError, DivergedError, ModelError
 from ctrforge.io import mirror
 from ctrforge.io.folder import StoredFolder
@@ -24,15 +24,15 @@ from ctrforge.store.checkpoint import CheckpointFolder
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, MODEL_FORMAT, WORKFLOW_FOLDER
 from ctrforge.store.weights import ModelFiles
 from trainer.callbacks.checkpoints import Checkpoints, RunState, drop_spent, resume
-from trainer.callbacks.early_stopping import Judge
+from trainer.callbacks.early_stopping import EarlyStopping
 from trainer.callbacks.preflight import Preflight
 from trainer.callbacks.profiling import PROFILE_FOLDER, USUAL_STEPS, Profiling
 from trainer.callbacks.progress import ProgressLines, progress_bar
 from trainer.callbacks.throughput import Throughput
 from trainer.finishing import AWAITS_SCORING, Finishing
-from trainer.planning.initial_model import Start
+from trainer.planning.initial_model import InitialModel
 from trainer.planning.inputs import find_workflow
-from trainer.planning.run_schedule import Pace
+from trainer.planning.run_schedule import RunSchedule
 from trainer.saving.checkpoint_writer import CheckpointWriter
 from trainer.saving.kept_model import KeptModel
 from trainer.saving.model_writer import ModelWriter
@@ -49,10 +49,10 @@ _OVERFLOWS_TO_FIND_A_SCALE = 16
 class Run:
     settings: TrainSettings
     engine: Engine
-    start: Start
+    start: InitialModel
     files: ModelFiles
-    training: Training
-    pace: Pace
+    training: TrainConfig
+    pace: RunSchedule
     # The model's manifest, without its files.
     description: dict[str, Any]
     state: RunState
@@ -200,7 +200,9 @@ class Run:
         return [
             Throughput(state.speeds["train"], state.speeds["eval"], self.training.batch_size, step, warm),
             Reports(events, learner, self.training, pace, settings.display_interval, step),
-            Judge(state.selection, pace, settings.keep, partial(kept.save, learner), lambda: state.seconds),
+            EarlyStopping(
+                state.selection, pace, settings.keep, partial(kept.save, learner), lambda: state.seconds
+            ),
             # After the judge, so that profiling knows which evaluation is the last.
             *optional,
         ]

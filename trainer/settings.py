@@ -11,7 +11,7 @@ from ctrforge.engines import EngineSettings
 from ctrforge.engines.interface import Compression, PrecisionName
 from ctrforge.errors import SettingsError
 from ctrforge.io.paths import local_path
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.optimizer import Optimizer, OptimizerKind, UpdateType
 from ctrforge.runtime.environment import vertex_folder
 from ctrforge.settings import setting
@@ -184,7 +184,7 @@ class TrainSettings(EngineSettings):
             raise SettingsError("--profile_steps applies with --profile only. Add that.")
         if (
             self.metric
-            and (topk := Goal.named(self.metric, "--metric", self.target).topk)
+            and (topk := Monitor.named(self.metric, "--metric", self.target).topk)
             and self.topk not in (None, topk)
         ):
             raise SettingsError(f"--metric {self.metric} and --topk {self.topk} disagree. Leave --topk out.")

@@ -15,7 +15,7 @@ from ctrforge.engines.hugectr.checks import check_choices, check_optimizer, chec
 from ctrforge.errors import GraphError, SettingsError, listing
 from ctrforge.flags import read_layers
 from ctrforge.log import log
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.runtime import user_code
 from ctrforge.settings import Settings
 from preprocess.job import command as preprocess_command
@@ -102,7 +102,7 @@ class Forwarded:
             return self._check_point([])
         if (
             "metric" in study.names
-            or Goal.named(str(given.get("metric", study.goal.metric)), "--metric") != study.goal
+            or Monitor.named(str(given.get("metric", study.goal.metric)), "--metric") != study.goal
         ):
             raise SettingsError(
                 f"the study's metric is {study.goal.tag}, which sets --metric. Leave that out."

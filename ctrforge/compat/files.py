@@ -40,7 +40,7 @@ class ScriptFiles:
                 rows = np.concatenate(by_gpu)
                 slots = table.slots[rows] if state.graph.tables[position].layer.shard_by == "slot" else None
                 write_table(
-                    root / files.table(position), keys[rows], slots, table.settled_values(rows, state.step)
+                    root / files.table(position), keys[rows], slots, table.current_values(rows, state.step)
                 )
                 if table.optimizer.state_count:
                     self._save_table_states(root / files.table_optimizer(position), position, by_gpu)
@@ -64,7 +64,7 @@ class ScriptFiles:
                 (d + 1, r) for d in range(table.optimizer.state_count) for r in by_gpu
             ):
                 stream.seek(number * block_bytes)
-                for piece in table.settled_values(rows, self._state.step, depth):
+                for piece in table.current_values(rows, self._state.step, depth):
                     stream.write(piece.astype("<f4").tobytes())
             stream.truncate(table.optimizer.state_count * len(by_gpu) * block_bytes)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ctrforge.compat.errors import ScriptError
-from ctrforge.compat.limits import TRIAL, report, warn_once
+from ctrforge.compat.limits import LIMITS, report, warn_once
 from ctrforge.engines.interface import Steppable
 from ctrforge.loop import Callback, Loop, Progress
 from ctrforge.metrics.stream import Metrics
@@ -32,7 +32,7 @@ class TrainingCallback:
 class Fit(Steppable, Callback):
     """One call of `fit`. HugeCTR counts its iterations from 0, so iteration i is the loop's step i + 1."""
 
-    stretch_steps = 1
+    steps_per_call = 1
 
     def __init__(self, model: "Model", display: int, snapshot: int, snapshot_prefix: str) -> None:
         self._model, self._solver = model, model._solver
@@ -57,7 +57,7 @@ class Fit(Steppable, Callback):
         for callback in self._callbacks:
             callback.on_training_start()
         loop = Loop(
-            self, TRIAL.steps(max_iter), max(eval_interval, 0), [self], self._progress, evaluate_last=False
+            self, LIMITS.steps(max_iter), max(eval_interval, 0), [self], self._progress, evaluate_last=False
         )
         loop.run()
         if self._hit_target:
@@ -103,7 +103,7 @@ class Fit(Steppable, Callback):
         for callback in self._callbacks:
             callback.on_eval_start(self._progress.step - 1)
         self._evaluated_from = time.perf_counter()
-        for _ in range(TRIAL.eval_batches(self._solver.max_eval_batches)):
+        for _ in range(LIMITS.eval_batches(self._solver.max_eval_batches)):
             if not self._model.eval():
                 self._model._eval_source.rewind()
                 break

@@ -37,7 +37,7 @@ def as_optimizer(arguments: dict[str, Any]) -> Optimizer:
 
 
 @dataclass
-class Blueprint:
+class GraphBuilder:
     optimizer: Optimizer
     gpus: int
     data: DataLayer | None = None

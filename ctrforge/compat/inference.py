@@ -11,7 +11,7 @@ import numpy as np
 
 from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import mean_auc
-from ctrforge.compat.limits import TRIAL, warn_once
+from ctrforge.compat.limits import LIMITS, warn_once
 from ctrforge.compat.parameters import InferenceParams, VolatileDatabaseParams
 from ctrforge.compat.source import KeyRules, Source, check_reader
 from ctrforge.data.batch import Batch, Keys, offsets_of, spans
@@ -133,7 +133,7 @@ class InferenceSession(_Predictor):
         num_samples: int = 0,
         data_source_params: Any = None,
     ) -> float:
-        batches = TRIAL.eval_batches(num_batches)
+        batches = LIMITS.eval_batches(num_batches)
         return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
 
     def predict(self, *positional: Any, **named: Any) -> Any:
@@ -217,7 +217,7 @@ class InferenceModel(_Predictor):
         data_source_params: Any = None,
         reading_file_sequentially: bool = True,
     ) -> float:
-        batches = TRIAL.eval_batches(num_batches)
+        batches = LIMITS.eval_batches(num_batches)
         return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
 
 

@@ -7,12 +7,12 @@ from datetime import datetime
 from ctrforge.log import log
 
 
-class TrialOver(BaseException):
+class LimitReached(BaseException):
     """Ends a script's own training loop. It passes through `except Exception`."""
 
 
 @dataclass
-class Trial:
+class RunLimits:
     max_iter: int | None = None
     max_eval_batches: int | None = None
     last_loss: float | None = None
@@ -25,7 +25,7 @@ class Trial:
 
 
 # One for the process, like the `hugectr` module that it limits.
-TRIAL = Trial()
+LIMITS = RunLimits()
 
 
 def report(message: str) -> None:

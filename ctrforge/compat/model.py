@@ -14,8 +14,8 @@ from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import SUPPORTED_METRICS, Evaluation
 from ctrforge.compat.files import ScriptFiles
 from ctrforge.compat.fit import Fit
-from ctrforge.compat.graph_builder import Blueprint, as_optimizer
-from ctrforge.compat.limits import TRIAL, TrialOver, report, warn_once
+from ctrforge.compat.graph_builder import GraphBuilder, as_optimizer
+from ctrforge.compat.limits import LIMITS, LimitReached, report, warn_once
 from ctrforge.compat.source import KeyRules, Source, check_reader
 from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
@@ -51,7 +51,7 @@ class Model:
         self._solver, self._reader = solver, reader_params
         source = reader_params.source
         self._lists = source if isinstance(source, str) else source[0], reader_params.eval_source
-        self._blueprint = Blueprint(as_optimizer(opt_params.plain()), gpus=sum(map(len, solver.vvgpu)))
+        self._blueprint = GraphBuilder(as_optimizer(opt_params.plain()), gpus=sum(map(len, solver.vvgpu)))
         self._device = first_device()
         _announce(solver, self._blueprint.gpus, str(self._device))
 
@@ -232,8 +232,8 @@ class Model:
     def train(self, is_first_batch: bool = True) -> bool:
         """One step at the current learning rate. False at the end of an epoch."""
         self._own_steps += 1
-        if TRIAL.steps(self._own_steps) < self._own_steps:
-            raise TrialOver
+        if LIMITS.steps(self._own_steps) < self._own_steps:
+            raise LimitReached
         return self._step()
 
     def _step(self) -> bool:
@@ -242,7 +242,7 @@ class Model:
             return False
         names = [None, *(node.name for node in network.state.graph.tables)]
         dense_rate, *table_rates = (0.0 if name in self._frozen else self._rate for name in names)
-        self._loss = TRIAL.last_loss = network.train(batch, dense_rate, table_rates)
+        self._loss = LIMITS.last_loss = network.train(batch, dense_rate, table_rates)
         return True
 
     @as_script_errors()

@@ -11,7 +11,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ctrforge.cli import Command
-from ctrforge.compat.limits import TRIAL, TrialOver, warn_once
+from ctrforge.compat.limits import LIMITS, LimitReached, warn_once
 from ctrforge.engines import require_torch
 from ctrforge.errors import CtrforgeError, SettingsError
 from ctrforge.runtime.user_code import python_file
@@ -36,13 +36,17 @@ def run(**settings: Any) -> dict[str, Any]:
     if not path.is_file():
         raise SettingsError(f"{path} does not exist. Name a Python script.")
     require_torch()
-    TRIAL.max_iter, TRIAL.max_eval_batches, TRIAL.last_loss = chosen.max_iter, chosen.max_eval_batches, None
+    LIMITS.max_iter, LIMITS.max_eval_batches, LIMITS.last_loss = (
+        chosen.max_iter,
+        chosen.max_eval_batches,
+        None,
+    )
     warn_once.cache_clear()
     argv, search_path = sys.argv, list(sys.path)
     sys.argv = [str(path), *chosen.arguments]
     sys.path.insert(0, str(path.resolve().parent))
     try:
-        with standing_in(), contextlib.suppress(TrialOver):
+        with standing_in(), contextlib.suppress(LimitReached):
             runpy.run_path(str(path), run_name="__main__")
     except SystemExit as ending:
         if ending.code:
@@ -53,8 +57,8 @@ def run(**settings: Any) -> dict[str, Any]:
         raise
     finally:
         sys.argv, sys.path[:] = argv, search_path
-        TRIAL.max_iter = TRIAL.max_eval_batches = None
-    return {"last_loss": TRIAL.last_loss}
+        LIMITS.max_iter = LIMITS.max_eval_batches = None
+    return {"last_loss": LIMITS.last_loss}
 
 
 @contextlib.contextmanager

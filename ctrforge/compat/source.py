@@ -57,7 +57,7 @@ class Source:
         schema = dataset.schema([1] * len(dataset.categorical))
         # Only the total width counts: labels and continuous columns are one block.
         numbers, split = (*schema.labels, *schema.dense), data.label_width
-        schema = data.dealt(replace(schema, labels=numbers[:split], dense=numbers[split:]), file_list)
+        schema = data.bind_columns(replace(schema, labels=numbers[:split], dense=numbers[split:]), file_list)
         schema = replace(schema, fixed_offsets=rules.offsets(data.slot_counts), any_labels=True)
         _warn_of_traps(dataset, numbers, rules)
 

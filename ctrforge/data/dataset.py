@@ -185,11 +185,11 @@ class Dataset:
             for name in schema.columns:
                 if part.columns.count(name) != 1:
                     problem = f"the model needs one such column, and the file has {listing(part.columns)}."
-                    raise origin.fault(name, f"{problem} Use data made like the training data.")
+                    raise origin.error(name, f"{problem} Use data made like the training data.")
             for slot in schema.slots if schema.fixed_offsets is None else ():
                 for value in part.integer_ranges.get(slot.name, ()):
                     if not 0 <= value < slot.size:
-                        raise origin.fault(slot.name, outside_slot(value, slot))
+                        raise origin.error(slot.name, outside_slot(value, slot))
 
 
 def _read_roles(

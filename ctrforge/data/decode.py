@@ -26,7 +26,7 @@ class Origin:
     # The rows that remain, where blank ones were dropped.
     kept: np.ndarray | None = None
 
-    def fault(self, column: str, problem: str, row: int | None = None) -> DataError:
+    def error(self, column: str, problem: str, row: int | None = None) -> DataError:
         place = ""
         if row is not None:
             place = f", {self.unit} {self.first + int(row if self.kept is None else self.kept[row])}"
@@ -73,7 +73,7 @@ def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:
     if (row := first_true((values != 0) & (values != 1))) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
         remedy = "Correct or drop the row; to predict a quantity, train with --regression."
-        raise origin.fault(name, f"the label is {found}, but must be 0 or 1. {remedy}", row)
+        raise origin.error(name, f"the label is {found}, but must be 0 or 1. {remedy}", row)
 
 
 def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:
@@ -81,13 +81,13 @@ def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if column.null_count:
-        raise origin.fault(name, f"the value is missing. {_PREPROCESS}", first_true(column.is_null()))
+        raise origin.error(name, f"the value is missing. {_PREPROCESS}", first_true(column.is_null()))
     return column
 
 
 def _numbers(column: pa.Array, name: str, origin: Origin) -> np.ndarray:
     if not is_number(column.type):
-        raise origin.fault(name, f"it holds {column.type} values, not numbers. {_PREPROCESS}")
+        raise origin.error(name, f"it holds {column.type} values, not numbers. {_PREPROCESS}")
     return column.to_numpy(zero_copy_only=False)
 
 
@@ -99,7 +99,7 @@ def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray
             column[:] = values
         if (row := first_true(~np.isfinite(column))) is not None:
             problem = f"{values[row]} is not a finite float32 number. Correct or drop the row."
-            raise origin.fault(name, problem, row)
+            raise origin.error(name, problem, row)
     return np.ascontiguousarray(columns.T)
 
 
@@ -114,7 +114,7 @@ def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[n
                 f"the list has {lengths[row]} keys, but --nnz_per_slot allows {limit}. "
                 "Train with a larger value, or without that flag."
             )
-            raise origin.fault(slot.name, problem, row)
+            raise origin.error(slot.name, problem, row)
     ids = _numbers(column, slot.name, origin)
     wrong = (ids < 0) | (ids >= slot.size) if schema.fixed_offsets is None else np.zeros(len(ids), bool)
     if ids.dtype.kind == "f":
@@ -125,7 +125,7 @@ def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[n
         problem = (
             outside_slot(value, slot) if value == np.floor(value) else f"{value} is no id. {_PREPROCESS}"
         )
-        raise origin.fault(slot.name, problem, row)
+        raise origin.error(slot.name, problem, row)
     return ids.astype(np.int64, copy=False), lengths
 
 

@@ -12,7 +12,7 @@ from ctrforge.errors import SettingsError
 from ctrforge.runtime.startup import collector_paused
 from ctrforge.settings import Settings, setting
 
-Purpose = Literal["train", "score", "rehearse"]
+Purpose = Literal["train", "score", "dry_run"]
 _HUGECTR_ONLY = ("inference_gpu", "cache_size_percentage", "hit_rate_threshold", "scratch_dir")
 
 

@@ -11,7 +11,7 @@ from ctrforge.data.schema import Schema
 from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.sizing import TableSize, table_sizes
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.metrics.stream import Metrics
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.model import Model
@@ -31,7 +31,7 @@ class Resume:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainConfig:
     """Everything that decides the course of a run, beside the graph."""
 
     train: Dataset
@@ -82,7 +82,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Course:
+class ScriptOptions:
     """When a run evaluates and stops, and what it saves. Only a dry run's script needs to be told."""
 
     max_steps: int | None
@@ -92,7 +92,7 @@ class Course:
     keep_best: bool
     folder: Path
     files: ModelFiles
-    goal: Goal = field(default_factory=Goal)
+    goal: Monitor = field(default_factory=Monitor)
     eval_start: int = 0
 
 
@@ -100,7 +100,7 @@ class Steppable(ABC):
     """What the loop drives."""
 
     # The most steps that it should be asked for at once.
-    stretch_steps = 8
+    steps_per_call = 8
 
     @abstractmethod
     def train(self, steps: int) -> Sequence[float]:
@@ -119,7 +119,7 @@ class Learner(Steppable):
 
     @abstractmethod
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
-        """Writes the same files, and the state that `Training.resume` restores."""
+        """Writes the same files, and the state that `TrainConfig.resume` restores."""
 
     def try_validation(self) -> None:
         """Validates once and drops the result, on an engine whose validation can fail on checked data."""
@@ -130,7 +130,7 @@ class Learner(Steppable):
         return None
 
     def start_profile(self) -> None:
-        """Traces the steps that follow. Needs `Training.profiles`."""
+        """Traces the steps that follow. Needs `TrainConfig.profiles`."""
         raise NotImplementedError
 
     def stop_profile(self, file: Path) -> dict[str, float]:
@@ -149,14 +149,14 @@ class Learner(Steppable):
 class Engine(ABC):
     """An implementation of HugeCTR's mathematics and files, bound to its devices.
 
-    Use it in a `with` block. Of several processes one `leads`, and the others only `follow`.
+    Use it in a `with` block. Of several processes one `is_leader`, and the others only `follow`.
     """
 
     name: str
     device: str
     gpu_count = 1
     can_score = True
-    leads = True
+    is_leader = True
 
     def __enter__(self) -> "Engine":
         return self
@@ -169,7 +169,7 @@ class Engine(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def start(self, graph: Graph, schema: Schema, training: Training) -> Learner:
+    def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> Learner:
         """A model before its first step, or where it was interrupted."""
 
     @abstractmethod
@@ -180,10 +180,12 @@ class Engine(ABC):
         """What it knows beside `device`."""
         return {}
 
-    def state_layout(self, graph: Graph, schema: Schema, training: Training) -> str:
+    def state_layout(self, graph: Graph, schema: Schema, training: TrainConfig) -> str:
         """A checkpoint's state can be read only where this is the same."""
         return self.name
 
-    def rehearse(self, graph: Graph, schema: Schema, training: Training, course: Course) -> str | None:
+    def dry_run(
+        self, graph: Graph, schema: Schema, training: TrainConfig, course: ScriptOptions
+    ) -> str | None:
         """Makes the checks of `start`. Returns a script that does the same job, if the engine has scripts."""
         return None

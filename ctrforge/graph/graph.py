@@ -53,7 +53,7 @@ class DataLayer:
         theirs = len(schema.labels), len(schema.dense), [len(group) for group in schema.sparse]
         return theirs == (self.label_width, self.dense_width, self.slot_counts)
 
-    def dealt(self, schema: Schema, source: str) -> Schema:
+    def bind_columns(self, schema: Schema, source: str) -> Schema:
         """A dataset's columns, dealt to the inputs in order as HugeCTR's reader does."""
         wanted = self.label_width, self.dense_width, sum(self.slot_counts)
         found = len(schema.labels), len(schema.dense), len(schema.slots)

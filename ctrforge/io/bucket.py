@@ -24,7 +24,7 @@ def _storage(emulator: str | None) -> Any:
 
 
 @contextlib.contextmanager
-def _reaching(name: str, action: str, fault: type[CtrforgeError]) -> Iterator[Any]:
+def _reaching(name: str, action: str, error_type: type[CtrforgeError]) -> Iterator[Any]:
     try:
         yield _storage(os.environ.get("STORAGE_EMULATOR_HOST"))
     except CtrforgeError:
@@ -32,7 +32,7 @@ def _reaching(name: str, action: str, fault: type[CtrforgeError]) -> Iterator[An
     except Exception as error:  # gcsfs passes on those of aiohttp and google-auth
         is_absent = isinstance(error, FileNotFoundError)
         cause = "there is no such bucket or object" if is_absent else " ".join(str(error).split()).rstrip(".")
-        raise fault(
+        raise error_type(
             f"gs://{name} can't be {action}: {cause or type(error).__name__}. Check the bucket's name, your "
             "credentials (`gcloud auth application-default login`) and the free space under $TMPDIR."
         ) from error

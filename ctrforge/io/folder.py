@@ -27,7 +27,7 @@ class Format:
     name: str
     version: int
     manifest_name: str
-    fault: type[CtrforgeError]
+    error_type: type[CtrforgeError]
     # Files too large to checksum, which must guard themselves.
     unchecked_suffix: str | None = None
 
@@ -43,7 +43,7 @@ class StoredFolder:
 
     @classmethod
     def open(cls, root: Path, format: Format) -> "StoredFolder":
-        for staging in reversed(committed_stagings(mirror.survey(root), format)):
+        for staging in reversed(committed_stagings(mirror.sync_listing(root), format)):
             return cls(root, format, read_manifest(staging / format.manifest_name, format), staging)
         file = root / format.manifest_name
         return cls(root, format, read_manifest(file, format) if os.path.exists(file) else {})
@@ -67,7 +67,7 @@ class StoredFolder:
                 return path
         except OSError as error:
             problem = f"can't be read: {error.strerror}"
-        raise self.format.fault(f"{path} {problem}. Restore the {self.format.name}, or make it again.")
+        raise self.format.error_type(f"{path} {problem}. Restore the {self.format.name}, or make it again.")
 
     def verified_files(self) -> dict[str, Path]:
         return for_each_file(self.verified, self.manifest["files"])
@@ -87,7 +87,7 @@ class StoredFolder:
         try:
             yield self.manifest
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise self.format.fault(
+            raise self.format.error_type(
                 f"{self.path(self.format.manifest_name)} is damaged ({type(error).__name__}: {error}). "
                 f"Restore the {self.format.name}, or make it again."
             ) from None
@@ -97,14 +97,14 @@ def stagings(root: Path) -> list[Path]:
     return sorted(root.glob(f"{STAGING_PREFIX}*-*-*")) if os.path.isdir(root) else []
 
 
-def hold_on(staging: Path) -> Path:
+def hold_marker(staging: Path) -> Path:
     """While this file exists, a staging is not committed, whatever its manifest says."""
     return staging.parent.parent / f"{staging.name}.hold"
 
 
 def is_committed(staging: Path, format: Format) -> bool:
     return os.path.exists(staging / format.manifest_name) and not os.path.exists(
-        mirror.survey(hold_on(staging))
+        mirror.sync_listing(hold_marker(staging))
     )
 
 
@@ -127,12 +127,12 @@ def check_version(file: Path, version: Any, format: Format) -> None:
 
 
 def read_manifest(file: Path, format: Format) -> dict[str, Any]:
-    manifest = read_json(file, format.fault)
+    manifest = read_json(file, format.error_type)
     version, files = manifest.get("format_version"), manifest.get("files")
     check_version(file, version, format)
     is_ours = manifest.get("format") == format.name and isinstance(version, int)
     if not is_ours or not isinstance(files, dict) or not all(map(_is_file_entry, files, files.values())):
-        raise format.fault(f"{file} is damaged, or not a {format.name}'s manifest. Check the folder.")
+        raise format.error_type(f"{file} is damaged, or not a {format.name}'s manifest. Check the folder.")
     return manifest
 
 

@@ -1,6 +1,6 @@
 """Lets code written for local files work on a bucket that isn't mounted.
 
-Such a `gs://` path has a twin in a temporary folder. `survey` gives every object an empty file there, which
+Such a `gs://` path has a twin in a temporary folder. `sync_listing` gives every object an empty file there, which
 is enough to list folders and test for files, and `fetch` fills one in before it is read. The functions that
 change files change the bucket too. On any other path, each does only its local part.
 """
@@ -37,7 +37,7 @@ def clean_up() -> None:
         shutil.rmtree(_root(), ignore_errors=True)
 
 
-def twin(name: str) -> Path:
+def cache_path(name: str) -> Path:
     """Of the object or folder `bucket/path`."""
     return _root() / name
 
@@ -48,13 +48,13 @@ def object_name(path: Path) -> str | None:
     return path.relative_to(_root()).as_posix() if is_twin else None
 
 
-def survey(path: Path) -> Path:
+def sync_listing(path: Path) -> Path:
     """Makes the twin at `path`, and all below it, agree with the bucket."""
     if (name := object_name(path)) is None:
         return path
     listed = bucket.versions(name)
     # Tools mark folders with empty objects, and a name such as `a/../b` has no place here.
-    found = {twin(key): listed[key] for key in listed if not {"", ".", ".."} & set(key.split("/"))}
+    found = {cache_path(key): listed[key] for key in listed if not {"", ".", ".."} & set(key.split("/"))}
     for folder in {parent for file in found for parent in file.parents}:
         found.pop(folder, None)
     for file in _known_at(path):

@@ -22,7 +22,7 @@ def local_path(location: str | os.PathLike[str]) -> Path:
     if text.startswith("gs://"):
         name = bucket_name(text)
         is_mounted = os.path.isdir(bucket_mount() / name.partition("/")[0])
-        return bucket_mount() / name if is_mounted else mirror.survey(mirror.twin(name))
+        return bucket_mount() / name if is_mounted else mirror.sync_listing(mirror.cache_path(name))
     if re.match(r"\w+://|gs:/", text):
         raise SettingsError(f"{text} can't be reached. Use a local path or gs://BUCKET/PATH, given as text.")
     return Path(os.path.expanduser(text))
@@ -58,23 +58,25 @@ def encoding_of(start: bytes) -> str:
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def read_text(path: Path, fault: type[CtrforgeError]) -> str:
+def read_text(path: Path, error_type: type[CtrforgeError]) -> str:
     try:
         content = mirror.fetch(path).read_bytes()
         return content.decode(encoding_of(content))
     except OSError as error:
-        raise fault(f"{path} can't be read: {error.strerror}. Check the path.") from None
+        raise error_type(f"{path} can't be read: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
-        raise fault(f"{path} is not UTF-8 text. Check that it is the right file, saved as UTF-8.") from None
+        raise error_type(
+            f"{path} is not UTF-8 text. Check that it is the right file, saved as UTF-8."
+        ) from None
 
 
-def read_json(path: Path, fault: type[CtrforgeError]) -> dict[str, Any]:
+def read_json(path: Path, error_type: type[CtrforgeError]) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path, fault))
+        content = json.loads(read_text(path, error_type))
     except json.JSONDecodeError as error:
-        raise fault(f"{path} is damaged: {error}. Restore it, or make it again.") from None
+        raise error_type(f"{path} is damaged: {error}. Restore it, or make it again.") from None
     if not isinstance(content, dict):
-        raise fault(f"{path} is damaged: it holds no JSON object. Restore it, or make it again.")
+        raise error_type(f"{path} is damaged: it holds no JSON object. Restore it, or make it again.")
     return content
 
 

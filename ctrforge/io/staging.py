@@ -26,7 +26,7 @@ from ctrforge.io.folder import (
     StoredFolder,
     checksum,
     committed_stagings,
-    hold_on,
+    hold_marker,
     is_committed,
     read_manifest,
     stagings,
@@ -121,7 +121,7 @@ def replacing(root: Path, format: Format, owner: str | None = None) -> Iterator[
 
 @contextlib.contextmanager
 def _staged(root: Path, format: Format, name: str) -> Iterator[Staging]:
-    path = mirror.survey(root) / name
+    path = mirror.sync_listing(root) / name
     with removed_if_left_empty(root):
         try:
             with writing(root):
@@ -161,7 +161,7 @@ def replacing_together(
 
 
 def commit_together(siblings: Mapping[str, Staging], contents: Mapping[str, dict[str, Any]]) -> None:
-    hold = hold_on(next(iter(siblings.values())).path)
+    hold = hold_marker(next(iter(siblings.values())).path)
     hold.touch()
     mirror.publish(hold)
     for key, staging in siblings.items():
@@ -197,7 +197,7 @@ def _drop_unless_committed(staging: Path, format: Format) -> None:
         if os.path.exists(staging / format.manifest_name):  # or it would count once its hold is gone
             mirror.remove(staging / format.manifest_name)
         mirror.discard(staging)
-    hold = hold_on(staging)
+    hold = hold_marker(staging)
     if os.path.exists(hold) and not any(
         (sibling / staging.name).exists() for sibling in hold.parent.iterdir()
     ):

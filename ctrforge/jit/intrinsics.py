@@ -47,7 +47,7 @@ def set_eight_bytes(typing_context: Any, data: Any, position: Any, word: Any) ->
 
 
 @intrinsic
-def places_of(typing_context: Any, data: Any, position: Any, byte: Any) -> Any:
+def movemask(typing_context: Any, data: Any, position: Any, byte: Any) -> Any:
     """A bit for each of 64 bytes that equals `byte`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

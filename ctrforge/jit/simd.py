@@ -80,12 +80,12 @@ def emit_store(builder: Any, place: Any, vector: Any, count: Any) -> None:
             call_llvm(builder, "masked.store.v16f32.p0", ir.VoidType(), *arguments)
 
 
-def emit_times_plus(builder: Any, a: Any, b: Any, c: Any) -> Any:
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, "fmuladd.v16f32", FLOATS, a, b, c)
 
 
 @intrinsic
-def filled(typing_context: Any, value: Any) -> Any:
+def splat(typing_context: Any, value: Any) -> Any:
     return _VECTOR(types.float32), lambda _, builder, __, given: repeated(builder, given[0], LANES)
 
 
@@ -110,17 +110,17 @@ def store(typing_context: Any, values: Any, position: Any, vector: Any, count: A
 
 
 @intrinsic
-def times_plus(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
-    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), lambda _, builder, __, given: emit_times_plus(builder, *given)
+def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), lambda _, builder, __, given: emit_fma(builder, *given)
 
 
 @intrinsic
-def root(typing_context: Any, vector: Any) -> Any:
+def sqrt(typing_context: Any, vector: Any) -> Any:
     return _VECTOR(_VECTOR), lambda _, builder, __, given: call_llvm(builder, "sqrt.v16f32", FLOATS, *given)
 
 
 @intrinsic
-def magnitude(typing_context: Any, vector: Any) -> Any:
+def absolute(typing_context: Any, vector: Any) -> Any:
     return _VECTOR(_VECTOR), lambda _, builder, __, given: call_llvm(builder, "fabs.v16f32", FLOATS, *given)
 
 

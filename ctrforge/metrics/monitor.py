@@ -10,19 +10,19 @@ _KNOWN = r"(auc|logloss|accuracy|rmse|rmspe)(/.+)?|(hr|ndcg)@([1-9]\d*)"
 _MINIMISED = ("logloss", "rmse", "rmspe")
 
 
-def spoken(metric: str) -> str:
+def display_name(metric: str) -> str:
     kind, slash, label = metric.partition("/")
     return {"logloss": "log loss", "accuracy": "accuracy"}.get(kind, kind.upper()) + slash + label
 
 
 @dataclass(frozen=True)
-class Goal:
+class Monitor:
     metric: str = "auc"
     # Reaching it ends a run.
     target: float | None = None
 
     @classmethod
-    def named(cls, name: str, source: str, target: float | None = None) -> "Goal":
+    def named(cls, name: str, source: str, target: float | None = None) -> "Monitor":
         """Takes `AUC`, `log_loss` or `HR@10`; `auc/click` is one label's."""
         kind, slash, label = name.partition("/")
         metric = re.sub(r"[ _-]", "", kind.lower()) + slash + label
@@ -36,7 +36,7 @@ class Goal:
         return goal
 
     def __str__(self) -> str:
-        return spoken(self.metric)
+        return display_name(self.metric)
 
     @property
     def tag(self) -> str:
@@ -52,9 +52,11 @@ class Goal:
     def is_minimised(self) -> bool:
         return self.metric.partition("/")[0] in _MINIMISED
 
-    def merit(self, value: float) -> float:
+    def signed_value(self, value: float) -> float:
         """Higher is better."""
         return -value if self.is_minimised else value
 
     def is_reached(self, metrics: Metrics) -> bool:
-        return self.target is not None and self.merit(metrics[self.metric]) >= self.merit(self.target)
+        return self.target is not None and self.signed_value(metrics[self.metric]) >= self.signed_value(
+            self.target
+        )

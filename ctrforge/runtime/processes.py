@@ -23,8 +23,8 @@ def end_with_parent(number: int = signal.SIGTERM) -> None:
 def python_command(module: str, function: str) -> list[str]:
     """Leaves the current folder off the path, where a user's trainer/ or preprocess.py would shadow ours."""
     path = [entry for entry in sys.path if entry and entry != os.getcwd()]
-    if not any(Path(entry, "ctrforge") == Path(__file__).parent for entry in path):
-        path.append(str(Path(__file__).parents[1]))
+    if not any(Path(entry, "ctrforge") == Path(__file__).parents[1] for entry in path):
+        path.append(str(Path(__file__).parents[2]))
     return [sys.executable, "-c", f"import sys; sys.path = {path!r}; import {module}; {module}.{function}()"]
 
 

@@ -17,7 +17,7 @@ from ctrforge.io.paths import local_path
 
 PACKAGES = ("ctrforge", "inference", "preprocess", "trainer", "vertex")
 _NOT_THE_USERS = (
-    *(os.path.join(Path(__file__).parents[1], package, "") for package in PACKAGES),
+    *(os.path.join(Path(__file__).parents[2], package, "") for package in PACKAGES),
     os.path.join(os.path.dirname(importlib.__file__), ""),
     contextlib.__file__,
     "<frozen",
@@ -34,7 +34,7 @@ def python_file(location: str) -> Path:
     """From a bucket, the modules beside it come too."""
     path = local_path(location).absolute()
     if mirror.object_name(path):
-        for file in mirror.survey(path.parent).rglob("*.py"):
+        for file in mirror.sync_listing(path.parent).rglob("*.py"):
             mirror.fetch(file)
     return mirror.fetch(path)
 

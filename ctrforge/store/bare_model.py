@@ -47,7 +47,7 @@ class BareModel(Model):
         self.gpu_counts: list[int] | None = None
         is_raw = any(map(key_layout.lacks_offsets, self._stored.tables))
         sizes = slot_sizes or ([1] * len(data.categorical) if is_raw else ())
-        self.schema = self.graph.data.dealt(data.schema(sizes), str(data.source))
+        self.schema = self.graph.data.bind_columns(data.schema(sizes), str(data.source))
         if is_raw:
             self._check_no_slot_has_offsets(data, slot_sizes)
         if is_raw or not self._fits_offsets(data):

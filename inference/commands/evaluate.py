@@ -24,7 +24,7 @@ from inference.report.page import page
 from inference.scoring.feeds import DatasetFeed, Feed
 from inference.scoring.opening import check_slot_sizes, open_feed
 from inference.settings import ScoringSettings
-from preprocess.memory import give_back
+from preprocess.memory import release_memory
 
 FAILED_GATE = 3
 
@@ -146,7 +146,7 @@ class _Evaluation:
         if column not in (feed.fitted.schema if feed.fitted else self._schema).dense:
             return Values(column, feed)
         return Ranges(
-            column, feed, self._settings.decimal or (feed.fitted.workflow._decimal if feed.fitted else "auto")
+            column, feed, self._settings.decimal or (feed.fitted.workflow.decimal if feed.fitted else "auto")
         )
 
     def _score(
@@ -174,7 +174,7 @@ class _Evaluation:
                 for grouping in groupings:
                     values = piece.columns[grouping.column].combine_chunks()
                     grouping.add(values, None if grouping is groups else deciding)
-        give_back()
+        release_memory()
         return labels, scores
 
     def _score_baseline(self, baseline: Feed, engine: EngineSettings, labels: Spool) -> Spool:

@@ -46,7 +46,7 @@ def export(**settings: Any) -> dict[str, Any]:
             f"{root} has no {MODEL_FORMAT.manifest_name}, which would name its columns. Give a folder that "
             "`ctrforge train` wrote; its --init_from takes HugeCTR's own files."
         )
-    if holds_other_files(mirror.survey(assets), EXPORT_FORMAT):
+    if holds_other_files(mirror.sync_listing(assets), EXPORT_FORMAT):
         raise OutputError(f"{assets} holds files that are not an export's. Move them, or change --output.")
     weights = model.weights(mapped=True)
     is_large = weights.dense.nbytes + sum(map(table_bytes, weights.tables)) > MOST_INLINE_BYTES

@@ -15,7 +15,7 @@ from ctrforge.log import log
 from ctrforge.metrics.spool import Spool
 from inference.scoring.feeds import Feed
 from inference.scoring.unseen import first_ids
-from preprocess.execution.raw_dataset import blaming
+from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.values import BadValueError, Decimal, as_numbers, as_text
 from preprocess.vocabulary.string_index import StringIndex
 
@@ -46,7 +46,7 @@ class Grouping(ABC):
         """The values of rows that are not `counted` are taken as missing."""
         if counted is not None:
             values = values.take(pa.array(np.arange(len(values)), mask=~counted))
-        with blaming(Origin(self._source, len(self.spool) + 1), self.column):
+        with error_context(Origin(self._source, len(self.spool) + 1), self.column):
             if is_list(values.type):
                 raise BadValueError(
                     "it holds lists, and a row can be in one group only. Name another column."

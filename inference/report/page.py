@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, tostring
 from ctrforge import __version__
 from ctrforge.errors import as_typed, listing
 from ctrforge.metrics.assessment import Assessment
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from inference.evaluation.findings import Findings
 from inference.evaluation.measuring import Measured
 from inference.report.charts import whisker
@@ -130,7 +130,7 @@ def _verdict(metrics: Mapping[str, float], name: str) -> Content:
         return None
     if low <= 0 <= high:
         return el("span", "within noise", class_="note")
-    is_better = (high < 0) == Goal(name).is_minimised
+    is_better = (high < 0) == Monitor(name).is_minimised
     return el("strong", "better" if is_better else "worse", class_="good" if is_better else "bad")
 
 

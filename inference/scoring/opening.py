@@ -15,7 +15,7 @@ from ctrforge.store.model import MODEL_FORMAT, Model, SavedModel
 from inference.scoring.feeds import DatasetFeed, Feed, workflow_of
 from inference.scoring.raw_feed import RawFeed
 from inference.settings import ScoringSettings
-from preprocess.execution.raw_dataset import reading_for
+from preprocess.execution.raw_dataset import read_options_for
 from preprocess.ranking import candidate_sources, headerless_layout
 from preprocess.readers.block import matches
 from preprocess.readers.sources import Source, as_sources, column_names
@@ -52,12 +52,12 @@ def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed
 
 
 def _has_labels(sources: Sequence[Source], fitted: FittedWorkflow, settings: ScoringSettings) -> bool:
-    reading = replace(reading_for(fitted.workflow), separator=one_character(settings.separator))
+    reading = replace(read_options_for(fitted.workflow), separator=one_character(settings.separator))
     try:
         found = settings.names or column_names(sources, reading)
     except DataError:  # not a table
         return False
-    return bool(matches(found, fitted.workflow._labels[0]))
+    return bool(matches(found, fitted.workflow.labels[0]))
 
 
 def check_slot_sizes(settings: ScoringSettings, models: Iterable[Model]) -> None:

@@ -19,7 +19,7 @@ from inference.scoring.feeds import workflow_of
 from inference.scoring.opening import without_workflow
 from inference.scoring.raw_feed import RawFeed
 from inference.settings import ScoringSettings
-from preprocess.execution.raw_dataset import blaming
+from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.sources import as_array, as_sources
 from preprocess.workflow.fitted import Transformation
 
@@ -96,7 +96,7 @@ class Predictor:
             raise self._no_column(column, "with embeddings", dict.fromkeys(s.name for s in schema.slots))
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise SettingsError(f"embeddings takes a list of values, such as [{values!r}].")
-        with blaming(Origin("the given values", unit="item"), column):
+        with error_context(Origin("the given values", unit="item"), column):
             ids = self._work.through(as_array(values), column).to_numpy().astype(np.int64)
         return np.hstack([self._tables[table].of(ids + offset) for table, offset in places])
 

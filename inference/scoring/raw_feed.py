@@ -19,7 +19,7 @@ from ctrforge.runtime.environment import usable_cores
 from ctrforge.store.model import Model
 from inference.scoring.feeds import Feed
 from inference.settings import ScoringSettings
-from preprocess.execution.raw_dataset import Preparation, Rows, reading_for
+from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.transform import transformed
 from preprocess.execution.workers import Workers
 from preprocess.memory import Budget
@@ -44,7 +44,7 @@ class RawFeed(Feed):
         work: Transformation | None = None,
     ) -> None:
         self._sources, self._settings, self._labelled = sources, settings, labelled
-        self._workflow = fitted.workflow._changed(decimal=settings.decimal or fitted.workflow._decimal)
+        self._workflow = fitted.workflow.with_changes(decimal=settings.decimal or fitted.workflow.decimal)
         self._fitted, self._work = fitted, work
         names = list(dict.fromkeys(source.name for source in sources))
         super().__init__(model, fitted, names[0] + (f" and {len(names) - 1} more" if names[1:] else ""))
@@ -67,8 +67,8 @@ class RawFeed(Feed):
                         table = table.drop_columns([label])
                     table = table.append_column(label, pa.array(np.zeros(len(table), np.float32)))
                 yield table.select(self.model.schema.columns)
-            self.skipped = rows.notes.skipped
-            if empty := rows.notes.signs[EMPTY_ROWS]:
+            self.skipped = rows.stats.skipped
+            if empty := rows.stats.counters[EMPTY_ROWS]:
                 log.warning(f"{self.name}: lines with only separators were scored as rows: {empty:,}.")
 
         def scored() -> Iterator[Scored]:
@@ -77,32 +77,30 @@ class RawFeed(Feed):
 
         return scored(), iter(lambda: waiting.popleft() if waiting else None, None)
 
-    def _rows(self, columns: Sequence[str]) -> tuple[Rows, list[str]]:
+    def _rows(self, columns: Sequence[str]) -> tuple[RawDataset, list[str]]:
         """And what their tables call `columns`. One that has a role is read again, to keep it untouched."""
-        roles = {
-            name.strip().casefold(): name for name in self._workflow._for_scoring(self._labelled)._columns
-        }
+        roles = {name.strip().casefold(): name for name in self._workflow.for_scoring(self._labelled).columns}
         kept, copies = [], {}
         for name in columns:
             role = name if name in roles.values() else roles.get(name.strip().casefold())
             kept.append(f"{name} (as written)" if role else name)
             copies.update({kept[-1]: role} if role else {})
-        settings, workflow = self._settings, self._workflow._for_scoring(self._labelled, kept)
+        settings, workflow = self._settings, self._workflow.for_scoring(self._labelled, kept)
         reading = replace(
-            reading_for(workflow, settings.on_bad_rows == "skip"),
+            read_options_for(workflow, settings.on_bad_rows == "skip"),
             # Rows are grouped by what a value means, and passed on as it is written.
             untouched=() if self._labelled else kept,
-            names=settings.names or workflow._names,
-            separator=one_character(settings.separator) or workflow._separator,
+            names=settings.names or workflow.header_names,
+            separator=one_character(settings.separator) or workflow.separator,
             copies=copies,
             is_unlabelled=not self._labelled,
-            optional=() if self._labelled or settings.names else self._workflow._labels,
+            optional=() if self._labelled or settings.names else self._workflow.labels,
         )
         workers = Workers(Budget.of(None, usable_cores()).workers)
-        return Rows(self._sources, Preparation(reading, workflow), workers), kept
+        return RawDataset(self._sources, BlockParser(reading, workflow), workers), kept
 
-    def _transformed(self, rows: Rows) -> Iterator[pa.Table]:
-        fitted = replace(self._fitted, workflow=rows.preparation.workflow or self._workflow)
+    def _transformed(self, rows: RawDataset) -> Iterator[pa.Table]:
+        fitted = replace(self._fitted, workflow=rows.parser.workflow or self._workflow)
         if self._work:
             yield from rows.map(Transformation.transform, replace(self._work, workflow=fitted.workflow))
             return
@@ -111,7 +109,7 @@ class RawFeed(Feed):
 
     def _in_lists(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         """In any other order, the rows would give a hit rate that means nothing."""
-        user, label = self._fitted.schema.slots[0].name, self._workflow._labels[0]
+        user, label = self._fitted.schema.slots[0].name, self._workflow.labels[0]
         last_user, first = -1, 1
         for table in tables:
             users = np.r_[last_user, table[user].to_numpy()]
@@ -119,6 +117,6 @@ class RawFeed(Feed):
                 problem = (
                     "a user's rows must begin with label 1. Follow each held-out item with its negatives."
                 )
-                raise Origin(self.name, first).fault(label, problem, row)
+                raise Origin(self.name, first).error(label, problem, row)
             last_user, first = users[-1], first + len(table)
             yield table

@@ -18,10 +18,8 @@ from preprocess.workflow.operators import Categorify
 
 def first_ids(fitted: FittedWorkflow | None) -> dict[str, int]:
     """For each column with a vocabulary, the id of its first value."""
-    chains = fitted.workflow._chains.items() if fitted else ()
-    return {
-        name: chain[-1]._first_id for name, chain in chains if chain and isinstance(chain[-1], Categorify)
-    }
+    chains = fitted.workflow.chains.items() if fitted else ()
+    return {name: chain[-1].first_id for name, chain in chains if chain and isinstance(chain[-1], Categorify)}
 
 
 def in_validation(model: Model) -> dict[str, float]:

@@ -46,7 +46,7 @@ class ParsedBlock:
 def compacted(block: Block, workflow: Workflow) -> Block:
     """With each string once, in the columns that go straight into Categorify."""
     columns = {name: one_array(block.table, name) for name in block.table.column_names}
-    for name, chain in workflow._chains.items():
+    for name, chain in workflow.chains.items():
         if chain and isinstance(chain[0], Categorify) and columns[name].type == TEXT:
             columns[name] = encoded(columns[name])
     return Block(pa.table(columns), block.origin)

@@ -8,10 +8,10 @@ from typing import Any
 
 from ctrforge.data.decode import Origin, one_array
 from ctrforge.errors import DataError
-from preprocess.execution.raw_dataset import Rows, blaming
+from preprocess.execution.raw_dataset import RawDataset, error_context
 from preprocess.execution.workers import Workers
 from preprocess.memory import Budget
-from preprocess.readers.block import Block, Notes
+from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.values import item_by_item, items_of
 from preprocess.vocabulary.counting import ValueCounts
 from preprocess.vocabulary.vocabulary import Vocabulary
@@ -22,19 +22,19 @@ from preprocess.workflow.operators import LearningOperator, Statistic
 _Learners = Mapping[str, tuple[int, LearningOperator]]
 
 
-def fit(start: FittedWorkflow, rows: Rows, budget: Budget, scratch: Path) -> FittedWorkflow:
+def fit(start: FittedWorkflow, rows: RawDataset, budget: Budget, scratch: Path) -> FittedWorkflow:
     """Learns what `start` lacks, in one pass and one more for each further learning operator in a chain."""
     fitted = replace(start, statistics=dict(start.statistics))
     while True:
         _learn(fitted, _unfitted(fitted), rows, budget, scratch, {})
         if not _unfitted(fitted):
             return replace(
-                fitted, lists=frozenset(n for n in fitted.workflow._chains if rows.notes.signs[n, "list"])
+                fitted, lists=frozenset(n for n in fitted.workflow.chains if rows.stats.counters[n, "list"])
             )
 
 
 def extend(
-    old: FittedWorkflow, fingerprint: str, rows: Rows, budget: Budget, scratch: Path
+    old: FittedWorkflow, fingerprint: str, rows: RawDataset, budget: Budget, scratch: Path
 ) -> FittedWorkflow:
     """Keeps every id and statistic, and gives new values the ids that follow."""
     fitted = replace(old, statistics=old.small_statistics)
@@ -44,7 +44,7 @@ def extend(
 
 def _unfitted(fitted: FittedWorkflow) -> _Learners:
     pending: dict[str, tuple[int, LearningOperator]] = {}
-    for name, chain in fitted.workflow._chains.items():
+    for name, chain in fitted.workflow.chains.items():
         for position, operator in enumerate(chain):
             if isinstance(operator, LearningOperator) and (name, position) not in fitted.statistics:
                 pending.setdefault(name, (position, operator))
@@ -52,16 +52,16 @@ def _unfitted(fitted: FittedWorkflow) -> _Learners:
 
 
 @dataclass(frozen=True)
-class _Lesson:
+class _FitTask:
     so_far: Transformation
     learners: _Learners
 
-    def summarise(self, block: Block, notes: Notes) -> tuple[int, dict[str, Any]]:
+    def summarise(self, block: Block, stats: ReadStats) -> tuple[int, dict[str, Any]]:
         summaries = {}
         for name, (position, operator) in self.learners.items():
-            with blaming(block.origin, name):
+            with error_context(block.origin, name):
                 earlier = partial(self.so_far.through, name=name, stop=position)
-                summaries[name] = operator._summarise(
+                summaries[name] = operator.summarise(
                     items_of(item_by_item(one_array(block.table, name), earlier))
                 )
         return len(block.table), summaries
@@ -70,20 +70,20 @@ class _Lesson:
 def _learn(
     fitted: FittedWorkflow,
     learners: _Learners,
-    rows: Rows,
+    rows: RawDataset,
     budget: Budget,
     scratch: Path,
     known: Mapping[str, Vocabulary],
 ) -> None:
     totals = {
-        name: operator._start(scratch / f"column{number}.{len(fitted.statistics)}", budget)
+        name: operator.new_accumulator(scratch / f"column{number}.{len(fitted.statistics)}", budget)
         for number, (name, (_, operator)) in enumerate(learners.items())
     }
     counters = [total for total in totals.values() if isinstance(total, ValueCounts)]
     count = 0
     for block_rows, summaries in rows.map(
-        _Lesson.summarise,
-        _Lesson(Transformation(fitted.workflow, fitted.small_statistics), learners),
+        _FitTask.summarise,
+        _FitTask(Transformation(fitted.workflow, fitted.small_statistics), learners),
         scratch,
     ):
         count += block_rows
@@ -102,8 +102,8 @@ def _learn(
             counter.spill()
 
     def finish(_: None, name: str) -> Statistic:
-        with blaming(Origin(rows.name), name):
-            return learners[name][1]._finish(totals.pop(name), *([known[name]] if name in known else []))
+        with error_context(Origin(rows.name), name):
+            return learners[name][1].finish(totals.pop(name), *([known[name]] if name in known else []))
 
     is_small = (
         not known
@@ -120,10 +120,10 @@ def _learn(
         fitted.statistics[name, position] = statistic
 
 
-def no_rows_error(rows: Rows) -> DataError:
-    if rows.preparation.cut:
+def no_rows_error(rows: RawDataset) -> DataError:
+    if rows.parser.cut:
         return DataError(
             f"{rows.name}: the split leaves one side without rows. Change --valid_fraction, "
             "or give more rows."
         )
-    return DataError(f"every row of {rows.name} was skipped. The first: {''.join(rows.notes.examples[:1])}")
+    return DataError(f"every row of {rows.name} was skipped. The first: {''.join(rows.stats.examples[:1])}")

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from preprocess.execution.shuffle import read_tables, write_tables
-from preprocess.memory import give_back
+from preprocess.memory import release_memory
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import StringIndex
 from preprocess.vocabulary.vocabulary import Vocabulary
@@ -38,7 +38,7 @@ def positions_in(vocabulary: Vocabulary, blocks: Iterable[pa.Array], most_bytes:
         _answer(values_file, text_file, folder / f"found{share}")
         values_file.unlink()
         text_file.unlink()
-        give_back()
+        release_memory()
 
 
 def _shares(table: pa.Table, count: int) -> tuple[np.ndarray, list[pa.Table]]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrforge.data.decode import is_list, is_number, one_array
-from preprocess.readers.block import Block, Notes
+from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.values import (
     TEXT,
     BadValueError,
@@ -58,7 +58,7 @@ class Profile:
         return len(hashes) if len(hashes) < _HASHES_KEPT else (len(hashes) - 1) * 2**32 / hashes[-1]
 
 
-def profile_block(decimal: Decimal, block: Block, notes: Notes) -> dict[str, Profile]:
+def profile_block(decimal: Decimal, block: Block, stats: ReadStats) -> dict[str, Profile]:
     return {name: _profile(one_array(block.table, name), decimal) for name in block.table.column_names}
 
 

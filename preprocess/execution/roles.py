@@ -7,10 +7,10 @@ from typing import Literal
 from ctrforge.errors import DataError, SettingsError
 from ctrforge.log import log
 from preprocess.execution.profiles import LIST_SEPARATORS, Profile, profile_block
-from preprocess.execution.raw_dataset import Preparation, Rows
+from preprocess.execution.raw_dataset import BlockParser, RawDataset
 from preprocess.execution.summary import aligned
 from preprocess.execution.workers import Workers
-from preprocess.readers.block import Reading, find_columns
+from preprocess.readers.block import ReadOptions, find_columns
 from preprocess.readers.sources import Source, column_names
 from preprocess.settings import PreprocessSettings
 from preprocess.workflow.definition import Workflow, one_character
@@ -42,7 +42,7 @@ _FREQ_THRESHOLD = 2
 
 def infer_workflow(settings: PreprocessSettings, sources: Sequence[Source], workers: Workers) -> Workflow:
     labels, skips = list(settings.label), settings.on_bad_rows == "skip"
-    search = Reading(labels, (), settings.names, one_character(settings.separator), skips)
+    search = ReadOptions(labels, (), settings.names, one_character(settings.separator), skips)
     found = column_names(sources, search)
 
     def spelled(names: Sequence[str]) -> list[str]:
@@ -61,8 +61,8 @@ def infer_workflow(settings: PreprocessSettings, sources: Sequence[Source], work
     read = [name for name in features if given.get(name) != "drop"]
 
     profiles = {name: Profile() for name in read}
-    reading = Reading([*read, *labels], (), search.names, search.separator, skips)
-    for summary in Rows(sources, Preparation(reading), workers).map(
+    reading = ReadOptions([*read, *labels], (), search.names, search.separator, skips)
+    for summary in RawDataset(sources, BlockParser(reading), workers).map(
         profile_block, settings.decimal or "auto"
     ):
         for name, profile in profiles.items():

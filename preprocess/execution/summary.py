@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from preprocess.readers.block import Notes
+from preprocess.readers.block import ReadStats
 from preprocess.workflow.fitted import FittedWorkflow
 
 
@@ -12,17 +12,20 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def describe_columns(fitted: FittedWorkflow, notes: Mapping[str, Notes]) -> dict[str, dict[str, Any]]:
+def describe_columns(fitted: FittedWorkflow, stats: Mapping[str, ReadStats]) -> dict[str, dict[str, Any]]:
     """`missing` is a share of the first dataset's values, and `unseen` of those in validation."""
-    signs, columns = next(iter(notes.values())).signs, {}
-    for name in fitted.workflow._chains:
+    counters, columns = next(iter(stats.values())).counters, {}
+    for name in fitted.workflow.chains:
         size, unseen = fitted.cardinality(name), None
-        if "valid" in notes and name in fitted.vocabularies:
-            unseen = notes["valid"].signs[name, "unseen"] / max(notes["valid"].signs[name, "present"], 1)
+        if "valid" in stats and name in fitted.vocabularies:
+            unseen = stats["valid"].counters[name, "unseen"] / max(
+                stats["valid"].counters[name, "present"], 1
+            )
         columns[name] = {
             "role": "multi_hot" if name in fitted.lists else "categorical" if size else "continuous",
             "cardinality": size,
-            "missing": signs[name, "missing"] / max(signs[name, "missing"] + signs[name, "present"], 1),
+            "missing": counters[name, "missing"]
+            / max(counters[name, "missing"] + counters[name, "present"], 1),
             "unseen": unseen,
         }
     return columns

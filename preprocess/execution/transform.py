@@ -11,10 +11,10 @@ from ctrforge.data.decode import is_list, one_array
 from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
-from preprocess.execution.data_quality import doubts
+from preprocess.execution.data_quality import data_quality_warnings
 from preprocess.execution.fit import no_rows_error
 from preprocess.execution.large_lookup import positions_in, read_positions
-from preprocess.execution.raw_dataset import Rows
+from preprocess.execution.raw_dataset import RawDataset
 from preprocess.execution.shuffle import read_tables, write_tables
 from preprocess.memory import Budget
 from preprocess.readers.values import in_lists, items_of, lengths_of
@@ -26,7 +26,9 @@ from preprocess.workflow.operators import Categorify
 _ENOUGH_ROWS = 100
 
 
-def transformed(fitted: FittedWorkflow, rows: Rows, budget: Budget, scratch: Path) -> Iterator[pa.Table]:
+def transformed(
+    fitted: FittedWorkflow, rows: RawDataset, budget: Budget, scratch: Path
+) -> Iterator[pa.Table]:
     """In the order of the raw rows. Afterwards, `rows.notes` has each column's missing and unseen values."""
     vocabularies, room = fitted.vocabularies, budget.indexes
     if sum(vocabulary.index_bytes for vocabulary in vocabularies.values()) > room:
@@ -45,16 +47,16 @@ def transformed(fitted: FittedWorkflow, rows: Rows, budget: Budget, scratch: Pat
         count += len(table)
         for name in unseen:
             ids = items_of(one_array(table, name)).to_numpy()
-            unseen[name] += int(((ids >= UNKNOWN_ID) & (ids < _categorify(fitted, name)._first_id)).sum())
+            unseen[name] += int(((ids >= UNKNOWN_ID) & (ids < _categorify(fitted, name).first_id)).sum())
         yield table
     if not count:
         raise no_rows_error(rows)
-    rows.notes.signs.update({(name, "unseen"): number for name, number in unseen.items()})
+    rows.stats.counters.update({(name, "unseen"): number for name, number in unseen.items()})
     _warn(fitted, rows, count)
 
 
 def _categorify(fitted: FittedWorkflow, name: str) -> Categorify:
-    operator = fitted.workflow._chains[name][-1]
+    operator = fitted.workflow.chains[name][-1]
     assert isinstance(operator, Categorify)
     return operator
 
@@ -63,7 +65,7 @@ def _with_kept_types(tables: Iterable[pa.Table], fitted: FittedWorkflow, source:
     """An untouched column has the type that it has in the first block; text if that is all missing."""
     types: dict[str, pa.DataType] = {}
     for table in (table for table in tables if len(table)):
-        for name in fitted.workflow._keep:
+        for name in fitted.workflow.kept_columns:
             own = table[name].type
             own = own.value_type if pa.types.is_dictionary(own) else own
             kind = types.setdefault(name, pa.large_string() if pa.types.is_null(own) else own)
@@ -91,25 +93,25 @@ def _encoded_on_disk(
         for table, *positions in zip(read_tables(folder / "rows"), *found, strict=True):
             for name, own in zip(names, positions, strict=True):
                 column = one_array(table, name)
-                ids = _categorify(fitted, name)._ids(items_of(column), own)
+                ids = _categorify(fitted, name).ids_for(items_of(column), own)
                 encoded = in_lists(ids, lengths_of(column)) if is_list(column.type) else pa.array(ids)
                 table = table.set_column(table.column_names.index(name), name, encoded)
             yield table.take(np.arange(len(table)))  # a copy, as each column keeps the text's memory alive
 
 
-def _warn(fitted: FittedWorkflow, rows: Rows, count: int) -> None:
-    signs = rows.notes.signs
-    found = list(doubts(fitted.workflow, rows.notes))
+def _warn(fitted: FittedWorkflow, rows: RawDataset, count: int) -> None:
+    counters = rows.stats.counters
+    found = list(data_quality_warnings(fitted.workflow, rows.stats))
     unknown = [
         n
         for n, values in fitted.vocabularies.items()
-        if len(values) and 0 < signs[n, "present"] == signs[n, "unseen"]
+        if len(values) and 0 < counters[n, "present"] == counters[n, "unseen"]
     ]
     if unknown and count >= _ENOUGH_ROWS:
         found.append(f"no value of {listing(unknown)} has an id from training. Is it written as it was then?")
-    if rows.notes.skipped and not rows.preparation.takes_held_out:
+    if rows.stats.skipped and not rows.parser.takes_held_out:
         found.append(
-            "\n  ".join([f"skipped {rows.notes.skipped:,} bad rows, such as:", *rows.notes.examples])
+            "\n  ".join([f"skipped {rows.stats.skipped:,} bad rows, such as:", *rows.stats.examples])
         )
     for doubt in found:
         log.warning("%s: %s", rows.name, doubt)

@@ -22,9 +22,9 @@ from ctrforge.data.decode import one_array
 from ctrforge.errors import DataError, EngineError, SettingsError
 from ctrforge.runtime.processes import end_with_parent
 from preprocess.execution.fit import no_rows_error
-from preprocess.execution.raw_dataset import Rows, blaming
+from preprocess.execution.raw_dataset import RawDataset, error_context
 from preprocess.nvt.vocabularies import read_vocabulary
-from preprocess.readers.block import Block, Notes
+from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.values import as_numbers, as_text, items_of
 from preprocess.settings import PreprocessSettings
 from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
@@ -47,12 +47,12 @@ _ROUNDING = 1e-6
 
 
 def fit_on_nvtabular(
-    workflow: Workflow, rows: Rows, settings: PreprocessSettings, scratch: Path
+    workflow: Workflow, rows: RawDataset, settings: PreprocessSettings, scratch: Path
 ) -> FittedWorkflow:
     python = _find_python(settings)
     learning = [
         name
-        for name, chain in workflow._chains.items()
+        for name, chain in workflow.chains.items()
         if any(isinstance(op, LearningOperator) for op in chain)
     ]
     files = _write_columns(workflow, learning, rows, scratch)
@@ -81,11 +81,11 @@ def fit_on_nvtabular(
     statistics = {
         (name, position): _statistic(operator, learned.get(f"c{n}.{position}"), scratch, f"c{n}", name)
         for n, name in enumerate(learning)
-        for position, operator in enumerate(workflow._chains[name])
+        for position, operator in enumerate(workflow.chains[name])
         if isinstance(operator, LearningOperator)
     }
     return FittedWorkflow(
-        workflow, statistics, frozenset(n for n in workflow._chains if rows.notes.signs[n, "list"])
+        workflow, statistics, frozenset(n for n in workflow.chains if rows.stats.counters[n, "list"])
     )
 
 
@@ -100,7 +100,7 @@ def _find_python(settings: PreprocessSettings) -> str:
 
 def _steps(workflow: Workflow, name: str) -> list[dict[str, Any]]:
     steps = []
-    for position, operator in enumerate(workflow._chains[name]):
+    for position, operator in enumerate(workflow.chains[name]):
         arguments = asdict(operator)
         if isinstance(operator, HashBucket):
             raise SettingsError(
@@ -108,7 +108,7 @@ def _steps(workflow: Workflow, name: str) -> list[dict[str, Any]]:
                 "Leave --engine out."
             )
         if isinstance(operator, Categorify):  # it takes only one limit; the cut to max_size is made here
-            kept = operator.max_size and operator.max_size - operator._first_id + 3
+            kept = operator.max_size and operator.max_size - operator.first_id + 3
             arguments = (
                 {"freq_threshold": operator.freq_threshold}
                 if operator.freq_threshold > 1
@@ -120,13 +120,13 @@ def _steps(workflow: Workflow, name: str) -> list[dict[str, Any]]:
 
 
 def _items(
-    context: tuple[Workflow, list[str]], block: Block, notes: Notes
+    context: tuple[Workflow, list[str]], block: Block, stats: ReadStats
 ) -> tuple[int, dict[str, pa.Array]]:
     (workflow, names), columns = context, {}
     for name in names:
         items = items_of(one_array(block.table, name))
-        with blaming(block.origin, name):
-            is_text = next(op for op in workflow._chains[name] if not isinstance(op, Split))._reads_text
+        with error_context(block.origin, name):
+            is_text = next(op for op in workflow.chains[name] if not isinstance(op, Split)).reads_text
             columns[name] = (
                 as_text(items).drop_null().cast(pa.string())
                 if is_text
@@ -135,7 +135,7 @@ def _items(
     return len(block.table), columns
 
 
-def _write_columns(workflow: Workflow, names: list[str], rows: Rows, scratch: Path) -> dict[str, Path]:
+def _write_columns(workflow: Workflow, names: list[str], rows: RawDataset, scratch: Path) -> dict[str, Path]:
     """A file for each, as lists differ in length. NVTabular fails on empty ones, which are left out."""
     writers: dict[str, pq.ParquetWriter] = {}
     filled, count = set(), 0
@@ -166,4 +166,4 @@ def _statistic(operator: LearningOperator, learned: Any, scratch: Path, alias: s
         return Scale(mean, std if std > _ROUNDING * abs(mean) else 0.0)
     assert isinstance(operator, Categorify)
     (table,) = read_vocabulary(scratch / "categories", alias)[0].parts if learned else [FIELDS.empty_table()]
-    return Vocabulary((pa.table(table).slice(0, operator._most_values(0)),))
+    return Vocabulary((pa.table(table).slice(0, operator.most_values(0)),))

@@ -13,7 +13,7 @@ from ctrforge.data.schema import FIRST_ID, UNKNOWN_ID
 from ctrforge.errors import DataError
 from ctrforge.io import mirror
 from ctrforge.log import log
-from preprocess.execution.raw_dataset import blaming
+from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.sources import find_files
 from preprocess.readers.values import as_text
 from preprocess.vocabulary.vocabulary import Vocabulary, as_table
@@ -24,14 +24,14 @@ from preprocess.workflow.operators import Categorify, Columns
 
 def with_vocabularies(workflow: Workflow, folder: Path) -> FittedWorkflow:
     """Fitted as far as its Categorify columns go."""
-    folder = folder / "categories" if (mirror.survey(folder) / "categories").is_dir() else folder
-    chains, statistics = dict(workflow._chains), {}
-    for name, chain in workflow._chains.items():
+    folder = folder / "categories" if (mirror.sync_listing(folder) / "categories").is_dir() else folder
+    chains, statistics = dict(workflow.chains), {}
+    for name, chain in workflow.chains.items():
         if chain and isinstance(last := chain[-1], Categorify):
             statistics[name, len(chain) - 1], first_id = read_vocabulary(folder, name)
             buckets = first_id - UNKNOWN_ID if first_id > FIRST_ID else 0
             chains[name] = (*chain[:-1], replace(last, num_buckets=buckets, max_size=0))
-    return FittedWorkflow(workflow._changed(features=Columns(tuple(chains.items()))), dict(statistics))
+    return FittedWorkflow(workflow.with_changes(features=Columns(tuple(chains.items()))), dict(statistics))
 
 
 def read_vocabulary(folder: Path, name: str) -> tuple[Vocabulary, int]:
@@ -59,7 +59,7 @@ def read_vocabulary(folder: Path, name: str) -> tuple[Vocabulary, int]:
         table, starts = table.filter(table[name].is_valid()), [FIRST_ID]
     elif starts[0] > FIRST_ID:
         log.warning(f"{path} has buckets for unseen values, which ctrforge fills by a hash of its own.")
-    with blaming(Origin(str(path)), name):
+    with error_context(Origin(str(path)), name):
         values = as_text(table[name].combine_chunks())
     if len(pc.unique(values)) < len(values):
         raise DataError(

@@ -38,7 +38,7 @@ def ranking_sources(
     is_split = "valid" not in sources
     if settings.split_by and not is_split:
         raise SettingsError("--split_by makes the validation data, which --valid gives. Drop one.")
-    names = list(known._chains) if known else []
+    names = list(known.chains) if known else []
     reading = settings.names, one_character(settings.separator), settings.on_bad_rows == "skip"
     options = PairOptions(*reading, names, settings.split_by)
     read = [read_pairs(source, options, is_split) for source in sources.get("train", ())]
@@ -68,7 +68,7 @@ def ranking_sources(
         if leaked := sum(train.count_known(each.users, each.held_out) for each in candidates):
             log.warning(f"{leaked:,} held-out pairs are also training pairs, which flatters every model.")
         result = {"train": [Source(_joined(sources["train"]), train.rows(columns))], **result}
-    return known or Workflow(names >> Categorify(), label=_LABEL)._for_ranking(), result
+    return known or Workflow(names >> Categorify(), label=_LABEL).for_ranking(), result
 
 
 def candidate_sources(data: Any, workflow: Workflow | None = None) -> list[Source]:
@@ -80,7 +80,7 @@ def candidate_sources(data: Any, workflow: Workflow | None = None) -> list[Sourc
             f"{_joined(sources)} has no negatives to rank its items among. Give lines of `(user,item)` and "
             "negatives, or the validation dataset that `ctrforge preprocess` makes."
         )
-    columns = [*(workflow._chains if workflow else USUAL_NAMES[:2]), _LABEL]
+    columns = [*(workflow.chains if workflow else USUAL_NAMES[:2]), _LABEL]
     return [Source(_joined(sources), pa.concat_tables([each.rows(columns) for each in candidates]))]
 
 
@@ -90,7 +90,7 @@ def headerless_layout(sources: Sequence[Source], workflow: Workflow) -> tuple[Se
         raise DataError(
             f"{source.name} has lists of candidates. Evaluate on it, or give a user and an item in each row."
         )
-    known = list(workflow._chains)
+    known = list(workflow.chains)
     found, names, separator = layout_of(sources[0], PairOptions(known=known))
     if separator and not names and not {*map(str.casefold, known)} <= {*map(str.casefold, found)}:
         raise DataError(

@@ -12,10 +12,10 @@ import pyarrow as pa
 from ctrforge.data.decode import first_true, one_array
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
-from preprocess.execution.raw_dataset import Preparation, Rows
+from preprocess.execution.raw_dataset import BlockParser, RawDataset
 from preprocess.execution.workers import Workers
 from preprocess.ranking.tensors import is_tensor_file, read_matrix
-from preprocess.readers.block import Block, Notes, Reading, find_columns
+from preprocess.readers.block import Block, ReadOptions, ReadStats, find_columns
 from preprocess.readers.json_lines import is_json_lines
 from preprocess.readers.lines import read_lines
 from preprocess.readers.sources import Source, column_names, empty_error, is_parquet
@@ -72,13 +72,13 @@ def read_pairs(source: Source, options: PairOptions, with_times: bool) -> tuple[
     columns = _user_and_item(found, options.known, source.name)
     if with_times:
         columns.append(_time(found, options.time_column, source.name))
-    rows = Rows(
-        [source], Preparation(Reading(columns, (), names, separator, options.skips_bad_rows)), Workers(2)
+    rows = RawDataset(
+        [source], BlockParser(ReadOptions(columns, (), names, separator, options.skips_bad_rows)), Workers(2)
     )
     parts = list(rows.map(_checked, options.skips_bad_rows))
-    if rows.notes.skipped:
+    if rows.stats.skipped:
         log.warning(
-            f"{source.name}: skipped {rows.notes.skipped:,} bad rows, such as: {rows.notes.examples[0]}"
+            f"{source.name}: skipped {rows.stats.skipped:,} bad rows, such as: {rows.stats.examples[0]}"
         )
     if not any(parts):
         raise empty_error(source)
@@ -88,7 +88,7 @@ def read_pairs(source: Source, options: PairOptions, with_times: bool) -> tuple[
 def layout_of(source: Source, options: PairOptions) -> tuple[list[str], Sequence[str], str | None]:
     """The source's columns, the names to read it with if it has no header, and its separator."""
     if not (lines := first_lines(source)):
-        found = column_names([source], Reading((), (), options.names))
+        found = column_names([source], ReadOptions((), (), options.names))
         if found == [str(number) for number in range(len(found))]:  # a frame without a header
             return (usual := _usual_names(len(found))), usual, None
         return found, options.names, None
@@ -160,19 +160,19 @@ def _time(found: Sequence[str], given: str | None, source: str) -> str:
     return times[0]
 
 
-def _checked(skips_bad_rows: bool, block: Block, notes: Notes) -> pa.Table:
+def _checked(skips_bad_rows: bool, block: Block, stats: ReadStats) -> pa.Table:
     while True:
         columns = {}
         try:
             for role, name in zip(("user", "item", "time"), block.table.column_names, strict=False):
                 column = one_array(block.table, name)
-                columns[role] = as_times(column, name, Notes()) if role == "time" else _ids(column)
+                columns[role] = as_times(column, name, ReadStats()) if role == "time" else _ids(column)
             return pa.table(columns)
         except BadValueError as error:
-            fault = block.origin.fault(name, error.problem, error.row)
+            fault = block.origin.error(name, error.problem, error.row)
             if error.rows is None or not skips_bad_rows:
                 raise fault from None
-            notes.skip(fault, int(error.rows.sum()))
+            stats.skip(fault, int(error.rows.sum()))
             block = block.only(~error.rows)
 
 

@@ -18,28 +18,30 @@ _EXAMPLES_KEPT = 5
 
 
 @dataclass
-class Notes:
+class ReadStats:
     """Adds up over blocks, so that nothing concluded from it depends on where they were cut."""
 
     # By source.
     rows: Counter[str] = field(default_factory=Counter)
     # By column, or source, and the kind of sign.
-    signs: Counter[tuple[str, str]] = field(default_factory=Counter)
+    counters: Counter[tuple[str, str]] = field(default_factory=Counter)
     skipped: int = 0
     examples: list[str] = field(default_factory=list)
 
-    def add(self, other: "Notes") -> None:
+    def add(self, other: "ReadStats") -> None:
         self.rows.update(other.rows)
-        self.signs.update(other.signs)
+        self.counters.update(other.counters)
         self.skipped += other.skipped
         self.examples = [*self.examples, *other.examples][:_EXAMPLES_KEPT]
 
     def skip(self, fault: DataError, count: int = 1) -> None:
-        self.add(Notes(skipped=count, examples=[re.sub(r",? or pass --on_bad_rows skip", "", str(fault))]))
+        self.add(
+            ReadStats(skipped=count, examples=[re.sub(r",? or pass --on_bad_rows skip", "", str(fault))])
+        )
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """What to read from raw files, and how."""
 
     # Those that are wanted. `untouched` ones, which are among them, keep their words for a missing value.

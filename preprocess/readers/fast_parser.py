@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.jit.decorators import inline, serial
-from ctrforge.jit.intrinsics import count_bits, eight_bytes, lowest_bit, places_of, set_eight_bytes
+from ctrforge.jit.intrinsics import count_bits, eight_bytes, lowest_bit, movemask, set_eight_bytes
 
 _LINE_FEED, _MINUS, _ZERO = b"\n-0"
 _MOST_DIGITS = 15
@@ -24,8 +24,8 @@ def _find_ends(data: np.ndarray, separator: int, width: int, ends: np.ndarray) -
     ends[0] = -1
     whole = len(data) - len(data) % 64
     for start in range(0, whole, 64):
-        feeds = places_of(data, start, np.uint8(_LINE_FEED))
-        marks = feeds | places_of(data, start, np.uint8(separator))
+        feeds = movemask(data, start, np.uint8(_LINE_FEED))
+        marks = feeds | movemask(data, start, np.uint8(separator))
         lines += count_bits(feeds)
         for _ in range(count_bits(marks)):
             ends[count] = start + lowest_bit(marks)

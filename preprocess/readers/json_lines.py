@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError
-from preprocess.readers.block import Block, Notes, Reading
+from preprocess.readers.block import Block, ReadOptions, ReadStats
 from preprocess.readers.text import cleaned
 
 _DECODER = json.JSONDecoder(
@@ -39,7 +39,7 @@ class JsonPartition:
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for row in self._objects() if isinstance(row, dict) for key in row))
 
-    def read(self, reading: Reading, notes: Notes) -> Block:
+    def read(self, reading: ReadOptions, stats: ReadStats) -> Block:
         rows, kept, sought = [], [], reading.sought
         for number, row in enumerate(self._objects()):
             if isinstance(row, str):
@@ -47,7 +47,7 @@ class JsonPartition:
                 fault = DataError(f"{place}: {row}. Put one object on each line, or pass --on_bad_rows skip.")
                 if not reading.skips_bad_rows:
                     raise fault
-                notes.skip(fault)
+                stats.skip(fault)
             elif row is not None:
                 if not all(name in row for name in sought):
                     folded = {key.strip().casefold(): value for key, value in row.items()}

@@ -6,15 +6,15 @@ import pyarrow.compute as pc
 
 from ctrforge.data.decode import first_true
 from ctrforge.errors import DataError, listing
-from preprocess.readers.block import Notes
+from preprocess.readers.block import ReadStats
 from preprocess.readers.values import TEXT, BadValueError, Decimal, as_numbers, as_text, flags
 
 _WORDS = {"yes": "1", "no": "0"}
 _VALUES_NAMED = 12
 
 
-def as_labels(column: pa.Array, name: str, positive: str | None, notes: Notes) -> np.ndarray:
-    values = _numbers(column) if positive is None else _comparison(column, name, positive, notes)
+def as_labels(column: pa.Array, name: str, positive: str | None, stats: ReadStats) -> np.ndarray:
+    values = _numbers(column) if positive is None else _comparison(column, name, positive, stats)
     if (row := first_true(wrong := ~np.isin(values, (-1, 0, 1)))) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
         quantity = "" if np.isnan(values[row]) else "preprocess with --regression for a quantity, "
@@ -52,7 +52,7 @@ def _numbers(column: pa.Array) -> np.ndarray:
         ) from None
 
 
-def _comparison(column: pa.Array, name: str, positive: str, notes: Notes) -> np.ndarray:
+def _comparison(column: pa.Array, name: str, positive: str, stats: ReadStats) -> np.ndarray:
     words = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(column)))
     wanted = pc.utf8_lower(as_text(pa.array([positive.strip()], TEXT)))[0]
     if (
@@ -60,21 +60,23 @@ def _comparison(column: pa.Array, name: str, positive: str, notes: Notes) -> np.
     ) is not None and wanted.as_py() != name.lower():
         raise BadValueError("this looks like a header. Remove it, or pass --on_bad_rows skip.", row, headers)
     for word in pc.unique(words).drop_null()[:_VALUES_NAMED].to_pylist():
-        notes.signs[name, f"={word:.60}"] = 1
+        stats.counters[name, f"={word:.60}"] = 1
     return np.where(flags(words.is_null()), np.nan, flags(pc.equal(words, wanted)))
 
 
-def check_label_signs(name: str, positive: str | None, notes: Notes, source: str) -> None:
+def check_label_signs(name: str, positive: str | None, stats: ReadStats, source: str) -> None:
     """What no single block shows."""
-    for file in (f for f in notes.rows if notes.signs[name, f"-1 in {f}"] and notes.signs[name, f"0 in {f}"]):
+    for file in (
+        f for f in stats.rows if stats.counters[name, f"-1 in {f}"] and stats.counters[name, f"0 in {f}"]
+    ):
         raise DataError(
             f"{file}, column {name!r}: the labels have both -1 and 0, so -1 may mean unknown. "
             "Drop those rows, "
             "or pass --positive 1 to count them as 0."
         )
-    if positive is not None and notes.rows.total() > notes.skipped and not notes.signs[name, "1"]:
+    if positive is not None and stats.rows.total() > stats.skipped and not stats.counters[name, "1"]:
         seen = sorted(
-            repr(sign[1:]) for column, sign in notes.signs if column == name and sign.startswith("=")
+            repr(sign[1:]) for column, sign in stats.counters if column == name and sign.startswith("=")
         )
         raise DataError(
             f"{source}, column {name!r}: no label is {positive!r}. Give --positive one of {listing(seen)}."

@@ -17,7 +17,7 @@ from ctrforge.errors import DataError, SettingsError, as_typed
 from ctrforge.io import mirror
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
-from preprocess.readers.block import Block, Notes, Reading
+from preprocess.readers.block import Block, ReadOptions, ReadStats
 from preprocess.readers.json_lines import JsonPartition, is_json_lines
 from preprocess.readers.lines import read_lines
 from preprocess.readers.text import TextPartition, find_layout
@@ -39,7 +39,7 @@ class TablePartition:
     table: pa.Table
     origin: Origin
 
-    def read(self, reading: Reading, notes: Notes) -> Block:
+    def read(self, reading: ReadOptions, stats: ReadStats) -> Block:
         return Block(self.table, self.origin)
 
 
@@ -72,7 +72,7 @@ def find_files(location: str) -> list[Path]:
     path = local_path(location)
     found = [path]
     if not os.path.exists(path) and glob.has_magic(location):
-        mirror.survey(next(folder for folder in path.parents if not glob.has_magic(str(folder))))
+        mirror.sync_listing(next(folder for folder in path.parents if not glob.has_magic(str(folder))))
         if not (found := list(map(Path, glob.glob(str(path), recursive=True)))):
             raise DataError(f"no file matches {location}. Check the pattern.")
     files = {file for path in found for file in _files(path)}
@@ -102,7 +102,7 @@ def _files(path: Path) -> list[Path]:
     return [path]
 
 
-def column_names(sources: Sequence[Source], reading: Reading) -> list[str]:
+def column_names(sources: Sequence[Source], reading: ReadOptions) -> list[str]:
     """All those of the first source. `reading.columns` tell its header from a title."""
     source = sources[0]
     if not isinstance(source.content, Path):
@@ -124,7 +124,7 @@ def empty_error(source: Source) -> DataError:
     return DataError(f"{source.name} is empty. Leave it out, or restore its rows.")
 
 
-def partitions(sources: Sequence[Source], reading: Reading) -> Iterator[Partition]:
+def partitions(sources: Sequence[Source], reading: ReadOptions) -> Iterator[Partition]:
     for source in sources:
         if not isinstance(source.content, Path):
             yield from _of_table(source, reading)
@@ -154,7 +154,7 @@ def _chunks(path: Path) -> Iterator[tuple[int, bytes]]:
             yield from lines
 
 
-def _of_text(source: Source, reading: Reading) -> Iterator[Partition]:
+def _of_text(source: Source, reading: ReadOptions) -> Iterator[Partition]:
     layout, is_json = None, False
     for line, chunk in _chunks(source.content):
         if is_json := is_json or (layout is None and is_json_lines(chunk)):
@@ -168,7 +168,7 @@ def _of_text(source: Source, reading: Reading) -> Iterator[Partition]:
             yield TextPartition(chunk, Origin(source.name, line, "line"), layout, positions)
 
 
-def _names(found: Sequence[Any], reading: Reading) -> list[str]:
+def _names(found: Sequence[Any], reading: ReadOptions) -> list[str]:
     """A frame that was read without a header has numbered columns, which `names` stand for."""
     labels = [str(label) for label in found]
     fitting = (names for names in reading.possible_names if labels == [str(n) for n in range(len(names))])
@@ -182,7 +182,7 @@ def _check_is_raw(fields: pa.Schema, source: str) -> None:
         )
 
 
-def _of_parquet(source: Source, reading: Reading) -> Iterator[Partition]:
+def _of_parquet(source: Source, reading: ReadOptions) -> Iterator[Partition]:
     with open_parquet(source.content, buffer_size=1 << 16) as file:
         _check_is_raw(file.schema_arrow, source.name)
         found = file.schema_arrow.names
@@ -196,7 +196,7 @@ def _of_parquet(source: Source, reading: Reading) -> Iterator[Partition]:
             first += len(rows)
 
 
-def _of_table(source: Source, reading: Reading) -> Iterator[Partition]:
+def _of_table(source: Source, reading: ReadOptions) -> Iterator[Partition]:
     frame = source.content
     if is_arrow := isinstance(frame, pa.Table):
         _check_is_raw(frame.schema, source.name)

@@ -14,7 +14,7 @@ from pyarrow import csv as arrow_csv
 
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError, listing
-from preprocess.readers.block import EMPTY_ROWS, Block, Notes, Reading, check_width
+from preprocess.readers.block import EMPTY_ROWS, Block, ReadOptions, ReadStats, check_width
 from preprocess.readers.fast_parser import parse_plain
 from preprocess.readers.lines import MAX_LINE_BYTES
 
@@ -42,7 +42,7 @@ def _fields(line: str, separator: str) -> list[str]:
         return line.split(separator)
 
 
-def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layout:
+def find_layout(source: str, first: int, chunk: bytes, reading: ReadOptions) -> Layout:
     lines = [line.decode() for line in chunk.split(b"\n", _LINES_SEARCHED)[:-1]]
     separators = [reading.separator] if reading.separator else list(_SEPARATORS)
     may_be_narrow = reading.is_unlabelled and len(reading.sought) == 1
@@ -91,7 +91,7 @@ def find_layout(source: str, first: int, chunk: bytes, reading: Reading) -> Layo
 
 
 def _check_labels_are_there(
-    place: str, rows: Sequence[Sequence[str]], names: Sequence[str], reading: Reading
+    place: str, rows: Sequence[Sequence[str]], names: Sequence[str], reading: ReadOptions
 ) -> None:
     """Rows that lack their label and end in a separator have as many fields as labelled ones."""
     labels = [position for position, name in enumerate(names[:-1]) if name in reading.optional]
@@ -123,7 +123,7 @@ class TextPartition:
     layout: Layout
     positions: Sequence[int]
 
-    def read(self, reading: Reading, notes: Notes) -> Block:
+    def read(self, reading: ReadOptions, stats: ReadStats) -> Block:
         chunk = self.chunk
         has_spaces = b" " in chunk or (not chunk.isascii() and _NO_BREAK_SPACE.encode() in chunk)
         if not (has_spaces or reading.untouched or b'"' in chunk):
@@ -135,7 +135,7 @@ class TextPartition:
             chunk = re.sub(rb"(?m)^ +$", b"", chunk)
         table, good = self._parse(chunk, bool(reading.untouched)), None
         if is_exact := table is None:
-            table, good = self._parse_by_line(chunk, reading, notes)
+            table, good = self._parse_by_line(chunk, reading, stats)
         assert table is not None
         columns = table.columns
         if has_spaces or reading.untouched or is_exact:
@@ -145,7 +145,9 @@ class TextPartition:
         filled = _filled_rows(block.table, chunk, " " if reading.is_unlabelled else _PUNCTUATION)
         filled = filled if good is None else filled & good
         if reading.is_unlabelled:
-            notes.signs[EMPTY_ROWS] += int((filled & ~_filled_rows(block.table, chunk, _PUNCTUATION)).sum())
+            stats.counters[EMPTY_ROWS] += int(
+                (filled & ~_filled_rows(block.table, chunk, _PUNCTUATION)).sum()
+            )
         return block.only(filled)
 
     def _parse(self, chunk: bytes, keeps_words: bool) -> pa.Table | None:
@@ -178,7 +180,9 @@ class TextPartition:
         last_line = chunk[chunk.rfind(b"\n", 0, -1) + 1 : -1].decode()
         return None if len(table) != chunk.count(b"\n") or _has_open_quote(last_line, separator) else table
 
-    def _parse_by_line(self, chunk: bytes, reading: Reading, notes: Notes) -> tuple[pa.Table, np.ndarray]:
+    def _parse_by_line(
+        self, chunk: bytes, reading: ReadOptions, stats: ReadStats
+    ) -> tuple[pa.Table, np.ndarray]:
         """Slower, but it knows which line is wrong. Also returns which are not."""
         rows, good = [], []
         for number, line in enumerate(chunk.decode().split("\n")[:-1], start=self.origin.first):
@@ -190,7 +194,7 @@ class TextPartition:
                 fault = DataError(f"{self.origin.source}, line {number}: {problem}")
                 if not reading.skips_bad_rows:
                     raise fault
-                notes.skip(fault)
+                stats.skip(fault)
             good.append(not is_blank and not problem)
             rows.append([fields[position] or None if good[-1] else None for position in self.positions])
         columns = [pa.array(column, pa.large_string()) for column in zip(*rows, strict=True)]

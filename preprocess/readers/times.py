@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrforge.data.decode import first_true
-from preprocess.readers.block import Notes
+from preprocess.readers.block import ReadStats
 from preprocess.readers.values import TEXT, BadValueError, as_numbers, as_text, flags, is_a_number, plain
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
 
 
-def as_times(column: pa.Array, name: str, notes: Notes) -> np.ndarray:
+def as_times(column: pa.Array, name: str, stats: ReadStats) -> np.ndarray:
     """Numbers as they are, and dates as seconds. A time without a zone counts as UTC."""
     column = plain(column)
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
@@ -37,7 +37,7 @@ def as_times(column: pa.Array, name: str, notes: Notes) -> np.ndarray:
         raise BadValueError(
             f"{found}. A split by time needs numbers, or dates like 2024-05-31 or 2024-05-31 18:30.", row, bad
         )
-    notes.signs.update({(name, "date"): int(is_date.sum()), (name, "not a date"): int((~is_date).sum())})
+    stats.counters.update({(name, "date"): int(is_date.sum()), (name, "not a date"): int((~is_date).sum())})
     return values
 
 

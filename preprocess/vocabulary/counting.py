@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ctrforge.errors import OutputError
-from preprocess.memory import Budget, give_back
+from preprocess.memory import Budget, release_memory
 from preprocess.readers.values import as_text
 from preprocess.vocabulary.dictionary import codes_of, encoded, is_encoded
 from preprocess.vocabulary.string_index import StringIndex
@@ -47,7 +47,7 @@ class ValueCounts:
         self.spills.append(self._folder / f"counts{len(self.spills)}.parquet")
         _write(self.spills[-1], Vocabulary((as_table(self._index.values, self._index.counts),)))
         self._index = StringIndex()
-        give_back()
+        release_memory()
 
     def most_frequent(self, at_least: int, at_most: int | None, known: Vocabulary | None) -> Vocabulary:
         """Of those not `known`, by falling count. Ties go by value, so the rows' order doesn't matter."""
@@ -94,7 +94,7 @@ class ValueCounts:
             ) from None
         for file in self.spills:
             file.unlink()
-        give_back()
+        release_memory()
         if at_most is None:
             return Vocabulary((merged,))
         _write(result, Vocabulary((merged,)), at_most)

@@ -42,7 +42,7 @@ def text_hashes(text: pa.Array) -> np.ndarray:
     return hashes
 
 
-def chances(first: int, count: int, seed: int) -> np.ndarray:
+def uniform_by_row(first: int, count: int, seed: int) -> np.ndarray:
     """A uniform number for each position, whichever block it is in."""
     generator = np.random.PCG64([seed, 0x73706C74])
     return np.random.Generator(generator.advance(first)).random(count)

@@ -37,24 +37,24 @@ class Workflow:
         separator: str | None = None,
         decimal: Decimal = "auto",
     ) -> None:
-        self._labels, self._keep, self._names = _listed(label), _listed(keep), tuple(names)
-        positives = [None] * len(self._labels) if positive is None else _listed(positive)
-        if len(positives) != len(self._labels):
-            raise SettingsError(f"--positive needs one value for each of the {len(self._labels)} labels.")
-        self._positives = {
-            n: None if p is None else str(p) for n, p in zip(self._labels, positives, strict=True)
+        self.labels, self.kept_columns, self.header_names = _listed(label), _listed(keep), tuple(names)
+        positives = [None] * len(self.labels) if positive is None else _listed(positive)
+        if len(positives) != len(self.labels):
+            raise SettingsError(f"--positive needs one value for each of the {len(self.labels)} labels.")
+        self.positives = {
+            n: None if p is None else str(p) for n, p in zip(self.labels, positives, strict=True)
         }
-        self._task: Task = "regression" if converted(regression, bool, "regression") else "binary"
-        if self._task == "regression" and any(self._positives.values()):
+        self.task: Task = "regression" if converted(regression, bool, "regression") else "binary"
+        if self.task == "regression" and any(self.positives.values()):
             raise SettingsError(
                 "--positive makes a label 0 or 1, and --regression keeps its value. Drop one."
             )
-        self._separator, self._decimal = one_character(separator), converted(decimal, Decimal, "decimal")
-        self._chains: dict[str, tuple[Operator, ...]] = {}
-        for name, chain in Columns.named(features)._chains:
-            if name in self._labels and not chain:  # NVTabular's recipes list the label among the features
+        self.separator, self.decimal = one_character(separator), converted(decimal, Decimal, "decimal")
+        self.chains: dict[str, tuple[Operator, ...]] = {}
+        for name, chain in Columns.named(features).chains:
+            if name in self.labels and not chain:  # NVTabular's recipes list the label among the features
                 continue
-            if name in self._chains or name in self._labels:
+            if name in self.chains or name in self.labels:
                 raise SettingsError(
                     f"column {name!r} is in the workflow twice. Give it one role and one chain."
                 )
@@ -62,44 +62,46 @@ class Workflow:
                 raise SettingsError(f"column {name!r} has an operator after Categorify. Put Categorify last.")
             if any(isinstance(operator, Split) for operator in chain[1:]):
                 raise SettingsError(f"column {name!r} has an operator before Split. Put Split first.")
-            self._chains[name] = chain
-        if not self._chains or not self._labels or len(set(self._labels)) < len(self._labels):
+            self.chains[name] = chain
+        if not self.chains or not self.labels or len(set(self.labels)) < len(self.labels):
             raise SettingsError("a workflow needs at least one feature, and one or more different labels.")
-        if twice := [name for name in self._keep if self._columns.count(name) > 1]:
+        if twice := [name for name in self.kept_columns if self.columns.count(name) > 1]:
             raise SettingsError(f"column {twice[0]!r} can't both be kept untouched and have another role.")
-        if self._names and (absent := [name for name in self._columns if self._names.count(name) != 1]):
+        if self.header_names and (
+            absent := [name for name in self.columns if self.header_names.count(name) != 1]
+        ):
             raise SettingsError(f"`names` must have column {absent[0]!r} exactly once.")
 
     @property
-    def _columns(self) -> list[str]:
-        return [*self._chains, *self._labels, *self._keep]
+    def columns(self) -> list[str]:
+        return [*self.chains, *self.labels, *self.kept_columns]
 
-    def _changed(self, **changes: Any) -> "Workflow":
+    def with_changes(self, **changes: Any) -> "Workflow":
         arguments: dict[str, Any] = {
-            "features": Columns(tuple(self._chains.items())),
-            "label": self._labels,
-            "positive": list(self._positives.values()),
-            "regression": self._task == "regression",
-            "keep": self._keep,
-            "names": () if self._task == "ranking" else self._names,
-            "separator": self._separator,
-            "decimal": self._decimal,
+            "features": Columns(tuple(self.chains.items())),
+            "label": self.labels,
+            "positive": list(self.positives.values()),
+            "regression": self.task == "regression",
+            "keep": self.kept_columns,
+            "names": () if self.task == "ranking" else self.header_names,
+            "separator": self.separator,
+            "decimal": self.decimal,
         }
         changed = Workflow(**{**arguments, **changes})
-        return changed._for_ranking() if self._task == "ranking" else changed
+        return changed.for_ranking() if self.task == "ranking" else changed
 
-    def _for_ranking(self) -> "Workflow":
+    def for_ranking(self) -> "Workflow":
         ranking = copy.copy(self)
         # Files of pairs have no label.
-        ranking._task, ranking._names = "ranking", tuple(self._chains)
+        ranking.task, ranking.header_names = "ranking", tuple(self.chains)
         return ranking
 
-    def _for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":
+    def for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":
         """Reads the features, the labels if wanted, and `keep`, which must be neither."""
         scoring = copy.copy(self)
-        scoring._keep = tuple(keep)
+        scoring.kept_columns = tuple(keep)
         if not labelled:
-            scoring._labels, scoring._positives = (), {}
+            scoring.labels, scoring.positives = (), {}
         return scoring
 
 

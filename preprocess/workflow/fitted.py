@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from ctrforge.data.decode import first_true, is_list, one_array
 from ctrforge.data.schema import Schema, Slot
-from preprocess.execution.raw_dataset import blaming
-from preprocess.readers.block import Block, Notes
+from preprocess.execution.raw_dataset import error_context
+from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.values import (
     BadValueError,
     as_numbers,
@@ -38,20 +38,20 @@ class FittedWorkflow:
 
     @property
     def schema(self) -> Schema:
-        sizes = {name: self.cardinality(name) for name in self.workflow._chains}
+        sizes = {name: self.cardinality(name) for name in self.workflow.chains}
         slots = tuple(Slot(name, size, name in self.lists) for name, size in sizes.items() if size)
         return Schema(
-            self.workflow._labels,
+            self.workflow.labels,
             tuple(name for name, size in sizes.items() if not size),
             (slots,),
-            task=self.workflow._task,
+            task=self.workflow.task,
         )
 
     def cardinality(self, name: str) -> int | None:
         """None for a continuous column."""
-        match self.workflow._chains[name]:
+        match self.workflow.chains[name]:
             case (*_, Categorify() as last):
-                return last._first_id + len(self.vocabularies[name])
+                return last.first_id + len(self.vocabularies[name])
             case (*_, HashBucket() as hashing):
                 return hashing.num_buckets
             case (*_, Bucketize() as bounds):
@@ -77,7 +77,7 @@ class Transformation:
     schema: Schema | None = None
 
     def through(self, items: pa.Array, name: str, stop: int | None = None) -> pa.Array:
-        for position, operator in enumerate(self.workflow._chains[name][:stop]):
+        for position, operator in enumerate(self.workflow.chains[name][:stop]):
             if isinstance(operator, Categorify) and name not in self.indexes:
                 return as_text(items)
             learned = (
@@ -85,27 +85,27 @@ class Transformation:
                 if isinstance(operator, Categorify)
                 else self.statistics.get((name, position))
             )
-            result = operator._apply(items, learned)
+            result = operator.apply(items, learned)
             items = result if isinstance(result, pa.Array) else pa.array(result)
         return items
 
-    def transform(self, block: Block, notes: Notes) -> pa.Table:
+    def transform(self, block: Block, stats: ReadStats) -> pa.Table:
         assert self.schema
         slots, columns = {slot.name: slot for slot in self.schema.slots}, {}
-        for name in self.workflow._chains:
+        for name in self.workflow.chains:
             column = one_array(block.table, name)
             missing = items_of(column).is_null(nan_is_null=True).true_count
-            notes.signs.update(
+            stats.counters.update(
                 {(name, "missing"): missing, (name, "present"): len(items_of(column)) - missing}
             )
-            with blaming(block.origin, name):
+            with error_context(block.origin, name):
                 column = _shaped(column, name in slots and slots[name].is_list, name in slots)
                 column = item_by_item(column, partial(self.through, name=name))
                 columns[name] = _narrowed(column, slots[name].size) if name in slots else _as_feature(column)
         return pa.table(
             {
                 **columns,
-                **{name: block.table[name] for name in (*self.workflow._labels, *self.workflow._keep)},
+                **{name: block.table[name] for name in (*self.workflow.labels, *self.workflow.kept_columns)},
             }
         )
 

@@ -22,7 +22,7 @@ from preprocess.vocabulary.dictionary import codes_of, is_encoded
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import MISSING, StringIndex
 from preprocess.vocabulary.vocabulary import Vocabulary
-from preprocess.workflow.statistics import Median, Moments, Ranks, Scale
+from preprocess.workflow.statistics import ExactQuantiles, Median, Moments, Scale
 
 Statistic = Scale | Median | Vocabulary
 
@@ -31,7 +31,7 @@ Statistic = Scale | Median | Vocabulary
 class Operator(ABC):
     """On a list column, it works item by item."""
 
-    _reads_text: ClassVar[bool] = False
+    reads_text: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self))
@@ -49,8 +49,8 @@ class Operator(ABC):
         return SettingsError(f"{type(self).__name__}: {problem}")
 
     @abstractmethod
-    def _apply(self, column: pa.Array, statistic: Any) -> np.ndarray:
-        """`statistic` is what `_finish` returned for this column, for an operator that learns."""
+    def apply(self, column: pa.Array, statistic: Any) -> np.ndarray:
+        """`statistic` is what `finish` returned for this column, for an operator that learns."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +58,15 @@ class LearningOperator(Operator):
     """An operator that first gathers a statistic from the training data."""
 
     @abstractmethod
-    def _summarise(self, column: pa.Array) -> Any:
+    def summarise(self, column: pa.Array) -> Any:
         """One block's part of the statistic."""
 
     @abstractmethod
-    def _start(self, scratch: Path, budget: Budget) -> Any:
+    def new_accumulator(self, scratch: Path, budget: Budget) -> Any:
         """An empty accumulator, to which summaries are added. `scratch` is a free path."""
 
     @abstractmethod
-    def _finish(self, accumulator: Any) -> Statistic: ...
+    def finish(self, accumulator: Any) -> Statistic: ...
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class FillMissing(Operator):
 
     fill_val: float = 0.0
 
-    def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         values = as_numbers(column)
         return np.where(np.isnan(values), self.fill_val, values)
 
@@ -84,17 +84,17 @@ class FillMissing(Operator):
 class FillMedian(LearningOperator):
     """Replaces missing numbers by the training data's exact median, or by 0 if it has none."""
 
-    def _summarise(self, column: pa.Array) -> np.ndarray:
+    def summarise(self, column: pa.Array) -> np.ndarray:
         return as_numbers(column)
 
-    def _start(self, scratch: Path, budget: Budget) -> Ranks:
-        return Ranks(scratch)
+    def new_accumulator(self, scratch: Path, budget: Budget) -> ExactQuantiles:
+        return ExactQuantiles(scratch)
 
-    def _finish(self, accumulator: Ranks) -> Median:
+    def finish(self, accumulator: ExactQuantiles) -> Median:
         return Median(accumulator.median())
 
-    def _apply(self, column: pa.Array, statistic: Median) -> np.ndarray:
-        return FillMissing(statistic.value)._apply(column, None)
+    def apply(self, column: pa.Array, statistic: Median) -> np.ndarray:
+        return FillMissing(statistic.value).apply(column, None)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Clip(Operator):
         if self.min_value is not None and self.max_value is not None and self.min_value > self.max_value:
             raise self._refusal(f"min_value {self.min_value} is above max_value {self.max_value}. Swap them.")
 
-    def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         return np.clip(as_numbers(column), self.min_value, self.max_value)
 
 
@@ -119,7 +119,7 @@ class Clip(Operator):
 class LogOp(Operator):
     """The natural logarithm of x + 1."""
 
-    def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         values = as_numbers(column)
         if (row := first_true(values <= -1)) is not None:
             raise BadValueError(
@@ -132,19 +132,19 @@ class LogOp(Operator):
 class Normalize(LearningOperator):
     """Subtracts the training data's mean, and divides by its sample deviation unless that is 0."""
 
-    def _summarise(self, column: pa.Array) -> Moments:
+    def summarise(self, column: pa.Array) -> Moments:
         return Moments.of(as_numbers(column))
 
-    def _start(self, scratch: Path, budget: Budget) -> Moments:
+    def new_accumulator(self, scratch: Path, budget: Budget) -> Moments:
         return Moments()
 
-    def _finish(self, accumulator: Moments) -> Scale:
+    def finish(self, accumulator: Moments) -> Scale:
         scale = accumulator.scale()
         if not math.isfinite(scale.mean + scale.std):
             raise BadValueError("its values are too large for Normalize. Put Clip or LogOp before it.")
         return scale
 
-    def _apply(self, column: pa.Array, statistic: Scale) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: Scale) -> np.ndarray:
         with np.errstate(over="ignore"):
             return (as_numbers(column) - statistic.mean) / (statistic.std or 1.0)
 
@@ -157,7 +157,7 @@ class Categorify(LearningOperator):
     reserved ones included. `num_buckets` spreads unseen values over that many ids. 0 turns each off.
     """
 
-    _reads_text = True
+    reads_text = True
 
     freq_threshold: int = 0
     max_size: int = 0
@@ -167,40 +167,40 @@ class Categorify(LearningOperator):
         super().__post_init__()
         if min(self.freq_threshold, self.num_buckets) < 0:
             raise self._refusal("freq_threshold and num_buckets can't be negative.")
-        if self.max_size and self.max_size < self._first_id:
+        if self.max_size and self.max_size < self.first_id:
             raise self._refusal(
-                f"max_size must cover the {self._first_id} reserved ids, but is {self.max_size}."
+                f"max_size must cover the {self.first_id} reserved ids, but is {self.max_size}."
             )
 
     @property
-    def _first_id(self) -> int:
+    def first_id(self) -> int:
         return UNKNOWN_ID + max(self.num_buckets, 1)
 
-    def _most_values(self, known: int) -> int | None:
-        return max(self.max_size - self._first_id - known, 0) if self.max_size else None
+    def most_values(self, known: int) -> int | None:
+        return max(self.max_size - self.first_id - known, 0) if self.max_size else None
 
-    def _summarise(self, column: pa.Array) -> pa.Table:
+    def summarise(self, column: pa.Array) -> pa.Table:
         return count_values(column)
 
-    def _start(self, scratch: Path, budget: Budget) -> ValueCounts:
+    def new_accumulator(self, scratch: Path, budget: Budget) -> ValueCounts:
         return ValueCounts(scratch, budget)
 
-    def _finish(self, accumulator: ValueCounts, known: Vocabulary | None = None) -> Vocabulary:
-        new = accumulator.most_frequent(self.freq_threshold, self._most_values(len(known or ())), known)
+    def finish(self, accumulator: ValueCounts, known: Vocabulary | None = None) -> Vocabulary:
+        new = accumulator.most_frequent(self.freq_threshold, self.most_values(len(known or ())), known)
         return new if known is None else Vocabulary(known.parts + new.parts)
 
-    def _apply(self, column: pa.Array, statistic: StringIndex) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: StringIndex) -> np.ndarray:
         if is_encoded(column):
-            return np.append(self._apply(column.dictionary, statistic), NULL_ID).take(codes_of(column))
+            return np.append(self.apply(column.dictionary, statistic), NULL_ID).take(codes_of(column))
         text = as_text(column)
-        return self._ids(text, statistic.find(text))
+        return self.ids_for(text, statistic.find(text))
 
-    def _ids(self, text: pa.Array, positions: np.ndarray) -> np.ndarray:
+    def ids_for(self, text: pa.Array, positions: np.ndarray) -> np.ndarray:
         if self.num_buckets <= 1:  # MISSING and UNKNOWN lie just below the positions, as their ids do
-            return positions + self._first_id
+            return positions + self.first_id
         unknown = UNKNOWN_ID + text_hashes(text) % self.num_buckets
         return np.where(
-            positions >= 0, positions + self._first_id, np.where(positions == MISSING, NULL_ID, unknown)
+            positions >= 0, positions + self.first_id, np.where(positions == MISSING, NULL_ID, unknown)
         )
 
 
@@ -211,7 +211,7 @@ class HashBucket(Operator):
     `method` "hash" takes MurmurHash3 of the value's text, and "modulus" the whole number itself.
     """
 
-    _reads_text = True
+    reads_text = True
 
     num_buckets: int
     method: Literal["hash", "modulus"] = "hash"
@@ -221,7 +221,7 @@ class HashBucket(Operator):
         if not 1 <= self.num_buckets <= 2**32:
             raise self._refusal(f"num_buckets must be from 1 to 2**32, not {self.num_buckets}.")
 
-    def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         text = as_text(column)
         if self.method == "hash":
             return text_hashes(text) % self.num_buckets
@@ -247,7 +247,7 @@ class Bucketize(Operator):
         if not self.boundaries or any(low >= high for low, high in pairwise(self.boundaries)):
             raise self._refusal(f"boundaries must ascend, and {list(self.boundaries)} don't.")
 
-    def _apply(self, column: pa.Array, statistic: None) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         values = as_numbers(column)
         if (row := first_true(np.isnan(values))) is not None:
             raise BadValueError("the value is missing. Put FillMissing before Bucketize.", row)
@@ -258,7 +258,7 @@ class Bucketize(Operator):
 class Split(Operator):
     """Reads text such as `a|b` or `["a", "b"]` as a list. A column of real lists stays as it is."""
 
-    _reads_text = True
+    reads_text = True
 
     separator: str = "|"
 
@@ -267,7 +267,7 @@ class Split(Operator):
         if not self.separator:
             raise self._refusal("the separator can't be empty.")
 
-    def _apply(self, column: pa.Array, statistic: None) -> pa.Array:
+    def apply(self, column: pa.Array, statistic: None) -> pa.Array:
         """Lists are made as rows are read, so this sees their items."""
         return column
 
@@ -292,7 +292,7 @@ OPERATORS: dict[str, type[Operator]] = {
 class Columns:
     """Columns, each with its chain of operators. `>>` extends every chain, and `+` joins two groups."""
 
-    _chains: tuple[tuple[str, tuple[Operator, ...]], ...]
+    chains: tuple[tuple[str, tuple[Operator, ...]], ...]
 
     @classmethod
     def named(cls, names: "Columns | str | Sequence[str]") -> "Columns":
@@ -308,10 +308,10 @@ class Columns:
     def __rshift__(self, operator: Operator) -> "Columns":
         if not isinstance(operator, Operator):
             raise SettingsError(f"`>>` takes an operator such as Normalize(), not {operator!r}.")
-        return Columns(tuple((name, (*chain, operator)) for name, chain in self._chains))
+        return Columns(tuple((name, (*chain, operator)) for name, chain in self.chains))
 
     def __add__(self, other: "Columns | str | Sequence[str]") -> "Columns":
-        return Columns(self._chains + Columns.named(other)._chains)
+        return Columns(self.chains + Columns.named(other).chains)
 
     def __radd__(self, other: str | Sequence[str]) -> "Columns":
         return Columns.named(other) + self

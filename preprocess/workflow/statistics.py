@@ -55,7 +55,7 @@ class Moments:
         return Scale(float(self.origin + self.mean), std)
 
 
-class Ranks:
+class ExactQuantiles:
     """Keeps numbers in a file, and finds the one of any rank exactly, sixteen bits a pass."""
 
     def __init__(self, file: Path) -> None:

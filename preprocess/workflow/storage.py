@@ -28,7 +28,7 @@ def _describe(
     fitted: FittedWorkflow, describe_vocabulary: Callable[[str, Vocabulary], str]
 ) -> dict[str, Any]:
     features = []
-    for name, chain in fitted.workflow._chains.items():
+    for name, chain in fitted.workflow.chains.items():
         steps = []
         for position, operator in enumerate(chain):
             step: dict[str, Any] = {"operator": type(operator).__name__, "arguments": asdict(operator)}
@@ -45,9 +45,9 @@ def _describe(
                 step["vocabulary"] = describe_vocabulary(name, statistic)
             steps.append(step)
         features.append({"name": name, "steps": steps, **({"is_list": True} if name in fitted.lists else {})})
-    positives = list(fitted.workflow._positives.values())
-    labels = {"labels": list(fitted.workflow._labels), **({"positive": positives} if any(positives) else {})}
-    task = {} if fitted.workflow._task == "binary" else {"task": fitted.workflow._task}
+    positives = list(fitted.workflow.positives.values())
+    labels = {"labels": list(fitted.workflow.labels), **({"positive": positives} if any(positives) else {})}
+    task = {} if fitted.workflow.task == "binary" else {"task": fitted.workflow.task}
     return {**labels, **task, "features": features}
 
 
@@ -61,7 +61,7 @@ def fingerprint(fitted: FittedWorkflow) -> str:
 
 def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
     """Stages the vocabularies. Returns the entries to commit in `workflow.json`."""
-    numbers = {name: number for number, name in enumerate(fitted.workflow._chains)}
+    numbers = {name: number for number, name in enumerate(fitted.workflow.chains)}
 
     def write_vocabulary(name: str, vocabulary: Vocabulary) -> str:
         # Numbered, because names may differ only in case, or be too long for a file.
@@ -105,6 +105,6 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
             Columns(tuple(chains)), label=manifest["labels"], regression=task == "regression", **options
         )
         if task == "ranking":
-            workflow = workflow._for_ranking()
+            workflow = workflow.for_ranking()
         lists = frozenset(feature["name"] for feature in manifest["features"] if feature.get("is_list"))
         return FittedWorkflow(workflow, statistics, lists, tuple(manifest.get("ancestors", ())))

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader
 from ctrforge import SettingsError
 from ctrforge.data import reader
 from ctrforge.loader import Batches
-from tests.ctrforge.embedded.test_distributed import in_files
+from tests.support.fitting import in_files
 from tests.support.helpers import make_schema, random_table
 
 SCHEMA = make_schema(lists=(1,))

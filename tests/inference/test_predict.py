@@ -116,13 +116,13 @@ def test_a_file_may_have_one_column(scored, tmp_path):
 
 
 def test_no_field_of_a_csv_is_a_formula(run, tmp_path):
-    notes = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", " =1", "-5", "-1.5e3", 'a,"b"\n=', None]
-    shop_rows(10, 3).assign(**{"=note": notes, "list": [["=é"]] * 10}).to_parquet(tmp_path / "rows.parquet")
+    stats = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", " =1", "-5", "-1.5e3", 'a,"b"\n=', None]
+    shop_rows(10, 3).assign(**{"=note": stats, "list": [["=é"]] * 10}).to_parquet(tmp_path / "rows.parquet")
     assert run(tmp_path / "rows.parquet", "--keep_columns", "=note", "list", "code").code == 0
     with open(tmp_path / "out.csv", newline="", encoding="utf-8") as file:
         header, *rows = csv.reader(file)
     assert header == ["'=note", "list", "code", "score"]
-    assert [row[0] for row in rows] == [*(f"'{note}" for note in notes[:6]), *notes[6:9], ""]
+    assert [row[0] for row in rows] == [*(f"'{note}" for note in stats[:6]), *stats[6:9], ""]
     assert (rows[0][1], [int(row[2]) for row in rows]) == ('["=é"]', list(shop_rows(10, 3).code))
 
 

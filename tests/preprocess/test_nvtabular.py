@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from preprocess import Categorify, FillMedian, Normalize, Workflow, preprocess
-from tests.preprocess.test_operators import assert_same_rows, golden_files, golden_recipe
+from tests.support.golden import assert_same_rows, golden_files, golden_recipe
 from tests.support.helpers import GOLDEN, ROOT
 
 READ = """

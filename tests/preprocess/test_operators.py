@@ -11,7 +11,6 @@ import pytest
 from sklearn.utils import murmurhash3_32
 
 from ctrforge import DataError, SettingsError
-from ctrforge.data import criteo
 from preprocess import (
     Bucketize,
     Categorify,
@@ -30,6 +29,7 @@ from preprocess.readers import sources
 from preprocess.readers.fast_parser import parse_plain
 from preprocess.vocabulary.counting import count_values
 from preprocess.vocabulary.dictionary import encoded
+from tests.support.golden import assert_same_rows, golden_files, golden_recipe
 from tests.support.helpers import GOLDEN
 
 
@@ -145,32 +145,6 @@ def test_a_value_that_would_spoil_training_is_refused(apply, operators, values, 
 def test_a_wrong_recipe_is_refused(mistake, message):
     with pytest.raises(SettingsError, match=message):
         mistake()
-
-
-def golden_recipe(case):
-    if case == "criteo":
-        continuous = criteo.CONTINUOUS >> FillMissing() >> Clip(min_value=0) >> Normalize()
-        features = (criteo.CATEGORICAL >> Categorify(max_size=100)) + continuous + ["label"]
-        return Workflow(features, label="label", names=criteo.COLUMNS)
-    features = ["user", "item", "genres", "tags"] >> Categorify(freq_threshold=3)
-    features += ("price" >> FillMedian() >> Normalize()) + (
-        "views" >> FillMissing() >> Clip(0, 1000) >> LogOp()
-    )
-    return Workflow(features, label="label")
-
-
-def golden_files(case):
-    return {name: next(GOLDEN.glob(f"{case}/raw/{name}.*")) for name in ("train", "valid")}
-
-
-def assert_same_rows(ours, theirs):
-    ours, theirs = (pa.concat_tables(map(pq.read_table, sorted(f.glob("part_*")))) for f in (ours, theirs))
-    assert sorted(ours.column_names) == sorted(theirs.column_names)
-    for name in ours.column_names:
-        if pa.types.is_floating(ours[name].type):
-            np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
-        else:
-            assert ours[name].to_pylist() == theirs[name].to_pylist()
 
 
 @pytest.mark.parametrize("case", ["criteo", "multihot"])

@@ -19,7 +19,7 @@ from ctrforge.store.model import SavedModel
 from inference import evaluate
 from preprocess import Workflow, preprocess
 from preprocess.readers import lines, text
-from preprocess.readers.block import Notes, Reading
+from preprocess.readers.block import ReadOptions, ReadStats
 from preprocess.readers.values import as_numbers
 from tests.support.helpers import contents
 from trainer import train
@@ -204,7 +204,7 @@ def test_the_fast_way_through_plain_text_gives_what_the_general_one_does(seed, m
     )
 
     def read():
-        block = partition.read(Reading("cab", skips_bad_rows=True, numeric="ab"), Notes())
+        block = partition.read(ReadOptions("cab", skips_bad_rows=True, numeric="ab"), ReadStats())
         columns = [column.combine_chunks() for column in block.table.columns]
         numbers = [as_numbers(column).tolist() for column in columns[1 : 3 - seed % 2]]
         return repr([columns[0].to_pylist(), numbers, block.origin.kept]), columns[

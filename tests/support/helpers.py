@@ -10,7 +10,7 @@ from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import write_dataset
-from ctrforge.engines.embedded.accumulation import Passes
+from ctrforge.engines.embedded.accumulation import GradientAccumulation
 from ctrforge.engines.embedded.files import save_weights
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
@@ -20,8 +20,8 @@ from ctrforge.io.staging import replacing
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import ModelFiles
 
-ROOT = Path(__file__).parents[1]
-GOLDEN = Path(__file__).parent / "data" / "nvtabular-golden"
+ROOT = Path(__file__).parents[2]
+GOLDEN = ROOT / "tests/data/nvtabular-golden"
 
 
 def make_schema(sizes=(7, 50, 3), dense=2, lists=(), labels=("label",)):
@@ -58,7 +58,7 @@ def make_dataset(folder, table, schema):
 def make_network(declared, tuned, optimizer=None, seed=0, accumulation=1):
     state = State(declared.graph, optimizer or Optimizer(), seed, torch.device("cpu"))
     state.initialise_dense()
-    return Network(state, {True: "numba", False: "reference"}[tuned], Passes(accumulation))
+    return Network(state, {True: "numba", False: "reference"}[tuned], GradientAccumulation(accumulation))
 
 
 def save_network(network, schema, folder):

@@ -16,7 +16,7 @@ from ctrforge import DivergedError, SettingsError
 from ctrforge.engines.interface import Steppable
 from ctrforge.graph import embedding, flatten, mlp
 from ctrforge.loop import Loop
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.store.model import SavedModel
 from inference import evaluate
 from preprocess import preprocess
@@ -24,7 +24,7 @@ from tests.support.helpers import GOLDEN, contents, rewrite_column, weight_files
 from tests.support.oracle import Oracle
 from trainer import train
 from trainer.planning.model_source import ModelSource
-from trainer.planning.run_schedule import Pace
+from trainer.planning.run_schedule import RunSchedule
 from trainer.settings import TrainSettings
 
 no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="describes a machine without a GPU")
@@ -100,7 +100,9 @@ def test_length_and_evaluation_flags(run, more, evaluated):
 
 
 def test_evaluation_stays_a_bounded_share_on_huge_data():
-    pace = Pace.of(TrainSettings(train_data="t", valid_data="v"), Goal(), 2048, 4_000_000_000, 300 * 2048)
+    pace = RunSchedule.of(
+        TrainSettings(train_data="t", valid_data="v"), Monitor(), 2048, 4_000_000_000, 300 * 2048
+    )
     assert (pace.eval_interval, pace.max_steps, pace.patience) == (5000, None, 4)
 
 

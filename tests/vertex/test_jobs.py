@@ -10,7 +10,7 @@ from ctrforge import SettingsError
 from inference import evaluate
 from tests.support.cloud import Bucket, container_environment
 from tests.support.helpers import ROOT
-from tests.vertex.test_studies import METRICS, by_model, listed, ranged, write_study
+from tests.support.studies import METRICS, by_model, listed, ranged, write_study
 from trainer.doctor import report
 from vertex import submit_doctor, submit_train
 from vertex.jobs import disk

@@ -6,41 +6,15 @@ import time
 
 import numpy as np
 import pytest
-import yaml
 
 from ctrforge import SettingsError
 from inference import evaluate
 from tests.support.cloud import ENTRYPOINT
+from tests.support.studies import by_model, listed, ranged, write_study
 from vertex import tune
 from vertex.tuning.search import next_point
 from vertex.tuning.study import Study
 from vertex.tuning.trials import Trial
-
-METRICS = [{"metricId": "AUC", "goal": "MAXIMIZE"}]
-
-
-def ranged(name, low, high, kind="double", **more):
-    return {"parameterId": name, f"{kind}ValueSpec": {"minValue": low, "maxValue": high}, **more}
-
-
-def listed(name, *values, **more):
-    kind = "categorical" if isinstance(values[0], str) else "discrete"
-    return {"parameterId": name, f"{kind}ValueSpec": {"values": list(values)}, **more}
-
-
-def by_model(**children):
-    conditions = [
-        {"parameterSpec": child, "parentCategoricalValues": {"values": [model]}}
-        for model, child in children.items()
-    ]
-    return listed("model", *children, conditionalParameterSpecs=conditions)
-
-
-def write_study(folder, *parameters, **fields):
-    (folder / "study.yaml").write_text(
-        yaml.safe_dump({"metrics": METRICS, "parameters": list(parameters), **fields})
-    )
-    return str(folder / "study.yaml")
 
 
 def search(file, count, score=lambda point: 0.5, seed=0):

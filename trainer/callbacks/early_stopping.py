@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ctrforge.loop import Callback, Progress
 from ctrforge.metrics.stream import Metrics
-from trainer.planning.run_schedule import Pace
+from trainer.planning.run_schedule import RunSchedule
 
 # A smaller gain still replaces the saved model, but doesn't keep the run going.
 MIN_GAIN = 1e-5
@@ -35,11 +35,11 @@ class Selection:
 
 
 @dataclass
-class Judge(Callback):
+class EarlyStopping(Callback):
     """Stops the run, and saves at each best evaluation or else at the last."""
 
     selection: Selection
-    pace: Pace
+    pace: RunSchedule
     keep: Literal["best", "last"]
     # Takes the step, and returns whether the model was saved.
     save: Callable[[int], bool]
@@ -48,14 +48,14 @@ class Judge(Callback):
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
         selection, goal = self.selection, self.pace.goal
         value = metrics[goal.metric]
-        if selection.best_value is None or goal.merit(value) > goal.merit(selection.best_value):
+        if selection.best_value is None or goal.signed_value(value) > goal.signed_value(selection.best_value):
             selection.best_value, selection.best_step = value, progress.step
             selection.seconds_to_best = self.clock()
         selection.misses += 1
-        if selection.to_beat is None or goal.merit(value) > selection.to_beat:
+        if selection.to_beat is None or goal.signed_value(value) > selection.to_beat:
             # An error in a label's own units can be of any size.
             gain = MIN_GAIN * (value if goal.metric.startswith("rms") else 1)
-            selection.to_beat, selection.misses = goal.merit(value) + gain, 0
+            selection.to_beat, selection.misses = goal.signed_value(value) + gain, 0
         if goal.is_reached(metrics):
             selection.seconds_to_target = self.clock()
             progress.stop_reason = f"validation {goal} reached {goal.target:g}"
@@ -64,7 +64,7 @@ class Judge(Callback):
         if self.keep == "best":
             # Compared with the kept model, which is not the best one if saving that failed.
             kept = selection.metrics.get(goal.metric)
-            is_wanted = kept is None or goal.merit(value) > goal.merit(kept)
+            is_wanted = kept is None or goal.signed_value(value) > goal.signed_value(kept)
         else:
             is_wanted = progress.stop_reason is not None
         if is_wanted and self.save(progress.step):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ctrforge.engines.interface import Engine, Learner, Training
+from ctrforge.engines.interface import Engine, Learner, TrainConfig
 from ctrforge.errors import EngineError, OutputError, cause_of
 from ctrforge.io.paths import writing
 from ctrforge.log import log
@@ -21,7 +21,7 @@ class Preflight(Callback):
     engine: Engine
     learner: Learner
     kept: KeptModel
-    training: Training
+    training: TrainConfig
     step: int
 
     def after_steps(self, progress: Progress) -> None:

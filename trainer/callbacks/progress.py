@@ -7,8 +7,8 @@ from datetime import timedelta
 
 from ctrforge.log import log
 from ctrforge.loop import Callback, Progress
-from ctrforge.metrics.monitor import spoken
-from trainer.planning.run_schedule import Pace
+from ctrforge.metrics.monitor import display_name
+from trainer.planning.run_schedule import RunSchedule
 from trainer.trackers.events import Event, Sink
 
 
@@ -25,7 +25,7 @@ class ProgressLines(Sink):
         step = event["step"]
         place = f"step {step:>6}  epoch {event['epoch']:5.2f}"
         if event["event"] == "validation":
-            shown = (f"{spoken(name)} {event[name]:.4f}" for name in self._metrics if name in event)
+            shown = (f"{display_name(name)} {event[name]:.4f}" for name in self._metrics if name in event)
             log.info(f"{place}  validation {'  '.join(shown)}")
         if event["event"] != "train":
             return
@@ -40,7 +40,7 @@ class ProgressLines(Sink):
 
 
 @contextlib.contextmanager
-def progress_bar(pace: Pace) -> Iterator[Callback]:
+def progress_bar(pace: RunSchedule) -> Iterator[Callback]:
     """A bar over the whole run or, where its length is open, over the current epoch."""
     if not sys.stderr.isatty():
         yield Callback()

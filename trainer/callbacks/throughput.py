@@ -44,7 +44,7 @@ class Throughput(Callback):
 
     def after_steps(self, progress: Progress) -> None:
         if self._step >= self._first_step:
-            self._training.add((progress.step - self._step) * self._batch_size, progress.stretch_seconds)
+            self._training.add((progress.step - self._step) * self._batch_size, progress.call_seconds)
         self._step = progress.step
         self.interval = self._first_step if progress.step < self._first_step else 0
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from ctrforge.data.schema import Schema
-from ctrforge.engines.interface import Engine, Training
+from ctrforge.engines.interface import Engine, TrainConfig
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import ModelFiles, release_pages
-from trainer.planning.initial_model import Start
-from trainer.planning.run_schedule import Pace
+from trainer.planning.initial_model import InitialModel
+from trainer.planning.run_schedule import RunSchedule
 from trainer.settings import TrainSettings
 
 # With any of these changed, the steps already taken would have come out differently.
@@ -41,7 +41,7 @@ _PHRASES = {"engine": "the engine", "batch_size": "the batch size", "model_name"
 
 
 def run_identity(
-    settings: TrainSettings, start: Start, files: ModelFiles, training: Training, engine: Engine
+    settings: TrainSettings, start: InitialModel, files: ModelFiles, training: TrainConfig, engine: Engine
 ) -> dict[str, Any]:
     """A checkpoint can be resumed by a run for which all this is equal."""
     return {
@@ -72,7 +72,7 @@ def model_digest(graph: Graph, schema: Schema) -> str:
     return _digest([json.dumps([layers, schema.to_json()], sort_keys=True).encode()])
 
 
-def run_ending(settings: TrainSettings, pace: Pace, engine: Engine) -> dict[str, Any]:
+def run_ending(settings: TrainSettings, pace: RunSchedule, engine: Engine) -> dict[str, Any]:
     """These may change on resuming. A saved model is this run's result only if they are equal too."""
     return {
         "max_steps": pace.max_steps,
@@ -98,7 +98,7 @@ def differences(stored: dict[str, Any], ours: dict[str, Any]) -> list[str]:
     ]
 
 
-def _initial_weights(start: Start) -> str | None:
+def _initial_weights(start: InitialModel) -> str | None:
     if start.weights is None:
         return None
     arrays = [start.weights.dense, *(rows.vectors for rows in start.weights.tables)]

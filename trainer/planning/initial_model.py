@@ -26,7 +26,7 @@ _BATCHES_SAMPLED = 50
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialModel:
     name: str
     graph: Graph
     schema: Schema
@@ -35,9 +35,9 @@ class Start:
     weights: Weights | None = None
 
 
-def starting_point(
+def initial_model(
     settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], data: Dataset, schema: Schema
-) -> Start:
+) -> InitialModel:
     """`given` are the model arguments that the user set, and `schema` has all the data's columns."""
     if settings.init_from is None:
         start = _declared(source, given, schema)
@@ -61,7 +61,7 @@ def starting_point(
             raise SettingsError(
                 f"the new model would overwrite HugeCTR's files in {root}. Use another --model_dir."
             )
-        fed = model.graph.data.dealt(schema, str(data.source))
+        fed = model.graph.data.bind_columns(schema, str(data.source))
         weights = model.weights_with_offsets(
             [[slot.size for slot in group] for group in fed.sparse], fed.offsets
         )
@@ -70,7 +70,7 @@ def starting_point(
         weights = _with_shifted_keys(model.weights(mapped=True), model.schema, fed)
     tables = map(_resized, model.graph.tables, fed.sparse) if is_ancestor else model.graph.tables
     graph = Graph(model.graph.data.with_list_lengths(fed), [*tables, *model.graph.nodes])
-    start = Start(model.files.name, graph.with_explicit_reuse(), fed, {}, weights)
+    start = InitialModel(model.files.name, graph.with_explicit_reuse(), fed, {}, weights)
 
     if settings.model is not None or given:
         declared = _declared(source, given, schema)
@@ -86,10 +86,10 @@ def starting_point(
     return start
 
 
-def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> Start:
+def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> InitialModel:
     arguments = source.arguments(given)
     declared = source.declare(schema, arguments)
-    return Start(source.name, declared.graph, declared.schema, arguments)
+    return InitialModel(source.name, declared.graph, declared.schema, arguments)
 
 
 def _with_saved_sizes(
@@ -123,7 +123,7 @@ def _resized(table: Node[Embedding], slots: Sequence[Slot]) -> Node[Embedding]:
     return replace(table, layer=replace(table.layer, slot_sizes=sizes))
 
 
-def _layout(start: Start) -> list[object]:
+def _layout(start: InitialModel) -> list[object]:
     graph = start.graph
     shapes = [(node.layer.type, weight.shape) for node in graph.nodes for weight in graph.weights(node)]
     tables = [(node.layer.width, node.layer.shard_by) for node in graph.tables]

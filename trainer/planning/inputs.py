@@ -9,13 +9,13 @@ import numpy as np
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import DataError, OutputError, SettingsError
 from ctrforge.io.folder import StoredFolder, holds_other_files
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from ctrforge.metrics.binary import one_class_error
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from trainer.settings import TrainSettings
@@ -66,11 +66,11 @@ def _with_task(settings: TrainSettings, schema: Schema, train: Dataset) -> Schem
             )
     if schema.task != "ranking":
         return schema
-    by_metric = Goal.named(settings.metric, "--metric").topk if settings.metric else None
+    by_metric = Monitor.named(settings.metric, "--metric").topk if settings.metric else None
     return replace(schema, topk=settings.topk or by_metric or schema.topk)
 
 
-def check_validation(training: Training, schema: Schema, eval_batches: int) -> None:
+def check_validation(training: TrainConfig, schema: Schema, eval_batches: int) -> None:
     """Reads every row that will be evaluated, so that none can spoil a finished run."""
     valid, batch_size = training.valid, training.eval_rows
     caps = (training.max_eval_batches or 0) * batch_size, eval_batches * batch_size

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ctrforge.errors import SettingsError
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from trainer.settings import TrainSettings
 
 _EVALUATIONS_PER_EPOCH = 4
@@ -16,12 +16,12 @@ _THROUGHPUT_WARMUP = 10
 
 
 @dataclass(frozen=True)
-class Pace:
+class RunSchedule:
     steps_per_epoch: float
     max_steps: int | None
     eval_interval: int
     patience: int | None
-    goal: Goal
+    goal: Monitor
     eval_start: int
     throughput_warmup: int
 
@@ -29,12 +29,12 @@ class Pace:
     def of(
         cls,
         settings: TrainSettings,
-        goal: Goal,
+        goal: Monitor,
         batch: int,
         train_rows: int,
         valid_rows: int,
         usual_epochs: int = 0,
-    ) -> "Pace":
+    ) -> "RunSchedule":
         """`valid_rows` are those of one evaluation."""
         epochs = settings.num_epochs or (0 if settings.max_iter or settings.patience else usual_epochs)
         limits = [settings.max_iter, math.ceil(epochs * train_rows / batch)]

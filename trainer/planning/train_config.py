@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import SettingsError, listing
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.metrics.tasks import metric_names
 from ctrforge.optimizer import Schedule
-from trainer.planning.initial_model import Start
-from trainer.planning.run_schedule import Pace
+from trainer.planning.initial_model import InitialModel
+from trainer.planning.run_schedule import RunSchedule
 from trainer.settings import TrainSettings
 
 
@@ -29,21 +29,21 @@ _FOR_RANKING = _Usual(batch=4096, lr=0.005, negatives=8, epochs=6)
 
 
 def plan_training(
-    settings: TrainSettings, gpus: int, train: Dataset, valid: Dataset, start: Start
-) -> tuple[Training, Pace]:
+    settings: TrainSettings, gpus: int, train: Dataset, valid: Dataset, start: InitialModel
+) -> tuple[TrainConfig, RunSchedule]:
     usual = _FOR_RANKING if start.schema.task == "ranking" else _Usual()
     for name in ("batch_size", "eval_batch_size"):
         if (size := getattr(settings, name) or 0) % gpus:
             raise SettingsError(f"--{name} {size} does not divide among {gpus} GPUs. Make it a multiple.")
     batch = settings.batch_size or gpus * (settings.per_gpu_batch_size or usual.batch)
     step_rows, negatives = batch * settings.accumulate_batches, settings.negative_samples or usual.negatives
-    goal = Goal.named(settings.metric or metric_names(start.schema)[0], "--metric", settings.target)
+    goal = Monitor.named(settings.metric or metric_names(start.schema)[0], "--metric", settings.target)
     check_metric(goal, start.schema)
     valid_rows = valid.rows
     if settings.max_eval_batches:
         valid_rows = min(valid_rows, settings.max_eval_batches * (settings.eval_batch_size or batch))
-    pace = Pace.of(settings, goal, step_rows, train.rows * (1 + negatives), valid_rows, usual.epochs)
-    training = Training(
+    pace = RunSchedule.of(settings, goal, step_rows, train.rows * (1 + negatives), valid_rows, usual.epochs)
+    training = TrainConfig(
         train=train,
         valid=valid,
         batch_size=step_rows,
@@ -60,7 +60,7 @@ def plan_training(
         precision=settings.precision,
         loss_scale=settings.loss_scale,
         compression=settings.compression,
-        compression_rank=settings.compression_rank or Training.compression_rank,
+        compression_rank=settings.compression_rank or TrainConfig.compression_rank,
         compiles=settings.compile,
         profiles=settings.profile,
         metric=goal.metric,
@@ -69,7 +69,7 @@ def plan_training(
     return training, pace
 
 
-def check_metric(goal: Goal, schema: Schema) -> None:
+def check_metric(goal: Monitor, schema: Schema) -> None:
     names = metric_names(schema)
     kind, _, label = goal.metric.partition("/")
     if kind not in names:

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ctrforge.engines.interface import Learner, Training
+from ctrforge.engines.interface import Learner, TrainConfig
 from ctrforge.log import log
 from ctrforge.loop import Callback, Progress
 from ctrforge.metrics.stream import Metrics
-from trainer.planning.run_schedule import Pace
+from trainer.planning.run_schedule import RunSchedule
 
 Event = dict[str, Any]
 
@@ -82,7 +82,13 @@ class Reports(Callback):
     """Reports on the latest steps: every `interval` or hundred steps, and before an evaluation."""
 
     def __init__(
-        self, events: Events, learner: Learner, training: Training, pace: Pace, interval: int, step: int
+        self,
+        events: Events,
+        learner: Learner,
+        training: TrainConfig,
+        pace: RunSchedule,
+        interval: int,
+        step: int,
     ) -> None:
         self.interval = interval
         self._events, self._learner, self._training, self._pace = events, learner, training, pace
@@ -93,7 +99,7 @@ class Reports(Callback):
 
     def after_steps(self, progress: Progress) -> None:
         self._losses += progress.losses
-        self._seconds += progress.stretch_seconds
+        self._seconds += progress.call_seconds
         self._origin = self._origin or (progress.step, time.perf_counter())
         is_shown = self.interval and progress.step % self.interval == 0
         if is_shown or progress.step // _POINTS_APART > self._step // _POINTS_APART:

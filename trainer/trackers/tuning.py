@@ -3,7 +3,7 @@
 import math
 
 from ctrforge.errors import OutputError
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.metrics.stream import Metrics
 from ctrforge.runtime.environment import is_trial, job_id, vertex_folder
 from trainer.trackers.events import Event, Sink
@@ -14,7 +14,7 @@ class Hypertune(Sink):
 
     name = "the tuning service"
 
-    def __init__(self, goal: Goal) -> None:
+    def __init__(self, goal: Monitor) -> None:
         self._goal, self._reporter = goal, None
         if not (is_trial() or job_id() or vertex_folder("model_dir")):
             return

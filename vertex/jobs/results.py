@@ -7,7 +7,7 @@ from ctrforge.errors import CtrforgeError, DataError, ModelError
 from ctrforge.io.folder import StoredFolder
 from ctrforge.io.paths import local_path, read_json
 from ctrforge.log import log
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT
 from trainer.doctor.job import RESULT_FILE
 from vertex.forwarded import without_flag
@@ -36,8 +36,8 @@ def _arguments(job: dict[str, Any]) -> list[str]:
     return pools[0].get("containerSpec", {}).get("args", [])
 
 
-def goal_of(job: dict[str, Any]) -> Goal:
-    return Goal.named(job["studySpec"]["metrics"][0]["metricId"], "the job's metricId")
+def goal_of(job: dict[str, Any]) -> Monitor:
+    return Monitor.named(job["studySpec"]["metrics"][0]["metricId"], "the job's metricId")
 
 
 def trials_of(job: dict[str, Any]) -> list[Trial]:
@@ -91,7 +91,7 @@ def _doctor_result(job: dict[str, Any]) -> dict[str, Any]:
     return {"output": output}
 
 
-def _study_result(trials: list[Trial], goal: Goal, output: str) -> dict[str, Any]:
+def _study_result(trials: list[Trial], goal: Monitor, output: str) -> dict[str, Any]:
     """The best trial is the best one whose model exists. If no trial has a model, `model_dir` is left out."""
     candidates = list(trials)
     while (best := best_of(candidates, goal)) and _lacks_model(folder := f"{output}/{best.id}/model"):

@@ -14,7 +14,7 @@ from ctrforge.io.locking import exclusive
 from ctrforge.io.paths import local_path, read_json, replacing_file
 from ctrforge.io.staging import replacing
 from ctrforge.log import log
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.runtime.environment import usable_cores
 from ctrforge.settings import takes
 from ctrforge.store.model import MODEL_FORMAT
@@ -181,7 +181,7 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
             process.wait()
 
 
-def _keep_best(record: _Record, goal: Goal) -> None:
+def _keep_best(record: _Record, goal: Monitor) -> None:
     if (best := best_of(record.trials, goal)) is None:
         return
     model = StoredFolder.open(record.root / best.id / "model", MODEL_FORMAT)

@@ -49,12 +49,14 @@ def _suggest(study: Study, trials: Sequence[Trial], seed: int, is_random: bool) 
         direction="maximize", sampler=optuna.samplers.RandomSampler(seed) if is_random else tpe
     )
     # Failed and running trials count as the worst, which steers the search away from them.
-    worst = min((study.goal.merit(trial.value) for trial in trials if trial.value is not None), default=0.0)
+    worst = min(
+        (study.goal.signed_value(trial.value) for trial in trials if trial.value is not None), default=0.0
+    )
     for trial in trials:
         search.enqueue_trial(dict(_coordinates(study.parameters, trial.parameters, "")))
         asked = search.ask()
         _draw(study.parameters, asked, "")
-        search.tell(asked, worst if trial.value is None else study.goal.merit(trial.value))
+        search.tell(asked, worst if trial.value is None else study.goal.signed_value(trial.value))
     return _draw(study.parameters, search.ask(), "")
 
 

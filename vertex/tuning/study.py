@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 from ctrforge.errors import SettingsError, listing, suggestion
 from ctrforge.flags import read_mapping
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.settings import converted
 from vertex.tuning.space import PARENT_FIELDS, Kind, Parameter, every_parameter
 
@@ -37,7 +37,7 @@ class Study:
     takes_best_measurement: bool
     # Those of `_COUNTS` that the file gives.
     counts: dict[str, int]
-    goal: Goal
+    goal: Monitor
 
     @classmethod
     def read(cls, file: str) -> "Study":
@@ -64,7 +64,7 @@ class Study:
         }
 
 
-def _direction(goal: Goal) -> str:
+def _direction(goal: Monitor) -> str:
     return "MINIMIZE" if goal.is_minimised else "MAXIMIZE"
 
 
@@ -101,7 +101,7 @@ def _study(content: dict[str, Any]) -> Study:
         content, counts = job["studySpec"], {n: converted(job[n], int, n) for n in _COUNTS if n in job}
     spec = _fields(content, "the study", ["metrics", "parameters"], ["algorithm", "measurementSelectionType"])
     metrics = [_fields(item, "a metric", ["metricId", "goal"]) for item in _items(spec["metrics"], "metrics")]
-    goal = Goal.named(str(metrics[0]["metricId"]), "metricId")
+    goal = Monitor.named(str(metrics[0]["metricId"]), "metricId")
     if [str(metric["goal"]).upper() for metric in metrics] != [_direction(goal)]:
         raise SettingsError(
             f"the trainer reports one metric. Give metricId {goal.tag} with goal {_direction(goal)}."

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from ctrforge.io import mirror
 from ctrforge.io.paths import local_path, writing
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from ctrforge.runtime.processes import end_with_parent, python_command
 from vertex.tuning.space import as_flags
 from vertex.tuning.trials import Trial
@@ -69,12 +69,12 @@ class TrialProcess:
         for file in (self.log_file, self._metric_file):
             mirror.publish(file)
 
-    def conclude(self, goal: Goal, takes_best_measurement: bool) -> None:
+    def conclude(self, goal: Monitor, takes_best_measurement: bool) -> None:
         self.wait()
         reports = [float(entry[goal.tag]) for entry in _json_lines(self._metric_file.read_bytes())]
         if self._process.returncode == 0 and reports and all(map(math.isfinite, reports)):
             self.trial.state = "SUCCEEDED"
-            self.trial.value = max(reports, key=goal.merit) if takes_best_measurement else reports[-1]
+            self.trial.value = max(reports, key=goal.signed_value) if takes_best_measurement else reports[-1]
             return
         entries = _json_lines(self.log_file.read_bytes())
         errors = [entry["message"] for entry in entries if entry.get("severity") in ("ERROR", "CRITICAL")]

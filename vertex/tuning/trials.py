@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ctrforge.metrics.monitor import Goal
+from ctrforge.metrics.monitor import Monitor
 from preprocess.execution.summary import aligned
 from vertex.tuning.space import Point, as_flags
 
@@ -23,19 +23,19 @@ class Trial:
     def has_ended(self) -> bool:
         return self.state in ("SUCCEEDED", "INFEASIBLE")
 
-    def line(self, goal: Goal) -> str:
+    def line(self, goal: Monitor) -> str:
         outcome = self.state.lower() if self.value is None else f"{goal} {self.value:.4f}"
         reason = f": {self.reason}" if self.reason else ""
         return f"trial {self.id} ({' '.join(as_flags(_rounded(self.parameters)))})  {outcome}{reason}"
 
 
-def best_of(trials: Sequence[Trial], goal: Goal) -> Trial | None:
+def best_of(trials: Sequence[Trial], goal: Monitor) -> Trial | None:
     measured = [trial for trial in trials if trial.value is not None]
-    return max(measured, key=lambda trial: goal.merit(trial.value or 0), default=None)
+    return max(measured, key=lambda trial: goal.signed_value(trial.value or 0), default=None)
 
 
 def study_result(
-    trials: Sequence[Trial], goal: Goal, output: str, best: Trial | None = None
+    trials: Sequence[Trial], goal: Monitor, output: str, best: Trial | None = None
 ) -> dict[str, Any]:
     """Values go by their metric's name. `best` is by default the trial with the best value."""
     listed = [
@@ -57,10 +57,12 @@ def study_result(
 
 def table(result: Mapping[str, Any]) -> str:
     """Of the trials in a `study_result`, best first."""
-    trials, goal = result["trials"], Goal(result["metric"])
+    trials, goal = result["trials"], Monitor(result["metric"])
     names = list(dict.fromkeys(name for trial in trials for name in trial["parameters"]))
     rows = [["trial", "state", str(goal), *names]]
-    for trial in sorted(trials, key=lambda t: (t[goal.metric] is None, -goal.merit(t[goal.metric] or 0))):
+    for trial in sorted(
+        trials, key=lambda t: (t[goal.metric] is None, -goal.signed_value(t[goal.metric] or 0))
+    ):
         value, point = trial[goal.metric], _rounded(trial["parameters"])
         shown = "" if value is None else f"{value:.4f}"
         rows.append(

@@ -12,7 +12,7 @@ from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.losses import CrossEntropyLoss, SquaredErrorLoss
 
 
-class Hits:
+class TrainAccuracy:
     """Counts the training labels that were predicted rightly, in tensors or in arrays, as `counts` is.
 
     On a GPU the two `counts` stay there, so that no step waits.
@@ -36,7 +36,7 @@ class Hits:
 
 
 @dataclass(frozen=True)
-class Passes:
+class GradientAccumulation:
     """A step looks all its rows up at once, and sends them through the dense layers in `count` parts."""
 
     count: int = 1

@@ -16,7 +16,7 @@ def embedded_engine(settings: EngineSettings, purpose: Purpose) -> Engine:
     if purpose == "score" and settings.kernels == "triton":
         raise SettingsError("--kernels triton is for training. Leave it out.")
     launch = Launch() if purpose == "score" else find_launch()
-    if purpose == "rehearse":
+    if purpose == "dry_run":
         if launch.count == 1 and settings.gpus:  # as the first of its machines
             launch = replace(launch, count=len(settings.gpus))
         layout = choose_layout(settings, launch, all_gpus=True, needs_gpus=False)

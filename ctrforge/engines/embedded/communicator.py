@@ -8,25 +8,25 @@ import torch
 T = TypeVar("T")
 
 
-class Team:
+class Communicator:
     """Every rank makes the same calls in the same order. Rank 0 leads, and alone reads and writes models."""
 
     rank = 0
     size = 1
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """The leader's value."""
         return value
 
-    def deal(self, parts: Sequence[T]) -> T:
+    def scatter(self, parts: Sequence[T]) -> T:
         """This rank's one of the leader's parts."""
         return parts[0]
 
-    def collect(self, pieces: Iterable[T]) -> Iterator[T]:
+    def gather(self, pieces: Iterable[T]) -> Iterator[T]:
         """Gives the leader every rank's pieces in turn, one at a time. The others get none."""
         return iter(pieces)
 

@@ -7,7 +7,7 @@ import torch
 
 from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.devices import to_device
-from ctrforge.engines.embedded.reference.optimizers import apply_rule
+from ctrforge.engines.embedded.reference.optimizers import optimizer_step
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tables.growing import Table
 from ctrforge.graph.layers.embedding import Embedding
@@ -23,7 +23,7 @@ class Embedder(Protocol):
         """Follows a `read` in training, and may overwrite the gradients."""
 
 
-class Cells:
+class Bags:
     """A batch's distinct keys, and the way from their vectors to the cells' and back."""
 
     def __init__(
@@ -51,15 +51,15 @@ class ReferenceEmbedder:
 
     def read(self, keys: Keys, pooled: torch.Tensor, training: bool, slots: np.ndarray | None = None) -> None:
         table, step, device = self._table, self._state.step, self._state.device
-        self._cells = cells = Cells(keys, self._layer.combiner, device, slots)
+        self._cells = cells = Bags(keys, self._layer.combiner, device, slots)
         rows = table.admit(cells.keys, cells.slots, step) if training else table.index.find(cells.keys)
         known = np.flatnonzero(rows >= 0)
-        self._rows, self._blocks = rows, table.settled_blocks(rows[known], step)
+        self._rows, self._blocks = rows, table.current_blocks(rows[known], step)
         vectors = pooled.new_zeros((len(rows), self._layer.width))
         cells.pool(vectors.index_copy_(0, to_device(known, device), self._blocks[:, 0]), pooled)
 
     def update(self, gradients: torch.Tensor, step_size: float) -> None:
         table = self._table
-        apply_rule(table.optimizer, self._blocks, self._cells.merge(gradients), step_size)
+        optimizer_step(table.optimizer, self._blocks, self._cells.merge(gradients), step_size)
         table.blocks.index_copy_(0, to_device(self._rows, self._state.device), self._blocks)
         table.settled_at[self._rows] = self._state.step + 1

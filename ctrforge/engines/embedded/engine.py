@@ -8,7 +8,7 @@ import torch
 
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded import files as stored
-from ctrforge.engines.embedded.communicator import Team
+from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.devices import describe_device, memory_bytes, share_cores
 from ctrforge.engines.embedded.learner import EmbeddedLearner, naming_a_full_gpu, training_reader
 from ctrforge.engines.embedded.network import Kernels, usual_kernels
@@ -16,7 +16,7 @@ from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.requirements import check_compiler, use_gpu, warn_of_a_second_thread_pool
 from ctrforge.engines.embedded.scorer import EmbeddedScorer, load_scorer
 from ctrforge.engines.embedded.state import State, TableSpec
-from ctrforge.engines.interface import Engine, Training
+from ctrforge.engines.interface import Engine, TrainConfig
 from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
@@ -28,12 +28,18 @@ class EmbeddedEngine(Engine):
     name = "embedded"
 
     def __init__(
-        self, device: torch.device, kernels: str, team: Team | None = None, threads: int | None = None
+        self,
+        device: torch.device,
+        kernels: str,
+        communicator: Communicator | None = None,
+        threads: int | None = None,
     ) -> None:
         self._threads = threads
-        self._device, self._kernels, self._team = device, kernels, team or Team()
+        self._device, self._kernels, self._communicator = device, kernels, communicator or Communicator()
         self.device = str(device)
-        if device.type == "cuda" and team is None:  # each rank of a team has done so before connecting
+        if (
+            device.type == "cuda" and communicator is None
+        ):  # each rank of a team has done so before connecting
             use_gpu(device)
 
     def __enter__(self) -> "EmbeddedEngine":
@@ -48,14 +54,14 @@ class EmbeddedEngine(Engine):
         return describe_device(self._device)
 
     @naming_a_full_gpu()
-    def start(self, graph: Graph, schema: Schema, training: Training) -> EmbeddedLearner:
-        team, device = self._team, self._device
-        kernels = choose_kernels(self._kernels, device, training, team.size)
-        if team.leads:
+    def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> EmbeddedLearner:
+        communicator, device = self._communicator, self._device
+        kernels = choose_kernels(self._kernels, device, training, communicator.size)
+        if communicator.is_leader:
             warn_of_a_second_thread_pool()
         needed = (
             dense_bytes(graph, training.optimizer)
-            + activation_bytes(graph, training.pass_rows // team.size) // 4
+            + activation_bytes(graph, training.pass_rows // communicator.size) // 4
         )
         if needed > (present := memory_bytes(device)):
             raise SettingsError(
@@ -63,7 +69,7 @@ class EmbeddedEngine(Engine):
                 f"{bytes_text(present)}. Use narrower layers or a smaller batch."
             )
         reader = training_reader(training, schema, device)
-        if team.size == 1:
+        if communicator.size == 1:
             reader.begin(training.order_seed, training.rows_done)
         tables = [
             TableSpec(
@@ -72,10 +78,13 @@ class EmbeddedEngine(Engine):
                 (offsets, [s.size for s in slots]) if kernels == "triton" else None,
             )
             for size, offsets, slots in zip(
-                training.table_sizes(graph, schema, team.size), schema.offsets, schema.sparse, strict=True
+                training.table_sizes(graph, schema, communicator.size),
+                schema.offsets,
+                schema.sparse,
+                strict=True,
             )
         ]
-        state = State(graph, training.optimizer, training.seed, device, tables, team=team)
+        state = State(graph, training.optimizer, training.seed, device, tables, communicator=communicator)
         state.precision = Precision(training.precision, training.loss_scale, device)
         if training.resume:
             stored.load_state(state, training.resume)
@@ -90,13 +99,13 @@ class EmbeddedEngine(Engine):
 
     @naming_a_full_gpu()
     def scorer(self, graph: Graph, schema: Schema, weights: Weights) -> EmbeddedScorer:
-        return load_scorer(graph, schema, weights, self._device, self._team, self._kernels)
+        return load_scorer(graph, schema, weights, self._device, self._communicator, self._kernels)
 
-    def rehearse(self, graph: Graph, schema: Schema, training: Training, course: object) -> None:
-        choose_kernels(self._kernels, self._device, training, self._team.size)
+    def dry_run(self, graph: Graph, schema: Schema, training: TrainConfig, course: object) -> None:
+        choose_kernels(self._kernels, self._device, training, self._communicator.size)
 
 
-def check_choices(kernels: str, has_gpu: bool, training: Training, ranks: int) -> None:
+def check_choices(kernels: str, has_gpu: bool, training: TrainConfig, ranks: int) -> None:
     """Refuses settings that contradict each other, the kind of device or the count of ranks."""
     no_gpu = SettingsError if torch.cuda.device_count() else NoGpuError
     if training.precision == "tf32" and not has_gpu:
@@ -113,7 +122,7 @@ def _is_triton_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def choose_kernels(asked: str, device: torch.device, training: Training, ranks: int) -> Kernels:
+def choose_kernels(asked: str, device: torch.device, training: TrainConfig, ranks: int) -> Kernels:
     """Also refuses what this machine, device or count of ranks can't do."""
     check_choices(asked, device.type == "cuda", training, ranks)
     if training.compression == "powersgd" and device.type == "cpu" and torch.cuda.is_available():

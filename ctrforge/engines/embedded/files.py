@@ -40,7 +40,7 @@ def save_weights(state: State, folder: Path, files: ModelFiles) -> None:
             columns.append((home / "slot_id", table.pieces("slots"), "<u8"))
         columns.append((home / "emb_vector", table.vectors(state.step), "<f4"))
     _write_together(state, columns)
-    if state.team.leads:
+    if state.communicator.is_leader:
         state.save_dense(folder, files)
 
 
@@ -51,10 +51,10 @@ def save_state(state: State, folder: Path) -> None:
         columns.append((folder / f"table{position}_rows", table.pieces("blocks"), "<f4"))
         columns.append((folder / f"table{position}_settled_at", table.pieces("settled_at"), "<i4"))
     _write_together(state, columns)
-    if state.team.leads:
+    if state.communicator.is_leader:
         folder.mkdir(exist_ok=True)
         for position, table in enumerate(state.tables):
-            write_array(folder / f"table{position}_sums", [table.deferred.sums[: state.step + 1]], "<f8")
+            write_array(folder / f"table{position}_sums", [table.lazy_updates.sums[: state.step + 1]], "<f8")
         write_array(folder / "dense", [state.dense.cpu().numpy()], "<f4")
 
 
@@ -62,8 +62,8 @@ def _write_together(state: State, columns: Iterable[_Column]) -> None:
     """After a failed write, the leader still receives every piece, so that the ranks stay in step."""
     failure = None
     for file, pieces, dtype in columns:
-        collected = state.team.collect(pieces)
-        if state.team.leads and failure is None:
+        collected = state.communicator.gather(pieces)
+        if state.communicator.is_leader and failure is None:
             try:
                 file.parent.mkdir(exist_ok=True)
                 write_array(file, collected, dtype)
@@ -79,27 +79,29 @@ def load_weights(state: State, weights: Weights) -> None:
     """Only the leader's `weights` need their tables."""
     state.load_dense(weights.dense, weights.statistics)
     for position in range(len(state.tables)):
-        _deal(state, position, _pieces(weights.tables[position]) if state.team.leads else iter(()))
+        _deal(
+            state, position, _pieces(weights.tables[position]) if state.communicator.is_leader else iter(())
+        )
 
 
 def load_state(state: State, resume: Resume) -> None:
-    folder, graph, team = resume.folder / STATE_FOLDER, state.graph, state.team
+    folder, graph, communicator = resume.folder / STATE_FOLDER, state.graph, state.communicator
     state.step, shared = resume.step, None
-    if team.leads:
+    if communicator.is_leader:
         dense = read_array(folder / "dense", "<f4", state.dense.numel()).reshape(state.dense.shape)
         statistics = (
             read_statistics(resume.folder / resume.files.statistics, graph) if graph.batch_norms else []
         )
         sums = [read_array(folder / f"table{n}_sums", "<f8").reshape(-1, 2) for n in range(len(state.tables))]
         shared = dense, statistics, sums
-    shared = team.share(shared)
+    shared = communicator.broadcast(shared)
     assert shared is not None
     dense, statistics, sums = shared
     state.load_dense(dense[0], statistics)
     state.dense[1:] = torch.from_numpy(dense[1:])
     for position, table in enumerate(state.tables):
-        table.deferred.restore(sums[position])
-        _deal(state, position, _stored_rows(state, resume, position) if team.leads else iter(()))
+        table.lazy_updates.restore(sums[position])
+        _deal(state, position, _stored_rows(state, resume, position) if communicator.is_leader else iter(()))
 
 
 def _stored_rows(state: State, resume: Resume, position: int) -> Iterator[Rows]:
@@ -127,12 +129,12 @@ def _pieces(rows: TableRows, settled_at: np.ndarray | None = None) -> Iterator[R
 
 
 def _deal(state: State, position: int, pieces: Iterator[Rows]) -> None:
-    team, shards = state.team, state.shards[position]
+    communicator, shards = state.communicator, state.shards[position]
     while True:
-        parts: list[Rows | None] = [None] * team.size
+        parts: list[Rows | None] = [None] * communicator.size
         if (rows := next(pieces, None)) is not None:
             owners = shards.owners(rows.keys, rows.slots)
-            parts = [Rows(*(column[owners == rank] for column in rows)) for rank in range(team.size)]
-        if (own := team.deal(parts)) is None:
+            parts = [Rows(*(column[owners == rank] for column in rows)) for rank in range(communicator.size)]
+        if (own := communicator.scatter(parts)) is None:
             return
         state.tables[position].add(own, state.step)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
-from ctrforge.engines.embedded.accumulation import Passes
+from ctrforge.engines.embedded.accumulation import GradientAccumulation
 from ctrforge.engines.embedded.cpu.embedder import Lookup
 from ctrforge.engines.embedded.cpu.path import TunedPath
 from ctrforge.engines.embedded.distributed.sharded_embedder import ShardedEmbedder
@@ -26,7 +26,9 @@ def usual_kernels(device: torch.device) -> Kernels:
 
 
 class Network:
-    def __init__(self, state: State, kernels: Kernels | None = None, passes: Passes | None = None) -> None:
+    def __init__(
+        self, state: State, kernels: Kernels | None = None, passes: GradientAccumulation | None = None
+    ) -> None:
         self.state = state
         # As in HugeCTR, they weigh the reported losses but not the gradients.
         self.loss_weights = np.ones(len(state.graph.losses))
@@ -44,9 +46,9 @@ class Network:
         for node, table, shards in zip(state.graph.tables, state.tables, state.shards, strict=True):
             own = make_embedder(state, table, node.layer)
             self._embedders.append(
-                own if state.team.size == 1 else ShardedEmbedder(state, node.layer, shards, own)
+                own if state.communicator.size == 1 else ShardedEmbedder(state, node.layer, shards, own)
             )
-        self._path = make_path(state, self._embedders, passes or Passes())
+        self._path = make_path(state, self._embedders, passes or GradientAccumulation())
 
     def stage(self, batch: Batch) -> Any:
         """What `step` takes. Another thread may call it."""

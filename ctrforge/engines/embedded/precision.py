@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ctrforge.engines.embedded.communicator import Team
+from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.interface import PrecisionName
 
 _FIRST_SCALE = 2.0**16
@@ -42,13 +42,15 @@ class Precision:
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss * self.counters[0] if self.name == "fp16" else loss
 
-    def unscaled(self, gradients: Sequence[torch.Tensor], team: Team) -> Sequence[torch.Tensor]:
+    def unscaled(
+        self, gradients: Sequence[torch.Tensor], communicator: Communicator
+    ) -> Sequence[torch.Tensor]:
         """If any overflowed, on any rank, all count as zero."""
         if self.name != "fp16":
             return gradients
         scale, good_steps, overflows = self.counters
         is_finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
-        is_good = team.mean((~is_finite).float()) == 0
+        is_good = communicator.mean((~is_finite).float()) == 0
         results = [torch.where(is_good, gradient / scale, 0.0) for gradient in gradients]
         overflows += ~is_good
         if self._is_dynamic:

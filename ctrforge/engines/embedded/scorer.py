@@ -10,9 +10,9 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
-from ctrforge.engines.embedded.communicator import Team
+from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.distributed import batches
-from ctrforge.engines.embedded.distributed.process_group import Peers
+from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
 from ctrforge.engines.embedded.files import load_weights
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
@@ -24,8 +24,8 @@ from ctrforge.store.weights import Weights
 
 
 def scored_rows(network: Network, reader: Reader, batch_size: int, max_rows: int | None) -> Iterator[Scored]:
-    if isinstance(team := network.state.team, Peers):
-        return batches.scored_together(team, network, reader, batch_size, max_rows)
+    if isinstance(communicator := network.state.communicator, ProcessGroup):
+        return batches.scored_together(communicator, network, reader, batch_size, max_rows)
     return network.score(reader.once(batch_size, max_rows and max_rows // batch_size))
 
 
@@ -50,13 +50,25 @@ class EmbeddedScorer(Scorer):
 
 
 def load_scorer(
-    graph: Graph, schema: Schema, weights: Weights, device: torch.device, team: Team, kernels: str
+    graph: Graph,
+    schema: Schema,
+    weights: Weights,
+    device: torch.device,
+    communicator: Communicator,
+    kernels: str,
 ) -> EmbeddedScorer:
-    if team.size == 1:
+    if communicator.size == 1:
         state = State.for_scoring(graph, weights, device)
     else:
         # Without offsets, a key can occur in several slots.
-        state = State(graph, Optimizer("sgd"), 0, device, team=team, by_key=schema.fixed_offsets is not None)
+        state = State(
+            graph,
+            Optimizer("sgd"),
+            0,
+            device,
+            communicator=communicator,
+            by_key=schema.fixed_offsets is not None,
+        )
         load_weights(state, weights)
     # Skipping zeros could hide a weight that is not a number.
     is_plain = kernels == "reference" or not state.dense[0].isfinite().all()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctrforge.engines.embedded.communicator import Team
+from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.forward import Context
 from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask, stream
@@ -52,16 +52,16 @@ class State:
         device: torch.device,
         tables: Sequence[TableSpec] | None = None,
         gpus: int = 1,
-        team: Team | None = None,
+        communicator: Communicator | None = None,
         by_key: bool = False,
     ) -> None:
         self.graph = graph
         self.optimizer = optimizer
         self.device = device
-        self.team = team or Team()
+        self.communicator = communicator or Communicator()
         self.precision = Precision("fp32", None, device)
         self.step = 0
-        self.regularizer = Regularizer(graph, device, gpus, self.team.size)
+        self.regularizer = Regularizer(graph, device, gpus, self.communicator.size)
         self._seed = seed
         self._dropouts = {n.name: n.layer.dropout_rate for n in graph.nodes if isinstance(n.layer, Dropout)}
 
@@ -76,7 +76,7 @@ class State:
             for training in (False, True)
         }
         self.shards = [
-            Shards(self.team.size, n.layer.shard_by == "slot" and not by_key) for n in graph.tables
+            Shards(self.communicator.size, n.layer.shard_by == "slot" and not by_key) for n in graph.tables
         ]
         self.tables: list[Any] = []
         for position, node in enumerate(graph.tables):
@@ -84,7 +84,7 @@ class State:
             limits = node.layer.initial_limits(graph.shapes[node.name][1])
             rows = stream(seed, "table", position)
             shape_and_start = node.layer.width, spec.optimizer, limits, rows, spec.capacity, device
-            ranges = spec.declared and self.shards[position].ranges(self.team.rank, *spec.declared)
+            ranges = spec.declared and self.shards[position].ranges(self.communicator.rank, *spec.declared)
             self.tables.append(DirectTable(*shape_and_start, ranges) if ranges else Table(*shape_and_start))
 
     @classmethod
@@ -116,7 +116,7 @@ class State:
     def masks(self) -> dict[str, DropoutMask]:
         """Each Dropout layer's, for the coming step."""
         return {
-            name: DropoutMask.draw(rate, self._seed, self.step + 1, position, self.team.rank)
+            name: DropoutMask.draw(rate, self._seed, self.step + 1, position, self.communicator.rank)
             for position, (name, rate) in enumerate(self._dropouts.items())
         }
 
@@ -128,7 +128,7 @@ class State:
     def take_leaders_statistics(self) -> None:
         """As in HugeCTR, each rank normalises its own rows, and the first one's running values count."""
         for values in self.statistics.values():
-            values.copy_(self.team.share(values.cpu()))
+            values.copy_(self.communicator.broadcast(values.cpu()))
 
     def penalties(self, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
         """The regularizers' share of the reported loss. Their gradient is added to `gradient`."""
@@ -142,7 +142,7 @@ class State:
     def finish_step(self, sizes: StepSizes) -> None:
         self.step += 1
         for table, size in zip(self.tables, sizes.tables, strict=True):
-            table.deferred.record(self.step, size)
+            table.lazy_updates.record(self.step, size)
 
     def save_dense(self, folder: Path, files: ModelFiles) -> None:
         statistics = [values.cpu().numpy() for values in self.statistics.values()]

@@ -7,7 +7,7 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
 from ctrforge.engines.hugectr.lowering import reports_log_loss
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import DataError, GraphError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.crossing import Interaction
@@ -88,7 +88,7 @@ def _check_gradients(graph: Graph, rows_per_gpu: int) -> None:
             )
 
 
-def check_training(graph: Graph, schema: Schema, training: Training, gpus: int) -> None:
+def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: int) -> None:
     check_graph(graph)
     check_choices(training.shuffle, training.precision, training.compression)
     check_optimizer(training.optimizer)
@@ -156,7 +156,7 @@ def check_list_lengths(graph: Graph, schema: Schema, data: Dataset) -> None:
             )
 
 
-def memory_per_gpu(graph: Graph, schema: Schema, training: Training, gpus: int) -> dict[str, int]:
+def memory_per_gpu(graph: Graph, schema: Schema, training: TrainConfig, gpus: int) -> dict[str, int]:
     tables = training.table_sizes(graph, schema, gpus)
     return {
         **{

@@ -20,7 +20,7 @@ from ctrforge.engines.hugectr import checks, lowering, runtime, saving, sources
 from ctrforge.engines.hugectr.calls import make
 from ctrforge.engines.hugectr.machines import Machines
 from ctrforge.engines.hugectr.script import write_script
-from ctrforge.engines.interface import Course, Engine, Learner, Resume, Training
+from ctrforge.engines.interface import Engine, Learner, Resume, ScriptOptions, TrainConfig
 from ctrforge.engines.scorer import Scorer
 from ctrforge.errors import EngineError, ModelError, NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
@@ -68,14 +68,14 @@ def _move_files(names: Iterable[str], source: Path, target: Path) -> None:
 
 class HugeCTRLearner(Learner):
     # Each call to `fit` logs a dozen lines, and a step takes about a millisecond.
-    stretch_steps = 200
+    steps_per_call = 200
 
     def __init__(
         self,
         machines: Machines,
         graph: Graph,
         sizes: Sequence[TableSize],
-        training: Training,
+        training: TrainConfig,
         staged: lowering.Sources,
         scratch_dir: Path,
     ) -> None:
@@ -198,19 +198,19 @@ class HugeCTREngine(Engine):
         checks.check_settings(settings)
         self._settings = settings
         self._machines: Machines | None = None
-        if purpose != "rehearse":
+        if purpose != "dry_run":
             self._hugectr = runtime.load()
         present = runtime.visible_gpus()
         launch = find_launch() if purpose == "train" else Launch()
         self._nodes = settings.gpus or (tuple(range(present or 1)),) * launch.count
-        if purpose != "rehearse":
+        if purpose != "dry_run":
             _check_launch(launch, len(self._nodes))
         if len(set(map(len, self._nodes))) > 1:
             raise SettingsError("HugeCTR needs as many GPUs on each machine as on the first. Correct --gpus.")
-        self._gpus, self.leads = self._nodes[launch.index], launch.index == 0
+        self._gpus, self.is_leader = self._nodes[launch.index], launch.index == 0
         self._inference_gpu = self._gpus[0] if settings.inference_gpu is None else settings.inference_gpu
         self.gpu_count, self.device = sum(map(len, self._nodes)), f"GPUs {list(map(list, self._nodes))}"
-        if purpose == "rehearse":
+        if purpose == "dry_run":
             return
 
         if (highest := max(*self._gpus, self._inference_gpu)) >= present:
@@ -234,7 +234,7 @@ class HugeCTREngine(Engine):
         self.can_score &= launch.count == 1
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
-        if self.leads and self._machines:
+        if self.is_leader and self._machines:
             self._machines.dismiss()
 
     def follow(self) -> None:
@@ -242,7 +242,7 @@ class HugeCTREngine(Engine):
         self._machines.follow()
 
     def _prepare(
-        self, graph: Graph, schema: Schema, training: Training, folder: Path
+        self, graph: Graph, schema: Schema, training: TrainConfig, folder: Path
     ) -> tuple[lowering.Program, lowering.Sources]:
         gpus, valid = self.gpu_count, training.valid
         checks.check_training(graph, schema, training, gpus)
@@ -262,7 +262,7 @@ class HugeCTREngine(Engine):
         initial = folder if training.initial or training.resume else None
         return lowering.lower(graph, schema, training, self._nodes, staged, initial), staged
 
-    def start(self, graph: Graph, schema: Schema, training: Training) -> HugeCTRLearner:
+    def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> HugeCTRLearner:
         with contextlib.ExitStack() as stack:
             assert self._machines
             parent = _scratch_dir(self._settings)
@@ -279,7 +279,7 @@ class HugeCTREngine(Engine):
             learner.scratch = stack.pop_all()
         return learner
 
-    def state_layout(self, graph: Graph, schema: Schema, training: Training) -> str:
+    def state_layout(self, graph: Graph, schema: Schema, training: TrainConfig) -> str:
         """Optimizer dumps hold each GPU's whole workspace."""
         megabytes = [size.workspace_mb for size in training.table_sizes(graph, schema, self.gpu_count)]
         return f"hugectr on {self.gpu_count} GPUs with workspaces of {megabytes} MB"
@@ -287,7 +287,7 @@ class HugeCTREngine(Engine):
     def load(self, model: Model) -> HugeCTRScorer:
         return HugeCTRScorer(self._hugectr, model, self._inference_gpu, self._settings)
 
-    def rehearse(self, graph: Graph, schema: Schema, training: Training, course: Course) -> str:
+    def dry_run(self, graph: Graph, schema: Schema, training: TrainConfig, course: ScriptOptions) -> str:
         folder = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=_scratch_dir(self._settings)))
         with contextlib.ExitStack() as stack:
             stack.callback(shutil.rmtree, folder)

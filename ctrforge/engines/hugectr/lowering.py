@@ -8,7 +8,7 @@ from typing import Any
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
 from ctrforge.engines.hugectr.calls import Call, Member, Variable
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.graph.graph import DataLayer, Graph, Node
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.crossing import MultiCross
@@ -54,7 +54,7 @@ class Program:
 def lower(
     graph: Graph,
     schema: Schema,
-    training: Training,
+    training: TrainConfig,
     nodes: Sequence[Sequence[int]],
     sources: Sources,
     initial: Path | None,

@@ -7,7 +7,7 @@ from typing import Any
 from ctrforge.engines.hugectr.calls import Call, Variable, argument_source, source
 from ctrforge.engines.hugectr.lowering import Program, fit_arguments
 from ctrforge.engines.hugectr.runtime import IMAGE
-from ctrforge.engines.interface import Course
+from ctrforge.engines.interface import ScriptOptions
 
 _HEAD = f'''\
 """Written by `ctrforge train --engine hugectr --dry_run`, for {IMAGE}."""
@@ -72,7 +72,7 @@ if not KEEP_BEST:
 
 def write_script(
     program: Program,
-    course: Course,
+    course: ScriptOptions,
     projections: Mapping[str, int],
     scoring: tuple[Call, Mapping[str, Any]] | None,
 ) -> str:

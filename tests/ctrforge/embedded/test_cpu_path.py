@@ -11,7 +11,7 @@ import torch
 from ctrforge import DataError, EngineError
 from ctrforge import graph as g
 from ctrforge.data.dataset import Dataset
-from ctrforge.engines.embedded.communicator import Team
+from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.cpu.plan import Plan
 from ctrforge.engines.embedded.scorer import load_scorer
 from ctrforge.engines.embedded.state import State
@@ -208,7 +208,7 @@ def test_skipping_hides_no_broken_weight_of_a_saved_model(small, data, tmp_path)
     layers = state.by_layer(state.dense[0])
     layers["fc1"][1][:150], layers["fc2"][0][5, 7] = -1e6, torch.nan
     broken = replace(weights, dense=state.dense[0].numpy())
-    scorer = load_scorer(model.graph, model.schema, broken, cpu, Team(), "auto")
+    scorer = load_scorer(model.graph, model.schema, broken, cpu, Communicator(), "auto")
     with pytest.raises(DataError, match="not a number"):
         scorer.measure(Dataset.open(data / "valid"), 500, None)
 

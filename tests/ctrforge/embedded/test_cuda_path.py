@@ -17,11 +17,11 @@ from ctrforge import SettingsError
 from ctrforge import graph as g
 from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.engines.embedded import precision
-from ctrforge.engines.embedded.communicator import Team
-from ctrforge.engines.interface import Resume, Training
+from ctrforge.engines.embedded.communicator import Communicator
+from ctrforge.engines.interface import Resume, TrainConfig
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
-from tests.ctrforge.embedded.test_distributed import FILES, fit
+from tests.support.fitting import FILES, fit
 from tests.support.graphs import CASES, declared_case
 from tests.support.helpers import ROOT, make_dataset, make_schema, random_table
 from tests.support.launching import assert_same_weights
@@ -38,7 +38,7 @@ def engine(kernels):
 
 def training_on(schema, folder, **choices):
     train_data, valid = (make_dataset(folder / str(n), random_table(schema, 90, n), schema) for n in (0, 1))
-    return Training(train_data, valid, 9, schedule=Schedule(0.01, 3, 8, 20), max_eval_batches=4, **choices)
+    return TrainConfig(train_data, valid, 9, schedule=Schedule(0.01, 3, 8, 20), max_eval_batches=4, **choices)
 
 
 def assert_paths_agree(declared, training, folder, steps):
@@ -245,7 +245,9 @@ def test_a_dynamic_scale_halves_on_overflow_and_doubles_after_good_steps(monkeyp
     scaler, seen = precision.Precision("fp16", None, torch.device("cpu")), []
     for value in [np.inf, np.nan, 1, np.inf, 1, 1, 1, 1]:
         scale = scaler.statistics()["loss_scale"]
-        gradients = scaler.unscaled([scaler.scaled(torch.tensor([value])), torch.tensor([scale * 3])], Team())
+        gradients = scaler.unscaled(
+            [scaler.scaled(torch.tensor([value])), torch.tensor([scale * 3])], Communicator()
+        )
         assert torch.cat(gradients).tolist() == ([1, 3] if value == 1 else [0, 0])
         seen.append(np.log2(scaler.statistics()["loss_scale"]))
     assert (seen, scaler.statistics()["overflowed_steps"]) == ([15, 14, 14, 13, 13, 14, 14, 15], 3)

@@ -4,24 +4,22 @@ import contextlib
 from dataclasses import replace
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 import torch
 
 from ctrforge import graph as g
 from ctrforge.data import reader
-from ctrforge.data.dataset import Part
 from ctrforge.engines import EngineSettings, choose_engine
-from ctrforge.engines.interface import Resume, Training
+from ctrforge.engines.interface import Resume, TrainConfig
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.bare_model import BareModel
-from ctrforge.store.weights import ModelFiles, Weights
+from ctrforge.store.weights import Weights
+from tests.support.fitting import FILES, fit, in_files
 from tests.support.graphs import declared_case
-from tests.support.helpers import make_dataset, make_schema, random_table, weight_files
+from tests.support.helpers import make_schema, weight_files
 from tests.support.launching import assert_same_weights
 
-FILES = ModelFiles("m")
 SCHEMA = make_schema((7, 50, 3), lists=(1,))
 
 
@@ -34,30 +32,10 @@ def alone():
     return choose_engine(EngineSettings(engine="embedded", device="cpu"))
 
 
-def in_files(folder, schema, *sizes):
-    """A dataset with files of those lengths."""
-    table, parts = random_table(schema, sum(sizes)), []
-    whole = make_dataset(folder / "data", table, schema)
-    for number, (start, size) in enumerate(zip(np.cumsum([0, *sizes]), sizes, strict=False)):
-        pq.write_table(table.slice(start, size), folder / f"{number}.parquet")
-        parts.append(Part.open(folder / f"{number}.parquet"))
-    return replace(whole, parts=tuple(parts))
-
-
-def fit(engine, declared, training, folder, steps=12):
-    """Returns the losses, the validation metrics, the weights and the statistics."""
-    folder.mkdir()
-    with contextlib.closing(engine.start(declared.graph, declared.schema, training)) as learner:
-        losses = learner.train(steps)
-        metrics = learner.validate()
-        learner.save_checkpoint(folder, FILES)
-        return losses, metrics, Weights.read(folder.joinpath, FILES, declared.graph), learner.statistics()
-
-
 @pytest.fixture
 def training(tmp_path):
     data = in_files(tmp_path, SCHEMA, 100, 7, 0)
-    return Training(data, data, 24, schedule=Schedule(0.01))
+    return TrainConfig(data, data, 24, schedule=Schedule(0.01))
 
 
 class AnyTeam:
@@ -173,7 +151,7 @@ class TestFourRanksOnTheTunedPath(AnyTeam):
     def test_other_graphs_and_tiny_batches(self, name, team, tmp_path):
         declared, schema = declared_case(name, 0.25)
         data = in_files(tmp_path, schema, 3, 0, 60)
-        training = Training(data, data, 4, Optimizer("sgd"), Schedule(0.05), max_eval_batches=9)
+        training = TrainConfig(data, data, 4, Optimizer("sgd"), Schedule(0.05), max_eval_batches=9)
         ours, theirs = (
             fit(engine, declared, training, tmp_path / engine.device, 20) for engine in (team, alone())
         )
@@ -185,7 +163,7 @@ class TestFourRanksOnTheTunedPath(AnyTeam):
         schema = make_schema((7, 50, 3))
         data = in_files(tmp_path, schema, *[reader.WINDOW_ROWS] * 4, 5, 0, 1000)
         declared, decoded = declare(sharded, schema, by="key"), []
-        training = Training(
+        training = TrainConfig(
             data, data, 65_536, Optimizer("sgd"), Schedule(0.1), max_eval_batches=1, shuffle=False
         )
         expected = fit(alone(), declared, training, tmp_path / "alone", 9)[2]

@@ -12,7 +12,7 @@ import torch
 
 from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.engines.embedded.tables.growing import Rows, Table
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.model import SavedModel
@@ -86,7 +86,7 @@ def no_collector():
 
 def training_in(folder, schema, **choices):
     data = make_dataset(folder / "data", random_table(schema, 90), schema)
-    return Training(data, data, 9, **choices)
+    return TrainConfig(data, data, 9, **choices)
 
 
 @pytest.mark.parametrize(

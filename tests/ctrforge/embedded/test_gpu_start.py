@@ -9,7 +9,7 @@ import torch
 
 from ctrforge.engines import EngineSettings, choose_engine
 from ctrforge.engines.embedded.engine import choose_kernels
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import EngineError, NoGpuError, SettingsError
 from tests.standins import install  # noqa: F401
 from tests.support.helpers import events
@@ -122,7 +122,7 @@ def test_compiled_kernels_need_a_compiler_and_pythons_headers(
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sysconfig, "get_path", lambda name, scheme: str(tmp_path))
-    choices = kernels, torch.device(device), Training(None, None, 8, compiles=kernels == "auto"), 1
+    choices = kernels, torch.device(device), TrainConfig(None, None, 8, compiles=kernels == "auto"), 1
     with pytest.raises(SettingsError, match=r"needs a C(\+\+)? compiler"):
         choose_kernels(*choices)
     (tmp_path / compiler).touch(0o755)

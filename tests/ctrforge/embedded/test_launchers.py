@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +22,9 @@ from tests import standins
 from tests.support.cloud import ENTRYPOINT
 from tests.support.helpers import ROOT, rewrite_column, with_last
 from tests.support.launching import as_flags, assert_same_weights, mpirun, torchrun
+from tests.support.replicas import PIPES, replicas
 from trainer import train
-from trainer.planning.initial_model import Start
+from trainer.planning.initial_model import InitialModel
 from trainer.planning.train_config import plan_training
 from trainer.settings import TrainSettings
 
@@ -35,7 +35,6 @@ def both(x):
     tables = [flatten(embedding(x.sparse, 3, shard_by=by)) for by in ("slot", "key")]
     return mlp(concat(*tables, x.dense), [16, 1])
 """
-PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
 @pytest.fixture(scope="module")
@@ -70,18 +69,6 @@ def test_a_launcher_gives_the_weights_of_one_process(launcher, ranks, flags, job
     done = subprocess.run(command, timeout=200, **PIPES)
     assert done.returncode == 0, done.stderr
     check(json.loads(done.stdout), tmp_path, job, ranks)
-
-
-def replicas(flags, *environments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        cluster = {"workerpool0": [f"127.0.0.1:{probe.getsockname()[1]}"], "workerpool1": ["127.0.0.1:1"]}
-    started = []
-    for rank, (pool, more) in enumerate(zip(cluster, environments or [{}, {}], strict=True)):
-        spec = json.dumps({"cluster": cluster, "task": {"type": pool, "index": 0}})
-        # Vertex AI sets these two by machine.
-        environment = {**os.environ, "CLUSTER_SPEC": spec, "RANK": str(rank), "WORLD_SIZE": "2", **more}
-        started.append(subprocess.Popen([ENTRYPOINT, *flags], env=environment, **PIPES))
-    return started
 
 
 def test_two_replicas_train_one_model_and_the_primary_alone_reports_and_exits_last(job, tmp_path):
@@ -235,7 +222,7 @@ def test_the_rate_can_follow_the_root_of_the_world_size(data):
     declared = declare(deepfm, dataset.schema())
 
     def planned(gpus, **given):
-        start = Start("deepfm", declared.graph, declared.schema, {})
+        start = InitialModel("deepfm", declared.graph, declared.schema, {})
         return plan_training(
             TrainSettings(train_data="t", valid_data="v", **given), gpus, dataset, dataset, start
         )[0]

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tests.ctrforge.embedded.test_launchers import replicas
 from tests.support.launching import as_flags
+from tests.support.replicas import replicas
 
 
 @pytest.fixture

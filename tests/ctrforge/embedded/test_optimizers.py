@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from ctrforge import SettingsError
-from ctrforge.engines.embedded.tables.lazy_updates import DeferredSteps
+from ctrforge.engines.embedded.tables.lazy_updates import LazyUpdates
 from ctrforge.graph import embedding, flatten, linear, reduce_sum
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
@@ -53,15 +53,15 @@ def test_deferred_adam_is_close_to_the_literal_movement(beta2, bound):
     gradient = 10 ** random.uniform(-9, 0, cases)
     start = np.stack([np.zeros(cases), 0.1 * gradient, (1 - beta2) * gradient**2])
 
-    deferred, literal = DeferredSteps(optimizer), start.copy()
+    lazy_updates, literal = LazyUpdates(optimizer), start.copy()
     for step in range(1, steps + 1):
-        deferred.record(step, optimizer.step_size(schedule.rate(step), step))
+        lazy_updates.record(step, optimizer.step_size(schedule.rate(step), step))
         waiting = literal[:, last < step]
         literal_update("adam", waiting[0], waiting[1:], 0, schedule.rate(step), step, b2=beta2)
         literal[:, last < step] = waiting
 
     blocks = torch.from_numpy(start.T[:, :, None].copy())
-    deferred.settle(blocks, last, steps)
+    lazy_updates.catch_up(blocks, last, steps)
     np.testing.assert_allclose(blocks[:, 0, 0], literal[0], rtol=bound)
     np.testing.assert_allclose(blocks[:, 1:, 0].T, literal[1:], rtol=1e-9)
 

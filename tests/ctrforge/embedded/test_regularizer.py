@@ -9,10 +9,10 @@ from ctrforge import graph as g
 from ctrforge.compat import api as hugectr
 from ctrforge.compat.limits import warn_once
 from ctrforge.engines import EngineSettings, choose_engine
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
-from tests.ctrforge.embedded.test_distributed import fit
+from tests.support.fitting import fit
 from tests.support.helpers import as_batch, make_dataset, make_network, make_schema, random_table
 from tests.support.scripts import empty_model, layer
 
@@ -32,7 +32,7 @@ REACHED = np.repeat([1, 0, 1, 0, 0, 1, 0, 1], [3, 3, 6, 3, 12, 6, 2, 3])
 
 def check_one_step(engine, gpus, kind, folder, accumulation=1):
     data = make_dataset(folder / "data", random_table(SCHEMA, ROWS), SCHEMA)
-    training = Training(data, data, ROWS, Optimizer("sgd"), Schedule(1.0), accumulation=accumulation)
+    training = TrainConfig(data, data, ROWS, Optimizer("sgd"), Schedule(1.0), accumulation=accumulation)
     plain, penalised = declare(crossed, SCHEMA), declare(crossed, SCHEMA, **{kind: LAMBDA})
     start = fit(engine, plain, replace(training, schedule=Schedule(0)), folder / "start", 1)[2]
     start = replace(start, dense=np.linspace(-1, 1, 38, dtype=np.float32) * (np.arange(38) % 5 > 0))

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Keys
-from ctrforge.engines.embedded.cpu.kernels.routing import pool_cells
-from ctrforge.engines.embedded.cpu.kernels.updates import decays_for, rule_for, settle_rows, update_rows
+from ctrforge.engines.embedded.cpu.kernels.routing import pool_bags
+from ctrforge.engines.embedded.cpu.kernels.updates import catch_up_rows, decays_for, rule_for, update_rows
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tables.growing import Table, power_of_two
-from ctrforge.engines.embedded.tables.key_kernels import group_cells, number_keys
+from ctrforge.engines.embedded.tables.key_kernels import group_bags, number_keys
 from ctrforge.engines.embedded.tables.stored import StoredTable
 from ctrforge.graph.layers.embedding import Embedding
 
@@ -49,8 +49,8 @@ class Lookup:
         else:
             self._rows = table.index.find(self._distinct[:count])
 
-        blocks, sums = table.blocks.numpy(), table.deferred.sums
-        settle_rows(
+        blocks, sums = table.blocks.numpy(), table.lazy_updates.sums
+        catch_up_rows(
             self._rule,
             blocks,
             table.settled_at,
@@ -63,14 +63,14 @@ class Lookup:
             torch.get_num_threads(),
         )
         pooled = output.numpy()
-        pool_cells(self._vectors, self._numbers, self._offsets, pooled)
+        pool_bags(self._vectors, self._numbers, self._offsets, pooled)
         self._divide_for_mean(pooled)
 
     def update(self, cell_gradients: torch.Tensor, step_size: float) -> None:
         gradients = cell_gradients.numpy()
         self._divide_for_mean(gradients)
         starts = self._starts[: len(self._rows) + 2]
-        group_cells(self._numbers[: len(self._keys.values)], self._offsets, starts, self._cells)
+        group_bags(self._numbers[: len(self._keys.values)], self._offsets, starts, self._cells)
         rule = rule_for(self._table.optimizer, step_size)
         update_rows(
             rule,

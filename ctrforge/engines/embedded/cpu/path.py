@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
-from ctrforge.engines.embedded.accumulation import Hits, Passes
+from ctrforge.engines.embedded.accumulation import GradientAccumulation, TrainAccuracy
 from ctrforge.engines.embedded.cpu.buffers import Contexts, Parameters, floats
 from ctrforge.engines.embedded.cpu.kernels.updates import rule_for, update_dense
 from ctrforge.engines.embedded.cpu.plan import Plan
@@ -19,9 +19,9 @@ _PLANS_KEPT = 3
 
 
 class TunedPath:
-    def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
+    def __init__(self, state: State, embedders: Sequence[Embedder], passes: GradientAccumulation) -> None:
         self._state, self._embedders, self._passes = state, embedders, passes
-        self.hits = Hits(state.graph, np.zeros(2, np.int64))
+        self.hits = TrainAccuracy(state.graph, np.zeros(2, np.int64))
         self._is_regularised = any(loss.layer.lambda_ for loss in state.graph.losses)
         self._widths = [node.layer.width for node in state.graph.tables]
         self._gradient = torch.zeros_like(state.dense[0])

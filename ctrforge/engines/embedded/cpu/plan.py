@@ -30,7 +30,7 @@ class Plan:
     def __init__(
         self, graph: Graph, examples: int, parameters: dict[str, Parameters], threads: int, share: float
     ) -> None:
-        """These examples are a `share` of those that the losses are averaged over."""
+        """These examples are a `broadcast` of those that the losses are averaged over."""
         self._graph, self._examples, self._parameters = graph, examples, parameters
         self._threads, self._share = threads, share
         self._programs: dict[bool, Program] = {}

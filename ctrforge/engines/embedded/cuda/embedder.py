@@ -44,7 +44,7 @@ class TritonEmbedder:
     def __init__(self, state: State, table: DirectTable, layer: Embedding) -> None:
         self._state, self._table = state, table
         self._claims = torch.empty_like(table.settled_at)
-        self._terms = to_device(table.deferred.terms, state.device)
+        self._terms = to_device(table.lazy_updates.terms, state.device)
         self._distances = torch.arange(len(self._terms), 0, -1, device=state.device)
         self._step = torch.tensor([state.step], device=state.device)
         self._sums = self._terms.new_empty((0, 2))
@@ -65,7 +65,7 @@ class TritonEmbedder:
         if (step := self._state.step) < len(self._sums) - 1:
             return False
         self._sums = self._terms.new_zeros((max(2 * step + 2, _FIRST_STEPS_RESERVED), 2))
-        past = self._table.deferred.sums[: step + 1]
+        past = self._table.lazy_updates.sums[: step + 1]
         self._sums[: len(past)] = torch.from_numpy(past)
         return True
 
@@ -91,7 +91,7 @@ class TritonEmbedder:
         self._step += 1
         if self._table.optimizer.moves_absent_rows:
             steps = self._step - self._distances
-            terms = self._terms * self._table.deferred.factor(step_size) * (steps >= 0)[:, None]
+            terms = self._terms * self._table.lazy_updates.factor(step_size) * (steps >= 0)[:, None]
             self._sums.index_add_(0, steps.clamp(min=0), terms)
 
     def _arguments(self) -> list[torch.Tensor]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
-from ctrforge.engines.embedded.accumulation import Passes
+from ctrforge.engines.embedded.accumulation import GradientAccumulation
 from ctrforge.engines.embedded.cuda import kernels
 from ctrforge.engines.embedded.cuda.embedder import VALUES_PER_PROGRAM, DeviceRows, launch, rule_constants
 from ctrforge.engines.embedded.devices import to_device
@@ -37,9 +37,9 @@ class _DeviceMask(DropoutMask):
 class TritonPath(ReferencePath):
     """Several ranks exchange varying counts of keys, and can't record."""
 
-    def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
+    def __init__(self, state: State, embedders: Sequence[Embedder], passes: GradientAccumulation) -> None:
         super().__init__(state, embedders, passes)
-        self._is_alone = state.team.size == 1
+        self._is_alone = state.communicator.size == 1
         self._own: list[Any] = [getattr(embedder, "own", embedder) for embedder in embedders]
         masks = state.masks()
         self._streams = torch.zeros(len(masks), dtype=torch.int64, device=state.device)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-from ctrforge.engines.embedded.distributed.process_group import Peers
+from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.interface import Training
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.metrics.stream import Metrics
 
 # Low-rank gradients harm the first steps most.
@@ -36,31 +36,31 @@ class _Bucket:
 
 
 class DenseAverage:
-    def __init__(self, state: State, peers: Peers, training: Training) -> None:
-        self._state, self._peers, self._compression = state, peers, training.compression
+    def __init__(self, state: State, group: ProcessGroup, training: TrainConfig) -> None:
+        self._state, self._group, self._compression = state, group, training.compression
         self._plain_bytes = self._sent_bytes = 0
-        peers.traffic.bytes, peers.traffic.seconds = 0, 0.0
+        group.traffic.bytes, group.traffic.seconds = 0, 0.0
         self._hook: Any = (
             default_hooks.fp16_compress_hook
             if training.compression == "fp16"
             else default_hooks.allreduce_hook
         )
-        self._hook_state = peers.device_group
+        self._hook_state = group.device_group
         if training.compression == "powersgd":
             self._hook = powerSGD_hook.powerSGD_hook
             self._hook_state = powerSGD_hook.PowerSGDState(
-                peers.device_group, training.compression_rank, start_powerSGD_iter=_UNCOMPRESSED_STEPS
+                group.device_group, training.compression_rank, start_powerSGD_iter=_UNCOMPRESSED_STEPS
             )
 
     def __call__(self, gradient: torch.Tensor) -> None:
         if not len(gradient):
             return
         spared_before = self._values_spared()
-        with self._peers.traffic.exchanging(gradient.device):
+        with self._group.traffic.exchanging(gradient.device):
             gradient.copy_(self._hook(self._hook_state, _Bucket(gradient, self._state)).wait())
         values = len(gradient) - (self._values_spared() - spared_before)
         sent = values * (2 if self._compression == "fp16" else 4)
-        self._peers.traffic.sent(sent)
+        self._group.traffic.sent(sent)
         self._plain_bytes += gradient.nbytes
         self._sent_bytes += sent
 
@@ -71,7 +71,7 @@ class DenseAverage:
         return before - after
 
     def totals(self) -> dict[str, Any]:
-        traffic = self._peers.traffic
+        traffic = self._group.traffic
         return {
             "seconds": traffic.seconds,
             "bytes": traffic.bytes,
@@ -79,13 +79,13 @@ class DenseAverage:
         }
 
     def restore(self, totals: dict[str, Any]) -> None:
-        self._peers.traffic.seconds, self._peers.traffic.bytes = totals["seconds"], totals["bytes"]
+        self._group.traffic.seconds, self._group.traffic.bytes = totals["seconds"], totals["bytes"]
         self._plain_bytes, self._sent_bytes = totals["dense"]
 
     def statistics(self) -> Metrics:
         return {
-            "ranks": self._peers.size,
-            "communication_seconds": self._peers.traffic.seconds,
-            "communication_bytes": self._peers.traffic.bytes,
+            "ranks": self._group.size,
+            "communication_seconds": self._group.traffic.seconds,
+            "communication_bytes": self._group.traffic.bytes,
             "compression_ratio": self._plain_bytes / self._sent_bytes if self._sent_bytes else 1.0,
         }

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import distributed as dist
 
-from ctrforge.engines.embedded.communicator import T, Team
+from ctrforge.engines.embedded.communicator import Communicator, T
 from ctrforge.engines.embedded.tracing import span
 
 # The leader may spend long on files while the others wait. It is watch.py that notices a dead rank.
@@ -57,7 +57,7 @@ class Traffic:
         self.bytes += size * self._is_counting
 
 
-class Peers(Team):
+class ProcessGroup(Communicator):
     """The host's data goes by gloo, and a GPU's by NCCL."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
@@ -71,15 +71,15 @@ class Peers(Team):
         # The reader's thread has its own, as a group's calls must come in one order.
         self._rows_group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         box = [value]
         dist.broadcast_object_list(box, src=0)
         return box[0]
 
-    def deal(self, parts: Sequence[T]) -> T:
+    def scatter(self, parts: Sequence[T]) -> T:
         return self._scatter(parts, 0, None)
 
-    def deal_rows(self, parts: Sequence[T], dealer: int) -> T:
+    def scatter_rows(self, parts: Sequence[T], dealer: int) -> T:
         return self._scatter(parts, dealer, self._rows_group)
 
     def _scatter(self, parts: Sequence[T], dealer: int, group: Any) -> T:
@@ -91,8 +91,8 @@ class Peers(Team):
                 dist.send_object_list([parts[other]], dst=other, group=group)
         return box[0]
 
-    def collect(self, pieces: Iterable[T]) -> Iterator[T]:
-        if not self.leads:
+    def gather(self, pieces: Iterable[T]) -> Iterator[T]:
+        if not self.is_leader:
             for piece in pieces:
                 dist.send_object_list([piece], dst=0)
             dist.send_object_list([None], dst=0)
@@ -108,11 +108,11 @@ class Peers(Team):
             dist.all_reduce(values, group=self.device_group)
         return values / self.size
 
-    def swap_counts(self, counts: np.ndarray) -> list[int]:
+    def all_to_all_counts(self, counts: np.ndarray) -> list[int]:
         ones = [1] * self.size
-        return self.swap(torch.from_numpy(counts), ones, ones).tolist()
+        return self.all_to_all(torch.from_numpy(counts), ones, ones).tolist()
 
-    def swap(self, rows: torch.Tensor, sending: list[int], receiving: list[int]) -> torch.Tensor:
+    def all_to_all(self, rows: torch.Tensor, sending: list[int], receiving: list[int]) -> torch.Tensor:
         """Sends each rank its count of the rows, and returns those received, rank by rank."""
         received = rows.new_empty((sum(receiving), *rows.shape[1:]))
         with self.traffic.exchanging(rows.device):

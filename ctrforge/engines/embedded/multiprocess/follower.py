@@ -11,8 +11,8 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded.devices import Layout, share_cores
 from ctrforge.engines.embedded.engine import EmbeddedEngine
-from ctrforge.engines.embedded.multiprocess.rendezvous import Meeting, Seat
-from ctrforge.engines.interface import Training
+from ctrforge.engines.embedded.multiprocess.rendezvous import RankInfo, Rendezvous
+from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import CtrforgeError, DataError, as_typed
 from ctrforge.graph.graph import Graph
 from ctrforge.io.paths import local_path
@@ -54,7 +54,7 @@ class Member:
     def __init__(self, engine: EmbeddedEngine) -> None:
         self._engine = engine
 
-    def start(self, graph: Graph, schema: Schema, training: Training, data: list[SentDataset]) -> None:
+    def start(self, graph: Graph, schema: Schema, training: TrainConfig, data: list[SentDataset]) -> None:
         train, valid = (sent.open() for sent in data)
         self._learner = self._engine.start(graph, schema, replace(training, train=train, valid=valid))
 
@@ -79,24 +79,24 @@ class Member:
         return self._scorer.score(data.open(), batch_size, max_batches)
 
 
-def follow(seat: Seat, layout: Layout | None) -> None:
+def follow(rank_info: RankInfo, layout: Layout | None) -> None:
     """Returns when the leader has finished well. Any failure ends the process."""
-    share_cores(seat.ranks_on_machine, seat.threads)
-    meeting = Meeting(seat, layout)
-    watch = meeting.watch
+    share_cores(rank_info.ranks_on_machine, rank_info.threads)
+    rendezvous = Rendezvous(rank_info, layout)
+    watchdog = rendezvous.watchdog
     try:
-        with on_sigterm(lambda: setattr(watch, "wants_to_stop", True)):
-            peers = meeting.connect()
-            member = Member(EmbeddedEngine(seat.device, seat.kernels, peers))
+        with on_sigterm(lambda: setattr(watchdog, "wants_to_stop", True)):
+            group = rendezvous.connect()
+            member = Member(EmbeddedEngine(rank_info.device, rank_info.kernels, group))
             order: Any = None
-            while order := peers.share(order):
+            while order := group.broadcast(order):
                 if isinstance(result := getattr(member, order[0])(*order[1:]), Iterator):
                     list(result)
     except BaseException as error:
         if not isinstance(error, CtrforgeError):
-            watch.wait_for_failure(CAUSE_SECONDS)
-        watch.give_up(error)
-    meeting.leave(is_orderly=True)
+            watchdog.wait_for_failure(CAUSE_SECONDS)
+        watchdog.give_up(error)
+    rendezvous.leave(is_orderly=True)
 
 
 def main() -> None:

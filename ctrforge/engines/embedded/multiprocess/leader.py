@@ -14,11 +14,11 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded.devices import Layout, describe_device, share_cores
 from ctrforge.engines.embedded.engine import EmbeddedEngine, choose_kernels
-from ctrforge.engines.embedded.learner import STRETCH_STEPS
+from ctrforge.engines.embedded.learner import STEPS_PER_CALL
 from ctrforge.engines.embedded.multiprocess.follower import CAUSE_SECONDS, Member, SentDataset, follow
-from ctrforge.engines.embedded.multiprocess.rendezvous import Meeting, find_seat
+from ctrforge.engines.embedded.multiprocess.rendezvous import Rendezvous, find_rank_info
 from ctrforge.engines.embedded.multiprocess.watchdog import as_fault, is_broken_connection, retried_exit_code
-from ctrforge.engines.interface import Course, Engine, Learner, Training
+from ctrforge.engines.interface import Engine, Learner, ScriptOptions, TrainConfig
 from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
 from ctrforge.metrics.stream import Metrics, Scored
@@ -37,14 +37,14 @@ class DistributedEngine(Engine):
 
     def __init__(self, launch: Launch, layout: Layout, kernels: str) -> None:
         self._launch, self._layout, self._kernels = launch, layout, kernels
-        self.device, self.gpu_count, self.leads = str(layout), layout.size, layout.rank == 0
-        self._meeting: Meeting | None = None
+        self.device, self.gpu_count, self.is_leader = str(layout), layout.size, layout.rank == 0
+        self._rendezvous: Rendezvous | None = None
         self.is_broken = False
         self._threads = torch.get_num_threads()
 
     def __enter__(self) -> "DistributedEngine":
         # Launched ranks are already waiting, and must hear of it even if the run ends before it starts.
-        if self.leads and self._launch.count > 1:
+        if self.is_leader and self._launch.count > 1:
             try:
                 self._meet()
             except BaseException as error:
@@ -53,18 +53,18 @@ class DistributedEngine(Engine):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
-        if (meeting := self._meeting) is None:
+        if (rendezvous := self._rendezvous) is None:
             return
-        is_orderly = error is None and not self.is_broken and not meeting.watch.failure
+        is_orderly = error is None and not self.is_broken and not rendezvous.watchdog.failure
         if is_orderly:
-            meeting.watch.end()
+            rendezvous.watchdog.end()
             with contextlib.suppress(RuntimeError):  # the work is done, whoever has gone since
-                self._peers.share(None)
+                self._group.broadcast(None)
         elif error:
-            meeting.watch.report(error)
+            rendezvous.watchdog.report(error)
         if not is_orderly and self._launch.count > 1:
             time.sleep(1)  # for the others to read the cause
-        meeting.leave(is_orderly)
+        rendezvous.leave(is_orderly)
         if is_orderly and self._launch.by == "CLUSTER_SPEC":
             time.sleep(_OTHERS_EXIT_SECONDS)
         torch.set_num_threads(self._threads)
@@ -77,45 +77,45 @@ class DistributedEngine(Engine):
         return describe_device(self._layout.devices[0])
 
     def follow(self) -> None:
-        follow(find_seat(self._launch, self._layout, self._kernels), self._layout)
+        follow(find_rank_info(self._launch, self._layout, self._kernels), self._layout)
 
     def _meet(self) -> None:
-        seat = find_seat(self._launch, self._layout, self._kernels)
-        share_cores(seat.ranks_on_machine, seat.threads)
-        self._meeting = Meeting(seat, self._layout)
+        rank_info = find_rank_info(self._launch, self._layout, self._kernels)
+        share_cores(rank_info.ranks_on_machine, rank_info.threads)
+        self._rendezvous = Rendezvous(rank_info, self._layout)
         with self._exchanging():
-            self._peers = self._meeting.connect()
-        self.member = Member(EmbeddedEngine(seat.device, self._kernels, self._peers))
+            self._group = self._rendezvous.connect()
+        self.member = Member(EmbeddedEngine(rank_info.device, self._kernels, self._group))
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[None]:
         """A rank that leaves an order halfway can't rejoin the others, so any fault here is final."""
-        assert self._meeting
-        watch = self._meeting.watch
-        watch.is_exchanging = True
+        assert self._rendezvous
+        watchdog = self._rendezvous.watchdog
+        watchdog.is_exchanging = True
         try:
-            if watch.failure:
-                raise watch.failure
+            if watchdog.failure:
+                raise watchdog.failure
             yield
-            if watch.failure:  # an aborted exchange leaves its results undefined
-                raise watch.failure
+            if watchdog.failure:  # an aborted exchange leaves its results undefined
+                raise watchdog.failure
         except BaseException as error:
             self.is_broken = True
-            if isinstance(error, RuntimeError) and (cause := watch.wait_for_failure(CAUSE_SECONDS)):
+            if isinstance(error, RuntimeError) and (cause := watchdog.wait_for_failure(CAUSE_SECONDS)):
                 raise cause from None
-            watch.report(error)
+            watchdog.report(error)
             if is_broken_connection(error):
                 raise as_fault(error) from None
             raise
         finally:
-            watch.is_exchanging = False
+            watchdog.is_exchanging = False
 
     def order(self, method: str, *arguments: Any, own: Sequence[Any] | None = None) -> Any:
         """`own` are the leader's arguments, if they are more than the others need."""
-        if self._meeting is None:
+        if self._rendezvous is None:
             self._meet()
         with deferring_sigterm(), self._exchanging():
-            self._peers.share((method, *arguments))
+            self._group.broadcast((method, *arguments))
             return getattr(self.member, method)(*(own or arguments))
 
     def stream(self, method: str, *arguments: Any) -> Iterator[Any]:
@@ -123,28 +123,28 @@ class DistributedEngine(Engine):
         with self._exchanging():
             yield from results
 
-    def start(self, graph: Graph, schema: Schema, training: Training) -> Learner:
+    def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> Learner:
         self._check(training)
         data = [SentDataset.of(training.train), SentDataset.of(training.valid)]
         light = replace(training, initial=training.initial and replace(training.initial, tables=()))
         self.order("start", graph, schema, light, data, own=(graph, schema, training, data))
-        return _Learner(self, STRETCH_STEPS[self._layout.devices[0].type])
+        return _Learner(self, STEPS_PER_CALL[self._layout.devices[0].type])
 
     def load(self, model: Model) -> Scorer:
         weights, shape = model.weights(mapped=True), (model.graph, model.schema)
         self.order("load", *shape, replace(weights, tables=()), own=(*shape, weights))
         return _Scorer(self, model.schema)
 
-    def rehearse(self, graph: Graph, schema: Schema, training: Training, course: Course) -> None:
+    def dry_run(self, graph: Graph, schema: Schema, training: TrainConfig, course: ScriptOptions) -> None:
         self._check(training)
 
-    def _check(self, training: Training) -> None:
+    def _check(self, training: TrainConfig) -> None:
         choose_kernels(self._kernels, self._layout.devices[0], training, self._layout.size)
 
 
 class _Learner(Learner):
-    def __init__(self, engine: DistributedEngine, stretch_steps: int) -> None:
-        self._engine, self.stretch_steps = engine, stretch_steps
+    def __init__(self, engine: DistributedEngine, steps_per_call: int) -> None:
+        self._engine, self.steps_per_call = engine, steps_per_call
 
     def train(self, steps: int) -> Sequence[float]:
         return self._engine.order("ask_learner", "train", steps)

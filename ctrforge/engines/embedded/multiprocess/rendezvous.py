@@ -17,8 +17,8 @@ import torch
 from torch import distributed as dist
 
 from ctrforge.engines.embedded.devices import Layout
-from ctrforge.engines.embedded.distributed.process_group import Peers
-from ctrforge.engines.embedded.multiprocess.watchdog import RankLost, Watch
+from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
+from ctrforge.engines.embedded.multiprocess.watchdog import RankLost, Watchdog
 from ctrforge.engines.embedded.requirements import use_gpu
 from ctrforge.errors import EngineError, SettingsError
 from ctrforge.log import log
@@ -34,7 +34,7 @@ _meetings = itertools.count()
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """All that a rank needs to join."""
 
     host: str
@@ -58,7 +58,7 @@ class Seat:
         return dist.PrefixStore(self.prefix, client)
 
 
-def find_seat(launch: Launch, layout: Layout, kernels: str) -> Seat:
+def find_rank_info(launch: Launch, layout: Layout, kernels: str) -> RankInfo:
     if dist.is_initialized():
         raise SettingsError(
             "torch.distributed is already in use here. Train before or after your own use of it."
@@ -74,7 +74,7 @@ def find_seat(launch: Launch, layout: Layout, kernels: str) -> Seat:
         port = mpi_world().bcast(port)
     prefix = f"ctrforge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_meetings)}"
     own = layout.rank, layout.size, layout.devices[layout.rank], layout.ranks_on_machine
-    return Seat(host, port, prefix, launch.is_on_one_machine, *own, kernels, layout.threads)
+    return RankInfo(host, port, prefix, launch.is_on_one_machine, *own, kernels, layout.threads)
 
 
 @functools.cache
@@ -90,66 +90,70 @@ def _host_store(port: int, is_on_one_machine: bool) -> dist.TCPStore:
     )
 
 
-class Meeting:
+class Rendezvous:
     """One rank's connection. `layout` is for a launched process, which starts its machine's other ranks."""
 
-    def __init__(self, seat: Seat, layout: Layout | None) -> None:
-        self._seat, self._store = seat, seat.store()
+    def __init__(self, rank_info: RankInfo, layout: Layout | None) -> None:
+        self._rank_info, self._store = rank_info, rank_info.store()
         others = {
-            rank: device for rank, device in (layout.devices if layout else {}).items() if rank != seat.rank
+            rank: device
+            for rank, device in (layout.devices if layout else {}).items()
+            if rank != rank_info.rank
         }
         self._children = {
-            rank: _start(replace(seat, rank=rank, device=device)) for rank, device in others.items()
+            rank: _start(replace(rank_info, rank=rank, device=device)) for rank, device in others.items()
         }
-        self.watch = Watch(seat.store(), seat.rank, seat.size, self._children, is_quiet=layout is None)
-        self.peers: Peers | None = None
+        self.watchdog = Watchdog(
+            rank_info.store(), rank_info.rank, rank_info.size, self._children, is_quiet=layout is None
+        )
+        self.group: ProcessGroup | None = None
 
-    def connect(self) -> Peers:
-        seat, store = self._seat, self._store
-        if store.add(f"joined/{seat.rank}", 1) > 1:
+    def connect(self) -> ProcessGroup:
+        rank_info, store = self._rank_info, self._store
+        if store.add(f"joined/{rank_info.rank}", 1) > 1:
             raise RankLost("it was restarted without the others. The same command resumes the run.")
-        if seat.device.type == "cuda":
-            use_gpu(seat.device, announce=seat.rank == 0)
+        if rank_info.device.type == "cuda":
+            use_gpu(rank_info.device, announce=rank_info.rank == 0)
         store.add("joined", 1)
-        if seat.rank == 0:
-            log.info(f"waiting for {seat.size} ranks")
-        if not self._wait(lambda: store.add("joined", 0) >= seat.size, _MEETING_SECONDS):
-            raise self.watch.failure or EngineError(
-                f"only {store.add('joined', 0)} of {seat.size} ranks have started in an hour. See their logs."
+        if rank_info.rank == 0:
+            log.info(f"waiting for {rank_info.size} ranks")
+        if not self._wait(lambda: store.add("joined", 0) >= rank_info.size, _MEETING_SECONDS):
+            raise self.watchdog.failure or EngineError(
+                f"only {store.add('joined', 0)} of {rank_info.size} ranks have started in an hour. See their logs."
             )
-        with _on_loopback() if seat.is_on_one_machine else contextlib.nullcontext():
-            self.peers = Peers(store, seat.rank, seat.size, seat.device)
-            self.watch.on_failure = self.peers.abort
-            self.peers.mean(torch.zeros(1, device=seat.device))  # NCCL connects at its first call
-        return self.peers
+        with _on_loopback() if rank_info.is_on_one_machine else contextlib.nullcontext():
+            self.group = ProcessGroup(store, rank_info.rank, rank_info.size, rank_info.device)
+            self.watchdog.on_failure = self.group.abort
+            self.group.mean(torch.zeros(1, device=rank_info.device))  # NCCL connects at its first call
+        return self.group
 
     def leave(self, is_orderly: bool) -> None:
         """The leader goes last."""
-        self.watch.end()
-        seat, store = self._seat, self._store
-        if self.peers:
+        self.watchdog.end()
+        rank_info, store = self._rank_info, self._store
+        if self.group:
             if not is_orderly:
-                self.peers.abort()
-            self.peers.close()
+                self.group.abort()
+            self.group.close()
         for child in self._children.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_PARTING_SECONDS if is_orderly else 0)
             child.kill()
             child.wait()
         with contextlib.suppress(RuntimeError):
-            if is_orderly and store.add("left", 1) < seat.size and seat.rank == 0:
-                self._wait(lambda: store.add("left", 0) >= seat.size, _PARTING_SECONDS)
+            if is_orderly and store.add("left", 1) < rank_info.size and rank_info.rank == 0:
+                self._wait(lambda: store.add("left", 0) >= rank_info.size, _PARTING_SECONDS)
 
     def _wait(self, is_done: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not is_done():
-            if self.watch.failure or time.monotonic() > deadline:
+            if self.watchdog.failure or time.monotonic() > deadline:
                 return False
             time.sleep(_POLL_SECONDS)
         return True
 
 
-def _start(seat: Seat) -> subprocess.Popen:
+def _start(rank_info: RankInfo) -> subprocess.Popen:
     child = subprocess.Popen(
         python_command("ctrforge.engines.embedded.multiprocess.follower", "main"),
         stdin=subprocess.PIPE,
@@ -159,7 +163,7 @@ def _start(seat: Seat) -> subprocess.Popen:
     )
     assert child.stdin
     with child.stdin:
-        pickle.dump(seat, child.stdin)
+        pickle.dump(rank_info, child.stdin)
     return child
 
 

@@ -49,7 +49,7 @@ class RankLost(EngineError):
 _KINDS = [Stopped, DataError, ModelError, OutputError, SettingsError, RankLost, EngineError]
 
 
-class Watch:
+class Watchdog:
     """Ranks leave signs of life, and the first failure, in the store at which they met."""
 
     def __init__(

@@ -5,7 +5,9 @@ import torch
 from ctrforge.optimizer import Optimizer
 
 
-def apply_rule(optimizer: Optimizer, block: torch.Tensor, gradient: torch.Tensor, step_size: float) -> None:
+def optimizer_step(
+    optimizer: Optimizer, block: torch.Tensor, gradient: torch.Tensor, step_size: float
+) -> None:
     """Updates `block` in place. Its second-to-last axis holds the weights, then the optimizer's states."""
     weights, *states = block.unbind(-2)
     if optimizer.kind == "adam":

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from ctrforge.data.batch import Batch
-from ctrforge.engines.embedded.accumulation import Hits, Passes
+from ctrforge.engines.embedded.accumulation import GradientAccumulation, TrainAccuracy
 from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.forward import Context, forward
 from ctrforge.engines.embedded.reference.compiling import compiled, with_tensor_streams
-from ctrforge.engines.embedded.reference.optimizers import apply_rule
+from ctrforge.engines.embedded.reference.optimizers import optimizer_step
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.tracing import span
 from ctrforge.graph.layers.losses import Loss
@@ -32,9 +32,9 @@ class Inputs:
 
 
 class ReferencePath:
-    def __init__(self, state: State, embedders: Sequence[Embedder], passes: Passes) -> None:
+    def __init__(self, state: State, embedders: Sequence[Embedder], passes: GradientAccumulation) -> None:
         self._state, self._embedders, self._passes = state, embedders, passes
-        self.hits = Hits(state.graph, torch.zeros(2, dtype=torch.int64, device=state.device))
+        self.hits = TrainAccuracy(state.graph, torch.zeros(2, dtype=torch.int64, device=state.device))
         # Not a bound method: that would make a cycle, which keeps the GPU's memory until the collector runs.
         self._training_pass = compiled(_losses_and_logits) if passes.compiles else _losses_and_logits
 
@@ -64,7 +64,7 @@ class ReferencePath:
             for more_losses, more_gradient in parts:
                 losses += more_losses
                 dense_gradient += more_gradient
-        dense_gradient, *gradients = state.precision.unscaled([dense_gradient, *embedded], state.team)
+        dense_gradient, *gradients = state.precision.unscaled([dense_gradient, *embedded], state.communicator)
         penalties = state.penalties(len(inputs.labels), dense_gradient)
         passes.average(dense_gradient)
         with span("update"):
@@ -98,7 +98,7 @@ class ReferencePath:
         return losses.detach(), dense_gradient.contiguous()
 
     def _update_dense(self, gradient: torch.Tensor, step_size: Any) -> None:
-        apply_rule(self._state.optimizer, self._state.dense, gradient, step_size)
+        optimizer_step(self._state.optimizer, self._state.dense, gradient, step_size)
 
     def _embed(self, inputs: Inputs, training: bool) -> list[torch.Tensor]:
         graph, embedded = self._state.graph, []

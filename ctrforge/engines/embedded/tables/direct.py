@@ -8,7 +8,7 @@ import torch
 from ctrforge.engines.embedded.devices import memory_bytes, to_device
 from ctrforge.engines.embedded.tables.growing import ROWS_PER_PIECE, Column, Rows
 from ctrforge.engines.embedded.tables.key_kernels import draw_rows
-from ctrforge.engines.embedded.tables.lazy_updates import DeferredSteps
+from ctrforge.engines.embedded.tables.lazy_updates import LazyUpdates
 from ctrforge.errors import SettingsError
 from ctrforge.graph.summary import bytes_text
 from ctrforge.optimizer import Optimizer
@@ -29,7 +29,7 @@ class DirectTable:
         device: torch.device,
         ranges: Sequence[range],
     ) -> None:
-        self.optimizer, self.deferred, self._device = optimizer, DeferredSteps(optimizer), device
+        self.optimizer, self.lazy_updates, self._device = optimizer, LazyUpdates(optimizer), device
         self.first_key = ranges[0].start
         self._first_keys = np.array([keys.start for keys in ranges])
         self._first_rows = np.cumsum([0, *map(len, ranges)])
@@ -83,5 +83,5 @@ class DirectTable:
     def vectors(self, step: int) -> Iterator[np.ndarray]:
         for rows in self._trained():
             blocks = self.blocks[rows]
-            self.deferred.settle(blocks, self.settled_at[rows].cpu().numpy(), step)
+            self.lazy_updates.catch_up(blocks, self.settled_at[rows].cpu().numpy(), step)
             yield blocks[:, 0].cpu().numpy()

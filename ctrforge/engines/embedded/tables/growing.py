@@ -10,7 +10,7 @@ import torch
 
 from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.tables.key_kernels import draw_rows, find_rows, insert_keys
-from ctrforge.engines.embedded.tables.lazy_updates import DeferredSteps
+from ctrforge.engines.embedded.tables.lazy_updates import LazyUpdates
 from ctrforge.engines.embedded.tables.pages import enlarged, new_pages
 from ctrforge.errors import EngineError, SettingsError
 from ctrforge.optimizer import Optimizer
@@ -96,7 +96,7 @@ class Table:
         device: torch.device,
     ) -> None:
         self.optimizer = optimizer
-        self.deferred = DeferredSteps(optimizer)
+        self.lazy_updates = LazyUpdates(optimizer)
         self.index = KeyIndex(np.empty(0, np.int64))
         self.blocks = torch.empty((0, 1 + optimizer.state_count, width), dtype=torch.float32, device=device)
         self._pages: mmap.mmap | None = None
@@ -128,18 +128,18 @@ class Table:
             yield piece.cpu().numpy() if isinstance(piece, torch.Tensor) else piece
 
     def vectors(self, step: int) -> Iterator[np.ndarray]:
-        return self.settled_values(np.arange(len(self)), step)
+        return self.current_values(np.arange(len(self)), step)
 
-    def settled_blocks(self, rows: np.ndarray, step: int) -> torch.Tensor:
+    def current_blocks(self, rows: np.ndarray, step: int) -> torch.Tensor:
         """A copy of the rows as they stand after `step`."""
         blocks = self.blocks.index_select(0, to_device(rows, self.blocks.device))
-        self.deferred.settle(blocks, self.settled_at[rows], step)
+        self.lazy_updates.catch_up(blocks, self.settled_at[rows], step)
         return blocks
 
-    def settled_values(self, rows: np.ndarray, step: int, depth: int = 0) -> Iterator[np.ndarray]:
+    def current_values(self, rows: np.ndarray, step: int, depth: int = 0) -> Iterator[np.ndarray]:
         """The rows' weights, or at a `depth` one of their optimizer states, a piece at a time."""
         for piece in pieces_of(len(rows), self.blocks):
-            yield self.settled_blocks(rows[piece], step)[:, depth].cpu().numpy()
+            yield self.current_blocks(rows[piece], step)[:, depth].cpu().numpy()
 
     def _check_room(self, count: int, step: int) -> None:
         if self._capacity is not None and count > self._capacity:

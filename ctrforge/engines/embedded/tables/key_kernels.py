@@ -77,7 +77,7 @@ def number_keys(
 
 
 @serial
-def group_cells(numbers: np.ndarray, offsets: np.ndarray, starts: np.ndarray, cells: np.ndarray) -> None:
+def group_bags(numbers: np.ndarray, offsets: np.ndarray, starts: np.ndarray, cells: np.ndarray) -> None:
     """A counting sort: key `k` occurs in `cells[starts[k]:starts[k + 1]]`. `starts` has two spare entries."""
     starts[:] = 0
     for i in range(len(numbers)):

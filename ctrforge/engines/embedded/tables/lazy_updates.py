@@ -21,7 +21,7 @@ from ctrforge.optimizer import Optimizer
 _NEGLIGIBLE = 1e-10
 
 
-class DeferredSteps:
+class LazyUpdates:
     """A and B for every past step, shared by all rows."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -55,7 +55,7 @@ class DeferredSteps:
         """`sums` are those of every step so far."""
         self.sums = np.concatenate([sums, np.zeros_like(self.sums)])
 
-    def settle(self, blocks: torch.Tensor, settled_at: np.ndarray, step: int) -> None:
+    def catch_up(self, blocks: torch.Tensor, settled_at: np.ndarray, step: int) -> None:
         """Brings `[rows, 1 + states, width]` blocks, each as of its `settled_at`, up to `step`."""
         if not len(self.sums):
             return

@@ -7,7 +7,7 @@ import numpy as np
 
 from ctrforge.jit.decorators import Floats, Integers, Native, inline
 from ctrforge.jit.intrinsics import shifted
-from ctrforge.jit.simd import LANES, filled, load, store, where_positive
+from ctrforge.jit.simd import LANES, load, splat, store, where_positive
 
 
 @inline
@@ -69,7 +69,7 @@ def bias_gradient(
     sums: Floats,
 ) -> None:
     """First takes `gradients` back through any ReLU and dropout, which left zeros in `outputs`."""
-    factor = filled(scale[0])
+    factor = splat(scale[0])
     for i in range(rows):
         for j in range(0, width, LANES):
             gradient = load(gradients, i * stride + j, width - j)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ctrforge.jit.decorators import Floats, Native
-from ctrforge.jit.simd import LANES, filled, load, store, times_plus
+from ctrforge.jit.simd import LANES, fma, load, splat, store
 
 
 @Native
@@ -33,7 +33,7 @@ def weigh(
     """Each field's value times its own row of `weights`."""
     for i in range(rows):
         for field in range(fields):
-            value = filled(x[i * x_stride + field])
+            value = splat(x[i * x_stride + field])
             for j in range(0, width, LANES):
                 at = field * width + j
                 store(out, i * stride + at, value * load(weights, at, width - j), width - j)
@@ -45,11 +45,9 @@ def weigh_gradient(
 ) -> None:
     for field in range(fields):
         for j in range(0, width, LANES):
-            total, at = filled(0), field * width + j
+            total, at = splat(0), field * width + j
             for i in range(rows):
-                total = times_plus(
-                    filled(x[i * x_stride + field]), load(upstream, i * stride + at, width - j), total
-                )
+                total = fma(splat(x[i * x_stride + field]), load(upstream, i * stride + at, width - j), total)
             store(sums, at, total, width - j)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ctrforge.jit.decorators import Floats, Native, inline
-from ctrforge.jit.simd import LANES, filled, load, move, store, times_plus
+from ctrforge.jit.simd import LANES, fma, load, move, splat, store
 
 
 @Native
@@ -13,12 +13,12 @@ def fm_order2(
     """`sums` over the fields are kept for the gradient."""
     for i in range(rows):
         for j in range(0, width, LANES):
-            total = squares = filled(0)
+            total = squares = splat(0)
             for field in range(count):
                 value = load(fields, i * stride + field * width + j, width - j)
                 total, squares = total + value, squares + value * value
             store(sums, i * width + j, total, width - j)
-            store(out, i * width + j, filled(0.5) * (total * total - squares), width - j)
+            store(out, i * width + j, splat(0.5) * (total * total - squares), width - j)
 
 
 @Native
@@ -49,13 +49,13 @@ def _four_rows(left: np.ndarray, row: int, right: np.ndarray, out: np.ndarray, c
     """Of a small product, from `row` on, as far as `columns`. The sizes are padded to fit."""
     inner, width, top = np.uintp(len(right)), right.shape[1], np.uintp(row)
     for j in range(0, columns, LANES):
-        a = b = c = d = filled(0)
+        a = b = c = d = splat(0)
         for k in range(inner):
             term = load(right, np.int64(k) * width + j, LANES)
-            a = times_plus(filled(left[top, k]), term, a)
-            b = times_plus(filled(left[top + np.uintp(1), k]), term, b)
-            c = times_plus(filled(left[top + np.uintp(2), k]), term, c)
-            d = times_plus(filled(left[top + np.uintp(3), k]), term, d)
+            a = fma(splat(left[top, k]), term, a)
+            b = fma(splat(left[top + np.uintp(1), k]), term, b)
+            c = fma(splat(left[top + np.uintp(2), k]), term, c)
+            d = fma(splat(left[top + np.uintp(3), k]), term, d)
         store(out, row * width + j, a, LANES)
         store(out, (row + 1) * width + j, b, LANES)
         store(out, (row + 2) * width + j, c, LANES)

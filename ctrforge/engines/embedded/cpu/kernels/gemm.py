@@ -21,9 +21,9 @@ from ctrforge.jit.simd import (
     FITS_A_REGISTER,
     FLOATS,
     LANES,
+    emit_fma,
     emit_load,
     emit_store,
-    emit_times_plus,
     load,
     nonzeros,
     store,
@@ -96,7 +96,7 @@ class _Sums:
         for place in factors:
             factor = repeated(builder, builder.load(place), LANES)
             for term, total in zip(terms, totals, strict=False):
-                builder.store(emit_times_plus(builder, factor, term, builder.load(total)), total)
+                builder.store(emit_fma(builder, factor, term, builder.load(total)), total)
 
     def write(self) -> None:
         for total, place, count in zip(self._totals, self._places, self._counts, strict=True):
@@ -244,7 +244,7 @@ def _block(left: _Matrix, right: _Matrix, out: _Matrix, sizes: _Sizes, add: bool
 
 @serial
 def _blocks(left: _Matrix, right: _Matrix, out: _Matrix, sizes: _Sizes, add: bool, share: float) -> None:
-    """`share` is that of the left side's nonzeros."""
+    """`broadcast` is that of the left side's nonzeros."""
     rows, inner, columns = sizes
     skips = share <= _MOST_NONZEROS and columns >= _LEAST_COLUMNS
     for top in range(0, rows, BLOCK_ROWS):

@@ -30,7 +30,7 @@ def sum_rows(rows: int, width: int, source: Floats, stride: int, sums: Floats) -
 
 
 @parallel
-def pool_cells(vectors: np.ndarray, numbers: np.ndarray, offsets: np.ndarray, pooled: np.ndarray) -> None:
+def pool_bags(vectors: np.ndarray, numbers: np.ndarray, offsets: np.ndarray, pooled: np.ndarray) -> None:
     """Sums the vectors of each cell's keys."""
     width = pooled.shape[1]
     for cell in prange(len(pooled)):

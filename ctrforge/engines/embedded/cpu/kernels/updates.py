@@ -10,7 +10,7 @@ import numpy as np
 
 from ctrforge.jit.decorators import Floats, inline, parallel, prange
 from ctrforge.jit.intrinsics import prefetch, shifted
-from ctrforge.jit.simd import LANES, filled, load, magnitude, move, root, store, where_positive
+from ctrforge.jit.simd import LANES, absolute, load, move, splat, sqrt, store, where_positive
 from ctrforge.optimizer import Optimizer
 
 ADAM, ADAGRAD, SGD, MOMENTUM, NESTEROV = range(5)
@@ -50,7 +50,7 @@ def _fetch(values: np.ndarray, row: int, size: int) -> None:
 @inline
 def _flushed(vector: Any) -> Any:
     """A decaying state would end as a denormal number, which some processors are very slow on."""
-    return where_positive(magnitude(vector) - filled(1e-35), vector)
+    return where_positive(absolute(vector) - splat(1e-35), vector)
 
 
 @inline
@@ -58,22 +58,22 @@ def _apply(rule: Floats, block: Floats, apart: int, count: int, gradient: Any) -
     """Updates up to a vector of weights, whose states follow at a distance of `apart`."""
     kind, size, beta1, epsilon = (
         rule[_KIND],
-        filled(rule[_SIZE]),
-        filled(rule[_BETA1]),
-        filled(rule[_EPSILON]),
+        splat(rule[_SIZE]),
+        splat(rule[_BETA1]),
+        splat(rule[_EPSILON]),
     )
     weights = load(block, 0, count)
     if kind == ADAM:
-        m = _flushed(beta1 * load(block, apart, count) + filled(rule[_REST1]) * gradient)
+        m = _flushed(beta1 * load(block, apart, count) + splat(rule[_REST1]) * gradient)
         v = _flushed(
-            filled(rule[_BETA2]) * load(block, 2 * apart, count) + filled(rule[_REST2]) * gradient * gradient
+            splat(rule[_BETA2]) * load(block, 2 * apart, count) + splat(rule[_REST2]) * gradient * gradient
         )
-        weights = weights - size * m / (root(v) + epsilon)
+        weights = weights - size * m / (sqrt(v) + epsilon)
         store(block, apart, m, count)
         store(block, 2 * apart, v, count)
     elif kind == ADAGRAD:
         total = load(block, apart, count) + gradient * gradient
-        weights = weights - size * gradient / (root(total) + epsilon)
+        weights = weights - size * gradient / (sqrt(total) + epsilon)
         store(block, apart, total, count)
     elif kind == SGD:
         weights = weights - size * gradient
@@ -130,8 +130,8 @@ def update_rows(
 @inline
 def _decay(rule: Floats, decays: Any, state: int, wait: int) -> Any:
     if wait < _WAITS_TABLED:
-        return _flushed(filled(decays[2 * wait + state]))
-    return _flushed(filled((1.0 - np.float64(rule[_REST1 + state])) ** np.float64(wait)))
+        return _flushed(splat(decays[2 * wait + state]))
+    return _flushed(splat((1.0 - np.float64(rule[_REST1 + state])) ** np.float64(wait)))
 
 
 @inline
@@ -147,14 +147,14 @@ def _catch_up(
     vector: Floats,
 ) -> None:
     is_adam = rule[_KIND] == ADAM
-    gain, floor = filled(a), filled(rule[_EPSILON] * a / b if b > 0 else 1.0)
+    gain, floor = splat(a), splat(rule[_EPSILON] * a / b if b > 0 else 1.0)
     first_decay, second_decay = _decay(rule, decays, 0, wait), _decay(rule, decays, 1, wait)
     for j in range(0, width, LANES):
         count = width - j
         weights, m = load(block, j, count), load(block, width + j, count)
         if is_adam:
             v = load(block, 2 * width + j, count)
-            weights = weights - gain * m / (root(v) + floor)
+            weights = weights - gain * m / (sqrt(v) + floor)
             if training:
                 store(block, 2 * width + j, v * second_decay, count)
         else:
@@ -166,7 +166,7 @@ def _catch_up(
 
 
 @parallel
-def settle_rows(
+def catch_up_rows(
     rule: np.ndarray,
     blocks: np.ndarray,
     settled_at: np.ndarray,
