@@ -8,7 +8,7 @@ PACKAGES := ctrforge inference preprocess trainer vertex
 DOCKER ?= docker
 TARGET ?= hugectr
 IMAGE ?= trainer
-CRITEO ?= $(wildcard ../shared/data/criteo)
+CRITEO ?= $(if $(CTRFORGE_TEST_DATA),$(CTRFORGE_TEST_DATA)/data/criteo)
 
 .PHONY: demo test lint bench install nvtabular peers image push check-images
 

@@ -31,6 +31,8 @@ class Command:
     summary: str
     settings: type[Settings]
     function: Callable[..., Mapping[str, Any]]
+    # A whole command line, shown at the end of --help.
+    example: str = ""
 
     @property
     def prog(self) -> str:

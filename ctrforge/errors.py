@@ -16,16 +16,31 @@ def as_typed(text: object) -> str:
 
 
 class CtrforgeError(Exception):
-    """Base of every fault that a command reports without a traceback."""
+    """Base of every error that a command reports without a traceback.
+
+    Raise it with the whole message, or with a `cause` and a `remedy` where other code needs them apart.
+    """
 
     exit_code = 2
 
+    @property
+    def cause(self) -> str:
+        return as_typed(self.args[0]) if self.args else ""
+
+    @property
+    def remedy(self) -> str:
+        return as_typed(" ".join(map(str, self.args[1:])))
+
     def __str__(self) -> str:
-        return as_typed(super().__str__())
+        return f"{self.cause} {self.remedy}" if self.remedy else self.cause
 
 
 class SettingsError(CtrforgeError):
     """A flag, argument or config file is wrong, or asks for something unavailable."""
+
+
+class UnknownFlagError(SettingsError):
+    """A command line has a flag that the command does not know."""
 
 
 class NoGpuError(SettingsError):
@@ -38,6 +53,10 @@ class GraphError(CtrforgeError):
 
 class DataError(CtrforgeError):
     """A raw file, dataset or workflow can't be used."""
+
+
+class WorkflowMismatchError(DataError):
+    """Two datasets, or a dataset and a model, were made with different workflows."""
 
 
 class ModelError(CtrforgeError):
@@ -64,8 +83,9 @@ class AfterTrainingError(EngineError):
         self.model_dir = model_dir
         self.failed_steps = tuple(failed_steps)
 
-    def __str__(self) -> str:
-        return as_typed(self.args[0])
+    @property
+    def remedy(self) -> str:
+        return ""
 
 
 class JobError(CtrforgeError):
@@ -84,11 +104,13 @@ class DivergedError(CtrforgeError):
         self.step = step
         self.symptom = symptom
 
-    def __str__(self) -> str:
-        return (
-            f"training diverged at step {self.step}: {self.symptom}. "
-            "Lower --lr, and check that the continuous columns are scaled."
-        )
+    @property
+    def cause(self) -> str:
+        return f"training diverged at step {self.step}: {self.symptom}."
+
+    @property
+    def remedy(self) -> str:
+        return "Lower --lr, and check that the continuous columns are scaled."
 
 
 def cause_of(error: BaseException) -> str:

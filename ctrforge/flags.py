@@ -7,7 +7,7 @@ import typing
 from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
-from ctrforge.errors import SettingsError, suggestion
+from ctrforge.errors import SettingsError, UnknownFlagError, suggestion
 from ctrforge.io.paths import local_path, read_text
 from ctrforge.settings import REQUIRED, Option, is_sequence
 
@@ -33,7 +33,7 @@ def read_layers(
         if not word.startswith("-"):
             parser.error(f"the value {word!r} belongs to no flag")
         near = suggestion(word, [option.flag for option in by_name.values()])
-        raise SettingsError(f"there is no flag {word}.{near} See {prog} --help.")
+        raise UnknownFlagError(f"there is no flag {word}.{near} See {prog} --help.")
 
     flags = vars(parsed)
     for name, words in flags.items():

@@ -39,6 +39,10 @@ class Option:
     short: str | None = None
     minimum: float | None = None
     python_only: bool = False
+    # The heading under which --help lists the flag.
+    group: str = ""
+    # What --help calls the flag's value, such as DIR. Without it, the name follows from the type.
+    metavar: str | None = None
 
     @property
     def flag(self) -> str:

@@ -14,7 +14,6 @@ from preprocess import preprocess
 from tests.support.cloud import bucket, offline, service, storage_port  # noqa: F401
 from trainer import train
 
-SHARED = Path(__file__).parents[2] / "shared"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 # Only the processes that mpirun starts need the real MPI, and they talk through memory or loopback.
@@ -24,9 +23,10 @@ os.environ.update(UCX_TLS="self,sm", FI_TCP_IFACE="lo", FI_SOCKETS_IFACE="lo")
 
 @pytest.fixture(scope="session")
 def shared():
-    if not SHARED.is_dir():
-        pytest.skip("needs the real data sets in ../shared, which can't be redistributed")
-    return SHARED
+    """The folder of real data sets, which can't be redistributed."""
+    if not (folder := os.environ.get("CTRFORGE_TEST_DATA")):
+        pytest.skip("needs real data sets; set CTRFORGE_TEST_DATA to their folder")
+    return Path(folder).resolve(strict=True)
 
 
 @pytest.fixture(scope="session")

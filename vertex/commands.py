@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ctrforge.cli import Command, Group
-from ctrforge.errors import SettingsError
+from ctrforge.errors import SettingsError, UnknownFlagError
 from trainer.doctor import report
 from vertex import settings
 from vertex.forwarded import without_flag
@@ -40,10 +40,8 @@ class _ForwardingCommand(_JobCommand):
         end = argv.index("--") if "--" in argv else len(argv)
         try:
             return {**super().read(argv[:end]), "flags": argv[end + 1 :]}
-        except SettingsError as error:
-            if str(error).startswith("there is no flag"):
-                raise SettingsError(f"{error} The job's own flags go after `--`.") from None
-            raise
+        except UnknownFlagError as error:
+            raise SettingsError(str(error), "The job's own flags go after `--`.") from None
 
 
 class _NamingCommand(_JobCommand):

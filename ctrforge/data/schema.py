@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ctrforge.errors import DataError
+from ctrforge.errors import WorkflowMismatchError
 
 # In data for ranking, the first categorical column is the user and the second the item. Training rows are
 # all positives. In validation, each held-out item's row is followed by those of its negatives.
@@ -103,10 +103,11 @@ class Provenance:
             differences.append(f"fingerprint {other.fingerprint[:12]} against {self.fingerprint[:12]}")
         if differences:
             is_newer = self.fingerprint in other.ancestors
-            raise DataError(
+            raise WorkflowMismatchError(
                 f"{other_name} was made with another workflow than {name} ({differences[0]}), so its values "
-                "mean other things. Use datasets from one `ctrforge preprocess` run"
-                f"{', or carry the model over with `train --init_from`' if is_newer else ''}."
+                "mean other things.",
+                "Use datasets from one `ctrforge preprocess` run"
+                f"{', or carry the model over with `train --init_from`' if is_newer else ''}.",
             )
 
     def to_json(self) -> dict[str, Any]:

@@ -21,9 +21,7 @@ class Finding:
 
     @classmethod
     def of_error(cls, name: str, status: Status, error: CtrforgeError) -> "Finding":
-        """An error's first sentence gives the cause, and the rest the remedy."""
-        cause, _, remedy = str(error).partition(". ")
-        return cls(name, status, cause, remedy or None)
+        return cls(name, status, error.cause.rstrip("."), error.remedy or None)
 
 
 def check_shared_memory(folder: str = "/dev/shm") -> Finding:

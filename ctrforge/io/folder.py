@@ -67,7 +67,9 @@ class StoredFolder:
                 return path
         except OSError as error:
             problem = f"can't be read: {error.strerror}"
-        raise self.format.error_type(f"{path} {problem}. Restore the {self.format.name}, or make it again.")
+        raise self.format.error_type(
+            f"{path} {problem}.", f"Restore the {self.format.name}, or make it again."
+        )
 
     def verified_files(self) -> dict[str, Path]:
         return for_each_file(self.verified, self.manifest["files"])

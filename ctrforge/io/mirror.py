@@ -1,6 +1,7 @@
 """Lets code written for local files work on a bucket that isn't mounted.
 
-Such a `gs://` path has a twin in a temporary folder. `sync_listing` gives every object an empty file there, which
+Such a `gs://` path has a twin in a temporary folder.
+`sync_listing` gives every object an empty file there, which
 is enough to list folders and test for files, and `fetch` fills one in before it is read. The functions that
 change files change the bucket too. On any other path, each does only its local part.
 """

@@ -74,9 +74,9 @@ def read_json(path: Path, error_type: type[CtrforgeError]) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, error_type))
     except json.JSONDecodeError as error:
-        raise error_type(f"{path} is damaged: {error}. Restore it, or make it again.") from None
+        raise error_type(f"{path} is damaged: {error}.", "Restore it, or make it again.") from None
     if not isinstance(content, dict):
-        raise error_type(f"{path} is damaged: it holds no JSON object. Restore it, or make it again.")
+        raise error_type(f"{path} is damaged: it holds no JSON object.", "Restore it, or make it again.")
     return content
 
 

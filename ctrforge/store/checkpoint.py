@@ -74,7 +74,7 @@ class CheckpointFolder:
             except NewerFormatError:
                 raise
             except ModelError as error:
-                log.warning(f"passing over a checkpoint: {str(error).partition('. Restore')[0]}.")
+                log.warning(f"passing over a checkpoint: {error.cause}")
         if committed:
             raise ModelError(f"every checkpoint in {self.root} is damaged. Restore one, or pass --restart.")
         return None

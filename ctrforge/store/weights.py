@@ -93,10 +93,10 @@ def check_count(file: Path, dtype: str, count: int | None = None) -> int:
     try:
         size, width = mirror.fetch(file).stat().st_size, np.dtype(dtype).itemsize
     except OSError as error:
-        raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
+        raise ModelError(f"{file} can't be read: {error.strerror}.", _REMEDY) from None
     if size % width or count not in (None, size // width):
         needed = f"a multiple of {width}" if count is None else f"{count * width:,}"
-        raise ModelError(f"{file} has {size:,} bytes, but the model needs {needed}. {_REMEDY}")
+        raise ModelError(f"{file} has {size:,} bytes, but the model needs {needed}.", _REMEDY)
     return size // width
 
 
@@ -105,7 +105,7 @@ def read_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
     try:
         return np.fromfile(file, dtype)
     except OSError as error:
-        raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
+        raise ModelError(f"{file} can't be read: {error.strerror}.", _REMEDY) from None
 
 
 def map_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
@@ -114,7 +114,7 @@ def map_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
     try:
         return np.asarray(np.memmap(file, dtype, "r"))
     except OSError as error:
-        raise ModelError(f"{file} can't be read: {error.strerror}. {_REMEDY}") from None
+        raise ModelError(f"{file} can't be read: {error.strerror}.", _REMEDY) from None
 
 
 def mapped_file(array: np.ndarray) -> Path | None:
@@ -167,7 +167,7 @@ def read_statistics(file: Path, graph: Graph) -> list[np.ndarray]:
     except (KeyError, TypeError, ValueError):
         found = []
     if [pair.shape for pair in found] != [(2, graph.shapes[node.name][-1]) for node in graph.batch_norms]:
-        raise ModelError(f"{file} does not hold the statistics of the graph's BatchNorm layers. {_REMEDY}")
+        raise ModelError(f"{file} does not hold the statistics of the graph's BatchNorm layers.", _REMEDY)
     return found
 
 

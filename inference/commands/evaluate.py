@@ -9,7 +9,7 @@ import numpy as np
 
 from ctrforge.cli import Command
 from ctrforge.engines import EngineSettings, choose_engine
-from ctrforge.errors import DataError, SettingsError, listing
+from ctrforge.errors import DataError, SettingsError, WorkflowMismatchError, listing
 from ctrforge.log import log
 from ctrforge.metrics.spool import Spool
 from ctrforge.metrics.stream import Metrics
@@ -89,10 +89,11 @@ def _check_task(settings: EvaluateSettings, feed: Feed) -> None:
 def _open_baseline(model_dir: str, settings: EvaluateSettings, feed: Feed) -> Feed:
     try:
         baseline = open_feed(model_dir, settings, labelled=True)
+    except WorkflowMismatchError as error:
+        remedy = "Give the raw files, which each model puts through its own workflow."
+        raise DataError(f"--baseline: {error.cause}", remedy) from None
     except DataError as error:
-        cause, is_other, _ = str(error).partition(", so its values mean other things")
-        remedy = ". Give the raw files, which each model puts through its own workflow." if is_other else ""
-        raise DataError(f"--baseline: {cause}{remedy}") from None
+        raise DataError(f"--baseline: {error.cause}", error.remedy) from None
     ours, theirs = feed.model.schema, baseline.model.schema
     if ours.task != theirs.task or not set(ours.labels) <= set(theirs.labels):
         raise SettingsError(

@@ -117,5 +117,4 @@ class DatasetFeed(Feed):
         try:
             return [found[find_columns(found, [name], self.name)[0]] for name in columns]
         except DataError as error:
-            cause = str(error).rpartition(" Rename")[0]
-            raise DataError(f"{cause} Give the raw files, or preprocess with --keep_columns.") from None
+            raise DataError(error.cause, "Give the raw files, or preprocess with --keep_columns.") from None

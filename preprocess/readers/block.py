@@ -110,8 +110,8 @@ def find_columns(found: Sequence[str], columns: Sequence[str], source: str) -> l
         if len(places) != 1 or places[0] in positions:
             count = "more than one" if len(places) > 1 else "no"
             raise DataError(
-                f"{source} has {count} column {column!r}; its columns are {listing(found)}. "
-                "Rename them, or use a workflow that fits."
+                f"{source} has {count} column {column!r}; its columns are {listing(found)}.",
+                "Rename them, or use a workflow that fits.",
             )
         positions += places
     return positions

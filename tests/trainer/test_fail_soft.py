@@ -46,7 +46,7 @@ def stored_metrics(folder):
 @pytest.mark.parametrize("gpus", ["[[0]]", "[[0,1,2,3]]"])
 @pytest.mark.parametrize("name", ["deepfm", "dlrm"])
 def test_a_default_run_passes_a_timed_checkpoint_sigterm_a_resume_and_scoring(name, gpus, data, tmp_path):
-    """Only the run's length differs from the defaults: it has five steps, and ten minutes pass in a moment."""
+    """Only time differs from the defaults: the run has five steps, and ten minutes pass in a moment."""
     folders = ["-t", data / "train", "-v", data / "valid", "--model_dir", tmp_path]
     command = [
         ENTRYPOINT,

@@ -180,7 +180,7 @@ class ModelCheck:
             stored.verified_files()
             return reference.read_weights(folder, self.model)
         except (ModelError, OSError, ValueError) as error:
-            cause = str(error).partition(". ")[0]
+            cause = error.cause.rstrip(".") if isinstance(error, ModelError) else error
             raise _Failure(f"{subject} can't be read ({cause})", f"{_FREE_SPACE} {REPORT_IT}") from None
 
     def _check_checkpoint(self) -> str:

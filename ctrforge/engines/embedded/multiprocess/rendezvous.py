@@ -119,7 +119,8 @@ class Rendezvous:
             log.info(f"waiting for {rank_info.size} ranks")
         if not self._wait(lambda: store.add("joined", 0) >= rank_info.size, _MEETING_SECONDS):
             raise self.watchdog.failure or EngineError(
-                f"only {store.add('joined', 0)} of {rank_info.size} ranks have started in an hour. See their logs."
+                f"only {store.add('joined', 0)} of {rank_info.size} ranks have started in an hour.",
+                "See their logs.",
             )
         with _on_loopback() if rank_info.is_on_one_machine else contextlib.nullcontext():
             self.group = ProcessGroup(store, rank_info.rank, rank_info.size, rank_info.device)
