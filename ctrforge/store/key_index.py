@@ -1,8 +1,9 @@
-"""Finds keys in a table's key file, which may be larger than memory.
+"""A read-only hash index over a saved embedding table's key file, which may be larger than memory.
 
-A bucket holds only a row's number + 1, or 0 if it is free, and the key is read from the file. An index
-beyond one shard is built a shard at a time, into a temporary file. A file in a mounted bucket is first copied
-to the local disk, because there each read that misses the page cache is a request over the network.
+The index uses linear probing. A hash bucket holds only a row's number + 1, or 0 if it is empty, and the key
+is read from the file. An index of several shards is built one shard at a time, into a temporary file. A file
+on a Cloud Storage mount is first copied to the local disk, because on the mount each read that misses the
+page cache is a request over the network.
 """
 
 import math
@@ -22,36 +23,41 @@ from ctrforge.store.weights import TableRows, expect_scattered_reads, mapped_fil
 KEYS_PER_SHARD = 1 << 24
 _KEYS_PER_PIECE = 1 << 20
 _BYTES_PER_COPY = 1 << 26
-_GROUP = 64
+_PREFETCH_GROUP = 64
 
 
 @inline
-def _hashes(key: int, shards: int) -> tuple[int, np.uint64]:
-    """The key's shard, and 32 other bits."""
+def _shard_and_hash(key: int, shards: int) -> tuple[int, np.uint64]:
+    """Hashes a key to its shard's number, and to 32 further bits that choose its bucket."""
     bits = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     bits ^= bits >> np.uint64(32)
-    return _scaled(bits >> np.uint64(32), shards), bits & np.uint64(0xFFFFFFFF)
+    return _reduce_range(bits >> np.uint64(32), shards), bits & np.uint64(0xFFFFFFFF)
 
 
 @inline
-def _scaled(bits: np.uint64, count: int) -> int:
+def _reduce_range(bits: np.uint64, count: int) -> int:
+    """Maps a 32-bit hash to a number below `count`, without a division."""
     return int(np.int64(bits * np.uint64(count) >> np.uint64(32)))
 
 
 @serial
-def _count(keys: np.ndarray, counts: np.ndarray) -> None:
+def _count_by_shard(keys: np.ndarray, counts: np.ndarray) -> None:
+    """Adds to `counts` the number of keys that hash to each shard."""
     for key in keys:
-        counts[_hashes(key, len(counts))[0]] += 1
+        counts[_shard_and_hash(key, len(counts))[0]] += 1
 
 
 @serial
 def _insert(keys: np.ndarray, first_row: int, shard: int, shards: int, buckets: np.ndarray) -> None:
-    """Backwards, so that a search meets the last of equal keys first."""
+    """Inserts into one shard's `buckets` the rows of those keys that hash to that shard.
+
+    Keys are inserted backwards, so that a search finds the last of several equal keys.
+    """
     for i in range(len(keys) - 1, -1, -1):
-        own, bits = _hashes(keys[i], shards)
-        if own == shard:
-            bucket = _scaled(bits, len(buckets))
+        key_shard, bits = _shard_and_hash(keys[i], shards)
+        if key_shard == shard:
+            bucket = _reduce_range(bits, len(buckets))
             while buckets[bucket]:
                 bucket = bucket + 1 if bucket + 1 < len(buckets) else 0
             buckets[bucket] = first_row + i + 1
@@ -61,48 +67,54 @@ def _insert(keys: np.ndarray, first_row: int, shard: int, shards: int, buckets: 
 def _find(
     buckets: np.ndarray, starts: np.ndarray, stored: np.ndarray, keys: np.ndarray, rows: np.ndarray
 ) -> None:
-    for group in prange(-(-len(keys) // _GROUP)):
-        first = int(np.int64(group)) * _GROUP
-        last = min(first + _GROUP, len(keys))
-        # A search misses the cache twice in turn. A group of them can wait for each together.
+    """Writes each key's row in `stored` to `rows`, or -1. `starts` has each shard's first bucket."""
+    for group in prange(-(-len(keys) // _PREFETCH_GROUP)):
+        first = int(np.int64(group)) * _PREFETCH_GROUP
+        last = min(first + _PREFETCH_GROUP, len(keys))
+        # A search has two cache misses, for the bucket and then the key. Prefetching overlaps a group's.
         for i in range(first, last):
-            shard, bits = _hashes(keys[i], len(starts) - 1)
-            rows[i] = starts[shard] + _scaled(bits, starts[shard + 1] - starts[shard])
+            shard, bits = _shard_and_hash(keys[i], len(starts) - 1)
+            rows[i] = starts[shard] + _reduce_range(bits, starts[shard + 1] - starts[shard])
             prefetch(buckets, rows[i])
         for i in range(first, last):
             prefetch(stored, np.int64(buckets[rows[i]]) - 1)
         for i in range(first, last):
             bucket = rows[i]
             while buckets[bucket] and stored[buckets[bucket] - 1] != keys[i]:
-                shard = _hashes(keys[i], len(starts) - 1)[0]
+                shard = _shard_and_hash(keys[i], len(starts) - 1)[0]
                 bucket = bucket + 1 if bucket + 1 < starts[shard + 1] else starts[shard]
             rows[i] = np.int64(buckets[bucket]) - 1
 
 
 @parallel
-def _take(vectors: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> None:
-    width = taken.shape[1]
+def _gather(vectors: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """Copies the vectors at `rows` to `out`. A row of -1 gives zeros."""
+    width = out.shape[1]
     for i in prange(len(rows)):
-        prefetch(vectors, rows[min(int(np.int64(i)) + _GROUP // 4, len(rows) - 1)] * width)
+        prefetch(vectors, rows[min(int(np.int64(i)) + _PREFETCH_GROUP // 4, len(rows) - 1)] * width)
         if rows[i] >= 0:
-            move(vectors, rows[i] * width, taken, np.int64(i) * width, width, False)
+            move(vectors, rows[i] * width, out, np.int64(i) * width, width, False)
         else:
             for j in range(width):
-                taken[i, j] = 0
+                out[i, j] = 0
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    """One type, so one compiled kernel."""
+    """A contiguous, read-only view, so that numba compiles one kernel for mapped and other arrays."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
 
 
-def _off_the_mount(array: np.ndarray) -> np.ndarray:
-    """The array itself or, if it is mapped from a mounted bucket, a copy mapped from a temporary file."""
-    source, folder = mapped_file(array), Path(tempfile.gettempdir())
+def _on_local_disk(array: np.ndarray) -> np.ndarray:
+    """Copies an array that is mapped from a Cloud Storage mount to a temporary file, and maps that file.
+
+    Any other array is returned as it is.
+    """
+    source = mapped_file(array)
     if source is None or not is_on_mount(source):
         return array
+    folder = Path(tempfile.gettempdir())
     if 2 * array.nbytes > shutil.disk_usage(folder).free:  # the index and the output need room too
         log.warning(
             f"{folder} has no room for a copy of {source}, so its rows are read from the bucket, which is "
@@ -118,45 +130,50 @@ def _off_the_mount(array: np.ndarray) -> np.ndarray:
 
 
 class StoredKeys:
+    """A hash index that finds the row of a key in a saved table's array of keys."""
+
     def __init__(self, keys: np.ndarray) -> None:
-        self._keys = _read_only(_off_the_mount(keys))
+        self._keys = _read_only(_on_local_disk(keys))
         counts = np.zeros(math.ceil(max(len(keys), 1) / KEYS_PER_SHARD), np.int64)
-        _count(self._keys, counts)
+        _count_by_shard(self._keys, counts)
         self._starts = np.r_[0, np.cumsum(2 * counts + 1)]
         self._dtype = np.uint32 if len(keys) < 2**32 else np.int64
-        self._buckets = _read_only(self._shard(0) if len(counts) == 1 else self._shards_on_disk())
+        self._buckets = _read_only(self._build_shard(0) if len(counts) == 1 else self._build_shards_on_disk())
         expect_scattered_reads(self._keys)
 
-    def _shard(self, shard: int) -> np.ndarray:
+    def _build_shard(self, shard: int) -> np.ndarray:
+        """Builds one shard's hash buckets in memory, in one pass over all keys."""
         buckets = np.zeros(self._starts[shard + 1] - self._starts[shard], self._dtype)
         for start in reversed(range(0, len(self._keys), _KEYS_PER_PIECE)):
-            piece = _read_only(self._keys[start : start + _KEYS_PER_PIECE].copy())  # a disk reads forwards
+            # `_insert` walks backwards, which is slow on a disk. The copy reads the file forwards.
+            piece = _read_only(self._keys[start : start + _KEYS_PER_PIECE].copy())
             _insert(piece, start, shard, len(self._starts) - 1, buckets)
         return buckets
 
-    def _shards_on_disk(self) -> np.ndarray:
+    def _build_shards_on_disk(self) -> np.ndarray:
+        """Writes the hash buckets of all shards to a temporary file, and maps that file."""
         with writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile(prefix="ctrforge-") as file:
             for shard in range(len(self._starts) - 1):
-                file.write(self._shard(shard).data)
+                file.write(self._build_shard(shard).data)
             file.flush()
             return expect_scattered_reads(np.asarray(np.memmap(file, self._dtype, "r")))
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's row, or -1. Of equal keys, the last counts."""
+        """The row of each key, or -1 for an absent key. A key that is stored twice gives its last row."""
         rows = np.empty(len(keys), np.int64)
         _find(self._buckets, self._starts, self._keys, _read_only(keys), rows)
         return rows
 
 
 class StoredVectors:
-    """A table that is only read, wherever its rows lie."""
+    """A read-only embedding table for scoring, whose rows may be in memory or mapped from a file."""
 
     def __init__(self, rows: TableRows) -> None:
         self._index = StoredKeys(rows.keys)
-        self._vectors = _read_only(expect_scattered_reads(_off_the_mount(rows.vectors)))
+        self._vectors = _read_only(expect_scattered_reads(_on_local_disk(rows.vectors)))
 
     def of(self, keys: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-        """Zeros for a key that the table lacks."""
+        """Looks up the vector of each key. A key that the table lacks gives zeros."""
         out = np.empty((len(keys), self._vectors.shape[1]), np.float32) if out is None else out
-        _take(self._vectors, self._index.find(keys), out)
+        _gather(self._vectors, self._index.find(keys), out)
         return out
