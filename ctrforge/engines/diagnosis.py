@@ -1,4 +1,4 @@
-"""The outcome of one check of a machine, and the checks that both engines share."""
+"""The results of `ctrforge doctor`'s checks of a machine, and the checks that both engines share."""
 
 import shutil
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ _SHARED_MEMORY_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check of the machine, with a remedy if the check did not pass."""
+
     name: str
     status: Status
     detail: str
@@ -21,11 +23,12 @@ class Finding:
 
     @classmethod
     def of_error(cls, name: str, status: Status, error: CtrforgeError) -> "Finding":
+        """Makes a finding from an error's cause and remedy."""
         return cls(name, status, error.cause.rstrip("."), error.remedy or None)
 
 
 def check_shared_memory(folder: str = "/dev/shm") -> Finding:
-    """NCCL exchanges data between a machine's GPUs through this folder."""
+    """Checks that there is enough shared memory for NCCL, which exchanges data between GPUs through it."""
     size = shutil.disk_usage(folder).total
     detail = f"{folder} holds {bytes_text(size)}"
     if size >= _SHARED_MEMORY_BYTES:

@@ -1,4 +1,4 @@
-"""What every engine does, and what it is told."""
+"""The interface that both engines implement, and the configuration that the trainer gives them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ Compression = Literal["none", "fp16", "powersgd"]
 
 @dataclass(frozen=True)
 class Resume:
-    """A verified folder that `Learner.save_checkpoint` filled after `step`."""
+    """The checkpoint that a run resumes from: a verified folder that was saved after `step`."""
 
     step: int
     folder: Path
@@ -32,58 +32,71 @@ class Resume:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """Everything that decides the course of a run, beside the graph."""
+    """Everything beside the graph that an engine needs to train: data, batch size, optimizer and more."""
 
     train: Dataset
     valid: Dataset
-    batch_size: int = 2048  # rows in a step, over all GPUs
+    # Rows in one optimizer step, over all GPUs.
+    batch_size: int = 2048
     optimizer: Optimizer = field(default_factory=Optimizer)
     schedule: Schedule = field(default_factory=Schedule)
     seed: int = 0
-    shuffle: bool | None = None  # None: if the engine can
+    # None shuffles on an engine that can.
+    shuffle: bool | None = None
     max_eval_batches: int | None = None
+    # The most megabytes that one table may take on a GPU, with its optimizer state.
     workspace_mb: int | None = None
+    # The most threads that read training data.
     workers: int = 1
     precision: PrecisionName = "fp32"
-    loss_scale: float | None = None  # None: dynamic
+    # None adjusts fp16's loss scale dynamically.
+    loss_scale: float | None = None
     compression: Compression = "none"
     compression_rank: int = 4
-    # How many parts a GPU's share of them is cut into, to pass through the dense layers one after another.
+    # The number of micro-batches whose gradients are accumulated into one step.
     accumulation: int = 1
-    eval_batch_size: int | None = None  # None: one such part, over all GPUs
-    # Drawn for each row of data for ranking.
+    # Rows in a validation batch, over all GPUs. None takes the size of a micro-batch.
+    eval_batch_size: int | None = None
+    # For ranking, the negative items that are sampled for each user-item pair.
     negatives: int = 0
+    # Whether to use torch.compile.
     compiles: bool = False
+    # Whether `Learner.start_profile` will be called.
     profiles: bool = False
-    # The one that the run is judged by, which validation must give.
+    # The metric that picks the best model. The engine's validation must report it.
     metric: str = "auc"
+    # Weights to start from, in place of random ones.
     initial: Weights | None = None
     resume: Resume | None = None
 
     @property
     def rows_done(self) -> int:
+        """The training rows that were consumed before the checkpoint, which the reader must skip."""
         return self.resume.step * self.batch_size if self.resume else 0
 
     @property
     def order_seed(self) -> int | None:
+        """The seed that shuffles the training rows, or None if they keep the order of the files."""
         return None if self.shuffle is False else self.seed
 
     @property
     def pass_rows(self) -> int:
+        """The rows in one micro-batch, that is in one forward pass, over all GPUs."""
         return self.batch_size // self.accumulation
 
     @property
     def eval_rows(self) -> int:
-        """In one batch."""
+        """The rows in one validation batch, over all GPUs."""
         return self.eval_batch_size or self.pass_rows
 
     def table_sizes(self, graph: Graph, schema: Schema, gpus: int = 1) -> list[TableSize]:
+        """The capacity and memory of each of the graph's embedding tables."""
         return table_sizes(graph, schema, self.optimizer, self.workspace_mb, gpus)
 
 
 @dataclass(frozen=True)
 class ScriptOptions:
-    """When a run evaluates and stops, and what it saves. Only a dry run's script needs to be told."""
+    """When the HugeCTR script that a dry run prints should validate and stop, and where it saves."""
 
     max_steps: int | None
     eval_interval: int
@@ -92,26 +105,30 @@ class ScriptOptions:
     keep_best: bool
     folder: Path
     files: ModelFiles
-    goal: Monitor = field(default_factory=Monitor)
+    monitor: Monitor = field(default_factory=Monitor)
     eval_start: int = 0
 
 
 class Steppable(ABC):
-    """What the loop drives."""
+    """A model that the training loop can drive: it takes steps and validates."""
 
-    # The most steps that it should be asked for at once.
+    # The most steps that the loop asks for in one call of `train`.
     steps_per_call = 8
 
     @abstractmethod
     def train(self, steps: int) -> Sequence[float]:
-        """Takes the steps, and returns the losses of the last of them: at least one."""
+        """Takes that many steps. Returns the loss of each step, or at least of the last one."""
 
     @abstractmethod
-    def validate(self) -> Metrics: ...
+    def validate(self) -> Metrics:
+        """Scores the validation data with the current weights, and returns the metrics."""
 
 
 class Learner(Steppable):
-    """A model in training. Validation always sees the same rows. Neither it nor saving changes the model."""
+    """A model in training on an engine.
+
+    Validation always scores the same rows. Neither validating nor saving changes the training state.
+    """
 
     @abstractmethod
     def save(self, folder: Path, files: ModelFiles) -> None:
@@ -119,18 +136,18 @@ class Learner(Steppable):
 
     @abstractmethod
     def save_checkpoint(self, folder: Path, files: ModelFiles) -> None:
-        """Writes the same files, and the state that `TrainConfig.resume` restores."""
+        """Writes the graph and weight files, plus the optimizer state that resuming needs."""
 
     def try_validation(self) -> None:
         """Validates once and drops the result, on an engine whose validation can fail on checked data."""
         return None
 
     def accuracy(self) -> float | None:
-        """On the training rows since the last call, where the engine can tell."""
+        """The accuracy on the training rows since the last call, or None if the engine has no such figure."""
         return None
 
     def start_profile(self) -> None:
-        """Traces the steps that follow. Needs `TrainConfig.profiles`."""
+        """Starts to profile the steps that follow. `TrainConfig.profiles` must be set."""
         raise NotImplementedError
 
     def stop_profile(self, file: Path) -> dict[str, float]:
@@ -138,7 +155,7 @@ class Learner(Steppable):
         raise NotImplementedError
 
     def statistics(self) -> Metrics:
-        """What the run's result should say of the engine's work."""
+        """The engine's own figures for metrics.json, such as the time spent waiting for the reader."""
         return {}
 
     @abstractmethod
@@ -149,12 +166,15 @@ class Learner(Steppable):
 class Engine(ABC):
     """An implementation of HugeCTR's mathematics and files, bound to its devices.
 
-    Use it in a `with` block. Of several processes one `is_leader`, and the others only `follow`.
+    Use an engine in a `with` block. When a run has several processes, the one with `is_leader` runs the
+    trainer, and the others only call `follow`.
     """
 
     name: str
+    # The devices in words, for the log.
     device: str
     gpu_count = 1
+    # False where the engine can train, but can't load and score a saved model.
     can_score = True
     is_leader = True
 
@@ -165,27 +185,30 @@ class Engine(ABC):
         return None
 
     def follow(self) -> None:
-        """Takes part in the leader's calls, until its block ends."""
+        """Executes the leading process's commands in this process, until the leader is done."""
         raise NotImplementedError
 
     @abstractmethod
     def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> Learner:
-        """A model before its first step, or where it was interrupted."""
+        """Builds a model for training, with fresh weights or with those that `training` names."""
 
     @abstractmethod
     def load(self, model: Model) -> Scorer:
-        """A saved model, ready to score."""
+        """Loads a saved model for scoring."""
 
     def hardware(self) -> dict[str, Any]:
-        """What it knows beside `device`."""
+        """Details of the engine's hardware and libraries, for the event log."""
         return {}
 
     def state_layout(self, graph: Graph, schema: Schema, training: TrainConfig) -> str:
-        """A checkpoint's state can be read only where this is the same."""
+        """Describes the layout of a checkpoint's optimizer state. Resuming requires the same description."""
         return self.name
 
     def dry_run(
-        self, graph: Graph, schema: Schema, training: TrainConfig, course: ScriptOptions
+        self, graph: Graph, schema: Schema, training: TrainConfig, options: ScriptOptions
     ) -> str | None:
-        """Makes the checks of `start`. Returns a script that does the same job, if the engine has scripts."""
+        """Makes the checks of `start` without training.
+
+        Returns a Python script that does the same job, if the engine can write one.
+        """
         return None

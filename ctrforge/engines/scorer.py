@@ -1,4 +1,4 @@
-"""What every engine does with a saved model."""
+"""The interface for scoring rows with a saved model, which both engines implement."""
 
 import itertools
 import tempfile
@@ -17,35 +17,41 @@ from ctrforge.io.staging import replacing
 from ctrforge.metrics.stream import Metrics, Scored
 from ctrforge.metrics.tasks import measure
 
-# Some four million rows: enough to make up for loading the model again.
+# Row groups in one temporary dataset. About four million rows make up for loading the model again.
 GROUPS_STAGED = 128
 
 
 class Scorer(ABC):
-    """A model that can score rows. Scoring never changes it."""
+    """A loaded model that scores rows. Scoring never changes the model."""
 
     schema: Schema
     scratch_dir: Path | None = None
 
     @abstractmethod
     def score(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Iterator[Scored]:
-        """Labels and scores for each row once, in the order of the files."""
+        """Yields labels and scores, batch by batch, for every row of the dataset in file order."""
 
     def score_tables(self, tables: Iterable[pa.Table], source: str, batch_size: int) -> Iterator[Scored]:
-        """The same for rows with a dataset's columns. An engine that reads only files gets them in turns."""
+        """Yields labels and scores for Arrow tables that have a dataset's columns.
+
+        This default is for an engine that reads only files: it writes the rows to temporary datasets.
+        `source` names the rows in error messages.
+        """
         slots = tuple({slot.name: slot for slot in self.schema.slots}.values())  # two tables may share one
-        schema, groups = replace(self.schema, sparse=(slots,)), regrouped(tables, ROW_GROUP_ROWS)
+        schema = replace(self.schema, sparse=(slots,))
+        groups = regrouped(tables, ROW_GROUP_ROWS)
         parent = self.scratch_dir or Path(tempfile.gettempdir())
         for first in groups:
             with writing(parent), tempfile.TemporaryDirectory(prefix="ctrforge-", dir=parent) as folder:
-                turn = itertools.chain([first], itertools.islice(groups, GROUPS_STAGED - 1))
+                staged = itertools.chain([first], itertools.islice(groups, GROUPS_STAGED - 1))
                 with replacing(Path(folder, "rows"), DATASET_FORMAT) as staging:
-                    staging.commit(write_dataset(staging, turn, schema, None))
+                    staging.commit(write_dataset(staging, staged, schema, None))
                 yield from self.score(replace(Dataset.open(staging.root), source=Path(source)), batch_size)
 
     def close(self) -> None:
-        """Frees what other processes hold of the model."""
+        """Frees the parts of the model that other processes hold."""
         return None
 
     def measure(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Metrics:
+        """Scores the dataset, and returns its task's metrics."""
         return measure(self.score(data, batch_size, max_batches), self.schema, str(data.source), data.rows)

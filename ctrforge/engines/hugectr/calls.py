@@ -1,4 +1,4 @@
-"""Calls into `hugectr` as data, which can be made or written out as Python."""
+"""Calls into `hugectr`, described as data, so that they can be either executed or printed as a script."""
 
 import functools
 import keyword
@@ -10,31 +10,36 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Member:
-    """An attribute of the module, such as `Layer_t.ReLU`."""
+class Attribute:
+    """An attribute of the `hugectr` module, such as the enum member `Layer_t.ReLU`."""
 
     path: str
 
 
 @dataclass(frozen=True)
 class Variable:
+    """The result of an earlier call, referred to by its name in the script."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Call:
+    """A call of a `hugectr` function or class, with keyword arguments."""
+
     path: str
     arguments: Mapping[str, Any]
 
 
 def make(value: Any, hugectr: ModuleType, variables: Mapping[str, Any]) -> Any:
-    if isinstance(value, Member):
+    """Evaluates a described value with the real module, executing any calls within it."""
+    if isinstance(value, Attribute):
         return functools.reduce(getattr, value.path.split("."), hugectr)
     if isinstance(value, Variable):
         return variables[value.name]
     if isinstance(value, Call):
         arguments = {name: make(item, hugectr, variables) for name, item in value.arguments.items()}
-        return make(Member(value.path), hugectr, variables)(**arguments)
+        return make(Attribute(value.path), hugectr, variables)(**arguments)
     if isinstance(value, Mapping):
         return {make(key, hugectr, variables): item for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -43,8 +48,8 @@ def make(value: Any, hugectr: ModuleType, variables: Mapping[str, Any]) -> Any:
 
 
 def source(value: Any, indent: str = "") -> str:
-    """Text goes through `repr`, so that no path or name can become code."""
-    if isinstance(value, Member):
+    """The Python source of a described value. Text goes through `repr`, so no path can become code."""
+    if isinstance(value, Attribute):
         return f"hugectr.{value.path}"
     if isinstance(value, Variable):
         return value.name
@@ -59,6 +64,7 @@ def source(value: Any, indent: str = "") -> str:
 
 
 def argument_source(arguments: Mapping[str, Any], indent: str = "") -> str:
+    """The Python source of keyword arguments, one to a line."""
     inner, lines = indent + "    ", []
     for name, value in arguments.items():
         text = source(value, inner)
@@ -69,7 +75,7 @@ def argument_source(arguments: Mapping[str, Any], indent: str = "") -> str:
 
 
 def _plain(value: Any) -> Any:
-    """numpy's numbers as Python's."""
+    """Converts a numpy number to Python's int or float, and leaves any other value alone."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return value
     return int(value) if isinstance(value, numbers.Integral) else float(value)

@@ -1,4 +1,4 @@
-"""What HugeCTR would abort on, or get wrong in silence, found before it starts."""
+"""Refuses, before HugeCTR starts, what it would abort on or silently get wrong."""
 
 import math
 import re
@@ -26,6 +26,7 @@ _THREADS_PER_BLOCK = 256
 
 
 def check_graph(graph: Graph) -> None:
+    """Refuses a graph with a layer that HugeCTR can't run."""
     for node in graph.nodes:
         if objection := node.layer.hugectr_objection(*graph.input_shapes(node)):
             raise GraphError(
@@ -36,16 +37,19 @@ def check_graph(graph: Graph) -> None:
 
 
 def check_settings(settings: EngineSettings) -> None:
-    given = {
+    """Refuses engine flags that only the embedded engine has."""
+    is_given = {
         "--device cpu": settings.device == "cpu",
         "--kernels": settings.kernels != "auto",
         "--threads": settings.threads,
     }
-    for flag in filter(given.get, given):
-        raise SettingsError(f"{flag} applies to the embedded engine only. {_OTHER_ENGINE}")
+    flags = [flag for flag in is_given if is_given[flag]]
+    if flags:
+        raise SettingsError(f"{flags[0]} applies to the embedded engine only.", _OTHER_ENGINE)
 
 
 def check_choices(shuffle: bool | None, precision: str, compression: str) -> None:
+    """Refuses the shuffling, precisions and gradient compression that HugeCTR lacks."""
     if shuffle:
         raise SettingsError(
             "HugeCTR's reader can't shuffle. Leave --shuffle out; preprocessing mixes the rows."
@@ -59,6 +63,7 @@ def check_choices(shuffle: bool | None, precision: str, compression: str) -> Non
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
+    """Refuses optimizer settings that would give NaN on HugeCTR."""
     divisor = {"adam": "beta1", "momentum": "momentum"}.get(optimizer.kind)
     if divisor and optimizer.update_type == "global" and getattr(optimizer, divisor) == 0:
         raise SettingsError(
@@ -68,6 +73,7 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 
 def _check_gradients(graph: Graph, rows_per_gpu: int) -> None:
+    """Refuses, or warns of, layers whose backward pass would go wrong on HugeCTR."""
     read = {name for node in graph.nodes for name in node.bottoms} | {node.name for node in graph.losses}
     for node in [*graph.tables, *graph.nodes]:
         if read.isdisjoint(node.tops):
@@ -89,20 +95,22 @@ def _check_gradients(graph: Graph, rows_per_gpu: int) -> None:
 
 
 def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: int) -> None:
+    """Makes every check for a training run, and warns of layers that HugeCTR trains differently."""
     check_graph(graph)
     check_choices(training.shuffle, training.precision, training.compression)
     check_optimizer(training.optimizer)
     _check_gradients(graph, training.batch_size // gpus)
-    lacking = {
+    metrics = ("auc", "logloss") if reports_log_loss(graph) else ("auc",)
+    is_asked_for = {
         "--negative_samples, as its reader only repeats the files": training.negatives,
         "--accumulate_batches": training.accumulation > 1,
         "--compile": training.compiles,
         "--profile; run the dry run's script under Nsight Systems": training.profiles,
-        f"--metric {training.metric} for this model": training.metric
-        not in ("auc", "logloss")[: 1 + reports_log_loss(graph)],
+        f"--metric {training.metric} for this model": training.metric not in metrics,
     }
-    for feature in filter(lacking.get, lacking):
-        raise SettingsError(f"HugeCTR has no {feature}. {_OTHER_ENGINE}")
+    lacking = [feature for feature in is_asked_for if is_asked_for[feature]]
+    if lacking:
+        raise SettingsError(f"HugeCTR has no {lacking[0]}. {_OTHER_ENGINE}")
     if len(graph.losses) > 1:
         raise GraphError(
             "with several losses, HugeCTR's validation AUC reads only the first, and past its end. "
@@ -113,7 +121,11 @@ def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: in
             log.warning(f"HugeCTR trains {node.layer.type} ({node.name}) differently: {caveat}.")
     if training.initial and graph.batch_norms:
         log.warning("HugeCTR can't load BatchNorm statistics, so it gathers them afresh.")
+    _check_capacity(graph, schema, training, gpus)
 
+
+def _check_capacity(graph: Graph, schema: Schema, training: TrainConfig, gpus: int) -> None:
+    """Refuses a table that the data's keys could overflow, because HugeCTR aborts when a table is full."""
     sizes = training.table_sizes(graph, schema, gpus)
     for node, slots, size in zip(graph.tables, schema.sparse, sizes, strict=True):
         rows = size.declared_rows if training.initial else training.train.rows
@@ -132,6 +144,7 @@ def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: in
 
 
 def check_scoring(model: Model) -> None:
+    """Refuses a saved model that HugeCTR's InferenceSession would fail on or score wrongly."""
     check_graph(model.graph)
     if any(map(any, model.schema.fixed_offsets or ())):
         raise ModelError(
@@ -146,17 +159,18 @@ def check_scoring(model: Model) -> None:
 
 
 def check_list_lengths(graph: Graph, schema: Schema, data: Dataset) -> None:
+    """Refuses data with a longer list of keys than the model's input buffers hold."""
     allowed = [count for source in graph.data.sparse for count in source.max_keys]
     for slot, limit in zip(schema.slots, allowed, strict=True):
         if (longest := data.max_keys(slot.name)) > limit:
             raise DataError(
                 f"{data.source}, column {slot.name!r}: a list has {longest} keys, "
-                "but HugeCTR's buffers for this "
-                f"model hold {limit}. {_OTHER_ENGINE}"
+                f"but HugeCTR's buffers for this model hold {limit}. {_OTHER_ENGINE}"
             )
 
 
 def memory_per_gpu(graph: Graph, schema: Schema, training: TrainConfig, gpus: int) -> dict[str, int]:
+    """Estimates the bytes on each GPU for every table, the dense layers and the activations."""
     tables = training.table_sizes(graph, schema, gpus)
     return {
         **{
@@ -169,6 +183,7 @@ def memory_per_gpu(graph: Graph, schema: Schema, training: TrainConfig, gpus: in
 
 
 def memory_text(parts: dict[str, int]) -> str:
-    shares = ", ".join(f"{name} {bytes_text(size)}" for name, size in parts.items())
+    """Formats the result of `memory_per_gpu` as one line for the log."""
+    sizes = ", ".join(f"{name} {bytes_text(size)}" for name, size in parts.items())
     total = bytes_text(sum(parts.values()))
-    return f"memory on each GPU: about {total} ({shares}), plus HugeCTR's key index, reader and CUDA context"
+    return f"memory on each GPU: about {total} ({sizes}), plus HugeCTR's key index, reader and CUDA context"

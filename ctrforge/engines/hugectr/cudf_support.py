@@ -1,4 +1,4 @@
-"""Which Parquet files cuDF 23.04 decodes. HugeCTR reads through cuDF, and aborts on any other file."""
+"""Tells which Parquet files cuDF 23.04 can decode. HugeCTR reads through cuDF, and aborts on others."""
 
 from pathlib import Path
 from typing import BinaryIO
@@ -15,6 +15,7 @@ _V1_DATA_PAGE = b"\x15\x00"
 
 
 def cudf_can_decode(file: Path) -> bool:
+    """Whether cuDF supports the file's compression, encodings and page format."""
     with open_parquet(file) as parquet, open(file, "rb") as stream:
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         chunks = [[group.column(n) for n in range(group.num_columns)] for group in groups if group.num_rows]
@@ -30,7 +31,10 @@ def cudf_can_decode(file: Path) -> bool:
 
 
 def _has_readable_pages(chunk: pq.ColumnChunkMetaData, stream: BinaryIO) -> bool:
-    """A compressed column may hold version 2 pages that are stored raw, which cuDF would try to inflate."""
+    """Whether a column chunk is uncompressed or has version 1 pages.
+
+    A compressed chunk may hold version 2 pages that are stored raw, which cuDF would try to decompress.
+    """
     if chunk.compression == "UNCOMPRESSED":
         return True
     stream.seek(chunk.data_page_offset)

@@ -19,6 +19,7 @@ _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # the system call's number
 
 
 def findings(settings: EngineSettings, engine: Engine) -> Iterator[Finding]:
+    """Checks the GPUs, shared memory and NUMA permission that HugeCTR needs."""
     present = cuda_driver.gpus()
     used = [present[number] for number in settings.gpus[0]] if settings.gpus else present
     yield check_build(str(getattr(runtime.load(), "__version__", "of an unknown release")), used)
@@ -29,6 +30,7 @@ def findings(settings: EngineSettings, engine: Engine) -> Iterator[Finding]:
 
 
 def check_build(release: str, gpus: Sequence[cuda_driver.Gpu]) -> Finding:
+    """Checks that NVIDIA's build of this HugeCTR release has compiled code for the GPUs."""
     name = "GPU code"
     if not release.startswith(_KNOWN_RELEASE):
         return Finding(name, "skipped", f"ctrforge doesn't know which GPUs HugeCTR {release} is built for")
@@ -46,7 +48,10 @@ def check_build(release: str, gpus: Sequence[cuda_driver.Gpu]) -> Finding:
 
 
 def check_memory_policy() -> Finding:
-    """HugeCTR sets its NUMA policy at every step, which Docker forbids without the SYS_NICE capability."""
+    """Checks that the process may set its NUMA policy.
+
+    HugeCTR does so at every step, which Docker forbids without the SYS_NICE capability.
+    """
     system_call = ctypes.CDLL(None, use_errno=True).syscall
     if system_call(_SET_MEMPOLICY[platform.machine()], 0, None, ctypes.c_ulong(0)) == 0:  # MPOL_DEFAULT
         return Finding("NUMA policy", "ok", "set_mempolicy is allowed")

@@ -1,4 +1,4 @@
-"""A graph and its settings as HugeCTR calls. Both the engine and the dry run's script are made from these."""
+"""Translates a graph and its settings into HugeCTR calls, for the engine and for the dry run's script."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 from ctrforge.data.schema import Schema
 from ctrforge.engines import EngineSettings
-from ctrforge.engines.hugectr.calls import Call, Member, Variable
+from ctrforge.engines.hugectr.calls import Attribute, Call, Variable
 from ctrforge.engines.interface import TrainConfig
 from ctrforge.graph.graph import DataLayer, Graph, Node
 from ctrforge.graph.layers.base import Layer
@@ -21,8 +21,8 @@ INITIAL_FILES = ModelFiles("initial")
 _SESSION_NAME = "model"
 # The parameter server takes one such page in each of 16 partitions, for each table. Its default is 256 MiB.
 _HASH_MAP_PAGE_BYTES = 8 << 20
-_PARQUET = {"data_reader_type": Member("DataReaderType_t.Parquet"), "check_type": Member("Check_t.Non")}
-# By the ending of an argument's name.
+_PARQUET = {"data_reader_type": Attribute("DataReaderType_t.Parquet"), "check_type": Attribute("Check_t.Non")}
+# The enum that an argument's value belongs to, by the ending of the argument's name.
 _ENUMS = {
     "init_type": "Initializer_t",
     "activations": "Activation_t",
@@ -32,8 +32,11 @@ _ENUMS = {
 
 
 @dataclass(frozen=True)
-class Sources:
-    """The validation list holds exactly `eval_batches * eval_batch_size` rows."""
+class StagedData:
+    """The file lists that HugeCTR reads, and how it is to read them.
+
+    The validation list holds exactly `eval_batches * eval_batch_size` rows.
+    """
 
     train: Path
     valid: Path
@@ -43,8 +46,12 @@ class Sources:
 
 
 @dataclass(frozen=True)
-class Program:
-    """`definitions` end with `model`; then come `model.add` for each layer, `compile`, and the `loads`."""
+class ModelCalls:
+    """The calls that build a HugeCTR model.
+
+    `definitions` make the solver, reader, optimizer and model. Each of `layers` goes to `model.add`. After
+    `model.compile`, each of `loads` names a method of the model and the files to give it.
+    """
 
     definitions: dict[str, Call]
     layers: list[Call]
@@ -56,13 +63,18 @@ def lower(
     schema: Schema,
     training: TrainConfig,
     nodes: Sequence[Sequence[int]],
-    sources: Sources,
+    sources: StagedData,
     initial: Path | None,
-) -> Program:
-    """`initial` is a folder of weights, and of optimizer dumps on resuming, named as `INITIAL_FILES`."""
-    schedule, metrics = training.schedule, {Member("MetricsType.AUC"): 1.0}
+) -> ModelCalls:
+    """Translates a graph and its training configuration into the calls that build a HugeCTR model.
+
+    `nodes` lists each machine's GPUs. `initial` is a folder of weights to load, and on resuming of optimizer
+    dumps too, named as in `INITIAL_FILES`.
+    """
+    schedule = training.schedule
+    metrics = {Attribute("MetricsType.AUC"): 1.0}
     if reports_log_loss(graph):
-        metrics[Member("MetricsType.AverageLoss")] = 0.0
+        metrics[Attribute("MetricsType.AverageLoss")] = 0.0
     solver = {
         "seed": training.seed + 1,  # HugeCTR takes 0 for a random seed
         "lr": schedule.lr,
@@ -112,7 +124,7 @@ def lower(
             str(initial / INITIAL_FILES.table_optimizer(n)) for n in range(len(tables))
         ]
     layers = map(_dense_layer, without_unread_slices(graph))
-    return Program(definitions, [_input(graph.data), *tables, *layers], loads)
+    return ModelCalls(definitions, [_input(graph.data), *tables, *layers], loads)
 
 
 def without_unread_slices(graph: Graph) -> list[Node[Layer]]:
@@ -130,16 +142,20 @@ def without_unread_slices(graph: Graph) -> list[Node[Layer]]:
 
 
 def fit_arguments(steps: int | Variable) -> dict[str, Any]:
-    """`fit` has no hook, but its reader and schedule carry on from call to call."""
+    """The arguments of a `Model.fit` that only takes steps.
+
+    `fit` has no callback between steps, but its reader and schedule carry on from one call to the next.
+    """
     return {"max_iter": steps, "display": 0, "eval_interval": 0, "snapshot": 0}
 
 
 def reports_log_loss(graph: Graph) -> bool:
+    """Whether HugeCTR's AverageLoss is the log loss, which takes one label and no regularizer."""
     return graph.data.label_width == 1 and not graph.losses[0].layer.lambda_
 
 
 def projection_dims(graph: Graph) -> dict[str, int]:
-    """What `graph_to_json` forgets, by the layer's top name."""
+    """Each MultiCross layer's `projection_dim`, by the layer's name. `graph_to_json` leaves it out."""
     layers = {node.name: node.layer for node in graph.nodes}
     return {
         n: int(x.projection_dim) for n, x in layers.items() if isinstance(x, MultiCross) and x.projection_dim
@@ -147,7 +163,7 @@ def projection_dims(graph: Graph) -> dict[str, int]:
 
 
 def restore_projections(content: dict[str, Any], graph: Graph) -> bool:
-    """Mends a graph's JSON in place, and says whether it had to."""
+    """Adds missing `projection_dim` entries to a graph's JSON, in place. Returns whether any was missing."""
     dims = projection_dims(graph)
     crosses = [layer for layer in content["layers"] if layer["type"] == "MultiCross" and layer["top"] in dims]
     lacking = [layer for layer in crosses if "projection_dim" not in layer["mc_param"]]
@@ -164,6 +180,7 @@ def session(
     gpu: int,
     settings: EngineSettings,
 ) -> Call:
+    """The call that creates an InferenceSession. `locate` gives the path of a model file by its name."""
     parameters = {
         "model_name": _SESSION_NAME,
         "max_batchsize": batch_size,
@@ -189,6 +206,7 @@ def session(
 
 
 def predict_arguments(file_list: Path, schema: Schema, batches: int) -> dict[str, Any]:
+    """The arguments of `InferenceSession.predict` and `evaluate` for a file list."""
     return {
         "num_batches": batches,
         "source": str(file_list),
@@ -205,7 +223,8 @@ def _optimizer(optimizer: Optimizer) -> Call:
     arguments = optimizer.to_arguments()
     kinds = {"optimizer_type": "Optimizer_t", "update_type": "Update_t"}
     return Call(
-        "CreateOptimizer", {**arguments, **{k: Member(f"{enum}.{arguments[k]}") for k, enum in kinds.items()}}
+        "CreateOptimizer",
+        {**arguments, **{k: Attribute(f"{enum}.{arguments[k]}") for k, enum in kinds.items()}},
     )
 
 
@@ -234,22 +253,24 @@ def _input(data: DataLayer) -> Call:
 def _table(node: Node[Layer], workspace_mb: int) -> Call:
     names = {"sparse_embedding_name": node.name, "bottom_name": node.bottoms[0]}
     details = {"workspace_size_per_gpu_in_mb": workspace_mb, "optimizer": Variable("optimizer")}
-    return Call("SparseEmbedding", {**_own_arguments(node.layer), **names, **details})
+    return Call("SparseEmbedding", {**_layer_arguments(node.layer), **names, **details})
 
 
 def _dense_layer(node: Node[Layer]) -> Call:
     names = {"bottom_names": list(node.bottoms), "top_names": list(node.tops)}
     return Call(
         "DenseLayer",
-        {"layer_type": Member(f"Layer_t.{node.layer.type}"), **names, **_own_arguments(node.layer)},
+        {"layer_type": Attribute(f"Layer_t.{node.layer.type}"), **names, **_layer_arguments(node.layer)},
     )
 
 
-def _own_arguments(layer: Layer) -> dict[str, Any]:
+def _layer_arguments(layer: Layer) -> dict[str, Any]:
+    """A layer's fields as HugeCTR's keyword arguments, leaving out those that are at its default."""
+
     def spelled(name: str, value: Any) -> Any:
         enum = next((enum for ending, enum in _ENUMS.items() if name.endswith(ending)), None)
         if isinstance(value, tuple):
             return [spelled(name, item) if enum else item for item in value]
-        return Member(f"{enum}.{value}") if enum else value
+        return Attribute(f"{enum}.{value}") if enum else value
 
     return {name: spelled(name, value) for name, value in layer.to_arguments().items() if value != "Default"}

@@ -1,4 +1,7 @@
-"""HugeCTR's model on each machine. Under mpirun the first process leads, and the others repeat its calls."""
+"""Drives HugeCTR's model on one or more machines.
+
+Under mpirun the first process is the leader, and broadcasts each call for the others to repeat.
+"""
 
 import contextlib
 import os
@@ -15,21 +18,25 @@ from ctrforge.runtime.processes import deferring_sigterm, on_sigterm
 
 
 class Replica:
-    """The calls that HugeCTR needs every process to make. Only the first one's results are whole."""
+    """One process's HugeCTR model.
+
+    HugeCTR needs every process to make each of these calls. Only the first process's results are complete.
+    """
 
     def __init__(self, hugectr: ModuleType, is_alone: bool) -> None:
         self._hugectr, self._is_alone = hugectr, is_alone
 
-    def build(self, program: lowering.Program, steps_done: int) -> None:
+    def build(self, calls: lowering.ModelCalls, steps_done: int) -> None:
+        """Builds and compiles the model, loads its files, and advances the schedule past `steps_done`."""
         variables: dict[str, Any] = {}
         with runtime.calling("build the model"):
-            for name, call in program.definitions.items():
+            for name, call in calls.definitions.items():
                 variables[name] = make(call, self._hugectr, variables)
             self.model = variables["model"]
-            for layer in program.layers:
+            for layer in calls.layers:
                 self.model.add(make(layer, self._hugectr, variables))
             self.model.compile()
-            for method, files in program.loads.items():
+            for method, files in calls.loads.items():
                 self._load(method, files)
             if steps_done:  # `fit` draws from this very object, whose count no file holds
                 scheduler = self.model.get_learning_rate_scheduler()
@@ -49,11 +56,13 @@ class Replica:
             )
 
     def train(self, steps: int) -> float:
+        """Takes the steps, and returns the last one's loss."""
         with runtime.calling("train"):
             self.model.fit(**lowering.fit_arguments(steps))
             return self.model.get_current_loss()
 
     def evaluate(self, batches: int) -> dict[str, float]:
+        """Scores that many validation batches, and returns HugeCTR's metrics by its own names."""
         with runtime.calling("evaluate"):
             for _ in range(batches):
                 self.model.eval()
@@ -69,48 +78,52 @@ class Replica:
 
 
 class Machines:
-    """`world` is mpi4py's communicator, or None on one machine."""
+    """All processes of a HugeCTR run. `world` is mpi4py's communicator, or None on one machine."""
 
     def __init__(self, hugectr: ModuleType, world: Any = None) -> None:
-        self.own, self._world = Replica(hugectr, is_alone=world is None), world
+        self.local, self._world = Replica(hugectr, is_alone=world is None), world
 
     def call(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of `Replica` in every process, and returns this process's result."""
         if self._world is None:
-            return getattr(self.own, method)(*arguments)
+            return getattr(self.local, method)(*arguments)
         with deferring_sigterm(), self._aborting():
             self._world.bcast((method, *arguments))
-            return self._take_part(method, *arguments)
+            return self._execute(method, *arguments)
 
-    def _take_part(self, method: str, *arguments: Any) -> Any:
-        result = getattr(self.own, method)(*arguments)
+    def _execute(self, method: str, *arguments: Any) -> Any:
+        result = getattr(self.local, method)(*arguments)
         self._world.Barrier()  # or the leader could move files that another still uses
         return result
 
     def check_shared(self, folder: Path) -> None:
+        """Raises SettingsError unless every machine sees the folder."""
         if self._world is not None:
             self._world.bcast(folder)
-            if blind := [rank for rank, sees in enumerate(self._world.gather(True)) if not sees]:
+            if unable := [rank for rank, sees in enumerate(self._world.gather(True)) if not sees]:
                 raise SettingsError(
-                    f"MPI rank {blind[0]} can't see {folder}, and HugeCTR's machines must share their files. "
+                    f"MPI rank {unable[0]} can't see {folder}, and HugeCTR's machines must share files.",
                     "Give a --scratch_dir, and data, on a file system that all of them mount."
                 )
 
-    def dismiss(self) -> None:
+    def stop_followers(self) -> None:
+        """Tells the other processes that no more calls will come."""
         if self._world is not None:
             self._world.bcast(None)
 
     def follow(self) -> None:
+        """Repeats the leader's calls in this process, until the leader has no more."""
         # mpirun signals every process, and the leader then needs the others for its checkpoint.
         with on_sigterm(lambda: None), self._aborting():
-            while (order := self._world.bcast(None)) is not None:
-                if isinstance(order, Path):
-                    self._world.gather(os.path.isdir(order))
+            while (command := self._world.bcast(None)) is not None:
+                if isinstance(command, Path):
+                    self._world.gather(os.path.isdir(command))
                 else:
-                    self._take_part(*order)
+                    self._execute(*command)
 
     @contextlib.contextmanager
     def _aborting(self) -> Iterator[None]:
-        """The others may be inside HugeCTR, waiting for this process."""
+        """Aborts the whole MPI job on an error, because the other processes may be waiting for this one."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The `hugectr` module, and the machine under it."""
+"""Imports NVIDIA's `hugectr` module, tells what it can do, and wraps calls into it."""
 
 import contextlib
 import ctypes
@@ -27,39 +27,41 @@ def is_installed() -> bool:
 
 
 def load() -> ModuleType:
+    """Imports `hugectr`, or raises an error that says why it is not available."""
     try:
         hugectr = importlib.import_module("hugectr")
     except (ImportError, OSError) as error:
         if is_installed() and not visible_gpus():
             raise NoGpuError(
-                f"HugeCTR needs a GPU, and without one it can't be imported ({error}). "
-                "In Docker, pass `--gpus all` before the image."
+                f"HugeCTR needs a GPU, and without one it can't be imported ({error}).",
+                "In Docker, pass `--gpus all` before the image.",
             ) from None
         raise SettingsError(
-            f"the HugeCTR engine needs NVIDIA's hugectr module, which can't be imported ({error}). It is not "
-            f"on PyPI: run in the image {IMAGE}, or use --engine embedded."
+            f"the HugeCTR engine needs NVIDIA's hugectr module, which can't be imported ({error}).",
+            f"It is not on PyPI: run in the image {IMAGE}, or use --engine embedded.",
         ) from None
     if not hasattr(hugectr, "CreateSolver"):
-        raise SettingsError(f"{hugectr!r} is not NVIDIA's HugeCTR. Rename it, or use --engine embedded.")
+        raise SettingsError(f"{hugectr!r} is not NVIDIA's HugeCTR.", "Rename it, or use --engine embedded.")
     return hugectr
 
 
 def start_mpi() -> None:
-    """NVIDIA's builds need MPI to be initialised, which importing mpi4py's module does."""
+    """Initialises MPI by importing mpi4py, because NVIDIA's builds need MPI even in a single process."""
     try:
         importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
         raise SettingsError(
-            f"HugeCTR needs MPI through mpi4py ({error}). Install mpi4py, or run in {IMAGE}."
+            f"HugeCTR needs MPI through mpi4py ({error}).", f"Install mpi4py, or run in {IMAGE}."
         ) from None
 
 
 def has_inference(hugectr: ModuleType) -> bool:
-    """Releases after 23.08 don't."""
+    """Whether this HugeCTR has InferenceSession, which releases after 23.08 lack."""
     return hasattr(getattr(hugectr, "inference", None), "CreateInferenceSession")
 
 
 def is_ready(for_scoring: bool) -> bool:
+    """Whether HugeCTR can be used here: it imports, sees a GPU and, if needed, can score."""
     try:
         return visible_gpus() > 0 and (has_inference(load()) or not for_scoring)
     except SettingsError:
@@ -68,7 +70,10 @@ def is_ready(for_scoring: bool) -> bool:
 
 @contextlib.contextmanager
 def calling(action: str) -> Iterator[None]:
-    """Sends HugeCTR's log to standard error, because standard output belongs to our results."""
+    """Wraps calls into HugeCTR, and turns their failure to do `action` into an EngineError.
+
+    HugeCTR's log goes to standard error meanwhile, because standard output is for our results.
+    """
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -1,11 +1,11 @@
-"""A lowered job as a plain HugeCTR script."""
+"""Writes the plain HugeCTR script that `train --engine hugectr --dry_run` prints."""
 
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from ctrforge.engines.hugectr.calls import Call, Variable, argument_source, source
-from ctrforge.engines.hugectr.lowering import Program, fit_arguments
+from ctrforge.engines.hugectr.lowering import ModelCalls, fit_arguments
 from ctrforge.engines.hugectr.runtime import IMAGE
 from ctrforge.engines.interface import ScriptOptions
 
@@ -58,25 +58,29 @@ while step != MAX_STEPS and misses != PATIENCE:
         model.eval()
     value = dict(model.get_eval_metrics())[METRIC]
     print('step', step, 'validation', METRIC, value)
-    merit = -value if MINIMISE else value
-    if KEEP_BEST and merit > best:
-        best = merit
+    score = -value if MINIMISE else value
+    if KEEP_BEST and score > best:
+        best = score
         save()
     if TARGET is not None and (value <= TARGET if MINIMISE else value >= TARGET):
         break
-    to_beat, misses = (merit + MIN_GAIN, 0) if merit > to_beat else (to_beat, misses + 1)
+    to_beat, misses = (score + MIN_GAIN, 0) if score > to_beat else (to_beat, misses + 1)
 if not KEEP_BEST:
     save()
 """
 
 
 def write_script(
-    program: Program,
-    course: ScriptOptions,
+    calls: ModelCalls,
+    options: ScriptOptions,
     projections: Mapping[str, int],
     scoring: tuple[Call, Mapping[str, Any]] | None,
 ) -> str:
-    """`scoring` makes and uses an InferenceSession. Without it, the script is for several machines."""
+    """Returns the source of a script that builds, trains, saves and evaluates the model.
+
+    `scoring` is the call that creates an InferenceSession, with the arguments of its `evaluate`. It is None
+    for a script that runs on several machines, which does not score.
+    """
     ending = []
     if scoring:
         ending = [
@@ -86,17 +90,17 @@ def write_script(
             "print('AUC of the saved model', auc)",
         ]
     constants = {
-        "MODEL_DIR": os.fspath(course.folder),
-        "PREFIX": os.fspath(course.folder / course.files.name),
-        "MAX_STEPS": course.max_steps,
-        "EVAL_INTERVAL": course.eval_interval or course.max_steps,
-        "EVAL_START": course.eval_start,
-        "METRIC": "AverageLoss" if course.goal.metric == "logloss" else "AUC",
-        "MINIMISE": course.goal.is_minimised,
-        "TARGET": course.goal.target,
-        "PATIENCE": course.patience,
-        "MIN_GAIN": course.min_gain,
-        "KEEP_BEST": course.keep_best,
+        "MODEL_DIR": os.fspath(options.folder),
+        "PREFIX": os.fspath(options.folder / options.files.name),
+        "MAX_STEPS": options.max_steps,
+        "EVAL_INTERVAL": options.eval_interval or options.max_steps,
+        "EVAL_START": options.eval_start,
+        "METRIC": "AverageLoss" if options.monitor.metric == "logloss" else "AUC",
+        "MINIMISE": options.monitor.is_minimised,
+        "TARGET": options.monitor.target,
+        "PATIENCE": options.patience,
+        "MIN_GAIN": options.min_gain,
+        "KEEP_BEST": options.keep_best,
         **({"PROJECTIONS": projections} if projections else {}),
     }
     return "\n".join(
@@ -104,10 +108,10 @@ def write_script(
             _HEAD if projections else _HEAD.replace("import json\n", ""),
             *(f"{name} = {source(value)}" for name, value in constants.items()),
             "",
-            *(f"{name} = {source(call)}" for name, call in program.definitions.items()),
-            *(f"model.add({source(layer)})" for layer in program.layers),
+            *(f"{name} = {source(call)}" for name, call in calls.definitions.items()),
+            *(f"model.add({source(layer)})" for layer in calls.layers),
             "model.compile()",
-            *(f"model.{method}({source(files)})" for method, files in program.loads.items()),
+            *(f"model.{method}({source(files)})" for method, files in calls.loads.items()),
             "model.summary()\n",
             _SAVE
             + ("" if scoring else _FIRST_RANK_ONLY)

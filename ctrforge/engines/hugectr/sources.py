@@ -30,7 +30,10 @@ _UNEVEN_SHARES = 1.05
 
 
 def evaluation_shape(data: Dataset, batch_size: int, max_batches: int | None, gpus: int) -> tuple[int, int]:
-    """The count and size of equal batches that cover nearly all the rows, for a reader that never rewinds."""
+    """The count and size of equal validation batches that cover nearly all the rows.
+
+    HugeCTR's reader never rewinds, so each validation must consume its file exactly.
+    """
     rows = min(data.rows, batch_size * (max_batches or data.rows))
     if rows < gpus:
         raise DataError(f"{data.source} has {rows} rows, too few to share among {gpus} GPUs. Use more.")
@@ -56,14 +59,20 @@ def reader_workers(file_list: Path, most: int) -> int:
 
 
 def from_row(data: Dataset, row: int) -> Dataset:
-    """The files in turn, from the one that holds that row of the endless stream. The reader can't seek."""
+    """The dataset with its files rotated to start at the file that holds that training row.
+
+    HugeCTR's reader can't seek, so this is how a resumed run gets near its place in the data.
+    """
     ends = list(itertools.accumulate(part.rows for part in data.parts))
     first = bisect.bisect_right(ends, row % data.rows) if row else 0
     return replace(data, parts=data.parts[first:] + data.parts[:first])
 
 
 def stage(data: Dataset, schema: Schema, folder: Path) -> Path:
-    """A file list for all the rows."""
+    """Prepares the whole dataset for HugeCTR in `folder`, and returns its file list.
+
+    The files are linked where HugeCTR reads them correctly as they are, and copied otherwise.
+    """
     data.check_fits(schema)
     if not _is_readable_in_place(data, schema):
         log.info(f"copying {data.source} to {folder}, with the columns and encodings that HugeCTR needs")
@@ -82,7 +91,10 @@ def stage(data: Dataset, schema: Schema, folder: Path) -> Path:
 
 
 def stage_copy(data: Dataset, schema: Schema, folder: Path, rows: int, one_file: bool = True) -> Path:
-    """A file list for exactly the first `rows`. Columns are numbered, as two tables may share one."""
+    """Copies exactly the first `rows` into `folder` in the form HugeCTR needs, and returns the file list.
+
+    The copy's columns get numbers for names, because two tables may read the same column.
+    """
     names = [*(slot.name for slot in schema.slots), *schema.dense, *schema.labels]
     numbers = map("column_{}".format, itertools.count())
     slots = tuple(
@@ -113,6 +125,7 @@ def _is_list(data: Dataset, column: str) -> bool:
 
 
 def _is_readable_in_place(data: Dataset, schema: Schema) -> bool:
+    """Whether the files' column order, types and encodings are those that HugeCTR needs."""
     first = data.parts[0]
     slots = tuple(replace(slot, is_list=_is_list(data, slot.name)) for slot in schema.slots)
     needed = arrow_schema(replace(schema, sparse=(slots,)))
@@ -128,6 +141,7 @@ def _is_readable_in_place(data: Dataset, schema: Schema) -> bool:
 
 
 def _checked_tables(data: Dataset, schema: Schema) -> Iterator[pa.Table]:
+    """Yields the dataset's rows, and raises DataError at a value that a model would misread."""
     for part in data.parts:
         with open_parquet(part.path) as file:
             first = 1
