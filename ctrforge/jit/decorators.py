@@ -1,4 +1,4 @@
-"""numba settings shared by every kernel."""
+"""The decorators that compile kernels with numba: `serial`, `parallel`, `inline` and `Native`."""
 
 import functools
 import os
@@ -12,7 +12,8 @@ from numba.core import event
 from ctrforge.log import log
 from ctrforge.runtime.startup import hiding
 
-# Loading any kernel imports it. Without SciPy, only numba's convolutions change, to plain loops.
+# Loading any kernel imports numba.np.arraymath, which would import SciPy and slow the start. Hiding SciPy
+# changes only numba's convolutions, to plain loops.
 with hiding("scipy.linalg"):
     import numba.np.arraymath
 
@@ -21,30 +22,30 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 Kernel = Callable[..., Any]
 prange: Callable[..., range] = numba.prange
-_without_the_lock = functools.partial(numba.njit, nogil=True)
+_njit_nogil = functools.partial(numba.njit, nogil=True)
 
 
 class _CompilingNotice(event.Listener):
-    """Tells someone at a terminal why nothing seems to happen."""
+    """A numba listener that tells a user at a terminal, once, that kernels are being compiled."""
 
     is_given = False
 
-    def on_start(self, happening: Any) -> None:
-        is_ours = str(happening.data["dispatcher"].py_func.__module__).startswith(
-            ("ctrforge.", "preprocess.")
-        )
-        if is_ours and not self.is_given and os.isatty(2):
+    def on_start(self, compile_event: Any) -> None:
+        module = str(compile_event.data["dispatcher"].py_func.__module__)
+        is_our_kernel = module.startswith(("ctrforge.", "preprocess."))
+        if is_our_kernel and not self.is_given and os.isatty(2):
             _CompilingNotice.is_given = True
             log.info("compiling kernels for this processor; later runs find them cached")
 
-    def on_end(self, happening: Any) -> None:
+    def on_end(self, compile_event: Any) -> None:
         pass
 
 
 event.register("numba:compile", _CompilingNotice())
 
 
-def _compiler(decorator: Any = _without_the_lock, **options: Any) -> Callable[[Kernel], Kernel]:
+def _compiler(decorator: Any = _njit_nogil, **options: Any) -> Callable[[Kernel], Kernel]:
+    """Returns a decorator that compiles with these numba options, and caches the code on disk."""
     # No fast-math: results must not depend on how a loop is vectorised, and NaN must reach the loss.
     options.update(error_model="numpy")
 
@@ -64,7 +65,7 @@ inline = _compiler(forceinline=True)
 
 
 class Floats(Protocol):
-    """A bare pointer to float32."""
+    """The annotation of a kernel's argument that is a raw pointer to float32."""
 
     def __getitem__(self, position: int) -> np.float32: ...
 
@@ -72,13 +73,16 @@ class Floats(Protocol):
 
 
 class Integers(Protocol):
-    """A bare pointer to int64."""
+    """The annotation of a kernel's argument that is a raw pointer to int64."""
 
     def __getitem__(self, position: int) -> int: ...
 
 
 class Native:
-    """A kernel that other kernels call by its address. It takes `Floats`, `Integers` and `int`s."""
+    """A decorator that compiles a kernel as a C function, so that other kernels can call it by address.
+
+    Each of the kernel's parameters is annotated as `Floats`, `Integers` or `int`.
+    """
 
     def __init__(self, function: Kernel) -> None:
         self._function = function
@@ -86,7 +90,10 @@ class Native:
 
     @functools.cached_property
     def compiled(self) -> Any:
+        """The numba `cfunc`, which is compiled or loaded from the cache on first use."""
         pointers = {Floats: numba.types.CPointer(numba.float32), Integers: numba.types.CPointer(numba.int64)}
-        kinds = [kind for name, kind in self._function.__annotations__.items() if name != "return"]
-        signature = numba.void(*(pointers.get(kind, numba.int64) for kind in kinds))
+        annotations = [
+            annotation for name, annotation in self._function.__annotations__.items() if name != "return"
+        ]
+        signature = numba.void(*(pointers.get(annotation, numba.int64) for annotation in annotations))
         return _compiler(functools.partial(numba.cfunc, signature))(self._function)

@@ -1,1 +1,1 @@
-"""The tuned CPU path: any graph, rewritten into fused steps over reused buffers."""
+"""The tuned CPU backend, which compiles any graph into fused numba kernels over reused buffers."""

@@ -1,4 +1,4 @@
-"""Memory that every step reuses, and the operation that merely moves values within it."""
+"""The buffers that every step reuses, the base class of operations on them, and the copy between them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -9,23 +9,25 @@ import torch
 
 from ctrforge.engines.embedded.cpu.kernels.arithmetic import multiply
 from ctrforge.engines.embedded.cpu.kernels.routing import move_runs
-from ctrforge.engines.embedded.cpu.program import Program, count, matrix
+from ctrforge.engines.embedded.cpu.program import Program, pointer_and_stride, row_count
 from ctrforge.engines.embedded.forward import Context
 
-# By layer.
+# The context of one forward pass, by layer name.
 Contexts = Mapping[str, Context]
 
 
 def floats(*shape: int) -> torch.Tensor:
+    """Returns an uninitialised float32 tensor."""
     return torch.empty(shape, dtype=torch.float32)
 
 
 def constants(value: float, width: int) -> torch.Tensor:
+    """Returns a float32 vector filled with `value`."""
     return floats(width).fill_(value)
 
 
-def runs_in(*columns: np.ndarray) -> list[tuple[int, int]]:
-    """The start and length of each stretch over which all the arrays count up by one."""
+def consecutive_runs(*columns: np.ndarray) -> list[tuple[int, int]]:
+    """Returns the start and length of each run of positions over which all the arrays count up by one."""
     breaks = np.any([np.diff(values) != 1 for values in columns], axis=0)
     starts = np.flatnonzero(np.r_[True, breaks])[: len(columns[0])]
     return list(zip(starts.tolist(), np.diff(starts, append=len(columns[0])).tolist(), strict=True))
@@ -41,12 +43,12 @@ class Parameters:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A tensor's values and gradient, one row per example. It can be some columns of a wider one."""
+    """A tensor's values and gradient, with one row per example. It may be a view of a wider buffer."""
 
     value: torch.Tensor
     gradient: torch.Tensor
     needs_gradient: bool
-    # The gradient's columns that the program has written so far.
+    # For each column, whether the program recorded so far writes its gradient.
     written: np.ndarray
 
     @classmethod
@@ -59,67 +61,100 @@ class Buffer:
         return len(self.written)
 
     def columns(self, start: int, length: int) -> "Buffer":
-        own = slice(start, start + length)
-        return Buffer(self.value[:, own], self.gradient[:, own], self.needs_gradient, self.written[own])
+        """Returns a buffer that is a view of `length` of these columns."""
+        selected = slice(start, start + length)
+        return Buffer(
+            self.value[:, selected], self.gradient[:, selected], self.needs_gradient, self.written[selected]
+        )
 
-    def must_add(self, program: Program) -> bool:
-        """Ask before writing the gradient: its first writer overwrites, and later ones add."""
-        if has_gradient := bool(self.written.any()):
-            self.complete(program)
+    def begin_gradient_write(self, program: Program) -> bool:
+        """Marks the gradient as written, and returns whether the caller must add to it.
+
+        The first operation that writes a gradient overwrites it, and later ones add.
+        """
+        has_gradient = bool(self.written.any())
+        if has_gradient:
+            self.zero_unwritten_gradient(program)
         self.written[:] = True
         return has_gradient
 
-    def complete(self, program: Program) -> None:
-        """Zeros the gradient's columns that nothing has written."""
+    def zero_unwritten_gradient(self, program: Program) -> None:
+        """Records calls that set to zero the gradient's columns that no operation has written."""
         missing = np.flatnonzero(~self.written)
-        for start, length in runs_in(missing):
-            zeros, target = constants(0, length), self.columns(missing[start], length).gradient
-            program.on_rows(multiply, count(), length, zeros, 0, zeros, 0, *matrix(target), False)
+        for start, length in consecutive_runs(missing):
+            zeros = constants(0, length)
+            target = self.columns(missing[start], length).gradient
+            program.add_row_call(
+                multiply, row_count(), length, zeros, 0, zeros, 0, *pointer_and_stride(target), False
+            )
         self.written[:] = True
 
 
 class Operation(ABC):
-    """Writes its part of a program."""
+    """One or more fused layers, which record their forward and backward passes in a `Program`."""
 
     outputs: list[Buffer]
 
     def prepare(self, contexts: Contexts) -> None:  # noqa: B027
-        """Called before each run."""
+        """Takes what changes between steps, such as a dropout mask. It is called before each run."""
 
     @abstractmethod
-    def forward(self, program: Program) -> None: ...
+    def forward(self, program: Program) -> None:
+        """Records the calls that compute the outputs."""
 
     @abstractmethod
     def backward(self, program: Program) -> None:
-        """Called if an output has a gradient, which it may overwrite."""
+        """Records the calls that compute the gradients of the inputs and weights.
+
+        It is called only if an output has a gradient. The calls may overwrite that gradient.
+        """
 
 
 class Gather(Operation):
-    """Any chain of Reshape, Slice and Concat, as one copy from each buffer that it draws on."""
+    """Any chain of Reshape, Slice and Concat, done as one copy from each buffer that it reads."""
 
     def __init__(self, sources: list[tuple[Buffer, np.ndarray, np.ndarray]], output: Buffer) -> None:
-        """Each source comes with its own columns, and the output columns that they go to."""
+        """Each source is a buffer, the columns to read from it, and the output's columns that they go to."""
         self.outputs = [output]
         self._sources = [
-            (buffer, [(int(columns[n]), int(places[n]), length) for n, length in runs_in(columns, places)])
-            for buffer, columns, places in sources
+            (
+                buffer,
+                [
+                    (int(columns[n]), int(targets[n]), length)
+                    for n, length in consecutive_runs(columns, targets)
+                ],
+            )
+            for buffer, columns, targets in sources
         ]
 
     def forward(self, program: Program) -> None:
         for buffer, runs in self._sources:
-            _move(program, buffer.value, self.outputs[0].value, [(*run, False) for run in runs])
+            _add_move(program, buffer.value, self.outputs[0].value, [(*run, False) for run in runs])
 
     def backward(self, program: Program) -> None:
         for buffer, runs in self._sources:
             if buffer.needs_gradient:
-                back = [
-                    (place, column, length, buffer.columns(column, length).must_add(program))
-                    for column, place, length in runs
+                backward_runs = [
+                    (
+                        target_column,
+                        column,
+                        length,
+                        buffer.columns(column, length).begin_gradient_write(program),
+                    )
+                    for column, target_column, length in runs
                 ]
-                _move(program, self.outputs[0].gradient, buffer.gradient, back)
+                _add_move(program, self.outputs[0].gradient, buffer.gradient, backward_runs)
 
 
-def _move(
+def _add_move(
     program: Program, source: torch.Tensor, target: torch.Tensor, runs: list[tuple[int, int, int, bool]]
 ) -> None:
-    program.on_rows(move_runs, count(), *matrix(source), *matrix(target), torch.tensor(runs), len(runs))
+    """Records a copy of runs of columns. A run is (source column, target column, length, whether to add)."""
+    program.add_row_call(
+        move_runs,
+        row_count(),
+        *pointer_and_stride(source),
+        *pointer_and_stride(target),
+        torch.tensor(runs),
+        len(runs),
+    )

@@ -1,4 +1,4 @@
-"""The layers that PyTorch computes on the whole batch, between the kernels of the others."""
+"""The CPU backend's operations that PyTorch computes on the whole batch, between the kernels' stages."""
 
 import functools
 from abc import abstractmethod
@@ -14,24 +14,28 @@ from ctrforge.graph.layers.base import Layer, Shape
 
 
 class _InPyTorch(Operation):
+    """The base of operations whose passes are Python functions, called once for the whole batch."""
+
     _sources: Sequence[Buffer]
 
     def forward(self, program: Program) -> None:
-        program.in_python(self._forward)
+        program.add_python_call(self._forward)
 
     def backward(self, program: Program) -> None:
-        adds = [source.must_add(program) for source in self._sources if source.needs_gradient]
-        program.in_python(functools.partial(self._backward, adds))
+        adds = [source.begin_gradient_write(program) for source in self._sources if source.needs_gradient]
+        program.add_python_call(functools.partial(self._backward, adds))
 
     @abstractmethod
-    def _forward(self) -> None: ...
+    def _forward(self) -> None:
+        """Computes the outputs."""
 
     @abstractmethod
     def _backward(self, adds: Sequence[bool]) -> None:
-        """`adds` has an entry for each source that needs a gradient."""
+        """Computes the gradients. `adds` tells, for each source that needs one, whether to add to it."""
 
 
-def _receive(source: Buffer, gradient: torch.Tensor, add: bool) -> None:
+def _write_gradient(source: Buffer, gradient: torch.Tensor, add: bool) -> None:
+    """Copies a gradient into a buffer, or with `add` adds it."""
     target = source.gradient.view(gradient.shape)
     if add:
         target += gradient
@@ -39,8 +43,8 @@ def _receive(source: Buffer, gradient: torch.Tensor, add: bool) -> None:
         target.copy_(gradient)
 
 
-class Plain(_InPyTorch):
-    """Any layer without a tuned form: its reference forward pass, under autograd."""
+class AutogradLayer(_InPyTorch):
+    """The fallback for any layer without a kernel: its reference forward pass, under autograd."""
 
     def __init__(
         self,
@@ -50,7 +54,8 @@ class Plain(_InPyTorch):
         parameters: Parameters,
     ) -> None:
         self.outputs = outputs
-        self._node, self._parameters = node, parameters
+        self._node = node
+        self._parameters = parameters
         self._sources = [buffer for buffer, _ in sources]
         self._inputs = [b.value.view(-1, *shape[1:]).requires_grad_(b.needs_gradient) for b, shape in sources]
         self._weights = [weight.detach().requires_grad_() for weight in parameters.weights]
@@ -76,17 +81,21 @@ class Plain(_InPyTorch):
         for target, gradient in zip(self._parameters.gradients, gradients, strict=False):
             target.copy_(gradient)
         for (_, buffer), gradient, add in zip(wanted, gradients[len(self._weights) :], adds, strict=True):
-            _receive(buffer, gradient, add)
+            _write_gradient(buffer, gradient, add)
 
 
 class VectorCross(_InPyTorch):
-    """DCN's cross layers. Layer l's input is x * a[l] + B[l], with B[l] the sum of the earlier biases.
+    """All of DCN's vector cross layers, computed with a single matrix multiplication by the input x.
 
-    So a[l + 1] = a[l] * (1 + x . w[l]) + B[l] . w[l], and all layers need one product with x.
+    Layer l's input is `x * a[l] + B[l]`, where B[l] is the sum of the earlier biases. It follows that `a[l +
+    1] = a[l] * (1 + x . w[l]) + B[l] . w[l]`. In the code, a is `_scales`, B is `_shifts`, and 1 + x . w is
+    `_growths`.
     """
 
     def __init__(self, source: Buffer, output: Buffer, parameters: Parameters) -> None:
-        self.outputs, self._sources, self._parameters = [output], [source], parameters
+        self.outputs = [output]
+        self._sources = [source]
+        self._parameters = parameters
         width = len(parameters.weights[0])
         self._x, self._y, self._dy = (
             t.view(-1, width) for t in (source.value, output.value, output.gradient)
@@ -102,16 +111,19 @@ class VectorCross(_InPyTorch):
         torch.addcmul(self._shifts[-1], self._x, self._scales[-1][:, None], out=self._y)
 
     def _backward(self, adds: Sequence[bool]) -> None:
-        gradients, by_growth = self._parameters.gradients, torch.empty_like(self._growths)
-        by_scale, by_shift = torch.linalg.vecdot(self._dy, self._x), self._dy.sum(0)
+        gradients = self._parameters.gradients
+        d_growth = torch.empty_like(self._growths)
+        d_scale = torch.linalg.vecdot(self._dy, self._x)
+        d_shift = self._dy.sum(0)
         for layer in reversed(range(len(self._weights))):
-            by_growth[layer], by_offset = by_scale * self._scales[layer], by_scale.sum()
-            gradients[2 * layer].copy_(by_offset * self._shifts[layer])
-            gradients[2 * layer + 1].copy_(by_shift)
-            by_shift += by_offset * self._weights[layer]
-            by_scale *= self._growths[layer]
-        for gradient, more in zip(gradients[::2], by_growth @ self._x, strict=True):
-            gradient += more
+            d_growth[layer] = d_scale * self._scales[layer]
+            d_offset = d_scale.sum()
+            gradients[2 * layer].copy_(d_offset * self._shifts[layer])
+            gradients[2 * layer + 1].copy_(d_shift)
+            d_shift += d_offset * self._weights[layer]
+            d_scale *= self._growths[layer]
+        for gradient, term in zip(gradients[::2], d_growth @ self._x, strict=True):
+            gradient += term
         if adds:
-            self._dy.mul_(self._scales[-1][:, None]).addmm_(by_growth.T, self._weights)
-            _receive(self._sources[0], self._dy, adds[0])
+            self._dy.mul_(self._scales[-1][:, None]).addmm_(d_growth.T, self._weights)
+            _write_gradient(self._sources[0], self._dy, adds[0])

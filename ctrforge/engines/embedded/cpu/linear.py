@@ -1,4 +1,4 @@
-"""A linear layer's three matrix products, with the bias, ReLU and dropout around them."""
+"""The CPU backend's linear layer: its three GEMMs, fused with the bias, ReLU and dropout."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,20 +7,29 @@ import torch
 
 from ctrforge.engines.embedded.cpu.buffers import Buffer, Contexts, Operation, Parameters, floats
 from ctrforge.engines.embedded.cpu.kernels import activations, gemm
-from ctrforge.engines.embedded.cpu.operations import Mask
-from ctrforge.engines.embedded.cpu.program import Program, count, first, matrix, rows_of
+from ctrforge.engines.embedded.cpu.operations import DropoutMask
+from ctrforge.engines.embedded.cpu.program import (
+    Argument,
+    Program,
+    first_row,
+    pointer_and_stride,
+    row_count,
+    row_pointer,
+)
 
-# A larger weight's gradient is too much to keep once for each part of the rows.
+# Up to this many values, a weight's gradient is summed part by part. A larger one is computed in blocks,
+# because a copy for each part of the batch would take too much memory.
 _SMALL_WEIGHT = 16 * 1024
-# Of a block of a large weight's gradient, which should stay in the second-level cache.
+# The number of values in one such block, which should stay in the L2 cache.
 _BLOCK_VALUES = 96 * 1024
 _ROWS_TRANSPOSED_TOGETHER = 128
 
 
 class Linear(Operation):
-    """InnerProduct, with the ReLU and the Dropout that may follow it.
+    """An InnerProduct layer, fused with the ReLU and the Dropout that may follow it.
 
-    `sources` lie side by side in its input. Each is read where it is, and meets its own rows of the weight.
+    The input is the concatenation of `sources`, but is never copied: each source is multiplied in place by
+    its own rows of the weight. `dropout` is the name of the fused Dropout layer, if there is one.
     """
 
     def __init__(
@@ -32,100 +41,101 @@ class Linear(Operation):
         dropout: str | None,
     ) -> None:
         self.outputs = [output]
-        (weight, self._bias), (weight_gradient, self._bias_gradient) = (
-            parameters.weights,
-            parameters.gradients,
-        )
-        self._fan_out, self._per_example = weight.shape[1], output.width // weight.shape[1]
-        widths = [source.width // self._per_example for source in sources]
+        weight, self._bias = parameters.weights
+        weight_gradient, self._bias_gradient = parameters.gradients
+        self._fan_out = weight.shape[1]
+        self._rows_per_example = output.width // weight.shape[1]
+        widths = [source.width // self._rows_per_example for source in sources]
         self._pieces = list(zip(sources, weight.split(widths), weight_gradient.split(widths), strict=True))
         self._is_small = weight.numel() <= _SMALL_WEIGHT
-        self._relu, self._mask = relu, Mask(dropout, len(output.value) * self._per_example)
+        self._relu = relu
+        self._mask = DropoutMask(dropout, len(output.value) * self._rows_per_example)
 
     def prepare(self, contexts: Contexts) -> None:
         self._mask.prepare(contexts)
 
     def forward(self, program: Program) -> None:
-        rows, fan_out, mask = count(self._per_example), self._fan_out, self._mask
-        y = matrix(self.outputs[0].value, fan_out)
+        rows = row_count(self._rows_per_example)
+        fan_out = self._fan_out
+        mask = self._mask
+        y = pointer_and_stride(self.outputs[0].value, fan_out)
         if not self._is_small:
-            program.prefer_long_stretches()
+            program.prefer_large_chunks()
         for number, (source, weight, _) in enumerate(self._pieces):
-            x = matrix(source.value, len(weight))
-            program.on_rows(gemm.product, rows, len(weight), fan_out, *x, weight, fan_out, *y, number > 0)
+            x = pointer_and_stride(source.value, len(weight))
+            program.add_row_call(gemm.gemm, rows, len(weight), fan_out, *x, weight, fan_out, *y, number > 0)
         if mask.layer and program.training:
-            dropout = first(self._per_example), mask.words, mask.scale
-            program.on_rows(activations.bias_relu_dropout, rows, fan_out, *y, self._bias, *dropout)
+            dropout = first_row(self._rows_per_example), mask.words, mask.scale
+            program.add_row_call(activations.bias_relu_dropout, rows, fan_out, *y, self._bias, *dropout)
         else:
-            program.on_rows(activations.add_bias, rows, fan_out, *y, self._bias, self._relu)
+            program.add_row_call(activations.add_bias, rows, fan_out, *y, self._bias, self._relu)
 
     def backward(self, program: Program) -> None:
-        rows, fan_out, output = count(self._per_example), self._fan_out, self.outputs[0]
-        dy, activation = (
-            matrix(output.gradient, fan_out),
-            (rows_of(output.value), self._relu, self._mask.scale),
-        )
-        program.sum_over_rows(
+        rows = row_count(self._rows_per_example)
+        fan_out = self._fan_out
+        output = self.outputs[0]
+        dy = pointer_and_stride(output.gradient, fan_out)
+        activation = (row_pointer(output.value), self._relu, self._mask.scale)
+        program.add_reduction(
             self._bias_gradient, activations.bias_gradient, rows, fan_out, *dy, *activation, None
         )
         for source, weight, gradient in self._pieces:
             fan_in = len(weight)
             if self._is_small:
-                x = matrix(source.value, fan_in)
-                program.sum_over_rows(
-                    gradient, gemm.transposed_product, fan_in, rows, fan_out, *x, *dy, None, fan_out
+                x = pointer_and_stride(source.value, fan_in)
+                program.add_reduction(
+                    gradient, gemm.gemm_transposed_left, fan_in, rows, fan_out, *x, *dy, None, fan_out
                 )
             else:
-                _in_blocks(
+                _add_blocked_weight_gradient(
                     program, source.value.view(-1, fan_in), output.gradient.view(-1, fan_out), gradient
                 )
             if source.needs_gradient:
-                dx = *matrix(source.gradient, fan_in), source.must_add(program)
-                program.on_rows(
-                    gemm.product, rows, fan_out, fan_in, *dy, _transposed(program, weight), fan_in, *dx
+                dx = *pointer_and_stride(source.gradient, fan_in), source.begin_gradient_write(program)
+                program.add_row_call(
+                    gemm.gemm, rows, fan_out, fan_in, *dy, _add_transpose(program, weight), fan_in, *dx
                 )
 
 
-def _transposed(program: Program, weight: torch.Tensor) -> torch.Tensor:
+def _add_transpose(program: Program, weight: torch.Tensor) -> torch.Tensor:
+    """Records the transposition of a weight at the start of each run, and returns the result's tensor."""
     fan_in, fan_out = weight.shape
-    turned = floats(fan_out, fan_in)
+    transposed = floats(fan_out, fan_in)
     pieces = zip(
-        turned.split(_ROWS_TRANSPOSED_TOGETHER), weight.split(_ROWS_TRANSPOSED_TOGETHER, dim=1), strict=True
+        transposed.split(_ROWS_TRANSPOSED_TOGETHER),
+        weight.split(_ROWS_TRANSPOSED_TOGETHER, dim=1),
+        strict=True,
     )
-    program.beforehand(
+    program.add_prologue(
         gemm.transpose,
         [(fan_in, len(target), source, fan_out, target, fan_in) for target, source in pieces],
     )
-    return turned
+    return transposed
 
 
-def _in_blocks(program: Program, x: torch.Tensor, dy: torch.Tensor, gradient: torch.Tensor) -> None:
-    """As many for each thread, and as square as can be: a block reads its columns of both `x` and `dy`."""
+def _add_blocked_weight_gradient(
+    program: Program, x: torch.Tensor, dy: torch.Tensor, gradient: torch.Tensor
+) -> None:
+    """Records `gradient = x.T @ dy` as blocks that are computed in parallel at the end of each run.
+
+    Every thread gets the same number of blocks. The blocks are as square as possible, because each reads its
+    columns of both `x` and `dy`.
+    """
     fan_in, fan_out = gradient.shape
     blocks = program.threads * -(-gradient.numel() // (_BLOCK_VALUES * program.threads))
-    down = min(
+    row_blocks = min(
         (n for n in range(blocks, 0, -1) if blocks % n == 0), key=lambda n: fan_in / n + fan_out * n / blocks
     )
-    program.afterwards(
-        gemm.transposed_product,
-        [
-            (
-                i.stop - i.start,
-                len(x),
-                j.stop - j.start,
-                x[:, i],
-                x.stride(0),
-                dy[:, j],
-                dy.stride(0),
-                gradient[i, j],
-                fan_out,
-            )
-            for i, j in itertools.product(_cut(fan_in, down), _cut(fan_out, blocks // down))
-        ],
-    )
+    calls: list[tuple[Argument, ...]] = []
+    for i, j in itertools.product(
+        _split_range(fan_in, row_blocks), _split_range(fan_out, blocks // row_blocks)
+    ):
+        sizes = i.stop - i.start, len(x), j.stop - j.start
+        calls.append((*sizes, x[:, i], x.stride(0), dy[:, j], dy.stride(0), gradient[i, j], fan_out))
+    program.add_epilogue(gemm.gemm_transposed_left, calls)
 
 
-def _cut(size: int, parts: int) -> list[slice]:
-    """At multiples of eight, which transposing works in."""
+def _split_range(size: int, parts: int) -> list[slice]:
+    """Cuts `range(size)` into about `parts` slices, at multiples of 8 to suit the transposing kernel."""
     edges = sorted({size, *(size * part // parts // 8 * 8 for part in range(parts))})
     return [slice(*pair) for pair in itertools.pairwise(edges)]

@@ -1,20 +1,32 @@
-"""The tuned path's dropout, and the layers that cross fields."""
+"""The CPU backend's operations for the Dropout, FmOrder2 and Interaction layers."""
 
 import torch
 
 from ctrforge.engines.embedded.cpu.buffers import Buffer, Contexts, Operation, constants, floats
 from ctrforge.engines.embedded.cpu.kernels import activations, crossing
-from ctrforge.engines.embedded.cpu.program import Program, count, first, matrix, rows_of
+from ctrforge.engines.embedded.cpu.program import (
+    Program,
+    first_row,
+    pointer_and_stride,
+    row_count,
+    row_pointer,
+)
 
 
-class Mask:
-    """Where the kernels find the step's mask of a Dropout layer, if there is one."""
+class DropoutMask:
+    """The memory from which the kernels read a Dropout layer's mask and scale for the current step.
+
+    If `layer` is None there is no dropout, and the scale stays 1.
+    """
 
     def __init__(self, layer: str | None, rows: int) -> None:
-        self.layer, self._rows = layer, rows
-        self.words, self.scale = torch.zeros(3, dtype=torch.int64), constants(1, 1)
+        self.layer = layer
+        self._rows = rows
+        self.words = torch.zeros(3, dtype=torch.int64)
+        self.scale = constants(1, 1)
 
     def prepare(self, contexts: Contexts) -> None:
+        """Copies this step's mask and scale to where the kernels read them."""
         if self.layer:
             mask = contexts[self.layer].mask
             self.words.numpy()[:] = mask.stream, mask.threshold, mask.part * self._rows
@@ -22,57 +34,87 @@ class Mask:
 
 
 class Dropout(Operation):
+    """A Dropout layer that is not fused into a linear layer."""
+
     def __init__(self, name: str, source: Buffer, output: Buffer, width: int) -> None:
         self.outputs = [output]
-        self._source, self._width, self._per_example = source, width, output.width // width
-        self._mask = Mask(name, len(output.value) * self._per_example)
+        self._source = source
+        self._width = width
+        self._rows_per_example = output.width // width
+        self._mask = DropoutMask(name, len(output.value) * self._rows_per_example)
 
     def prepare(self, contexts: Contexts) -> None:
         self._mask.prepare(contexts)
 
     def forward(self, program: Program) -> None:
-        self._drop(program, self._source.value, self.outputs[0].value, add=False)
+        self._add_dropout(program, self._source.value, self.outputs[0].value, add=False)
 
     def backward(self, program: Program) -> None:
-        self._drop(program, self.outputs[0].gradient, self._source.gradient, self._source.must_add(program))
+        self._add_dropout(
+            program,
+            self.outputs[0].gradient,
+            self._source.gradient,
+            self._source.begin_gradient_write(program),
+        )
 
-    def _drop(self, program: Program, source: torch.Tensor, target: torch.Tensor, add: bool) -> None:
-        ends = *matrix(source, self._width), *matrix(target, self._width), add
-        mask = first(self._per_example), self._mask.words, self._mask.scale
-        program.on_rows(activations.drop, count(self._per_example), self._width, *ends, *mask)
+    def _add_dropout(self, program: Program, source: torch.Tensor, target: torch.Tensor, add: bool) -> None:
+        operands = *pointer_and_stride(source, self._width), *pointer_and_stride(target, self._width), add
+        mask = first_row(self._rows_per_example), self._mask.words, self._mask.scale
+        program.add_row_call(
+            activations.dropout, row_count(self._rows_per_example), self._width, *operands, *mask
+        )
 
 
 class FmOrder2(Operation):
+    """A factorization machine's second-order term, over `fields` vectors of `width` values."""
+
     def __init__(self, source: Buffer, output: Buffer, fields: int, width: int) -> None:
-        self.outputs, self._source = [output], source
-        self._shared = (
-            *(count(output.width // width), fields, width),
-            *matrix(source.value, fields * width),
-            rows_of(floats(*output.value.shape)),
+        self.outputs = [output]
+        self._source = source
+        self._common_arguments = (
+            *(row_count(output.width // width), fields, width),
+            *pointer_and_stride(source.value, fields * width),
+            row_pointer(floats(*output.value.shape)),
         )
 
     def forward(self, program: Program) -> None:
-        program.on_rows(crossing.fm_order2, *self._shared, rows_of(self.outputs[0].value))
+        program.add_row_call(crossing.fm_order2, *self._common_arguments, row_pointer(self.outputs[0].value))
 
     def backward(self, program: Program) -> None:
-        gradients = rows_of(self.outputs[0].gradient), rows_of(self._source.gradient)
-        program.on_rows(
-            crossing.fm_order2_gradient, *self._shared, *gradients, self._source.must_add(program)
+        gradients = row_pointer(self.outputs[0].gradient), row_pointer(self._source.gradient)
+        program.add_row_call(
+            crossing.fm_order2_gradient,
+            *self._common_arguments,
+            *gradients,
+            self._source.begin_gradient_write(program),
         )
 
 
 class Interaction(Operation):
-    """`source` holds the dense vector and the embeddings, already stacked."""
+    """DLRM's dot interaction. `source` holds the dense vector and the embeddings, already stacked."""
 
     def __init__(self, source: Buffer, output: Buffer, fields: int, width: int) -> None:
-        self.outputs, self._source = [output], source
-        per_example = source.width // (fields * width)
-        self._shared = count(per_example), fields, width, rows_of(source.value)
-        self._columns = output.width // per_example
+        self.outputs = [output]
+        self._source = source
+        rows_per_example = source.width // (fields * width)
+        self._common_arguments = row_count(rows_per_example), fields, width, row_pointer(source.value)
+        self._columns = output.width // rows_per_example
 
     def forward(self, program: Program) -> None:
-        program.on_rows(crossing.interact, *self._shared, *matrix(self.outputs[0].value, self._columns))
+        program.add_row_call(
+            crossing.interaction,
+            *self._common_arguments,
+            *pointer_and_stride(self.outputs[0].value, self._columns),
+        )
 
     def backward(self, program: Program) -> None:
-        gradients = *matrix(self.outputs[0].gradient, self._columns), rows_of(self._source.gradient)
-        program.on_rows(crossing.interact_gradient, *self._shared, *gradients, self._source.must_add(program))
+        gradients = (
+            *pointer_and_stride(self.outputs[0].gradient, self._columns),
+            row_pointer(self._source.gradient),
+        )
+        program.add_row_call(
+            crossing.interaction_gradient,
+            *self._common_arguments,
+            *gradients,
+            self._source.begin_gradient_write(program),
+        )

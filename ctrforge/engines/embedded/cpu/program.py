@@ -1,10 +1,12 @@
-"""A pass through the dense layers, written down once as calls to kernels, and then run at every step.
+"""A pass through the dense layers, recorded once as calls to kernels, and then replayed at every step.
 
-A thread takes a stretch of the batch's rows through one layer after another, forward and back, while they are
-in its cache. Only what needs all rows, such as a large weight's gradient, makes the threads meet.
+The batch is cut into chunks of rows. A thread takes one chunk through all the layers, forward and backward,
+while the chunk is in its cache. The threads synchronise only for work that needs all rows, such as a large
+weight's gradient.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,145 +21,190 @@ from ctrforge.jit.decorators import Native
 from ctrforge.jit.simd import LANES
 
 _FLOAT_BYTES = 4
-# Sums over the rows are taken in parts. Their size follows from the batch alone, and so does every rounding.
-_LEAST_PART_ROWS, _MOST_PART_ROWS, _USUAL_PARTS = 16, 128, 16
+# A sum over the batch is taken in parts. Their size depends on the batch size alone, so the rounding is the
+# same for any number of threads.
+_MIN_PART_ROWS, _MAX_PART_ROWS, _USUAL_PARTS = 16, 128, 16
 _COLUMNS_SUMMED_TOGETHER = 2048
 
 
 @dataclass(frozen=True)
-class Varying:
-    """An argument that grows with the number of a stretch's first example, or with its count of examples."""
+class ChunkArgument:
+    """A kernel's argument whose value depends on the chunk of the batch that the kernel is called for.
+
+    Its value is `fixed + per_first_example * (the chunk's first example) + per_example * (the chunk's number
+    of examples)`.
+    """
 
     fixed: int = 0
-    by_first: int = 0
-    by_count: int = 0
+    per_first_example: int = 0
+    per_example: int = 0
+    # The tensor that the argument points into, which must stay allocated.
     memory: torch.Tensor | None = None
 
 
-# A tensor stands for its address.
-Argument = int | torch.Tensor | Varying
+# A kernel's argument. A tensor is passed as its address.
+Argument = int | torch.Tensor | ChunkArgument
 
 
 class _Call(NamedTuple):
-    words: np.ndarray  # [CALL_WORDS, 3], with the three terms of a `Varying`
-    in_parts: bool = False
+    """One recorded call: a kernel's address and its arguments."""
+
+    words: np.ndarray  # [CALL_WORDS, 3], with the three terms of each `ChunkArgument`
+    per_part: bool = False  # whether it is made once for each part of a sum, not once for each chunk
 
 
-def rows_of(values: torch.Tensor) -> Varying:
-    """The address of a stretch's rows, in a tensor with one row for each example."""
-    return Varying(values.data_ptr(), by_first=values.stride(0) * _FLOAT_BYTES, memory=values)
+def row_pointer(values: torch.Tensor) -> ChunkArgument:
+    """Returns the argument that points to a chunk's first row in `values`, which has a row per example."""
+    return ChunkArgument(values.data_ptr(), per_first_example=values.stride(0) * _FLOAT_BYTES, memory=values)
 
 
-def matrix(values: torch.Tensor, width: int | None = None) -> tuple[Varying, int]:
-    """The same, and their stride. With a `width`, each example is cut into several rows."""
+def pointer_and_stride(values: torch.Tensor, width: int | None = None) -> tuple[ChunkArgument, int]:
+    """Returns the two arguments that pass a chunk of `values` as a matrix: its pointer and row stride.
+
+    With `width`, each example's values are viewed as several rows of that width.
+    """
     if width in (None, values.shape[1]):
-        return rows_of(values), values.stride(0)
+        return row_pointer(values), values.stride(0)
     assert width is not None
     assert values.is_contiguous()
-    return rows_of(values), width
+    return row_pointer(values), width
 
 
-def count(per_example: int = 1) -> Varying:
-    return Varying(by_count=per_example)
+def row_count(rows_per_example: int = 1) -> ChunkArgument:
+    """Returns the argument that holds a chunk's number of rows."""
+    return ChunkArgument(per_example=rows_per_example)
 
 
-def first(per_example: int = 1) -> Varying:
-    return Varying(by_first=per_example)
+def first_row(rows_per_example: int = 1) -> ChunkArgument:
+    """Returns the argument that holds the index of a chunk's first row in the batch."""
+    return ChunkArgument(per_first_example=rows_per_example)
 
 
 class Program:
+    """A recorded list of kernel calls for batches of one size, which `run` replays on all threads.
+
+    Add the calls in order, and call `finish` once before the first `run`. A run makes the prologue's calls,
+    then the row calls and Python calls in the order they were added, and then the epilogue's calls.
+    """
+
     def __init__(self, examples: int, threads: int, training: bool) -> None:
-        self.examples, self.threads, self.training = examples, threads, training
-        self._part_rows = min(
-            max(examples // _USUAL_PARTS // LANES * LANES, _LEAST_PART_ROWS), _MOST_PART_ROWS
-        )
+        self.examples = examples
+        self.threads = threads
+        self.training = training
+        self._part_rows = min(max(examples // _USUAL_PARTS // LANES * LANES, _MIN_PART_ROWS), _MAX_PART_ROWS)
         self._parts = -(-examples // self._part_rows)
         self._stages: list[Callable[[], None]] = []
-        self._on_rows: list[_Call] = []
-        self._before: list[_Call] = []
-        # With where each falls among those that share a result, so that every thread gets some of each.
-        self._after: list[tuple[float, _Call]] = []
-        self._memory: list[torch.Tensor | None] = []
-        self._wants_long_stretches = False
+        self._row_calls: list[_Call] = []
+        self._prologue: list[_Call] = []
+        # Each call comes with its position, from 0 to 1, among the calls that were added with it. Sorting by
+        # that position interleaves the results, so every thread computes a share of each.
+        self._epilogue: list[tuple[float, _Call]] = []
+        self._kept_alive: list[torch.Tensor | None] = []
+        self._wants_large_chunks = False
 
-    def on_rows(self, kernel: Native, *arguments: Argument) -> None:
-        self._on_rows.append(_Call(self._words(kernel, arguments)))
+    def add_row_call(self, kernel: Native, *arguments: Argument) -> None:
+        """Records a call that is made for each chunk of the batch's rows."""
+        self._row_calls.append(_Call(self._encode(kernel, arguments)))
 
-    def prefer_long_stretches(self) -> None:
-        """For a call that reads more than the cache holds, whatever its count of rows."""
-        self._wants_long_stretches = True
+    def prefer_large_chunks(self) -> None:
+        """Asks for larger chunks, for a kernel that reads more than the cache holds at every call."""
+        self._wants_large_chunks = True
 
-    def sum_over_rows(self, total: torch.Tensor, kernel: Native, *arguments: Argument | None) -> None:
-        """The kernel writes a part's sum to the argument given as None. `total` is ready after the run."""
-        total, width = total.view(-1), -(-total.numel() // self._part_rows) * self._part_rows
+    def add_reduction(self, total: torch.Tensor, kernel: Native, *arguments: Argument | None) -> None:
+        """Records a sum over the batch's rows, which is in `total` after each run.
+
+        The kernel is called for each part of the batch, and writes that part's sum to the argument given as
+        None.
+        """
+        total = total.view(-1)
+        width = -(-total.numel() // self._part_rows) * self._part_rows
         sums = torch.empty((self._parts, width), dtype=torch.float32)
-        own = Varying(sums.data_ptr(), by_first=width // self._part_rows * _FLOAT_BYTES, memory=sums)
-        self._on_rows.append(_Call(self._words(kernel, [own if a is None else a for a in arguments]), True))
-        pieces = zip(
-            *(t.split(_COLUMNS_SUMMED_TOGETHER) for t in (sums[0, : len(total)], total)), strict=True
+        bytes_per_example = width // self._part_rows * _FLOAT_BYTES
+        part_sum = ChunkArgument(sums.data_ptr(), per_first_example=bytes_per_example, memory=sums)
+        words = self._encode(kernel, [part_sum if argument is None else argument for argument in arguments])
+        self._row_calls.append(_Call(words, per_part=True))
+
+        sources = sums[0, : len(total)].split(_COLUMNS_SUMMED_TOGETHER)
+        targets = total.split(_COLUMNS_SUMMED_TOGETHER)
+        self.add_epilogue(
+            sum_rows,
+            [
+                (self._parts, len(target), source, width, target)
+                for source, target in zip(sources, targets, strict=True)
+            ],
         )
-        self.afterwards(sum_rows, [(self._parts, len(piece), some, width, piece) for some, piece in pieces])
 
-    def beforehand(self, kernel: Native, calls: Sequence[Sequence[Argument]]) -> None:
-        self._before += [_Call(self._words(kernel, arguments)) for arguments in calls]
+    def add_prologue(self, kernel: Native, calls: Sequence[Sequence[Argument]]) -> None:
+        """Records independent calls that are made in parallel before any row call."""
+        self._prologue += [_Call(self._encode(kernel, arguments)) for arguments in calls]
 
-    def afterwards(self, kernel: Native, calls: Sequence[Sequence[Argument]]) -> None:
-        self._after += [
-            ((number + 0.5) / len(calls), _Call(self._words(kernel, arguments)))
+    def add_epilogue(self, kernel: Native, calls: Sequence[Sequence[Argument]]) -> None:
+        """Records independent calls that are made in parallel after all row calls."""
+        self._epilogue += [
+            ((number + 0.5) / len(calls), _Call(self._encode(kernel, arguments)))
             for number, arguments in enumerate(calls)
         ]
 
-    def in_python(self, function: Callable[[], None]) -> None:
-        """It is called when all rows have come this far."""
-        self._end_stretches()
+    def add_python_call(self, function: Callable[[], None]) -> None:
+        """Records a Python function, which is called once all rows have passed the calls before it."""
+        self._flush_row_calls()
         self._stages.append(function)
 
     def finish(self) -> None:
-        self._end_stretches()
-        after = [call for _, call in sorted(self._after, key=lambda placed: placed[0])]
-        self._stages = [*self._apart(self._before), *self._stages, *self._apart(after)]
+        """Ends the recording, and puts the stages in the order in which they run."""
+        self._flush_row_calls()
+        after = [call for _, call in sorted(self._epilogue, key=lambda placed: placed[0])]
+        self._stages = [
+            *self._independent_stage(self._prologue),
+            *self._stages,
+            *self._independent_stage(after),
+        ]
 
     def run(self) -> None:
         for stage in self._stages:
             stage()
 
-    def _words(self, kernel: Native, arguments: Sequence[Argument]) -> np.ndarray:
+    def _encode(self, kernel: Native, arguments: Sequence[Argument]) -> np.ndarray:
+        """Returns a call's words as a `[CALL_WORDS, 3]` array of `ChunkArgument` terms."""
         assert len(arguments) == kernel.parameter_count
         words = np.zeros((CALL_WORDS, 3), np.int64)
         words[0, 0] = kernel.compiled.address
-        for place, argument in enumerate(arguments, start=1):
+        for position, argument in enumerate(arguments, start=1):
             if isinstance(argument, torch.Tensor):
-                argument = Varying(argument.data_ptr(), memory=argument)
-            if isinstance(argument, Varying):
-                words[place] = argument.fixed, argument.by_first, argument.by_count
-                self._memory.append(argument.memory)
+                argument = ChunkArgument(argument.data_ptr(), memory=argument)
+            if isinstance(argument, ChunkArgument):
+                words[position] = argument.fixed, argument.per_first_example, argument.per_example
+                self._kept_alive.append(argument.memory)
             else:
-                words[place, 0] = argument
+                words[position, 0] = argument
         return words
 
-    def _apart(self, calls: Sequence[_Call]) -> list[Callable[[], None]]:
+    def _independent_stage(self, calls: Sequence[_Call]) -> list[Callable[[], None]]:
+        """Returns a stage in which each call is a task, or no stage if there are no calls."""
         return [self._stage([call.words[None, :, 0] for call in calls])] if calls else []
 
-    def _end_stretches(self) -> None:
-        if not self._on_rows:
+    def _flush_row_calls(self) -> None:
+        """Turns the pending row calls into a stage, with one task for each chunk of rows."""
+        if not self._row_calls:
             return
-        most = BLOCK_ROWS // self._part_rows if self._wants_long_stretches else 1
-        stretches = min(-(-self._parts // (most * self.threads)) * self.threads, self._parts)
-        edges = np.minimum(
-            np.arange(stretches + 1) * self._parts // stretches * self._part_rows, self.examples
-        )
-        self._stages.append(
-            self._stage(list(map(self._calls_between, edges[:-1].tolist(), edges[1:].tolist())))
-        )
-        self._on_rows = []
+        max_parts = BLOCK_ROWS // self._part_rows if self._wants_large_chunks else 1
+        chunks = min(-(-self._parts // (max_parts * self.threads)) * self.threads, self._parts)
+        edges = np.minimum(np.arange(chunks + 1) * self._parts // chunks * self._part_rows, self.examples)
+        tasks = [self._chunk_calls(start, stop) for start, stop in itertools.pairwise(edges.tolist())]
+        self._stages.append(self._stage(tasks))
+        self._row_calls = []
 
-    def _calls_between(self, start: int, stop: int) -> np.ndarray:
+    def _chunk_calls(self, start: int, stop: int) -> np.ndarray:
+        """Returns the words of the pending row calls, evaluated for the examples `start` to `stop`."""
         whole = np.array([(1, start, stop - start)])
         parts = np.array(
             [(1, top, min(self._part_rows, stop - top)) for top in range(start, stop, self._part_rows)]
         )
-        return np.concatenate([(parts if call.in_parts else whole) @ call.words.T for call in self._on_rows])
+        return np.concatenate(
+            [(parts if call.per_part else whole) @ call.words.T for call in self._row_calls]
+        )
 
     def _stage(self, tasks: Sequence[np.ndarray]) -> Any:
+        """Returns a function that runs these tasks in parallel."""
         starts = np.cumsum([0, *map(len, tasks)])
         return functools.partial(run_tasks, np.concatenate(tasks), starts, min(self.threads, len(tasks)))

@@ -1,1 +1,1 @@
-"""numba kernels. Their results do not depend on the count of threads."""
+"""The CPU backend's numba kernels. Their results do not depend on the number of threads."""

@@ -1,4 +1,4 @@
-"""Products of single values, and the binary loss."""
+"""Kernels for elementwise multiplication, the WeightMultiply layer and binary cross-entropy."""
 
 import numpy as np
 
@@ -18,6 +18,7 @@ def multiply(
     stride: int,
     add: int,
 ) -> None:
+    """Writes the elementwise product of `a` and `b` to `out`, or with `add` adds it to `out`."""
     for i in range(rows):
         for j in range(0, width, LANES):
             value = load(a, i * a_stride + j, width - j) * load(b, i * b_stride + j, width - j)
@@ -27,38 +28,48 @@ def multiply(
 
 
 @Native
-def weigh(
+def weight_multiply(
     rows: int, fields: int, width: int, x: Floats, x_stride: int, weights: Floats, out: Floats, stride: int
 ) -> None:
-    """Each field's value times its own row of `weights`."""
+    """Multiplies each field's value in `x` by that field's row of `weights`."""
     for i in range(rows):
         for field in range(fields):
             value = splat(x[i * x_stride + field])
             for j in range(0, width, LANES):
-                at = field * width + j
-                store(out, i * stride + at, value * load(weights, at, width - j), width - j)
+                column = field * width + j
+                store(out, i * stride + column, value * load(weights, column, width - j), width - j)
 
 
 @Native
-def weigh_gradient(
+def weight_multiply_gradient(
     rows: int, fields: int, width: int, x: Floats, x_stride: int, upstream: Floats, stride: int, sums: Floats
 ) -> None:
+    """Writes the gradient of `weight_multiply` for its weights, summed over the rows, to `sums`."""
     for field in range(fields):
         for j in range(0, width, LANES):
-            total, at = splat(0), field * width + j
+            total = splat(0)
+            column = field * width + j
             for i in range(rows):
-                total = fma(splat(x[i * x_stride + field]), load(upstream, i * stride + at, width - j), total)
-            store(sums, at, total, width - j)
+                total = fma(
+                    splat(x[i * x_stride + field]), load(upstream, i * stride + column, width - j), total
+                )
+            store(sums, column, total, width - j)
 
 
 @Native
-def binary_loss(
-    rows: int, logits: Floats, stride: int, labels: Floats, label_stride: int, losses: Floats, slopes: Floats
+def binary_cross_entropy(
+    rows: int,
+    logits: Floats,
+    stride: int,
+    labels: Floats,
+    label_stride: int,
+    losses: Floats,
+    derivatives: Floats,
 ) -> None:
-    """`slopes` are the losses' derivatives."""
+    """Computes each row's binary cross-entropy from its logit, and the loss's derivative by that logit."""
     zero, one = np.float32(0), np.float32(1)
     for i in range(rows):
         x, y = logits[i * stride], labels[i * label_stride]
-        small = np.exp(-abs(x))
-        losses[i] = (x if x > zero else zero) - x * y + np.log1p(small)
-        slopes[i] = (one if x > zero else small) / (one + small) - y
+        exp_minus_abs = np.exp(-abs(x))
+        losses[i] = (x if x > zero else zero) - x * y + np.log1p(exp_minus_abs)
+        derivatives[i] = (one if x > zero else exp_minus_abs) / (one + exp_minus_abs) - y

@@ -8,32 +8,37 @@ from numba import types
 from numba.extending import intrinsic
 
 from ctrforge.jit.decorators import parallel, prange
-from ctrforge.jit.intrinsics import address
+from ctrforge.jit.intrinsics import emit_address
 
-# A call is a kernel's address and its arguments. In C, a function may be given more words than it takes.
+# A call is this many 64-bit words: a kernel's address, and then its arguments, padded with zeros. The C
+# calling convention lets a function be passed more words than it takes.
 CALL_WORDS = 16
 # Keeps each worker's counter on a cache line of its own.
-_APART = 16
+_COUNTER_STRIDE = 16
 
 
 @intrinsic
 def _call(typing_context: Any, calls: Any, position: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+    """Calls the kernel whose address is `calls[position]`, with the words after it as arguments."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         word = ir.IntType(64)
-        first = address(context, builder, calls, given, word)
-        kernel, *arguments = (builder.load(builder.gep(first, [word(n)])) for n in range(CALL_WORDS))
-        kind = ir.FunctionType(ir.VoidType(), [word] * len(arguments))
-        builder.call(builder.inttoptr(kernel, kind.as_pointer()), arguments)
+        first = emit_address(context, builder, calls, arguments, word)
+        kernel, *words = (builder.load(builder.gep(first, [word(n)])) for n in range(CALL_WORDS))
+        function_type = ir.FunctionType(ir.VoidType(), [word] * len(words))
+        builder.call(builder.inttoptr(kernel, function_type.as_pointer()), words)
 
     return types.none(calls, types.int64), generate
 
 
 @intrinsic
-def _take_number(typing_context: Any, counters: Any, position: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+def _fetch_and_increment(typing_context: Any, counters: Any, position: Any) -> Any:
+    """Atomically adds one to `counters[position]`, and returns the value that it had before."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         word = ir.IntType(64)
         return builder.atomic_rmw(
-            "add", address(context, builder, counters, given, word), word(1), "monotonic"
+            "add", emit_address(context, builder, counters, arguments, word), word(1), "monotonic"
         )
 
     return types.int64(counters, types.int64), generate
@@ -41,18 +46,20 @@ def _take_number(typing_context: Any, counters: Any, position: Any) -> Any:
 
 @parallel
 def run_tasks(calls: np.ndarray, starts: np.ndarray, workers: int) -> None:
-    """Task `t` is `calls[starts[t]:starts[t + 1]]`, and depends on no other.
+    """Runs independent tasks on `workers` threads. Task `t` is the calls `calls[starts[t]:starts[t + 1]]`.
 
-    Each worker begins with its own run of tasks, whose data its cache may hold, and then helps the rest.
+    Each worker begins with its own range of tasks, whose data its cache may still hold, and then steals tasks
+    from the other workers.
     """
-    tasks, taken = len(starts) - 1, np.empty(workers * _APART, np.int64)
+    tasks = len(starts) - 1
+    next_task = np.empty(workers * _COUNTER_STRIDE, np.int64)
     for worker in range(workers):
-        taken[worker * _APART] = worker * tasks // workers
+        next_task[worker * _COUNTER_STRIDE] = worker * tasks // workers
     for worker in prange(workers):
         for turn in range(workers):
             owner = (np.int64(worker) + turn) % workers
-            task = _take_number(taken, owner * _APART)
+            task = _fetch_and_increment(next_task, owner * _COUNTER_STRIDE)
             while task < (owner + 1) * tasks // workers:
                 for number in range(starts[task], starts[task + 1]):
                     _call(calls, number * CALL_WORDS)
-                task = _take_number(taken, owner * _APART)
+                task = _fetch_and_increment(next_task, owner * _COUNTER_STRIDE)

@@ -1,4 +1,4 @@
-"""The layers that cross fields: FmOrder2 and Interaction. A row holds `count` fields, each `width` wide."""
+"""Kernels for the FmOrder2 and Interaction layers. A row holds `count` fields, each `width` wide."""
 
 import numpy as np
 
@@ -10,13 +10,17 @@ from ctrforge.jit.simd import LANES, fma, load, move, splat, store
 def fm_order2(
     rows: int, count: int, width: int, fields: Floats, stride: int, sums: Floats, out: Floats
 ) -> None:
-    """`sums` over the fields are kept for the gradient."""
+    """Computes a factorization machine's second-order term: `((sum of x)^2 - sum of x^2) / 2`.
+
+    The sums over the fields are also written to `sums`, which the backward pass needs.
+    """
     for i in range(rows):
         for j in range(0, width, LANES):
             total = squares = splat(0)
             for field in range(count):
                 value = load(fields, i * stride + field * width + j, width - j)
-                total, squares = total + value, squares + value * value
+                total = total + value
+                squares = squares + value * value
             store(sums, i * width + j, total, width - j)
             store(out, i * width + j, splat(0.5) * (total * total - squares), width - j)
 
@@ -33,21 +37,25 @@ def fm_order2_gradient(
     gradients: Floats,
     add: int,
 ) -> None:
-    # A row is put together apart, as a partial load waits for an overlapping store.
-    own = np.empty(count * width + LANES, np.float32)
+    """Computes the gradient of `fm_order2` for each field: `upstream` times the sum of the other fields."""
+    # A row is assembled in scratch memory, because a masked load stalls on a store that overlaps it.
+    row_gradient = np.empty(count * width + LANES, np.float32)
     for i in range(rows):
         for field in range(count):
             for j in range(0, width, LANES):
-                at, left = field * width + j, width - j
-                others = load(sums, i * width + j, left) - load(fields, i * stride + at, left)
-                store(own, at, load(upstream, i * width + j, left) * others, LANES)
-        move(own, 0, gradients, i * stride, count * width, add != 0)
+                column = field * width + j
+                remaining = width - j
+                others = load(sums, i * width + j, remaining) - load(fields, i * stride + column, remaining)
+                store(row_gradient, column, load(upstream, i * width + j, remaining) * others, LANES)
+        move(row_gradient, 0, gradients, i * stride, count * width, add != 0)
 
 
 @inline
-def _four_rows(left: np.ndarray, row: int, right: np.ndarray, out: np.ndarray, columns: int) -> None:
-    """Of a small product, from `row` on, as far as `columns`. The sizes are padded to fit."""
-    inner, width, top = np.uintp(len(right)), right.shape[1], np.uintp(row)
+def _gemm_four_rows(left: np.ndarray, row: int, right: np.ndarray, out: np.ndarray, columns: int) -> None:
+    """Computes four rows of `left @ right`, from `row` on, as far as `columns`. The arrays are padded."""
+    inner = np.uintp(len(right))
+    width = right.shape[1]
+    top = np.uintp(row)
     for j in range(0, columns, LANES):
         a = b = c = d = splat(0)
         for k in range(inner):
@@ -64,31 +72,36 @@ def _four_rows(left: np.ndarray, row: int, right: np.ndarray, out: np.ndarray, c
 
 @inline
 def _padded(size: int) -> int:
+    """Rounds a size up to a whole number of vectors."""
     return -(-size // LANES) * LANES
 
 
 @Native
-def interact(rows: int, count: int, width: int, vectors: Floats, out: Floats, stride: int) -> None:
-    """Lays out the first vector, the dot products below the diagonal, and a zero."""
-    own, turned = np.zeros((count + 3, width), np.float32), np.zeros((width, _padded(count)), np.float32)
-    products = np.empty((count + 3, _padded(count)), np.float32)
+def interaction(rows: int, count: int, width: int, vectors: Floats, out: Floats, stride: int) -> None:
+    """Computes DLRM's dot interaction for each row.
+
+    An output row holds the first vector, the pairwise dot products below the diagonal, and one zero.
+    """
+    fields = np.zeros((count + 3, width), np.float32)
+    transposed = np.zeros((width, _padded(count)), np.float32)
+    dots = np.empty((count + 3, _padded(count)), np.float32)
     for i in range(rows):
-        move(vectors, i * count * width, own, 0, count * width, False)
+        move(vectors, i * count * width, fields, 0, count * width, False)
         for a in range(np.uintp(count)):
             for j in range(np.uintp(width)):
-                turned[j, a] = own[a, j]
+                transposed[j, a] = fields[a, j]
         for field in range(1, count, 4):
-            _four_rows(own, field, turned, products, min(field + 3, count))
-        move(own, 0, out, i * stride, width, False)
-        place = i * stride + width
+            _gemm_four_rows(fields, field, transposed, dots, min(field + 3, count))
+        move(fields, 0, out, i * stride, width, False)
+        position = i * stride + width
         for field in range(1, count):
-            move(products, field * _padded(count), out, place, field, False)
-            place += field
-        out[place] = 0
+            move(dots, field * _padded(count), out, position, field, False)
+            position += field
+        out[position] = 0
 
 
 @Native
-def interact_gradient(
+def interaction_gradient(
     rows: int,
     count: int,
     width: int,
@@ -98,20 +111,19 @@ def interact_gradient(
     gradients: Floats,
     add: int,
 ) -> None:
-    own, sums = (
-        np.zeros((count, _padded(width)), np.float32),
-        np.empty((count + 3, _padded(width)), np.float32),
-    )
+    """Computes the gradient of `interaction` for each input vector."""
+    fields = np.zeros((count, _padded(width)), np.float32)
+    sums = np.empty((count + 3, _padded(width)), np.float32)
     weights = np.zeros((count + 3, count), np.float32)
     for i in range(rows):
-        place = i * stride + width
+        position = i * stride + width
         for a in range(count):
-            move(vectors, (i * count + a) * width, own, a * _padded(width), width, False)
+            move(vectors, (i * count + a) * width, fields, a * _padded(width), width, False)
             for b in range(a):
-                weights[np.uintp(a), np.uintp(b)] = weights[np.uintp(b), np.uintp(a)] = upstream[place + b]
-            place += a
+                weights[np.uintp(a), np.uintp(b)] = weights[np.uintp(b), np.uintp(a)] = upstream[position + b]
+            position += a
         for field in range(0, count, 4):
-            _four_rows(weights, field, own, sums, width)
+            _gemm_four_rows(weights, field, fields, sums, width)
         move(upstream, i * stride, sums, 0, width, True)
         for field in range(count):
             move(sums, field * _padded(width), gradients, (i * count + field) * width, width, add != 0)

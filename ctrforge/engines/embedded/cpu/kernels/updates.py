@@ -1,6 +1,6 @@
-"""The optimizers, fused with what surrounds them in a step. They mirror ../rules.py.
+"""Optimizer kernels for dense weights and embedding rows. They mirror reference/optimizers.py.
 
-A block is `[1 + states, values]`: weights first, then the optimizer's state for them.
+A block is an array of `[1 + states, values]`: the weights, and then the optimizer's states for them.
 """
 
 import functools
@@ -9,146 +9,180 @@ from typing import Any
 import numpy as np
 
 from ctrforge.jit.decorators import Floats, inline, parallel, prange
-from ctrforge.jit.intrinsics import prefetch, shifted
+from ctrforge.jit.intrinsics import pointer_to, prefetch
 from ctrforge.jit.simd import LANES, absolute, load, move, splat, sqrt, store, where_positive
 from ctrforge.optimizer import Optimizer
 
 ADAM, ADAGRAD, SGD, MOMENTUM, NESTEROV = range(5)
 KINDS = {"adam": ADAM, "adagrad": ADAGRAD, "sgd": SGD, "momentum": MOMENTUM, "nesterov": NESTEROV}
-# A rule's entries. The rests are 1 - beta.
-_KIND, _SIZE, _BETA1, _BETA2, _REST1, _REST2, _EPSILON = range(7)
+# Positions in `params`, the array of an optimizer's hyperparameters that the kernels take.
+_KIND, _STEP_SIZE, _BETA1, _BETA2, _ONE_MINUS_BETA1, _ONE_MINUS_BETA2, _EPSILON = range(7)
 
-# Frequent keys come first and cost most, so the threads take stretches of keys in turn. Reading and updating
-# deal them alike, which leaves a row in one core's cache.
-_STRETCH = 64
-_DENSE_STRETCH = 4096
-# How many keys or cells ahead memory is asked for.
-_AHEAD = 12
-_WAITS_TABLED = 2048
+# Frequent keys come first and cost most, so the threads take chunks of keys in turn. Reading and updating
+# give a chunk to the same thread, which keeps a row in one core's cache.
+_CHUNK_KEYS = 64
+_CHUNK_WEIGHTS = 4096
+# How many keys or bags ahead of the current one are prefetched.
+_PREFETCH_DISTANCE = 12
+# The decay of an optimizer's state is looked up for fewer idle steps than this, and computed for more.
+_DECAY_TABLE_STEPS = 2048
 
 
 @functools.lru_cache(maxsize=16)
 def rule_for(optimizer: Optimizer, step_size: float) -> np.ndarray:
-    """An array, which numba takes faster than a tuple. For the momentum optimizers, beta1 is the momentum."""
-    beta1, beta2 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum, optimizer.beta2
+    """Packs an optimizer's hyperparameters into the array that the kernels take as `params`.
+
+    numba takes an array faster than a tuple. The momentum optimizers put their momentum in beta1's place.
+    """
+    beta1 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum
+    beta2 = optimizer.beta2
     numbers = [KINDS[optimizer.kind], step_size, beta1, beta2, 1 - beta1, 1 - beta2, optimizer.epsilon]
     with np.errstate(over="ignore"):  # an absurd rate is reported as divergence
         return np.array(numbers, np.float32)
 
 
-def decays_for(rule: np.ndarray) -> np.ndarray:
-    """What is left of each state after a short wait. A power costs more than the rest of a row's work."""
-    return (1 - rule[[_REST1, _REST2]].astype(np.float64)) ** np.arange(_WAITS_TABLED)[:, None]
+def decays_for(params: np.ndarray) -> np.ndarray:
+    """Returns the table of `beta1 ** n` and `beta2 ** n`, by which the states decay in `n` idle steps.
+
+    Computing a power would cost more than the rest of a row's update.
+    """
+    return (1 - params[[_ONE_MINUS_BETA1, _ONE_MINUS_BETA2]].astype(np.float64)) ** np.arange(
+        _DECAY_TABLE_STEPS
+    )[:, None]
 
 
 @inline
-def _fetch(values: np.ndarray, row: int, size: int) -> None:
-    for place in range(row * size, (row + 1) * size + LANES - 1, LANES):
-        prefetch(values, min(place, (row + 1) * size - 1))
+def _prefetch_row(values: np.ndarray, row: int, size: int) -> None:
+    """Prefetches every cache line of one row of `size` values."""
+    for position in range(row * size, (row + 1) * size + LANES - 1, LANES):
+        prefetch(values, min(position, (row + 1) * size - 1))
 
 
 @inline
-def _flushed(vector: Any) -> Any:
-    """A decaying state would end as a denormal number, which some processors are very slow on."""
+def _flush_to_zero(vector: Any) -> Any:
+    """Sets the tiniest values to zero, before they decay into denormals, which slow some processors."""
     return where_positive(absolute(vector) - splat(1e-35), vector)
 
 
 @inline
-def _apply(rule: Floats, block: Floats, apart: int, count: int, gradient: Any) -> None:
-    """Updates up to a vector of weights, whose states follow at a distance of `apart`."""
-    kind, size, beta1, epsilon = (
-        rule[_KIND],
-        splat(rule[_SIZE]),
-        splat(rule[_BETA1]),
-        splat(rule[_EPSILON]),
-    )
+def _optimizer_step(params: Floats, block: Floats, state_stride: int, count: int, gradient: Any) -> None:
+    """Applies one optimizer step to at most one vector of weights, whose states are `state_stride` apart."""
+    kind = params[_KIND]
+    step_size = splat(params[_STEP_SIZE])
+    beta1 = splat(params[_BETA1])
+    epsilon = splat(params[_EPSILON])
     weights = load(block, 0, count)
     if kind == ADAM:
-        m = _flushed(beta1 * load(block, apart, count) + splat(rule[_REST1]) * gradient)
-        v = _flushed(
-            splat(rule[_BETA2]) * load(block, 2 * apart, count) + splat(rule[_REST2]) * gradient * gradient
+        m = _flush_to_zero(
+            beta1 * load(block, state_stride, count) + splat(params[_ONE_MINUS_BETA1]) * gradient
         )
-        weights = weights - size * m / (sqrt(v) + epsilon)
-        store(block, apart, m, count)
-        store(block, 2 * apart, v, count)
+        v = _flush_to_zero(
+            splat(params[_BETA2]) * load(block, 2 * state_stride, count)
+            + splat(params[_ONE_MINUS_BETA2]) * gradient * gradient
+        )
+        weights = weights - step_size * m / (sqrt(v) + epsilon)
+        store(block, state_stride, m, count)
+        store(block, 2 * state_stride, v, count)
     elif kind == ADAGRAD:
-        total = load(block, apart, count) + gradient * gradient
-        weights = weights - size * gradient / (sqrt(total) + epsilon)
-        store(block, apart, total, count)
+        total = load(block, state_stride, count) + gradient * gradient
+        weights = weights - step_size * gradient / (sqrt(total) + epsilon)
+        store(block, state_stride, total, count)
     elif kind == SGD:
-        weights = weights - size * gradient
+        weights = weights - step_size * gradient
     else:
-        change = size * gradient
-        velocity = _flushed(beta1 * load(block, apart, count) - change)
+        change = step_size * gradient
+        velocity = _flush_to_zero(beta1 * load(block, state_stride, count) - change)
         weights = weights + (velocity if kind == MOMENTUM else beta1 * velocity - change)
-        store(block, apart, velocity, count)
+        store(block, state_stride, velocity, count)
     store(block, 0, weights, count)
 
 
 @parallel
-def update_dense(rule: np.ndarray, block: np.ndarray, gradient: np.ndarray) -> None:
+def update_dense(params: np.ndarray, block: np.ndarray, gradient: np.ndarray) -> None:
+    """Applies one optimizer step to the block of all dense weights."""
     size = len(gradient)
-    for stretch in prange((size + _DENSE_STRETCH - 1) // _DENSE_STRETCH):
-        start = int(np.int64(stretch)) * _DENSE_STRETCH
-        for j in range(start, min(start + _DENSE_STRETCH, size), LANES):
-            _apply(shifted(rule, 0), shifted(block, j), size, size - j, load(gradient, j, size - j))
+    for chunk in prange((size + _CHUNK_WEIGHTS - 1) // _CHUNK_WEIGHTS):
+        start = int(np.int64(chunk)) * _CHUNK_WEIGHTS
+        for j in range(start, min(start + _CHUNK_WEIGHTS, size), LANES):
+            _optimizer_step(
+                pointer_to(params, 0), pointer_to(block, j), size, size - j, load(gradient, j, size - j)
+            )
 
 
 @inline
-def _later(k: int, workers: int, count: int) -> int:
-    """The key that this thread will reach a little after key `k`."""
-    return min(k + _AHEAD + (k % _STRETCH + _AHEAD) // _STRETCH * (workers - 1) * _STRETCH, count - 1)
+def _key_to_prefetch(k: int, workers: int, count: int) -> int:
+    """Returns the index of the key that this thread will reach `_PREFETCH_DISTANCE` keys after key `k`."""
+    return min(
+        k
+        + _PREFETCH_DISTANCE
+        + (k % _CHUNK_KEYS + _PREFETCH_DISTANCE) // _CHUNK_KEYS * (workers - 1) * _CHUNK_KEYS,
+        count - 1,
+    )
 
 
 @parallel
 def update_rows(
-    rule: np.ndarray,
+    params: np.ndarray,
     blocks: np.ndarray,
     rows: np.ndarray,
     starts: np.ndarray,
-    cells: np.ndarray,
-    cell_gradients: np.ndarray,
+    bags: np.ndarray,
+    bag_gradients: np.ndarray,
     workers: int,
 ) -> None:
-    """Sums each distinct key's gradients over the cells that hold it, and updates its row."""
-    width, size = blocks.shape[2], blocks.shape[1] * blocks.shape[2]
+    """Applies one optimizer step to the row of each distinct key, with its gradient summed over its bags.
+
+    Key `k` has the row `rows[k]`, and occurs in the bags `bags[starts[k]:starts[k + 1]]`.
+    """
+    width = blocks.shape[2]
+    block_size = blocks.shape[1] * blocks.shape[2]
     for worker in prange(workers):
         total = np.zeros(width + LANES, np.float32)
-        for first in range(np.int64(worker) * _STRETCH, len(rows), workers * _STRETCH):
-            for k in range(first, min(first + _STRETCH, len(rows))):
-                _fetch(blocks, rows[_later(k, workers, len(rows))], size)
+        for first in range(np.int64(worker) * _CHUNK_KEYS, len(rows), workers * _CHUNK_KEYS):
+            for k in range(first, min(first + _CHUNK_KEYS, len(rows))):
+                _prefetch_row(blocks, rows[_key_to_prefetch(k, workers, len(rows))], block_size)
                 for i in range(starts[k], starts[k + 1]):
-                    _fetch(cell_gradients, cells[min(i + _AHEAD, len(cells) - 1)], width)
+                    _prefetch_row(bag_gradients, bags[min(i + _PREFETCH_DISTANCE, len(bags) - 1)], width)
                     for j in range(0, width, LANES):
-                        more = load(cell_gradients, cells[np.uintp(i)] * width + j, width - j)
-                        store(total, j, load(total, j, LANES) + more if i > starts[k] else more, LANES)
+                        gradient = load(bag_gradients, bags[np.uintp(i)] * width + j, width - j)
+                        store(
+                            total, j, load(total, j, LANES) + gradient if i > starts[k] else gradient, LANES
+                        )
                 for j in range(0, width, LANES):
-                    block = shifted(blocks, rows[k] * size + j)
-                    _apply(shifted(rule, 0), block, width, width - j, load(total, j, LANES))
+                    block = pointer_to(blocks, rows[k] * block_size + j)
+                    _optimizer_step(pointer_to(params, 0), block, width, width - j, load(total, j, LANES))
 
 
 @inline
-def _decay(rule: Floats, decays: Any, state: int, wait: int) -> Any:
-    if wait < _WAITS_TABLED:
-        return _flushed(splat(decays[2 * wait + state]))
-    return _flushed(splat((1.0 - np.float64(rule[_REST1 + state])) ** np.float64(wait)))
+def _decay(params: Floats, decays: Any, state: int, idle_steps: int) -> Any:
+    """Returns the factor by which state 0 or 1 decays in `idle_steps` steps without a gradient."""
+    if idle_steps < _DECAY_TABLE_STEPS:
+        return _flush_to_zero(splat(decays[2 * idle_steps + state]))
+    return _flush_to_zero(
+        splat((1.0 - np.float64(params[_ONE_MINUS_BETA1 + state])) ** np.float64(idle_steps))
+    )
 
 
 @inline
 def _catch_up(
-    rule: Floats,
+    params: Floats,
     block: Floats,
     width: int,
     a: float,
     b: float,
     decays: Any,
-    wait: int,
+    idle_steps: int,
     training: bool,
     vector: Floats,
 ) -> None:
-    is_adam = rule[_KIND] == ADAM
-    gain, floor = splat(a), splat(rule[_EPSILON] * a / b if b > 0 else 1.0)
-    first_decay, second_decay = _decay(rule, decays, 0, wait), _decay(rule, decays, 1, wait)
+    """Writes to `vector` one row's weights after `idle_steps` optimizer steps with a zero gradient.
+
+    `a` and `b` are the sums that tables/lazy_updates.py keeps. In training, the row itself is updated too.
+    """
+    is_adam = params[_KIND] == ADAM
+    gain = splat(a)
+    floor = splat(params[_EPSILON] * a / b if b > 0 else 1.0)
+    first_decay, second_decay = _decay(params, decays, 0, idle_steps), _decay(params, decays, 1, idle_steps)
     for j in range(0, width, LANES):
         count = width - j
         weights, m = load(block, j, count), load(block, width + j, count)
@@ -167,9 +201,9 @@ def _catch_up(
 
 @parallel
 def catch_up_rows(
-    rule: np.ndarray,
+    params: np.ndarray,
     blocks: np.ndarray,
-    settled_at: np.ndarray,
+    updated_at: np.ndarray,
     rows: np.ndarray,
     sums: np.ndarray,
     decays: np.ndarray,
@@ -178,29 +212,41 @@ def catch_up_rows(
     vectors: np.ndarray,
     workers: int,
 ) -> None:
-    """Reads the rows as they stand after `step`; see ../deferred.py. Row -1 reads as zeros.
+    """Reads embedding rows into `vectors`, after applying the steps up to `step` that they missed.
 
-    In training the rows are brought up to date.
+    tables/lazy_updates.py gives the formula. Row -1 reads as zeros. In training, the stored rows are brought
+    up to date too.
     """
-    width, size = blocks.shape[2], blocks.shape[1] * blocks.shape[2]
+    width = blocks.shape[2]
+    block_size = blocks.shape[1] * blocks.shape[2]
     for worker in prange(workers):
-        for first in range(np.int64(worker) * _STRETCH, len(rows), workers * _STRETCH):
-            for k in range(first, min(first + _STRETCH, len(rows))):
-                row, later = rows[k], rows[_later(k, workers, len(rows))]
-                _fetch(blocks, later, size)
-                prefetch(settled_at, later)
-                block, vector = shifted(blocks, row * size), shifted(vectors, k * width)
+        for first in range(np.int64(worker) * _CHUNK_KEYS, len(rows), workers * _CHUNK_KEYS):
+            for k in range(first, min(first + _CHUNK_KEYS, len(rows))):
+                row = rows[k]
+                upcoming_row = rows[_key_to_prefetch(k, workers, len(rows))]
+                _prefetch_row(blocks, upcoming_row, block_size)
+                prefetch(updated_at, upcoming_row)
+                block, vector = pointer_to(blocks, row * block_size), pointer_to(vectors, k * width)
                 if row < 0:
                     for j in range(width):
                         vector[j] = 0
                     continue
-                last = settled_at[row]
+                last = updated_at[row]
                 if training:
-                    settled_at[row] = step
+                    updated_at[row] = step
                 if last == step or len(sums) == 0:
                     move(block, 0, vector, 0, width, False)
                 else:
-                    a, b, wait = sums[last, 0], sums[last, 1], step - last
+                    a, b = sums[last, 0], sums[last, 1]
+                    idle_steps = step - last
                     _catch_up(
-                        shifted(rule, 0), block, width, a, b, shifted(decays, 0), wait, training, vector
+                        pointer_to(params, 0),
+                        block,
+                        width,
+                        a,
+                        b,
+                        pointer_to(decays, 0),
+                        idle_steps,
+                        training,
+                        vector,
                     )
