@@ -1,4 +1,4 @@
-"""Whole runs of several processes, under each launcher."""
+"""Distributed training from end to end, under torchrun, mpirun, Vertex AI's CLUSTER_SPEC and no launcher."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def both(x):
 
 @pytest.fixture(scope="module")
 def job(data, tmp_path_factory):
-    """Settings for a model with both shardings, and the folder of one process's result."""
+    """Settings for a model with both shardings, and the folder and result of a run in one process."""
     folder = tmp_path_factory.mktemp("alone")
     (folder / "mine.py").write_text(MODEL)
     settings = {"train_data": data / "train", "valid_data": data / "valid", "model": f"{folder}/mine.py:both"}
@@ -47,7 +47,7 @@ def job(data, tmp_path_factory):
     return settings, folder, train(**settings, model_dir=folder)
 
 
-def check(result, folder, job, ranks):
+def assert_matches_one_process(result, folder, job, ranks):
     _, expected_folder, expected = job
     assert (result["ranks"], result["rows"]) == (ranks, 1111)
     assert result["auc"] == pytest.approx(expected["auc"], abs=1e-5)
@@ -68,7 +68,7 @@ def test_a_launcher_gives_the_weights_of_one_process(launcher, ranks, flags, job
     command = [*launcher(), *as_flags({**job[0], "model_dir": tmp_path}), *flags, "--json"]
     done = subprocess.run(command, timeout=200, **PIPES)
     assert done.returncode == 0, done.stderr
-    check(json.loads(done.stdout), tmp_path, job, ranks)
+    assert_matches_one_process(json.loads(done.stdout), tmp_path, job, ranks)
 
 
 def test_two_replicas_train_one_model_and_the_primary_alone_reports_and_exits_last(job, tmp_path):
@@ -79,7 +79,7 @@ def test_two_replicas_train_one_model_and_the_primary_alone_reports_and_exits_la
         flags, *({"CLOUD_ML_HP_METRIC_FILE": f"{tmp_path}/metrics{n}"} for n in (0, 1))
     )
     assert (*worker.communicate(timeout=200), worker.returncode, primary.poll()) == ("", "", 0, None)
-    check(
+    assert_matches_one_process(
         json.loads(primary.communicate(timeout=60)[0]),
         tmp_path / "model",
         (None, tmp_path / "alone", expected),
@@ -98,17 +98,17 @@ def test_a_mistake_that_only_the_primary_sees_ends_both_replicas(job, tmp_path):
 def test_a_killed_rank_ends_the_job_and_sigterm_to_any_rank_saves_it(job, tmp_path):
     settings = {**job[0], "model_dir": tmp_path / "model", "max_iter": 10**6, "snapshot_interval": 16}
     command = [ENTRYPOINT, *as_flags(settings), "--gpus=[[0,1]]"]
-    for number, code, message in [
+    for signal_number, code, message in [
         (signal.SIGKILL, 1, "error: rank 1: it was killed by SIGKILL"),
         (signal.SIGTERM, 143, "stopped by SIGTERM"),
     ]:
         with subprocess.Popen(command, **PIPES) as leader:
             before = next(line for line in leader.stderr if "saved " in line)
             (child,) = Path(f"/proc/{leader.pid}/task/{leader.pid}/children").read_text().split()
-            os.kill(int(child), number)
+            os.kill(int(child), signal_number)
             assert message in leader.communicate(timeout=60)[1].splitlines()[-1]
         assert leader.returncode == code
-        assert ("00000016" in before) == (number == signal.SIGKILL)
+        assert ("00000016" in before) == (signal_number == signal.SIGKILL)
         assert not Path(f"/proc/{child}").exists()
     steps = 5 + max(int(path.name.split("-")[1]) for path in (tmp_path / "model/checkpoints").glob("*-*"))
     ending = {"max_iter": steps, "snapshot_interval": 0}
@@ -120,14 +120,14 @@ def test_a_killed_rank_ends_the_job_and_sigterm_to_any_rank_saves_it(job, tmp_pa
 def test_a_frozen_rank_ends_the_job(job, cli, monkeypatch, tmp_path):
     from ctrforge.engines.embedded.multiprocess import leader, watchdog
 
-    real = leader._Learner.train
+    real = leader._DistributedLearner.train
 
     def freezing(self, steps):
-        monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 1)
-        self._engine._meeting._children[1].send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(watchdog, "HEARTBEAT_TIMEOUT_SECONDS", 1)
+        self._engine._rendezvous._children[1].send_signal(signal.SIGSTOP)
         return real(self, steps)
 
-    monkeypatch.setattr(leader._Learner, "train", freezing)
+    monkeypatch.setattr(leader._DistributedLearner, "train", freezing)
     outcome = cli("train", *as_flags({**job[0], "model_dir": tmp_path}), "--gpus=[[0,1]]")
     outcome.refused("rank 1 has been silent", code=1)
 
@@ -143,7 +143,7 @@ def test_a_bad_row_is_named_and_the_next_run_in_the_process_works(job, cli, own_
     result = train(
         **settings, lr=0.00025, scale_lr="linear", gpus=[[0, 1, 2, 3]], model_dir=tmp_path / "good"
     )
-    check(result, tmp_path / "good", job, 4)
+    assert_matches_one_process(result, tmp_path / "good", job, 4)
     assert evaluate(model_dir=tmp_path / "good", data=job[0]["valid_data"])["auc"] == pytest.approx(
         result["auc"]
     )
@@ -203,7 +203,7 @@ def test_each_rank_gets_its_gpu(launch, gpus, size, devices, monkeypatch):
         choose_layout(EngineSettings(), Launch("torchrun", 4, 5, 4, 5), all_gpus=True)
 
 
-def test_only_a_real_launcher_counts(monkeypatch):
+def test_rank_variables_alone_are_no_launch_but_a_cluster_spec_is(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert find_launch() == Launch()
@@ -217,7 +217,7 @@ def test_only_a_real_launcher_counts(monkeypatch):
         find_launch()
 
 
-def test_the_rate_can_follow_the_root_of_the_world_size(data):
+def test_the_learning_rate_can_scale_with_the_square_root_of_the_world_size(data):
     dataset = Dataset.open(data / "train")
     declared = declare(deepfm, dataset.schema())
 
