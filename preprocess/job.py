@@ -27,7 +27,8 @@ from preprocess.execution import summary
 from preprocess.execution.fit import extend, fit
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.roles import infer_workflow
-from preprocess.execution.shuffle import read_tables, shuffled, write_tables
+from preprocess.execution.shuffle import shuffled
+from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
 from preprocess.execution.workers import Workers, workers

@@ -8,7 +8,7 @@ import pyarrow as pa
 from ctrforge.data.decode import Origin, one_array
 from preprocess.readers.block import Block
 from preprocess.readers.values import TEXT
-from preprocess.vocabulary.dictionary import encoded
+from preprocess.vocabulary.dictionary import dictionary_encode
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.operators import Categorify
 
@@ -48,5 +48,5 @@ def compacted(block: Block, workflow: Workflow) -> Block:
     columns = {name: one_array(block.table, name) for name in block.table.column_names}
     for name, chain in workflow.chains.items():
         if chain and isinstance(chain[0], Categorify) and columns[name].type == TEXT:
-            columns[name] = encoded(columns[name])
+            columns[name] = dictionary_encode(columns[name])
     return Block(pa.table(columns), block.origin)

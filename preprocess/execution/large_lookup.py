@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocess.execution.shuffle import read_tables, write_tables
+from preprocess.execution.spill import read_tables, write_tables
 from preprocess.memory import release_memory
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import StringIndex

@@ -15,7 +15,7 @@ from preprocess.execution.data_quality import data_quality_warnings
 from preprocess.execution.fit import no_rows_error
 from preprocess.execution.large_lookup import positions_in, read_positions
 from preprocess.execution.raw_dataset import RawDataset
-from preprocess.execution.shuffle import read_tables, write_tables
+from preprocess.execution.spill import read_tables, write_tables
 from preprocess.memory import Budget
 from preprocess.readers.values import in_lists, items_of, lengths_of
 from preprocess.vocabulary.string_index import StringIndex

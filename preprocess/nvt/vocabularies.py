@@ -16,7 +16,7 @@ from ctrforge.log import log
 from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.sources import find_files
 from preprocess.readers.values import as_text
-from preprocess.vocabulary.vocabulary import Vocabulary, as_table
+from preprocess.vocabulary.vocabulary import Vocabulary, counts_table
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.operators import Categorify, Columns
@@ -70,4 +70,4 @@ def read_vocabulary(folder: Path, name: str) -> tuple[Vocabulary, int]:
         if f"{name}_size" in table.column_names
         else np.zeros(len(values), int)
     )
-    return Vocabulary((as_table(values, counts),)), starts[0]
+    return Vocabulary((counts_table(values, counts),)), starts[0]

@@ -1,6 +1,6 @@
-"""A hash table of strings that lasts from block to block.
+"""A hash table of strings that persists across blocks of rows.
 
-Arrow rebuilds its table at every call, which would cost each block as much as the whole vocabulary.
+Arrow rebuilds its hash table at every call, which would cost each block as much as the whole vocabulary.
 """
 
 from typing import Any
@@ -11,18 +11,19 @@ import pyarrow as pa
 from ctrforge.jit.decorators import inline, serial
 from ctrforge.jit.intrinsics import eight_bytes, prefetch
 
+# The codes of a null, and of a string that the index does not hold.
 MISSING = -2
 UNKNOWN = -1
 
-# A bucket holds the top bits of a string's hash above its number + 1, or 0 if it is free.
-_NUMBER_BITS = np.uint64(40)
-_GROUP = 32
-_NUMBER_MASK = np.uint64(2**40 - 1)
+# A bucket holds the top bits of a string's hash, then the string's code + 1. An empty bucket holds 0.
+_CODE_BITS = np.uint64(40)
+_CODE_MASK = np.uint64(2**40 - 1)
+_PREFETCH_GROUP = 32
 
 
 @inline
-def _word(data: np.ndarray, start: int, stop: int) -> np.uint64:
-    """Up to eight bytes from `start`, as one number."""
+def _load_word(data: np.ndarray, start: int, stop: int) -> np.uint64:
+    """Loads up to eight bytes of `data[start:stop]` as one integer."""
     if stop - start >= 8:
         return eight_bytes(data, start)
     bits = np.uint64(0)
@@ -33,88 +34,100 @@ def _word(data: np.ndarray, start: int, stop: int) -> np.uint64:
 
 @inline
 def _hash(data: np.ndarray, start: int, stop: int) -> np.uint64:
+    """Hashes `data[start:stop]` to 64 bits. These hashes are never stored, so the formula may change."""
     bits = np.uint64(stop - start)
     for i in range(start, stop, 8):
-        bits = (bits ^ _word(data, i, stop)) * np.uint64(0xBF58476D1CE4E5B9)
+        bits = (bits ^ _load_word(data, i, stop)) * np.uint64(0xBF58476D1CE4E5B9)
         bits ^= bits >> np.uint64(29)
     bits *= np.uint64(0x9E3779B97F4A7C15)
     return bits ^ (bits >> np.uint64(32))
 
 
 @inline
-def _same(a: np.ndarray, a_start: int, b: np.ndarray, b_start: int, length: int) -> bool:
+def _bytes_equal(a: np.ndarray, a_start: int, b: np.ndarray, b_start: int, length: int) -> bool:
     i = 0
-    while i < length and _word(a, a_start + i, a_start + length) == _word(b, b_start + i, b_start + length):
+    while i < length and _load_word(a, a_start + i, a_start + length) == _load_word(
+        b, b_start + i, b_start + length
+    ):
         i += 8
     return i >= length
 
 
 @inline
-def _fetch_ahead(
-    buckets: np.ndarray, own_offsets: np.ndarray, own_data: np.ndarray, hashes: np.ndarray
+def _prefetch_group(
+    buckets: np.ndarray, stored_offsets: np.ndarray, stored_data: np.ndarray, hashes: np.ndarray
 ) -> None:
-    """A lookup misses the cache three times in turn. A group of them can wait for each together."""
+    """Prefetches the memory that looking up `hashes` will read.
+
+    One lookup has three cache misses in a row. Prefetching for a group lets their misses overlap.
+    """
     mask = np.uint64(len(buckets) - 1)
     for bits in hashes:
         prefetch(buckets, np.int64(bits & mask))
     for bits in hashes:
-        prefetch(own_offsets, np.int64(buckets[bits & mask] & _NUMBER_MASK) - 1)
+        prefetch(stored_offsets, np.int64(buckets[bits & mask] & _CODE_MASK) - 1)
     for bits in hashes:
-        prefetch(own_data, own_offsets[max(int(np.int64(buckets[bits & mask] & _NUMBER_MASK)) - 1, 0)])
+        prefetch(stored_data, stored_offsets[max(int(np.int64(buckets[bits & mask] & _CODE_MASK)) - 1, 0)])
 
 
 @serial
 def _look_up(
     buckets: np.ndarray,
-    own_offsets: np.ndarray,
-    own_data: np.ndarray,
+    stored_offsets: np.ndarray,
+    stored_data: np.ndarray,
     count: int,
     offsets: np.ndarray,
     data: np.ndarray,
-    numbers: np.ndarray,
+    codes: np.ndarray,
     add: bool,
 ) -> int:
-    """Fills in `numbers`, except where they are MISSING. Returns the new count of strings."""
-    hashes = np.zeros(_GROUP, np.uint64)
-    for i in range(len(numbers)):
-        if i % _GROUP == 0:
-            for j in range(i, min(i + _GROUP, len(numbers))):
+    """Writes each string's code into `codes`, and returns how many strings the table then holds.
+
+    Rows whose code is MISSING are skipped. With `add`, unknown strings are inserted.
+    """
+    hashes = np.zeros(_PREFETCH_GROUP, np.uint64)
+    for i in range(len(codes)):
+        if i % _PREFETCH_GROUP == 0:
+            for j in range(i, min(i + _PREFETCH_GROUP, len(codes))):
                 hashes[j - i] = _hash(data, offsets[j], offsets[j + 1])
-            _fetch_ahead(buckets, own_offsets, own_data, hashes)
-        if numbers[i] == MISSING:
+            _prefetch_group(buckets, stored_offsets, stored_data, hashes)
+        if codes[i] == MISSING:
             continue
         start, length = offsets[i], offsets[i + 1] - offsets[i]
-        bits = hashes[i % _GROUP]
+        bits = hashes[i % _PREFETCH_GROUP]
         bucket = np.int64(bits & np.uint64(len(buckets) - 1))
-        number = UNKNOWN
+        code = UNKNOWN
         while buckets[bucket] != 0:
-            if buckets[bucket] >> _NUMBER_BITS == bits >> _NUMBER_BITS:
-                other = int(np.int64(buckets[bucket] & _NUMBER_MASK)) - 1
-                own_start = own_offsets[other]
-                if own_offsets[other + 1] - own_start == length and _same(
-                    own_data, own_start, data, start, length
+            if buckets[bucket] >> _CODE_BITS == bits >> _CODE_BITS:
+                other = int(np.int64(buckets[bucket] & _CODE_MASK)) - 1
+                stored_start = stored_offsets[other]
+                if stored_offsets[other + 1] - stored_start == length and _bytes_equal(
+                    stored_data, stored_start, data, start, length
                 ):
-                    number = other
+                    code = other
                     break
             bucket = (bucket + 1) & (len(buckets) - 1)
-        if number == UNKNOWN and add:
-            number, count = count, count + 1
-            buckets[bucket] = (bits & ~_NUMBER_MASK) | np.uint64(count)
-            own_offsets[count] = own_offsets[number] + length
+        if code == UNKNOWN and add:
+            code = count
+            count += 1
+            buckets[bucket] = (bits & ~_CODE_MASK) | np.uint64(count)
+            stored_offsets[count] = stored_offsets[code] + length
             for j in range(length):
-                own_data[own_offsets[number] + j] = data[start + j]
-        numbers[i] = number
+                stored_data[stored_offsets[code] + j] = data[start + j]
+        codes[i] = code
     return count
 
 
 @serial
-def _tally(numbers: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
-    for i in range(len(numbers)):
-        if numbers[i] >= 0:
-            counts[numbers[i]] += weights[i]
+def _add_counts(codes: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
+    """Adds each row's weight to the count of its code, skipping negative codes."""
+    for i in range(len(codes)):
+        if codes[i] >= 0:
+            counts[codes[i]] += weights[i]
 
 
-def parts_of(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def string_buffers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the bytes of a `large_string` array, as read-only numpy views."""
     _, offsets, data = text.buffers()
     arrays = (
         np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1],
@@ -125,7 +138,8 @@ def parts_of(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return arrays
 
 
-def _with_room(array: np.ndarray, size: int) -> np.ndarray:
+def _grown(array: np.ndarray, size: int) -> np.ndarray:
+    """`array` if it has `size` items, or else a copy that is large enough and padded with zeros."""
     if size <= len(array):
         return array
     larger = np.zeros(max(size, len(array) + len(array) // 2), array.dtype)
@@ -134,7 +148,7 @@ def _with_room(array: np.ndarray, size: int) -> np.ndarray:
 
 
 class StringIndex:
-    """Numbers `large_string` values in the order of their arrival, and counts them."""
+    """A hash table that gives `large_string` values the codes 0, 1, 2... as they arrive, and counts them."""
 
     def __init__(self) -> None:
         self._size = 0
@@ -145,11 +159,13 @@ class StringIndex:
 
     @property
     def values(self) -> pa.Array:
+        """The distinct strings, in the order of their codes."""
         buffers = pa.py_buffer(self._offsets[: self._size + 1]), pa.py_buffer(self._data)
         return pa.LargeStringArray.from_buffers(self._size, *buffers)
 
     @property
     def counts(self) -> np.ndarray:
+        """How often each string was added, in the order of the codes."""
         return self._counts[: self._size]
 
     @property
@@ -160,41 +176,47 @@ class StringIndex:
     def __len__(self) -> int:
         return self._size
 
-    def reserve(self, count: int, size: int) -> None:
-        """Makes room for that many more strings, of that many bytes in all."""
-        most = self._size + count
-        self._offsets = _with_room(self._offsets, most + 1)
-        self._data = _with_room(self._data, int(self._offsets[self._size]) + size)
-        self._counts = _with_room(self._counts, most)
-        if 4 * most > 3 * len(self._buckets):
-            self._buckets = np.zeros(1 << (most + most // 2).bit_length(), np.uint64)
-            known, self._size = self.values, 0
-            self._numbers(known, add=True)  # each string is written back over itself
+    def reserve(self, count: int, nbytes: int) -> None:
+        """Allocates space for `count` more strings that have `nbytes` bytes in total."""
+        capacity = self._size + count
+        self._offsets = _grown(self._offsets, capacity + 1)
+        self._data = _grown(self._data, int(self._offsets[self._size]) + nbytes)
+        self._counts = _grown(self._counts, capacity)
+        if 4 * capacity > 3 * len(self._buckets):
+            self._buckets = np.zeros(1 << (capacity + capacity // 2).bit_length(), np.uint64)
+            known = self.values
+            self._size = 0
+            self._codes(known, add=True)  # each string is written back over itself
 
     def add(self, text: pa.Array, weights: np.ndarray | None = None) -> np.ndarray:
-        """Returns each value's number, or MISSING."""
+        """Inserts and counts the strings, and returns each one's code, or MISSING for a null.
+
+        A string counts once, or by its entry in `weights`.
+        """
         if len(text):
-            offsets = parts_of(text)[0]
+            offsets = string_buffers(text)[0]
             self.reserve(len(text), int(offsets[-1] - offsets[0]))
-        numbers = self._numbers(text, add=True)
-        _tally(numbers, np.ones(len(text), np.int64) if weights is None else np.array(weights), self._counts)
-        return numbers
+        codes = self._codes(text, add=True)
+        _add_counts(
+            codes, np.ones(len(text), np.int64) if weights is None else np.array(weights), self._counts
+        )
+        return codes
 
     def find(self, text: pa.Array) -> np.ndarray:
-        """Each value's number, UNKNOWN or MISSING."""
-        return self._numbers(text, add=False)
+        """Returns each string's code: UNKNOWN if the index lacks the string, and MISSING for a null."""
+        return self._codes(text, add=False)
 
-    def _numbers(self, text: pa.Array, add: bool) -> np.ndarray:
-        numbers = np.full(len(text), UNKNOWN, np.int64)
+    def _codes(self, text: pa.Array, add: bool) -> np.ndarray:
+        codes = np.full(len(text), UNKNOWN, np.int64)
         if text.null_count:
-            numbers[text.is_null().to_numpy(zero_copy_only=False)] = MISSING
+            codes[text.is_null().to_numpy(zero_copy_only=False)] = MISSING
         if len(text):
-            own = self._buckets, self._offsets, self._data, self._size
-            self._size = _look_up(*own, *parts_of(text), numbers, add)
-        return numbers
+            table = self._buckets, self._offsets, self._data, self._size
+            self._size = _look_up(*table, *string_buffers(text), codes, add)
+        return codes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Arrays may arrive read-only, which would be another type to the kernels."""
+        """Unpickles the index with writable arrays, because numba would recompile for read-only ones."""
         vars(self).update(
             {name: np.require(x, requirements="W") if np.ndim(x) else x for name, x in state.items()}
         )

@@ -1,4 +1,4 @@
-"""The values of a column that have ids of their own, in the order of those ids."""
+"""A categorical column's vocabulary, held in memory or in Parquet files."""
 
 import hashlib
 from collections.abc import Iterator
@@ -15,45 +15,52 @@ from preprocess.readers.values import TEXT, bytes_of
 from preprocess.vocabulary.string_index import StringIndex
 
 FIELDS = pa.schema([("value", TEXT), ("count", pa.int64())])
-ROWS_PER_PIECE = 16_384
-# An index's offsets, counts and buckets.
+ROWS_PER_CHUNK = 16_384
+# What a StringIndex needs for each value beside its text: an offset, a count and buckets.
 _BYTES_PER_VALUE = 40
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """`parts` are tables of `FIELDS`, or Parquet files with them, which are read a piece at a time."""
+    """The values of a categorical column that have their own ids, with their counts, in order of id.
+
+    Each of `parts` is a table with the schema `FIELDS`, or a Parquet file that is read in chunks.
+    """
 
     parts: tuple[pa.Table | Path, ...]
 
-    def pieces(self) -> Iterator[pa.Table]:
+    def chunks(self) -> Iterator[pa.Table]:
+        """Yields the values and their counts, as tables of at most `ROWS_PER_CHUNK` rows."""
         for part in self.parts:
             if isinstance(part, pa.Table):
-                yield from (
-                    part.slice(start, ROWS_PER_PIECE) for start in range(0, len(part), ROWS_PER_PIECE)
-                )
+                for start in range(0, len(part), ROWS_PER_CHUNK):
+                    yield part.slice(start, ROWS_PER_CHUNK)
                 continue
             with open_parquet(part, buffer_size=1 << 16) as file:
-                for rows in file.iter_batches(ROWS_PER_PIECE, columns=FIELDS.names, use_threads=False):
+                for rows in file.iter_batches(ROWS_PER_CHUNK, columns=FIELDS.names, use_threads=False):
                     yield pa.Table.from_batches([rows]).cast(FIELDS)
 
     def values(self) -> Iterator[pa.Array]:
-        return (piece["value"].combine_chunks() for piece in self.pieces())
+        """Yields the values, as arrays of at most `ROWS_PER_CHUNK` strings."""
+        return (chunk["value"].combine_chunks() for chunk in self.chunks())
 
     @cached_property
-    def _extent(self) -> tuple[int, int]:
+    def _length_and_bytes(self) -> tuple[int, int]:
         sizes = [(len(values), pc.sum(pc.binary_length(values)).as_py() or 0) for values in self.values()]
         return sum(count for count, _ in sizes), sum(size for _, size in sizes)
 
     def __len__(self) -> int:
-        return self._extent[0]
+        return self._length_and_bytes[0]
 
     @property
     def index_bytes(self) -> int:
-        return _BYTES_PER_VALUE * self._extent[0] + self._extent[1]
+        """An estimate of the memory that `index()` needs."""
+        length, text_bytes = self._length_and_bytes
+        return _BYTES_PER_VALUE * length + text_bytes
 
     @cached_property
     def digest(self) -> str:
+        """A SHA-256 of the values in order, which goes into the workflow's fingerprint."""
         digest = hashlib.sha256()
         for values in self.values():
             digest.update(pc.binary_length(values).to_numpy().astype("<i8").tobytes())
@@ -62,12 +69,14 @@ class Vocabulary:
         return digest.hexdigest()
 
     def index(self) -> StringIndex:
+        """Builds a hash table from each value to its position in the vocabulary."""
         index = StringIndex()
-        index.reserve(*self._extent)
+        index.reserve(*self._length_and_bytes)
         for values in self.values():
             index.add(values)
         return index
 
 
-def as_table(values: pa.Array, counts: np.ndarray | pa.Array) -> pa.Table:
+def counts_table(values: pa.Array, counts: np.ndarray | pa.Array) -> pa.Table:
+    """A table of values and their counts, with the schema `FIELDS`."""
     return pa.table([values, counts], schema=FIELDS)

@@ -18,7 +18,7 @@ from ctrforge.settings import Option
 from preprocess.memory import Budget
 from preprocess.readers.values import BadValueError, as_numbers, as_text, matching
 from preprocess.vocabulary.counting import ValueCounts, count_values
-from preprocess.vocabulary.dictionary import codes_of, is_encoded
+from preprocess.vocabulary.dictionary import dictionary_codes, is_dictionary_encoded
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import MISSING, StringIndex
 from preprocess.vocabulary.vocabulary import Vocabulary
@@ -190,8 +190,8 @@ class Categorify(LearningOperator):
         return new if known is None else Vocabulary(known.parts + new.parts)
 
     def apply(self, column: pa.Array, statistic: StringIndex) -> np.ndarray:
-        if is_encoded(column):
-            return np.append(self.apply(column.dictionary, statistic), NULL_ID).take(codes_of(column))
+        if is_dictionary_encoded(column):
+            return np.append(self.apply(column.dictionary, statistic), NULL_ID).take(dictionary_codes(column))
         text = as_text(column)
         return self.ids_for(text, statistic.find(text))
 

@@ -70,16 +70,19 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
         (staging.path / file).parent.mkdir(exist_ok=True)
         fields = FIELDS.insert(0, pa.field("id", pa.int64()))
         with pq.ParquetWriter(staging.path / file, fields, use_dictionary=False) as writer:
-            for piece in vocabulary.pieces():
-                writer.write_table(piece.add_column(0, "id", [np.arange(next_id, next_id + len(piece))]))
-                next_id += len(piece)
+            for chunk in vocabulary.chunks():
+                writer.write_table(chunk.add_column(0, "id", [np.arange(next_id, next_id + len(chunk))]))
+                next_id += len(chunk)
         return file
 
     return {
         "fingerprint": fingerprint(fitted),
         "ids": {"padding": 0, "missing": 1, "unknown": 2, "first": FIRST_ID},
         "ancestors": list(fitted.ancestors),
-        **{name: getattr(fitted.workflow, f"_{name}") for name in _READING},
+        "names": fitted.workflow.header_names,
+        "keep": fitted.workflow.kept_columns,
+        "separator": fitted.workflow.separator,
+        "decimal": fitted.workflow.decimal,
         **_describe(fitted, write_vocabulary),
     }
 

@@ -156,7 +156,7 @@ def test_the_presets_differ_as_documented(raw, tmp_path):
 
 def test_a_shuffle_through_disk_is_a_seeded_even_permutation(tmp_path, monkeypatch):
     monkeypatch.setattr(shuffle, "BYTES_IN_MEMORY", 6000)
-    monkeypatch.setattr(shuffle, "PILES", 4)
+    monkeypatch.setattr(shuffle, "MAX_BUCKETS", 4)
 
     def order(seed, block_rows):
         blocks = pa.table({"row": np.arange(10_000)}).to_batches(block_rows)

@@ -50,7 +50,7 @@ def many_values(rows, seed):
 )
 def test_counts_and_vocabularies_on_disk_give_the_same_files(options, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_BLOCK_ROWS", 500)
-    monkeypatch.setattr(vocabulary, "ROWS_PER_PIECE", 100)
+    monkeypatch.setattr(vocabulary, "ROWS_PER_CHUNK", 100)
     features = (["word", "tags", "few"] >> Categorify(**options)) + ("x" >> FillMedian() >> Normalize())
 
     def run(name):

@@ -28,7 +28,7 @@ from preprocess import (
 from preprocess.readers import sources
 from preprocess.readers.fast_parser import parse_plain
 from preprocess.vocabulary.counting import count_values
-from preprocess.vocabulary.dictionary import encoded
+from preprocess.vocabulary.dictionary import dictionary_encode
 from tests.support.golden import assert_same_rows, golden_files, golden_recipe
 from tests.support.helpers import GOLDEN
 
@@ -221,7 +221,7 @@ def test_encoding_a_column_loses_nothing(longest):
     column = pc.if_else(np.arange(3000) % 5 > 0, pa.array(words, pa.large_string()), None)[
         5:
     ]  # nulls with bytes
-    assert encoded(column).to_pylist() == column.to_pylist()
+    assert dictionary_encode(column).to_pylist() == column.to_pylist()
     counted = count_values(column)
     found = Counter()
     for value, count in zip(*counted.to_pydict().values(), strict=True):
