@@ -1,3 +1,5 @@
+"""`python -m ctrforge`, which is the `ctrforge` command."""
+
 import sys
 
 from ctrforge.cli import main

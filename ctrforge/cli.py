@@ -1,4 +1,4 @@
-"""The `ctrforge` command. Subcommands are entry points, and only the one that runs is imported."""
+"""The `ctrforge` command. Its subcommands are entry points, and only the one that runs is imported."""
 
 import atexit
 import gc
@@ -12,7 +12,7 @@ from typing import Any
 
 from ctrforge import __version__
 from ctrforge.errors import CtrforgeError, NoGpuError, listing, suggestion
-from ctrforge.flags import read_layers
+from ctrforge.flags import GENERAL_GROUP, read_layers
 from ctrforge.log import log, log_python_faults
 from ctrforge.runtime import docker_run
 from ctrforge.runtime.environment import job_id
@@ -20,12 +20,12 @@ from ctrforge.runtime.processes import on_sigterm
 from ctrforge.runtime.startup import skip_pandas
 from ctrforge.settings import Option, Settings
 
-JSON_OPTION = Option("json", bool, help="print the result as one JSON object")
+JSON_OPTION = Option("json", bool, help="print the result as one JSON object", group=GENERAL_GROUP)
 
 
 @dataclass(frozen=True)
 class Command:
-    """A thin shell over a Python function that takes settings by keyword and returns a flat result."""
+    """A subcommand of `ctrforge`, which parses flags, calls `function` with them and prints the result."""
 
     name: str
     summary: str
@@ -33,16 +33,26 @@ class Command:
     function: Callable[..., Mapping[str, Any]]
     # A whole command line, shown at the end of --help.
     example: str = ""
+    # What follows the command's name in the usage line. By default, the required flags and "[FLAG...]".
+    usage: str = ""
 
     @property
     def prog(self) -> str:
         return f"ctrforge {self.name}"
 
+    def read_layers(
+        self, options: Sequence[Option], argv: Sequence[str]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Parses a command line, and returns the values in its --config file and the values of its flags."""
+        return read_layers(options, argv, self.prog, self.summary, example=self.example, usage=self.usage)
+
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        config, flags = read_layers([*self.settings.options(), JSON_OPTION], argv, self.prog, self.summary)
+        """Turns a command line into the function's keyword arguments. Flags override the config file."""
+        config, flags = self.read_layers([*self.settings.options(), JSON_OPTION], argv)
         return {**config, **flags}
 
     def render(self, result: Mapping[str, Any]) -> str:
+        """Formats the function's result for a terminal, one name and value on each line."""
         width = max(map(len, result))
         shown = {
             name: f"{value:.6g}" if isinstance(value, float) else value for name, value in result.items()
@@ -50,14 +60,15 @@ class Command:
         return "\n".join(f"{name:<{width}}  {value}" for name, value in shown.items() if value is not None)
 
     def exit_code(self, result: Mapping[str, Any]) -> int:
+        """The exit code for a result. A subclass returns another where a result can mean failure."""
         return 0
 
     def run(self, argv: Sequence[str]) -> int:
-        """Returns the exit code."""
+        """Runs the command, prints its result or its error, and returns the exit code."""
         if job_id():
             log_python_faults()
         try:
-            with on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)):  # so that half-written output goes
+            with on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)):  # to remove half-written output
                 values = self.read(argv)
                 as_json = JSON_OPTION.convert(values.pop(JSON_OPTION.name, False))
                 result = self.function(**values)
@@ -66,7 +77,7 @@ class Command:
         except KeyboardInterrupt:
             log.info("interrupted")
             return 130
-        if not result:  # a follower of another process
+        if not result:  # under a launcher, only the first process has a result
             return 0
         if as_json:
             print(json.dumps(dict(result)))
@@ -79,7 +90,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Group:
-    """A command whose first word picks one of its own."""
+    """A subcommand that has subcommands of its own, such as `ctrforge vertex`."""
 
     name: str
     summary: str
@@ -91,13 +102,14 @@ class Group:
 
 
 def report(error: CtrforgeError) -> int:
-    """Logs the error, and returns its exit code."""
-    advice = isinstance(error, NoGpuError) and docker_run.advice_for_a_missing_gpu()
+    """Logs an error for the user, and returns its exit code."""
+    advice = docker_run.advice_for_a_missing_gpu() if isinstance(error, NoGpuError) else None
     log.error(f"{error}\n{advice}" if advice else error)
     return error.exit_code
 
 
 def _dispatch(prog: str, names: Sequence[str], load: Callable[[str], Any], argv: Sequence[str]) -> int:
+    """Runs the subcommand that the first word names, or lists them all. `load` finds one by name."""
     name, *rest = argv or ["--help"]
     if name in ("-h", "--help"):
         print(f"usage: {prog} COMMAND [--help] [FLAG...]\n")
@@ -111,27 +123,35 @@ def _dispatch(prog: str, names: Sequence[str], load: Callable[[str], Any], argv:
 
 
 def tune_gc() -> None:
-    """For a process of our own. Libraries' objects last, and walking them again and again takes a second."""
+    """Makes garbage collection rarer, and skips it at exit. Call it only in a process that ctrforge owns.
+
+    Imported libraries' objects never become garbage, and scanning them repeatedly takes about a second.
+    """
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
 
 
 def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
+    """Runs the `ctrforge` command, and returns its exit code.
+
+    `owns_process` allows start-up shortcuts that affect the whole process. Without `argv`, it is implied.
+    """
     if argv is None:
-        argv, owns_process = sys.argv[1:], True
+        argv = sys.argv[1:]
+        owns_process = True
     if owns_process:
         tune_gc()
     if list(argv[:1]) == ["--version"]:
         print(f"ctrforge {__version__}")
         return 0
-    points = {
+    entry_points = {
         point.name: point for point in distribution("ctrforge").entry_points.select(group="ctrforge.commands")
     }
 
     def load(name: str) -> Any:
-        command = points[name].load()
+        command = entry_points[name].load()
         if owns_process and name != "run":  # a script may use pandas
             skip_pandas()
         return command
 
-    return _dispatch("ctrforge", sorted(points), load, argv)
+    return _dispatch("ctrforge", sorted(entry_points), load, argv)

@@ -1,14 +1,62 @@
-"""The faults that ctrforge reports. Each message gives the cause and the remedy."""
+"""The errors that ctrforge reports, and helpers for their messages. A message gives a cause and a remedy."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
-# Temporary folders that stand for something that the user named.
+# Maps each temporary folder to the text that messages show in its place, such as "gs://".
 PATH_ALIASES: dict[str, str] = {}
+
+# Other tools' names for a setting, and the settings here that they may mean, the likeliest first.
+_SETTING_SYNONYMS = {
+    "learning_rate": ("lr",),
+    "epochs": ("num_epochs",),
+    "max_epochs": ("num_epochs",),
+    "num_train_epochs": ("num_epochs",),
+    "steps": ("max_iter",),
+    "max_steps": ("max_iter",),
+    "iterations": ("max_iter",),
+    "eval_steps": ("eval_interval",),
+    "logging_steps": ("display_interval",),
+    "save_steps": ("snapshot_interval",),
+    "gradient_accumulation_steps": ("accumulate_batches",),
+    "early_stopping": ("patience",),
+    "monitor": ("metric",),
+    "amp": ("precision",),
+    "fp16": ("precision",),
+    "bf16": ("precision",),
+    "mixed_precision": ("precision",),
+    "random_state": ("seed",),
+    "n_jobs": ("num_workers", "threads"),
+    "n_trials": ("max_trial_count",),
+    "embedding_dim": ("dim", "factors"),
+    "embedding_size": ("dim", "factors"),
+    "embedding_vec_size": ("dim", "factors"),
+    "hidden_units": ("hidden", "layers", "top"),
+    "output_dir": ("output", "model_dir"),
+    "output": ("model_dir",),
+    "out": ("output", "model_dir"),
+    "save_dir": ("output", "model_dir"),
+    "log_dir": ("tensorboard_dir",),
+    "model": ("model_dir",),
+    "input": ("data", "train", "train_data"),
+    "data": ("train", "train_data"),
+    "test_data": ("data", "valid", "valid_data"),
+    "eval_data": ("data", "valid", "valid_data"),
+    "test_size": ("valid_fraction",),
+    "validation_split": ("valid_fraction",),
+    "target": ("label",),
+    "target_column": ("label",),
+    "cats": ("categorical",),
+    "conts": ("continuous",),
+    "numerical": ("continuous",),
+    "sep": ("separator",),
+    "delimiter": ("separator",),
+    "location": ("region",),
+}
 
 
 def as_typed(text: object) -> str:
-    """A message or path in the user's terms."""
+    """A message or path with each temporary folder replaced by what the user typed, such as `gs://`."""
     shown = str(text)
     for folder, alias in PATH_ALIASES.items():
         shown = shown.replace(folder, alias)
@@ -68,7 +116,7 @@ class OutputError(CtrforgeError):
 
 
 class EngineError(CtrforgeError):
-    """The engine itself failed."""
+    """The engine that trains or scores failed, for a reason other than the user's input."""
 
     exit_code = 1
 
@@ -95,7 +143,7 @@ class JobError(CtrforgeError):
 
 
 class DivergedError(CtrforgeError):
-    """Training blew up at `step`."""
+    """Training diverged at `step`: the loss grew out of bounds, or scores stopped being finite."""
 
     exit_code = 1
 
@@ -120,15 +168,31 @@ def cause_of(error: BaseException) -> str:
 
 
 def missing_extra(feature: str, extra: str) -> SettingsError:
+    """The error for a `feature` whose optional dependencies, the pip extra `extra`, are not installed."""
     return SettingsError(
         f"{feature} needs the `{extra}` extra. In ctrforge's checkout, run `pip install -e '.[{extra}]'`."
     )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence proposing the nearest known name, or nothing."""
+    """A sentence that proposes the known name nearest to a misspelt one. It is empty if none is near."""
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def setting_suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that proposes the setting meant by a misspelt name or by another tool's name for it.
+
+    `known` holds the names or the flags that the command has. Without a near one, the result is empty.
+    """
+    settings = {setting.lstrip("-"): setting for setting in known}
+    proposals = dict(settings)
+    for synonym, meanings in _SETTING_SYNONYMS.items():
+        for meaning in meanings:
+            if meaning in settings:
+                proposals.setdefault(synonym, settings[meaning])
+    close = difflib.get_close_matches(name.lstrip("-").lower(), list(proposals), n=1, cutoff=0.7)
+    return f" Did you mean {proposals[close[0]]}?" if close else ""
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

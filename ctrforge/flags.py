@@ -1,79 +1,172 @@
-"""Reads options from a config file, then from flags."""
+"""Parses a command's flags and its config file, and lays out its --help."""
 
 import argparse
+import functools
 import json
 import re
+import shlex
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
-from ctrforge.errors import SettingsError, UnknownFlagError, suggestion
+from ctrforge.errors import SettingsError, UnknownFlagError, setting_suggestion
 from ctrforge.io.paths import local_path, read_text
 from ctrforge.settings import REQUIRED, Option, is_sequence
 
-_CONFIG = Option("config", str, help="a JSON or YAML file of settings; flags override it")
+GENERAL_GROUP = "General flags"
+_REQUIRED_GROUP = "Required flags"
+_OTHER_GROUP = "Other flags"
+_CONFIG = Option(
+    "config",
+    str,
+    help="a JSON or YAML file of settings; flags override it",
+    group=GENERAL_GROUP,
+    metavar="FILE",
+)
+_EXAMPLE_WIDTH = 76
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises SettingsError where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message}. See {self.prog} --help.")
 
 
 def read_layers(
-    options: Sequence[Option], argv: Sequence[str], prog: str, description: str = "", strict: bool = True
+    options: Sequence[Option],
+    argv: Sequence[str],
+    prog: str,
+    description: str = "",
+    strict: bool = True,
+    example: str = "",
+    usage: str = "",
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config file's values and the flags', unconverted. Without `strict`, others are skipped."""
+    """Parses a command line, and returns the values in its --config file and the values of its flags.
+
+    Values are not converted to their types. Without `strict`, unknown names and --help are ignored.
+    `description`, `example` and `usage` are for --help; see `Command`.
+    """
     by_name = {option.name: option for option in [*options, _CONFIG] if not option.python_only}
-    parser = _Parser(prog=prog, description=description, allow_abbrev=False, add_help=strict)
-    for option in by_name.values():
-        _add_flag(parser, option)
+    parser = _Parser(
+        prog=prog,
+        usage=f"{prog} {usage or _usage(by_name.values())}".replace("%", "%%"),
+        description=description,
+        epilog=f"Example:\n{_wrap_command_line(example)}" if example else None,
+        formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=32),
+        allow_abbrev=False,
+        add_help=False,
+    )
+    for heading, members in _by_heading(by_name.values()).items():
+        group = parser.add_argument_group(heading)
+        for option in members:
+            names = [f"-{option.short}", option.flag] if option.short else [option.flag]
+            group.add_argument(*names, **_argparse_keywords(option))
+        if strict and heading == GENERAL_GROUP:
+            group.add_argument("-h", "--help", action="help", help="show this help and exit")
+
     parsed, unknown = parser.parse_known_args([_with_underscores(word) for word in argv])
     if strict and unknown:
         word = unknown[0].partition("=")[0]
         if not word.startswith("-"):
             parser.error(f"the value {word!r} belongs to no flag")
-        near = suggestion(word, [option.flag for option in by_name.values()])
+        near = setting_suggestion(word, [option.flag for option in by_name.values()])
         raise UnknownFlagError(f"there is no flag {word}.{near} See {prog} --help.")
 
     flags = vars(parsed)
     for name, words in flags.items():
-        # 1 2 3, '1 2 3' and 1,2,3 are the same list, but a list of paths is taken word for word.
-        if isinstance(words, list) and not _lists_paths(by_name[name]):
+        # 1 2 3, '1 2 3' and 1,2,3 are the same list, but a path or a column's name may hold spaces.
+        if isinstance(words, list) and not _keeps_words(by_name[name]):
             flags[name] = " ".join(words)
     config_file = flags.pop("config", None)
     config = _read_config(config_file) if config_file is not None else {}
+    known = [name for name in by_name if name != _CONFIG.name]
     for name in config:
-        if strict and (name not in by_name or name == _CONFIG.name):
-            raise SettingsError(f"{config_file}: there is no setting {name!r}.{suggestion(name, by_name)}")
+        if strict and name not in known:
+            near = setting_suggestion(name, known)
+            raise SettingsError(f"{config_file}: there is no setting {name!r}.{near}")
     return config, flags
 
 
-def _lists_paths(option: Option) -> bool:
+def _by_heading(options: Iterable[Option]) -> dict[str, list[Option]]:
+    """Groups options for --help: the required ones first, the general ones last, the others in order."""
+    groups: dict[str, list[Option]] = {_REQUIRED_GROUP: []}
+    for option in options:
+        heading = _REQUIRED_GROUP if option.default is REQUIRED else option.group or _OTHER_GROUP
+        groups.setdefault(heading, []).append(option)
+    groups[GENERAL_GROUP] = groups.pop(GENERAL_GROUP)
+    return groups
+
+
+def _usage(options: Iterable[Option]) -> str:
+    """The part of a usage line after the command's name, which spells out only the required flags."""
+    required = [f"{option.flag} {_metavar(option)}" for option in options if option.default is REQUIRED]
+    return " ".join([*required, "[FLAG...]"])
+
+
+def _wrap_command_line(command_line: str) -> str:
+    """Indents a shell command, and breaks it before flags into lines that can still be pasted."""
+    phrases: list[str] = []
+    for word in shlex.split(command_line, posix=False):
+        if word.startswith("-") or not phrases:
+            phrases.append(word)
+        else:
+            phrases[-1] += f" {word}"
+    lines = [f"  {phrases[0]}"]
+    for phrase in phrases[1:]:
+        if len(f"{lines[-1]} {phrase}") > _EXAMPLE_WIDTH:
+            lines.append(f"      {phrase}")
+        else:
+            lines[-1] += f" {phrase}"
+    return " \\\n".join(lines)
+
+
+def _keeps_words(option: Option) -> bool:
+    """Whether each word after the flag is one item of its list, as it is for the type `Sequence[Any]`."""
     return typing.get_args(option.value_type) == (Any,)
 
 
-def _add_flag(parser: argparse.ArgumentParser, option: Option) -> None:
-    details: dict[str, Any] = {"metavar": {int: "N", float: "X"}.get(option.value_type, "VALUE")}
+def _argparse_keywords(option: Option) -> dict[str, Any]:
+    """The keyword arguments of `add_argument` for an option's flag."""
+    keywords: dict[str, Any] = {
+        "dest": option.name,
+        "default": argparse.SUPPRESS,
+        "metavar": _metavar(option),
+        "help": (option.help + _default_note(option)).replace("%", "%%"),
+    }
     if option.value_type is bool:
-        details.update(nargs="?", const=True, metavar="true|false")
+        keywords.update(nargs="?", const=True)
     elif is_sequence(option.value_type):
-        details.update(nargs="+", action="extend" if _lists_paths(option) else "store")
-    elif typing.get_origin(option.value_type) is Literal:
-        details.update(metavar="|".join(map(str, typing.get_args(option.value_type))))
-    if option.default is REQUIRED:
-        note = " (required)"
-    else:
-        note = (
-            ""
-            if option.default in (None, ()) or "(default" in option.help
-            else f" (default: {option.default})"
-        )
-    names = [f"-{option.short}", option.flag] if option.short else [option.flag]
-    text = (option.help + note).replace("%", "%%")
-    parser.add_argument(*names, dest=option.name, default=argparse.SUPPRESS, help=text, **details)
+        keywords.update(nargs="+", action="extend" if _keeps_words(option) else "store")
+    return keywords
+
+
+def _metavar(option: Option) -> str:
+    """What --help shows for a flag's value: its choices, its declared name, or a name for its type."""
+    hint = option.value_type
+    if hint is bool:
+        return "true|false"
+    if typing.get_origin(hint) is Literal:
+        return "|".join(map(str, typing.get_args(hint)))
+    if is_sequence(hint) and typing.get_args(hint):
+        hint = typing.get_args(hint)[0]
+    return option.metavar or {int: "N", float: "X"}.get(hint, "VALUE")
+
+
+def _default_note(option: Option) -> str:
+    """The "(default: ...)" that ends a flag's help, unless there is no default or the help states it."""
+    default = option.default
+    if default in (REQUIRED, None, ()) or "(default" in option.help:
+        return ""
+    if isinstance(default, bool):
+        default = str(default).lower()
+    elif isinstance(default, tuple | list):
+        default = " ".join(map(str, default))
+    return f" (default: {default})"
 
 
 def _with_underscores(word: str) -> str:
+    """Respells `--max-iter` as `--max_iter`, and leaves a value after `=` as it is."""
     return re.sub(r"(?<=^--)[\w-]+", lambda name: name[0].replace("-", "_"), word)
 
 
@@ -83,7 +176,10 @@ def _read_config(file: str) -> dict[str, Any]:
 
 
 def read_mapping(file: str, expected: str) -> dict[Any, Any]:
-    """A JSON or YAML file's content. `expected` ends the sentence "The file must ..."."""
+    """Reads a JSON or YAML file that holds a mapping.
+
+    `expected` completes the error message "FILE must ..." for a file that holds anything else.
+    """
     text = read_text(local_path(file), SettingsError)
     try:
         config = json.loads(text)  # first, because YAML refuses JSON that is indented with tabs

@@ -1,6 +1,11 @@
-"""Settings are declared once, as dataclass fields, and checked the same way wherever they come from."""
+"""The base of every command's settings.
+
+A setting is declared once, as a dataclass field. It is converted and checked in the same way whether it comes
+from a flag, a config file or a keyword argument.
+"""
 
 import dataclasses
+import inspect
 import json
 import math
 import numbers
@@ -16,7 +21,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ctrforge.errors import SettingsError, listing, suggestion
+from ctrforge.errors import SettingsError, listing, setting_suggestion
 
 _S = TypeVar("_S", bound="Settings")
 _F = TypeVar("_F", bound=abc.Callable[..., Any])
@@ -25,7 +30,7 @@ REQUIRED: Any = dataclasses.MISSING
 
 
 class Untyped:
-    """The hint of a value without one. Text is read as JSON if it is JSON, and stays text otherwise."""
+    """The type hint for a value that has none. Its text is read as JSON where possible, else kept as text."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +41,10 @@ class Option:
     hint: Any
     default: Any = None
     help: str = ""
+    # The letter of a short flag, such as "t" for -t.
     short: str | None = None
     minimum: float | None = None
+    # True for a keyword argument that has no flag.
     python_only: bool = False
     # The heading under which --help lists the flag.
     group: str = ""
@@ -51,9 +58,10 @@ class Option:
     @property
     def value_type(self) -> Any:
         """The type that text is read as: the hint without `| None`, or a union's first member."""
-        return _members(self.hint)[0]
+        return union_members(self.hint)[0]
 
     def convert(self, value: Any) -> Any:
+        """Converts a given value to this option's type, and checks it against the option's minimum."""
         result = converted(value, self.hint, self.flag)
         if self.minimum is not None and result is not None:
             items = result if isinstance(result, tuple) else [result]
@@ -63,6 +71,7 @@ class Option:
 
 
 def converted(value: Any, hint: Any, name: str) -> Any:
+    """Converts a value to the type `hint`, or raises a SettingsError that calls the value `name`."""
     try:
         return _convert(value, hint)
     except ValueError as error:
@@ -70,7 +79,7 @@ def converted(value: Any, hint: Any, name: str) -> Any:
 
 
 def setting(default: Any = REQUIRED, *, help: str, **details: Any) -> Any:
-    """A dataclass field that is also a flag. `details` are the remaining fields of `Option`."""
+    """Declares a dataclass field that is also a flag. `details` are further fields of `Option`."""
     return dataclasses.field(default=default, metadata={"help": help, **details})
 
 
@@ -84,15 +93,26 @@ class Settings:
 
     @classmethod
     def options(cls) -> list[Option]:
+        """An `Option` for each field. A class's own fields come before those that it inherits."""
         hints = typing.get_type_hints(cls)
-        return [Option(f.name, hints[f.name], f.default, **f.metadata) for f in dataclasses.fields(cls)]
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        names = dict.fromkeys(name for base in cls.__mro__ for name in inspect.get_annotations(base))
+        return [
+            Option(name, hints[name], fields[name].default, **fields[name].metadata)
+            for name in names
+            if name in fields
+        ]
 
     @classmethod
     def from_values(cls: type[_S], values: abc.Mapping[str, Any]) -> _S:
+        """Builds the settings from keyword arguments, refusing unknown and missing ones.
+
+        A value of None selects the setting's default.
+        """
         options = {option.name: option for option in cls.options()}
         for name in values:
             if name not in options:
-                raise SettingsError(f"there is no setting {name!r}.{suggestion(name, options)}")
+                raise SettingsError(f"there is no setting {name!r}.{setting_suggestion(name, options)}")
         missing = [o.flag for o in options.values() if o.default is REQUIRED and values.get(o.name) is None]
         if missing:
             raise SettingsError(f"{' and '.join(missing)} must be given. See --help.")
@@ -100,34 +120,47 @@ class Settings:
 
 
 def takes(settings: type[Settings], further: str | None = None) -> abc.Callable[[_F], _F]:
-    """Shows a function's `**settings` one by one in `help` and in notebooks. `further` names any others."""
-    parameters = [
-        Parameter(
-            o.name, Parameter.KEYWORD_ONLY, default=Parameter.empty if o.default is REQUIRED else o.default
-        )
-        for o in settings.options()
-    ]
+    """A decorator that spells out a function's `**settings` for `help()` and notebooks.
 
-    def describe(function: _F) -> _F:
-        rest = [Parameter(further, Parameter.VAR_KEYWORD)] if further else []
-        vars(function)["__signature__"] = Signature([*parameters, *rest])
+    The function gets a typed keyword parameter for each setting, and an "Arguments" section in its docstring.
+    `further` names a `**` parameter for any other keywords. Type checkers read the packages' stubs instead.
+    """
+
+    def decorate(function: _F) -> _F:
+        options = settings.options()
+        parameters = [_parameter(option) for option in options]
+        if further:
+            parameters.append(Parameter(further, Parameter.VAR_KEYWORD, annotation=Any))
+        returned = function.__annotations__.get("return", Signature.empty)
+        vars(function).update(
+            __signature__=Signature(parameters, return_annotation=returned), settings_class=settings
+        )
+        arguments = "".join(f"\n    {option.name}: {option.help}" for option in options)
+        function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\nArguments:{arguments}"
         return function
 
-    return describe
+    return decorate
+
+
+def _parameter(option: Option) -> Parameter:
+    default = Parameter.empty if option.default is REQUIRED else option.default
+    return Parameter(option.name, Parameter.KEYWORD_ONLY, default=default, annotation=option.hint)
 
 
 def is_sequence(hint: Any) -> bool:
+    """Whether a type hint is a tuple, list or Sequence."""
     return (typing.get_origin(hint) or hint) in (tuple, list, abc.Sequence)
 
 
-def _members(hint: Any) -> tuple[Any, ...]:
+def union_members(hint: Any) -> tuple[Any, ...]:
+    """The member types of a union. Any other type hint is its own only member."""
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return typing.get_args(hint) if is_union else (hint,)
 
 
 def _convert(value: Any, hint: Any) -> Any:
-    """Raises ValueError with a description of what was expected."""
-    members = _members(hint)
+    """Converts a value to the type `hint`, or raises ValueError with a phrase for what was expected."""
+    members = union_members(hint)
     if len(members) > 1:
         return _convert_union(value, members)
     is_enum = isinstance(hint, type) and not typing.get_origin(hint) and issubclass(hint, Enum)
@@ -146,10 +179,9 @@ def _convert(value: Any, hint: Any) -> Any:
 
 
 def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
-    is_none = value is None or (
-        isinstance(value, str) and value.lower() in ("none", "null") and str not in members
-    )
-    if is_none and type(None) in members:
+    """Converts a value to the first member type that accepts it."""
+    spells_none = isinstance(value, str) and value.lower() in ("none", "null") and str not in members
+    if (value is None or spells_none) and type(None) in members:
         return None
     expected = []
     for member in members:
@@ -162,6 +194,7 @@ def _convert_union(value: Any, members: tuple[Any, ...]) -> Any:
 
 
 def _convert_sequence(value: Any, hint: Any) -> abc.Sequence[Any]:
+    """Converts an iterable, a single item, or text such as `1,2,3` or `[1, 2, 3]` to a tuple or list."""
     hints = typing.get_args(hint) or (Untyped,)
     if isinstance(value, str):
         text = value.strip()
@@ -203,7 +236,8 @@ def _to_int(value: Any) -> int:
 
 def _to_float(value: Any) -> float:
     try:
-        if math.isfinite(number := float(str(value))):
+        number = float(str(value))
+        if math.isfinite(number):
             return number
     except ValueError:
         pass

@@ -1,5 +1,6 @@
-"""A synthetic click log in Criteo's layout, with a planted signal whose strength is known."""
+"""Generates a synthetic click log in Criteo's layout, with a planted signal whose strength is known."""
 
+import functools
 import gzip
 import os
 from collections.abc import Iterator
@@ -29,20 +30,35 @@ _VALUES_WITH_EFFECTS = 50
 _CROSSED_COLUMNS = ((5, 13), (8, 16), (19, 21))
 _BLOCK_ROWS = 65_536
 
+_log_setting = functools.partial(setting, group="The log")
+_column_setting = functools.partial(setting, group="Categorical columns")
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateSettings(Settings):
-    rows: int = setting(help="how many rows to write", minimum=1)
-    output: str = setting(help="the TSV file to write; gzipped if it ends in .gz")
-    seed: int = setting(0, help="picks the rows; every seed has the same signal", minimum=0)
-    cardinalities: tuple[int, ...] = setting(
+    """The settings of `ctrforge generate`."""
+
+    rows: int = _log_setting(help="number of rows to write", minimum=1)
+    output: str = _log_setting(
+        help="the TSV file to write; it is gzipped if its name ends in .gz", metavar="FILE"
+    )
+    seed: int = _log_setting(
+        0, help="random seed for the rows; the planted signal is the same for every seed", minimum=0
+    )
+    cardinalities: tuple[int, ...] = _column_setting(
         CARDINALITIES,
-        help="each categorical column's count of values (default: 26, as in Criteo's log)",
+        help="number of distinct values in each categorical column (default: 26 columns, as in Criteo's log)",
         minimum=1,
     )
-    skew: float = setting(1.1, help="a value's chance falls as 1 / rank^skew; 0 is uniform", minimum=0)
-    multi_hot: tuple[str, ...] = setting((), help="categorical columns, such as C1, that hold lists like a|b")
-    max_list_length: int = setting(5, help="of those lists", minimum=1)
+    skew: float = _column_setting(
+        1.1, help="exponent of the power law that categorical values follow; 0 makes them uniform", minimum=0
+    )
+    multi_hot: tuple[str, ...] = _column_setting(
+        (), help="categorical columns, such as C1, that hold lists of values written as a|b", metavar="COLUMN"
+    )
+    max_list_length: int = _column_setting(
+        5, help="largest number of values in one list of a --multi_hot column", minimum=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,32 +77,36 @@ class GenerateSettings(Settings):
 def power_law_ranks(
     random: np.random.Generator, cardinality: int, count: int, skew: float = 1.1
 ) -> np.ndarray:
-    """Ranks from 0, with a chance that falls as 1 / rank^skew."""
+    """Draws `count` ranks below `cardinality`, with a probability that falls as 1 / rank^skew."""
     exponent = 1 - skew or 1e-6
     ranks = (1 + random.random(count) * ((cardinality + 1) ** exponent - 1)) ** (1 / exponent)
     return np.minimum(ranks.astype(np.int64), cardinality) - 1
 
 
 def _hex_tokens(ranks: np.ndarray, column: int, missing: np.ndarray) -> pa.Array:
+    """Turns ranks into strings of eight hex digits, like the hashed values in Criteo's log."""
     # Multiplying by an odd number permutes 32-bit values, so different ranks get different tokens.
     hashed = ((ranks + (column + 1) * 1_000_003) * 2_654_435_761 % 2**32).astype(">u4")
     digits = np.frombuffer(hashed.tobytes().hex().encode(), "S8")
     return pa.array(digits, pa.string(), mask=missing)
 
 
-def _block(random: np.random.Generator, rows: int, settings: GenerateSettings) -> tuple[pa.Table, np.ndarray]:
-    """Rows, and each one's true chance of a click."""
+def _generate_block(
+    random: np.random.Generator, rows: int, settings: GenerateSettings
+) -> tuple[pa.Table, np.ndarray]:
+    """Generates a table of `rows` rows, and each row's true click probability."""
     signal = np.random.default_rng(_SIGNAL_SEED)
     logit = np.full(rows, -2.5)
     columns = {}
     for position, name in enumerate(criteo.CONTINUOUS):
-        level, missing = random.standard_normal(rows), random.random(rows) < signal.uniform(0, 0.4)
-        typical, effect = signal.uniform(1, 5), signal.normal(0, 0.25)
+        level = random.standard_normal(rows)
+        missing = random.random(rows) < signal.uniform(0, 0.4)
+        typical = signal.uniform(1, 5)
+        effect = signal.normal(0, 0.25)
         counts = np.exp(typical + level).astype(np.int64)
         logit += effect * np.where(missing, 0, np.log1p(counts) - typical)
-        columns[name] = pa.array(
-            counts - (position == 1), mask=missing
-        )  # as in the real log, I2 can be negative
+        # As in the real log, I2 can be negative.
+        columns[name] = pa.array(counts - (position == 1), mask=missing)
 
     vectors = []
     for position, (name, cardinality) in enumerate(
@@ -104,38 +124,47 @@ def _block(random: np.random.Generator, rows: int, settings: GenerateSettings) -
             random.integers(settings.max_list_length, size=rows) + 1 if name in settings.multi_hot else 1
         )
         for place in range(1, np.max(lengths)):
-            ranks, absent = (
-                power_law_ranks(random, cardinality, rows, settings.skew),
-                missing | (lengths <= place),
-            )
+            ranks = power_law_ranks(random, cardinality, rows, settings.skew)
+            absent = missing | (lengths <= place)
             logit += np.where(absent, 0, effects[np.minimum(ranks, _VALUES_WITH_EFFECTS)])
             longer = pc.binary_join_element_wise(columns[name], _hex_tokens(ranks, position, absent), "|")
             columns[name] = pc.coalesce(longer, columns[name])
     logit += sum((vectors[a] * vectors[b]).sum(axis=1) for a, b in _CROSSED_COLUMNS if b < len(vectors))
 
-    chance = 1 / (1 + np.exp(-logit))
-    return pa.table({criteo.LABEL: (random.random(rows) < chance).astype(np.int8), **columns}), chance
+    probability = 1 / (1 + np.exp(-logit))
+    return pa.table(
+        {criteo.LABEL: (random.random(rows) < probability).astype(np.int8), **columns}
+    ), probability
 
 
 @takes(GenerateSettings)
 def generate(**settings: Any) -> dict[str, Any]:
-    """Writes a synthetic click log. `best_auc` is what the true click probabilities score on it."""
+    """Writes a synthetic click log in Criteo's layout.
+
+    Returns the `output` path, the number of `rows`, and `best_auc`, which is the AUC of the true click
+    probabilities on those rows. Raises SettingsError for a wrong argument, and OutputError if the file can't
+    be written.
+    """
     chosen = GenerateSettings.from_values(settings)
-    path, random = local_path(chosen.output), np.random.default_rng(chosen.seed)
+    path = local_path(chosen.output)
+    random = np.random.default_rng(chosen.seed)
     options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
 
     def write_blocks() -> Iterator[Scored]:
         with replacing_file(path) as file:
             stream = gzip.GzipFile("", "wb", 1, file, mtime=0) if path.suffix == ".gz" else file
             with stream:
-                if chosen.categorical != list(criteo.CATEGORICAL) or chosen.multi_hot:  # no preset reads it
+                # Criteo's own columns have no header. Any others need one, as no preset names them.
+                if chosen.categorical != list(criteo.CATEGORICAL) or chosen.multi_hot:
                     stream.write(
                         "\t".join([criteo.LABEL, *criteo.CONTINUOUS, *chosen.categorical]).encode() + b"\n"
                     )
                 for start in range(0, chosen.rows, _BLOCK_ROWS):
-                    table, chance = _block(random, min(_BLOCK_ROWS, chosen.rows - start), chosen)
+                    table, probability = _generate_block(
+                        random, min(_BLOCK_ROWS, chosen.rows - start), chosen
+                    )
                     csv.write_csv(table, stream, options)
-                    yield table[criteo.LABEL].to_numpy()[:, None], chance[:, None]
+                    yield table[criteo.LABEL].to_numpy()[:, None], probability[:, None]
 
     try:
         best_auc = measure(write_blocks(), [criteo.LABEL], os.fspath(path))["auc"]
@@ -144,4 +173,10 @@ def generate(**settings: Any) -> dict[str, Any]:
     return {"output": as_typed(path), "rows": chosen.rows, "synthetic": True, "best_auc": best_auc}
 
 
-command = Command("generate", "Write a synthetic Criteo-shaped click log.", GenerateSettings, generate)
+command = Command(
+    "generate",
+    "Write a synthetic Criteo-shaped click log.",
+    GenerateSettings,
+    generate,
+    example="ctrforge generate --rows 100000 --output train.tsv --seed 1",
+)

@@ -1,4 +1,4 @@
-"""Turns what a user typed into a path, and reads small text files however they were saved."""
+"""Turns a location that a user typed into a local path, and reads and writes small files."""
 
 import codecs
 import contextlib
@@ -11,11 +11,18 @@ from typing import Any, BinaryIO
 
 from ctrforge.errors import CtrforgeError, OutputError, SettingsError
 from ctrforge.io import mirror
-from ctrforge.runtime.environment import bucket_mount
+
+
+def bucket_mount() -> Path:
+    """The folder under which Cloud Storage buckets are mounted, which is /gcs on Vertex AI."""
+    return Path(os.environ.get("CTRFORGE_BUCKET_MOUNT") or "/gcs")
 
 
 def local_path(location: str | os.PathLike[str]) -> Path:
-    """A bucket is reached through its mount or, without one, through mirror.py."""
+    """The local path for a file name or a `gs://` URL.
+
+    A URL leads into the bucket's mount if it has one, and otherwise into the cache that mirror.py keeps.
+    """
     text = os.fspath(location)
     if not text:
         raise SettingsError("a path is empty. Name a file or folder; the current folder is `.`.")
@@ -29,7 +36,7 @@ def local_path(location: str | os.PathLike[str]) -> Path:
 
 
 def bucket_name(url: str) -> str:
-    """`bucket/path`, of `gs://bucket/path`."""
+    """Checks a URL `gs://bucket/path`, and returns its `bucket/path`."""
     name = url.removeprefix("gs://").rstrip("/")
     if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]*(/[^/]+)*", name) or {".", ".."} & set(name.split("/")):
         raise SettingsError(f"{url} is no place in a bucket. Write gs://BUCKET/PATH, without `..` or `//`.")
@@ -47,8 +54,9 @@ def is_in_bucket(path: Path) -> bool:
 
 
 def mounted_path(path: Path) -> Path:
-    """Where a Vertex AI job finds the same file."""
-    return Path("/gcs", name) if (name := mirror.object_name(path)) else path.absolute()
+    """The absolute path at which a Vertex AI job finds the same file, which is under /gcs for a bucket."""
+    name = mirror.object_name(path)
+    return Path("/gcs", name) if name else path.absolute()
 
 
 def encoding_of(start: bytes) -> str:
@@ -59,6 +67,7 @@ def encoding_of(start: bytes) -> str:
 
 
 def read_text(path: Path, error_type: type[CtrforgeError]) -> str:
+    """Reads a text file in UTF-8, or in the encoding of its byte-order mark. Failures raise `error_type`."""
     try:
         content = mirror.fetch(path).read_bytes()
         return content.decode(encoding_of(content))
@@ -71,6 +80,7 @@ def read_text(path: Path, error_type: type[CtrforgeError]) -> str:
 
 
 def read_json(path: Path, error_type: type[CtrforgeError]) -> dict[str, Any]:
+    """Reads a file that holds one JSON object. Failures raise `error_type`."""
     try:
         content = json.loads(read_text(path, error_type))
     except json.JSONDecodeError as error:
@@ -86,7 +96,7 @@ def write_json(path: Path, content: Any) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Reports the operating system's refusals as the user's to mend."""
+    """A context that turns any OSError into an OutputError saying that `path` can't be written."""
     try:
         yield
     except OSError as error:
@@ -97,7 +107,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing_file(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose content replaces `path` only once it is whole."""
+    """Opens a temporary file to write, and atomically replaces `path` with it if the block succeeds."""
     if os.path.exists(path) and not path.is_file():
         raise OutputError(f"{path} is not a regular file. Name a file to write.")
     target = Path(os.path.realpath(path))

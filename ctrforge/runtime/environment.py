@@ -1,4 +1,4 @@
-"""What the machine and the launcher tell a process."""
+"""Facts about this process's surroundings: Vertex AI's environment variables, and the usable CPU cores."""
 
 import math
 import os
@@ -12,27 +12,24 @@ _VERTEX_FOLDERS = {
 
 
 def vertex_folder(setting: str) -> str | None:
-    """The default that Vertex AI gives a trainer's setting."""
+    """The folder that Vertex AI provides for a trainer's setting such as `model_dir`, or None."""
     return os.environ.get(_VERTEX_FOLDERS[setting]) or None
 
 
 def job_id() -> str | None:
-    """Names this Vertex AI job or trial, the same after a restart. None outside one."""
+    """An id for the Vertex AI job or trial that runs this process, or None. A restart keeps the id."""
     if any(map(os.environ.get, ("CLOUD_ML_JOB_ID", "CLUSTER_SPEC"))):
         return f"{os.environ.get('CLOUD_ML_JOB_ID', '')}/{os.environ.get('CLOUD_ML_TRIAL_ID', '')}"
     return None
 
 
 def is_trial() -> bool:
+    """Whether this process runs as a trial of a hyperparameter study."""
     return any(map(os.environ.get, ("CLOUD_ML_TRIAL_ID", "CLOUD_ML_HP_METRIC_FILE")))
 
 
-def bucket_mount() -> Path:
-    return Path(os.environ.get("CTRFORGE_BUCKET_MOUNT") or "/gcs")
-
-
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The cores this process may run on, within its container's CPU quota."""
+    """The number of cores that this process may run on, capped by its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = quota_file.read_text().split()
