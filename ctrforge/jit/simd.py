@@ -217,24 +217,19 @@ def move(
                 builder.fadd(builder.load(write_at, align=4), value) if adds else value, write_at, align=4
             )
 
-        vectorised = builder.and_(arguments[4], _INT64(-LANES))
-        with builder.if_else(arguments[5]) as branches:
+        count, should_add = arguments[4:]
+        vectors_end = builder.and_(count, _INT64(-LANES))
+        with builder.if_else(should_add) as branches:
             for branch, adds in zip(branches, (True, False), strict=True):
                 with branch:
-                    with cgutils.for_range_slice(builder, _INT64(0), vectorised, _INT64(LANES)) as (
-                        offset,
-                        _,
-                    ):
+                    vectors = cgutils.for_range_slice(builder, _INT64(0), vectors_end, _INT64(LANES))
+                    with vectors as (offset, _):
                         emit_move(offset, FLOATS, adds)
                     # The tail is unrolled: LLVM would wrap a loop in checks that cost more than the copy.
                     for lanes in (8, 4, 2, 1):
-                        with builder.if_then(
-                            builder.trunc(builder.udiv(arguments[4], _INT64(lanes)), ir.IntType(1))
-                        ):
-                            emit_move(
-                                builder.and_(arguments[4], _INT64(-2 * lanes)),
-                                ir.VectorType(float32, lanes),
-                                adds,
-                            )
+                        has_bit = builder.trunc(builder.udiv(count, _INT64(lanes)), ir.IntType(1))
+                        with builder.if_then(has_bit):
+                            offset = builder.and_(count, _INT64(-2 * lanes))
+                            emit_move(offset, ir.VectorType(float32, lanes), adds)
 
     return types.none(source, types.int64, target, types.int64, types.int64, types.boolean), generate
