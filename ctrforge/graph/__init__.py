@@ -1,6 +1,10 @@
-"""The model DSL. A model is a function from `Inputs` to a logit; see docs/models.md."""
+"""The functions with which models are written. A model is a function from `Inputs` to a logit.
+
+The function runs once, on symbolic tensors, and so declares a graph of HugeCTR's layers. See docs/models.md.
+"""
 
 from ctrforge.graph.functions import (
+    Categorical,
     batch_norm,
     concat,
     cross,
@@ -26,11 +30,19 @@ from ctrforge.graph.functions import (
     weight_multiply,
 )
 from ctrforge.graph.inputs import Inputs
-from ctrforge.graph.objectives import binary_cross_entropy, cross_entropy, multi_cross_entropy, squared_error
+from ctrforge.graph.objectives import (
+    Objective,
+    binary_cross_entropy,
+    cross_entropy,
+    multi_cross_entropy,
+    squared_error,
+)
 from ctrforge.graph.tensor import Tensor
 
 __all__ = [
+    "Categorical",
     "Inputs",
+    "Objective",
     "Tensor",
     "batch_norm",
     "binary_cross_entropy",

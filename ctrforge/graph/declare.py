@@ -14,82 +14,98 @@ from ctrforge.graph.layers.elementwise import Add
 from ctrforge.graph.layers.losses import MultiCrossEntropyLoss, SquaredErrorLoss
 from ctrforge.graph.layers.routing import Slice
 from ctrforge.graph.objectives import Objective, binary_cross_entropy, squared_error
-from ctrforge.graph.tensor import Call, Tensor, apply
+from ctrforge.graph.tensor import LayerCall, Tensor, apply
 
 ModelFunction = Callable[..., Tensor | Mapping[str, Tensor] | Objective | Sequence[Objective]]
 
 
 @dataclass(frozen=True)
 class Declaration:
-    """A graph, and the columns that feed its inputs."""
+    """A model's graph, with the schema of the columns that feed its inputs."""
 
     graph: Graph
     schema: Schema
 
 
 def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declaration:
+    """Calls a model function with `arguments` on the columns of `schema`, and returns its graph.
+
+    Layers that no loss depends on are left out, and the returned schema has only the labels and categorical
+    columns that the model uses.
+    """
     dense = Tensor((1, len(schema.dense)))
     objectives = _objectives(model(Inputs(schema, dense), **arguments), schema)
     # HugeCTR sorts labels by name, so the names must sort in column order.
     count = len(objectives)
     names = [f"label{n:0{len(str(count))}}" for n in range(1, count + 1)] if count > 1 else ["label"]
-    labels = {Tensor((1, len(o._labels))): name for o, name in zip(objectives, names, strict=True)}
-    losses = [apply(o._layer, o._logits, label)[0] for o, label in zip(objectives, labels, strict=True)]
+    labels: dict[Tensor, str] = {}
+    losses: list[Tensor] = []
+    for objective, name in zip(objectives, names, strict=True):
+        label = Tensor((1, len(objective.labels)))
+        labels[label] = name
+        losses += apply(objective.layer, objective.logits, label)
 
-    calls = _calls_behind(losses)
+    calls = _upstream_calls(losses)
     groups = tuple(call.slots for call in calls if call.slots)
-    sparse = [SparseInput(f"data{n}", tuple(s.max_keys for s in g)) for n, g in enumerate(groups, start=1)]
+    sparse = [
+        SparseInput(f"data{n}", tuple(slot.max_keys for slot in group))
+        for n, group in enumerate(groups, start=1)
+    ]
     widths = {name: label.shape[0] for label, name in labels.items()}
     data = DataLayer(widths, "dense", len(schema.dense), tuple(sparse))
     nodes = _with_merged_adds(_named_nodes(calls, {dense: data.dense, **labels}, sparse))
     graph = Graph(data, nodes).with_explicit_reuse()
     if not graph.tables and not graph.dense_parameter_count:
-        raise GraphError("the model has no weights to train. Use an embedding or a linear layer.")
-    columns = tuple(label for objective in objectives for label in objective._labels)
+        raise GraphError("the model has no weights to train.", "Use an embedding or a linear layer.")
+    columns = tuple(label for objective in objectives for label in objective.labels)
     return Declaration(graph, replace(schema, labels=columns, sparse=groups))
 
 
 def _objectives(result: object, schema: Schema) -> list[Objective]:
-    """Each with its labels named, in the order of the data's columns."""
-    labels, is_regression = schema.labels, schema.task == "regression"
-    usual = squared_error if is_regression else binary_cross_entropy
+    """Converts a model function's result into losses with named labels, in the order of the data's labels."""
+    labels = schema.labels
+    is_regression = schema.task == "regression"
+    default_loss = squared_error if is_regression else binary_cross_entropy
     if isinstance(result, Tensor):
-        result = usual(result)
+        result = default_loss(result)
     elif isinstance(result, Mapping):
-        result = [usual(logit, label) for label, logit in result.items()]
+        result = [default_loss(logit, label) for label, logit in result.items()]
     listed: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
     if not listed or not all(isinstance(item, Objective) for item in listed):
         raise GraphError(
             f"the model function must return its logit tensor or its losses, but returned {result!r}."
         )
 
-    if any(isinstance(objective._layer, SquaredErrorLoss) != is_regression for objective in listed):
+    if any(isinstance(objective.layer, SquaredErrorLoss) != is_regression for objective in listed):
+        if is_regression:
+            raise GraphError("the labels are quantities, so every loss must be squared_error.")
         raise GraphError(
-            "the labels are quantities, so every loss must be squared_error."
-            if is_regression
-            else "squared_error needs labels that are quantities. Preprocess or train with --regression."
+            "squared_error needs labels that are quantities.", "Preprocess or train with --regression."
         )
-    objectives = [replace(objective, _labels=objective._labels or labels) for objective in listed]
-    named = [label for objective in objectives for label in objective._labels]
+    objectives = [replace(objective, labels=objective.labels or labels) for objective in listed]
+    named = [label for objective in objectives for label in objective.labels]
     for label in named:
         if label not in labels:
             raise GraphError(f"the model predicts {label!r}, but the data's labels are {listing(labels)}.")
-    unnamed = [
-        o for o in objectives if len(o._labels) > 1 and not isinstance(o._layer, MultiCrossEntropyLoss)
+    # A loss for one label has several only if it named none, and the data has several.
+    ambiguous = [
+        objective
+        for objective in objectives
+        if len(objective.labels) > 1 and not isinstance(objective.layer, MultiCrossEntropyLoss)
     ]
-    if unnamed or len(set(named)) < len(named):
+    if ambiguous or len(set(named)) < len(named):
         raise GraphError(
-            f"each of the labels ({listing(labels)}) can have one loss. Return a dict of logits by label."
+            f"each of the labels ({listing(labels)}) can have one loss.", "Return a dict of logits by label."
         )
-    return sorted(objectives, key=lambda objective: labels.index(objective._labels[0]))
+    return sorted(objectives, key=lambda objective: labels.index(objective.labels[0]))
 
 
-def _calls_behind(outputs: list[Tensor]) -> list[Call]:
-    """The calls that the outputs depend on, in the order of their creation."""
-    calls: set[Call] = set()
+def _upstream_calls(outputs: list[Tensor]) -> list[LayerCall]:
+    """Returns the layer calls that the outputs depend on, in the order in which they were made."""
+    calls: set[LayerCall] = set()
     pending = list(outputs)
     while pending:
-        call = pending.pop()._call
+        call = pending.pop().spec.call
         if call is not None and call not in calls:
             calls.add(call)
             pending += call.inputs
@@ -97,18 +113,22 @@ def _calls_behind(outputs: list[Tensor]) -> list[Call]:
 
 
 def _named_nodes(
-    calls: list[Call], sources: dict[Tensor, str], sparse: list[SparseInput]
+    calls: list[LayerCall], sources: dict[Tensor, str], sparse: list[SparseInput]
 ) -> list[Node[Layer]]:
+    """Turns layer calls into nodes, and names each output after its layer's stem, such as `fc2`.
+
+    `sources` gives the names of the model's dense and label tensors.
+    """
     counts: Counter[str] = Counter()
-    tops: dict[Call, tuple[str, ...]] = {}
+    tops: dict[LayerCall, tuple[str, ...]] = {}
     sparse_names = (source.name for source in sparse)
 
     def name_of(tensor: Tensor) -> str:
-        if tensor._call is not None:
-            return tops[tensor._call][tensor._position]
+        if tensor.spec.call is not None:
+            return tops[tensor.spec.call][tensor.spec.position]
         if tensor not in sources:
             raise GraphError(
-                "the model uses a tensor of another model. Make every tensor inside the function."
+                "the model uses a tensor of another model.", "Make every tensor inside the function."
             )
         return sources[tensor]
 

@@ -1,4 +1,4 @@
-"""A checked network of named tensors, as HugeCTR sees it."""
+"""A model as HugeCTR sees it: a list of layers that are joined by the names of their tensors."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -21,11 +21,14 @@ L = TypeVar("L", bound=Layer, covariant=True)
 
 @dataclass(frozen=True)
 class SparseInput:
+    """The categorical input of one embedding table: a group of slots, one for each column."""
+
     name: str
-    max_keys: tuple[int, ...]  # for each slot
+    max_keys: tuple[int, ...]  # the most keys that one example can have, for each slot
 
     @classmethod
     def of(cls, name: str, nnz_per_slot: int | Sequence[int], slot_count: int) -> "SparseInput":
+        """Builds the input from HugeCTR's arguments, where `nnz_per_slot` may be one number for all slots."""
         max_keys = tuple(nnz_per_slot) if isinstance(nnz_per_slot, Sequence) else (nnz_per_slot,) * slot_count
         if len(max_keys) != slot_count:
             raise GraphError(f"{name} has {slot_count} slots, but nnz_per_slot has {len(max_keys)} entries.")
@@ -34,7 +37,11 @@ class SparseInput:
 
 @dataclass(frozen=True)
 class DataLayer:
-    """The graph's input tensors. `labels` gives each one's width, in the order in which they take columns."""
+    """A graph's input tensors: the labels, the continuous columns and the sparse inputs.
+
+    `labels` maps each label tensor's name to its width, in the order in which they take the data's label
+    columns.
+    """
 
     labels: dict[str, int]
     dense: str
@@ -50,11 +57,15 @@ class DataLayer:
         return [len(source.max_keys) for source in self.sparse]
 
     def matches(self, schema: Schema) -> bool:
-        theirs = len(schema.labels), len(schema.dense), [len(group) for group in schema.sparse]
-        return theirs == (self.label_width, self.dense_width, self.slot_counts)
+        """Returns whether the schema has as many columns of each kind as these inputs take."""
+        counts = len(schema.labels), len(schema.dense), [len(group) for group in schema.sparse]
+        return counts == (self.label_width, self.dense_width, self.slot_counts)
 
     def bind_columns(self, schema: Schema, source: str) -> Schema:
-        """A dataset's columns, dealt to the inputs in order as HugeCTR's reader does."""
+        """Returns the schema with its categorical columns assigned to the sparse inputs, in order.
+
+        HugeCTR's reader does the same. `source` names the dataset in the error for a wrong number of columns.
+        """
         wanted = self.label_width, self.dense_width, sum(self.slot_counts)
         found = len(schema.labels), len(schema.dense), len(schema.slots)
         if wanted != found:
@@ -66,23 +77,34 @@ class DataLayer:
         return replace(schema, sparse=tuple(tuple(islice(slots, count)) for count in self.slot_counts))
 
     def with_list_lengths(self, schema: Schema) -> "DataLayer":
-        lengths = (tuple(slot.max_keys for slot in group) for group in schema.sparse)
-        return replace(self, sparse=tuple(map(SparseInput, (source.name for source in self.sparse), lengths)))
+        """Returns a copy in which each slot's most keys per example are those of the schema."""
+        sparse = tuple(
+            SparseInput(source.name, tuple(slot.max_keys for slot in group))
+            for source, group in zip(self.sparse, schema.sparse, strict=False)
+        )
+        return replace(self, sparse=sparse)
 
 
 @dataclass(frozen=True)
 class Node(Generic[L]):
+    """One layer in a graph, with the names of its input tensors (`bottoms`) and output tensors (`tops`)."""
+
     layer: L
     bottoms: tuple[str, ...]
     tops: tuple[str, ...]
 
     @property
     def name(self) -> str:
+        """The node's name, which is that of its first output."""
         return self.tops[0]
 
 
 class Graph:
-    """Table `i` reads sparse input `i`. `nodes` are the other layers, in the order of the dense file."""
+    """A model's layers, checked to fit together, with the shape of every tensor in `shapes`.
+
+    `tables` are the embeddings, of which table `i` reads sparse input `i`. `nodes` are the other layers, in
+    the order of their weights in the dense file. `losses` are in the order of the labels.
+    """
 
     def __init__(self, data: DataLayer, nodes: list[Node[Layer]]) -> None:
         self.data = data
@@ -99,13 +121,16 @@ class Graph:
             self._add_shapes(node)
 
         losses = [Node(n.layer, n.bottoms, n.tops) for n in self.nodes if isinstance(n.layer, Loss)]
-        for name in {loss.name for loss in losses} & {name for node in self.nodes for name in node.bottoms}:
-            raise GraphError(f"a layer reads the loss {name!r}. Let it read that loss's logit.")
+        read = {name for node in self.nodes for name in node.bottoms}
+        read_losses = [loss.name for loss in losses if loss.name in read]
+        if read_losses:
+            raise GraphError(f"a layer reads the loss {read_losses[0]!r}.", "Let it read that loss's logit.")
         if sorted(loss.bottoms[1] for loss in losses) != sorted(data.labels):
             raise GraphError(f"each label ({', '.join(data.labels)}) must go straight into one loss.")
         self.losses = sorted(losses, key=lambda loss: list(data.labels).index(loss.bottoms[1]))
 
     def _add_shapes(self, node: Node[Layer]) -> None:
+        """Checks a node against the tensors made so far, and records the shapes of its outputs."""
         for name in node.bottoms:
             if name not in self.shapes:
                 raise GraphError(f"{node.layer.type} reads {name!r}, which no earlier layer makes.")
@@ -125,10 +150,12 @@ class Graph:
         return [self.shapes[name] for name in node.bottoms]
 
     def weights(self, node: Node[Layer]) -> list[Weight]:
+        """Returns the shape and initializer of each of a node's weights."""
         return node.layer.weights(*self.input_shapes(node))
 
     @property
     def logits(self) -> list[str]:
+        """The name of the tensor that each loss reads as the model's output."""
         return [loss.bottoms[0] for loss in self.losses]
 
     @property
@@ -136,25 +163,31 @@ class Graph:
         return sum(weight.count for node in self.nodes for weight in self.weights(node))
 
     def with_explicit_reuse(self) -> "Graph":
-        """HugeCTR's inference refuses a tensor with two readers, so each gets its own copy from a Slice."""
+        """Returns the graph with a Slice that copies each tensor that has several readers, once for each.
+
+        HugeCTR's inference refuses a tensor with two readers.
+        """
         uses = Counter(name for node in self.nodes for name in node.bottoms)
         copies: dict[str, list[str]] = {}
         nodes: list[Node[Layer]] = list(self.tables)
         for node in self.nodes:
             for name in node.bottoms:
                 if name not in copies:
-                    copies[name] = (
-                        [f"{name}_slice{n}" for n in range(uses[name])] if uses[name] > 1 else [name]
-                    )
+                    copies[name] = [name]
+                    if uses[name] > 1:
+                        copies[name] = [f"{name}_slice{n}" for n in range(uses[name])]
                     nodes += _branches(name, copies[name], self.shapes[name][-1])
             nodes.append(replace(node, bottoms=tuple(copies[name].pop(0) for name in node.bottoms)))
         return Graph(self.data, nodes)
 
 
 def _branches(name: str, copies: list[str], width: int) -> list[Node[Layer]]:
+    """Returns the Slice nodes that copy a tensor to these names, chained if one Slice can't make so many."""
     if len(copies) < 2:
         return []
     if len(copies) <= MAX_BRANCHES:
         return [Node(Slice(((0, width),) * len(copies)), (name,), tuple(copies))]
-    first, rest, further = copies[: MAX_BRANCHES - 1], copies[MAX_BRANCHES - 1 :], f"{name}_more"
-    return [*_branches(name, [*first, further], width), *_branches(further, rest, width)]
+    first = copies[: MAX_BRANCHES - 1]
+    rest = copies[MAX_BRANCHES - 1 :]
+    next_input = f"{name}_more"
+    return [*_branches(name, [*first, next_input], width), *_branches(next_input, rest, width)]

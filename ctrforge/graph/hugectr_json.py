@@ -1,4 +1,4 @@
-"""A graph in the form of HugeCTR's `graph_to_json`."""
+"""Converts a graph to and from the JSON that HugeCTR's `graph_to_json` writes."""
 
 import contextlib
 import json
@@ -16,6 +16,7 @@ from ctrforge.optimizer import Optimizer
 
 
 def graph_to_json(graph: Graph, optimizers: Sequence[Optimizer], sizes: Sequence[TableSize]) -> str:
+    """Returns a graph as HugeCTR's JSON text. `optimizers` and `sizes` have an entry for each table."""
     tables = [_node_to_json(table) for table in graph.tables]
     for entry, optimizer, size in zip(tables, optimizers, sizes, strict=True):
         entry["optimizer"] = optimizer.to_json()
@@ -28,6 +29,7 @@ def graph_to_json(graph: Graph, optimizers: Sequence[Optimizer], sizes: Sequence
 
 
 def graph_from_json(content: dict[str, Any]) -> Graph:
+    """Builds a graph from HugeCTR's parsed JSON."""
     with reading_graph():
         data, *entries = content["layers"]
         return Graph(data_from_json(data), [node_from_json(entry) for entry in entries])
@@ -35,7 +37,7 @@ def graph_from_json(content: dict[str, Any]) -> Graph:
 
 @contextlib.contextmanager
 def reading_graph() -> Iterator[None]:
-    """Reports a missing or mistyped entry."""
+    """A context manager that turns the error from a missing or mistyped JSON entry into a GraphError."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -45,15 +47,17 @@ def reading_graph() -> Iterator[None]:
 
 
 def _one_or_many(values: Sequence[Any]) -> Any:
+    """Returns a single value bare and several as a list, as HugeCTR's JSON has them."""
     return values[0] if len(values) == 1 else list(values)
 
 
 def _names(value: str | list[str]) -> tuple[str, ...]:
+    """Returns the tensor names of a JSON entry, which holds one name or a list of them."""
     return (value,) if isinstance(value, str) else tuple(value)
 
 
 def _as_hugectr_numbers(value: Any) -> Any:
-    """HugeCTR holds its floats as float32, and writes them widened."""
+    """Rounds every float in a JSON value to float32, which is how HugeCTR holds and writes them."""
     if isinstance(value, dict):
         return {key: _as_hugectr_numbers(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -82,7 +86,11 @@ def _data_to_json(data: DataLayer) -> dict[str, Any]:
 
 
 def data_from_json(entry: dict[str, Any]) -> DataLayer:
-    sparse = tuple(SparseInput.of(s["top"], s["nnz_per_slot"], s["slot_num"]) for s in entry["sparse"])
+    """Builds the data layer from the first entry of a graph's JSON."""
+    sparse = tuple(
+        SparseInput.of(source["top"], source["nnz_per_slot"], source["slot_num"])
+        for source in entry["sparse"]
+    )
     widths = np.atleast_1d(entry["label"]["label_dim"]).tolist()
     labels = dict(sorted(zip(_names(entry["label"]["top"]), widths, strict=True)))
     return DataLayer(labels, entry["dense"]["top"], entry["dense"]["dense_dim"], sparse)
@@ -94,6 +102,7 @@ def _node_to_json(node: Node[Layer]) -> dict[str, Any]:
 
 
 def node_from_json(entry: dict[str, Any]) -> Node[Layer]:
+    """Builds a node from one layer's entry in a graph's JSON."""
     if entry["type"] not in LAYER_TYPES:
         raise GraphError(f"the layer type {entry['type']} is not supported.")
     return Node(LAYER_TYPES[entry["type"]].from_json(entry), _names(entry["bottom"]), _names(entry["top"]))

@@ -1,4 +1,4 @@
-"""What a model function receives."""
+"""`Inputs`, the first argument of a model function."""
 
 from functools import cached_property
 
@@ -10,7 +10,10 @@ from ctrforge.graph.tensor import Tensor, apply
 
 
 class Inputs:
-    """A dataset's feature columns, or a selection of them."""
+    """The feature columns that a model function receives: all of a dataset's, or a selection of them.
+
+    `dense` is a tensor of the continuous columns, and `sparse` holds the categorical ones for `embedding`.
+    """
 
     def __init__(self, schema: Schema, all_dense: Tensor, names: tuple[str, ...] | None = None) -> None:
         self._schema = schema
@@ -30,25 +33,30 @@ class Inputs:
 
     @cached_property
     def dense(self) -> Tensor:
-        """The continuous columns as `[batch, columns]`."""
+        """The continuous columns, as a tensor `[batch, columns]`. It is `empty` if there are none."""
+        # The start and stop of each run of selected columns that are adjacent in the data.
         runs: list[tuple[int, int]] = []
-        for position in (self._schema.dense.index(name) for name in self._names if name not in self._slots):
-            start = runs.pop()[0] if runs and runs[-1][1] == position else position
-            runs.append((start, position + 1))
+        positions = [self._schema.dense.index(name) for name in self._names if name not in self._slots]
+        for position in positions:
+            if runs and runs[-1][1] == position:
+                runs[-1] = (runs[-1][0], position + 1)
+            else:
+                runs.append((position, position + 1))
         if runs == [(0, len(self._schema.dense))]:
             return self._all_dense
         if not runs:
             return Tensor((1, 0))
         # One Slice serves all the runs, and HugeCTR wants its ranges in ascending order.
-        parts = dict(zip(sorted(runs), apply(Slice(tuple(sorted(runs))), self._all_dense), strict=True))
+        ranges = tuple(sorted(runs))
+        parts = dict(zip(ranges, apply(Slice(ranges), self._all_dense), strict=True))
         return concat(*(parts[run] for run in runs))
 
     def select(self, *names: str) -> "Inputs":
-        """Only the named columns, in that order."""
+        """Returns the inputs with only the named feature columns, in that order."""
         for name in names:
             if name not in self._names:
                 near = suggestion(str(name), self._names)
                 raise GraphError(f"select: there is no feature {name!r} among {listing(self._names)}.{near}")
             if names.count(name) > 1:
-                raise GraphError(f"select: {name!r} is named twice. Name each column once.")
+                raise GraphError(f"select: {name!r} is named twice.", "Name each column once.")
         return Inputs(self._schema, self._all_dense, names)

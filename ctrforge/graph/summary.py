@@ -1,4 +1,4 @@
-"""A model's layers, shapes, parameters and memory, as text."""
+"""A text summary of a model's layers, shapes, parameters and memory."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from ctrforge.optimizer import Optimizer
 
 
 def bytes_text(count: float) -> str:
+    """Formats a number of bytes in a suitable unit, such as "3.2 GiB"."""
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.3g} {unit}" if count < 100 else f"{count:.0f} {unit}"
@@ -19,17 +20,18 @@ def bytes_text(count: float) -> str:
 
 
 def dense_bytes(graph: Graph, optimizer: Optimizer) -> int:
-    """Weights, gradients and optimizer state."""
+    """Returns the memory that the dense weights take, with their gradients and optimizer state."""
     return 4 * graph.dense_parameter_count * (2 + optimizer.state_count)
 
 
 def activation_bytes(graph: Graph, batch_size: int) -> int:
-    """Every tensor's values and gradient."""
+    """Returns the memory that the values and gradients of all tensors take for one batch."""
     tops = [top for node in [*graph.tables, *graph.nodes] for top in node.tops]
     return 8 * batch_size * sum(math.prod(graph.shapes[top]) for top in tops)
 
 
 def layer_table(graph: Graph, sizes: Sequence[TableSize]) -> str:
+    """Returns a text table of each layer's name, type, output shape and number of parameters."""
     counts = {t.name: size.declared_rows * t.layer.width for t, size in zip(graph.tables, sizes, strict=True)}
     counts.update({node.name: sum(weight.count for weight in graph.weights(node)) for node in graph.nodes})
     rows = [("layer", "type", "output", "parameters")]
@@ -47,6 +49,7 @@ def layer_table(graph: Graph, sizes: Sequence[TableSize]) -> str:
 
 
 def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, batch_size: int) -> str:
+    """Returns the table of layers, and then the memory that the weights, tables and activations need."""
     dense = graph.dense_parameter_count
     lines = [
         layer_table(graph, sizes),
@@ -55,10 +58,10 @@ def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, ba
         "and optimizer state",
     ]
     for table, size in zip(graph.tables, sizes, strict=True):
-        most = min(size.declared_rows, size.capacity * size.gpus)
+        max_keys = min(size.declared_rows, size.capacity * size.gpus)
         lines.append(
             f"{table.name}: {size.row_bytes} bytes for each key seen, with optimizer state; "
-            f"at most {most:,} keys, {bytes_text(most * size.row_bytes)}"
+            f"at most {max_keys:,} keys, {bytes_text(max_keys * size.row_bytes)}"
         )
     lines.append(
         f"activations: at most {bytes_text(activation_bytes(graph, batch_size))} at batch {batch_size}"

@@ -1,4 +1,4 @@
-"""Symbolic tensors, which remember the layer call that made them."""
+"""Symbolic tensors, each of which records the layer call that made it."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -12,8 +12,11 @@ _creation_order = itertools.count()
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
-    """One use of a layer. An embedding reads `slots` instead of tensors."""
+class LayerCall:
+    """One use of a layer on input tensors. An embedding reads `slots` instead of tensors.
+
+    `order` counts the calls as they are made, which gives the order of the graph's layers.
+    """
 
     layer: Layer
     inputs: tuple["Tensor", ...]
@@ -21,26 +24,37 @@ class Call:
     order: int = field(default_factory=lambda: next(_creation_order))
 
 
-class Tensor:
-    """A value in a model. `+`, `-` and `*` work element by element on tensors of one shape."""
+@dataclass(frozen=True)
+class TensorSpec:
+    """What the graph builder knows of a tensor: its shape, and which output of which layer call it is."""
 
-    def __init__(self, shape: Shape, call: Call | None = None, position: int = 0) -> None:
-        self._shape = shape
-        self._call = call
-        self._position = position
+    shape: Shape  # with the batch axis
+    call: LayerCall | None  # None for the model's inputs, and for empty tensors
+    position: int  # among the call's outputs
+
+
+class Tensor:
+    """A symbolic value in a model: a shape, and no data. Get one from `Inputs` or from a layer function.
+
+    `+`, `-` and `*` work element by element on tensors of the same shape. Nothing is broadcast. The attribute
+    `spec` is internal to the graph builder, and may change.
+    """
+
+    def __init__(self, shape: Shape, call: LayerCall | None = None, position: int = 0) -> None:
+        self.spec = TensorSpec(shape, call, position)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each axis after the batch axis."""
-        return self._shape[1:]
+        return self.spec.shape[1:]
 
     @property
     def empty(self) -> bool:
-        """Whether it has no columns, as `Inputs.dense` of a dataset without continuous ones."""
-        return 0 in self._shape
+        """Whether the tensor has no columns, like `Inputs.dense` for data without continuous columns."""
+        return 0 in self.spec.shape
 
     def __repr__(self) -> str:
-        return f"Tensor{shape_text(self._shape)}"
+        return f"Tensor{shape_text(self.spec.shape)}"
 
     def __add__(self, other: "Tensor") -> "Tensor":
         return apply(Add(), self, other)[0]
@@ -58,32 +72,38 @@ class Tensor:
     __rmul__ = __mul__
 
 
-def as_tensor(value: object, user: str) -> Tensor:
+def as_tensor(value: object, layer_type: str) -> Tensor:
+    """Returns `value` if it is a tensor, and otherwise raises a GraphError that names `layer_type`."""
     if not isinstance(value, Tensor):
-        remedy = {
+        remedies = {
             "Categorical": "Look the columns up first: embedding(x.sparse, dim).",
             "Inputs": "Use x.dense, or embedding(x.sparse, dim).",
             "list": "Pass the tensors one by one, or with a *.",
-        }.get(type(value).__name__, "Layers work on x.dense and on other layers' results.")
-        raise GraphError(f"{user}: it takes tensors, but got {type(value).__name__}. {remedy}")
+        }
+        remedy = remedies.get(type(value).__name__, "Layers work on x.dense and on other layers' results.")
+        raise GraphError(f"{layer_type}: it takes tensors, but got {type(value).__name__}.", remedy)
     return value
 
 
 def apply(layer: Layer, *values: object) -> list[Tensor]:
-    """Calls a layer. An empty result passes on as an empty tensor and adds nothing to the graph."""
+    """Calls a layer on tensors, checks their shapes, and returns its outputs.
+
+    A layer that turns empty inputs into empty outputs adds nothing to the graph. Any other layer refuses
+    them.
+    """
     inputs = tuple(as_tensor(value, layer.type) for value in values)
-    no_columns = GraphError(
-        f"{layer.type}: its input has no columns, because the data has none of that kind. "
-        "Test `tensor.empty`, and leave this branch out."
+    no_columns_error = GraphError(
+        f"{layer.type}: its input has no columns, because the data has none of that kind.",
+        "Test `tensor.empty`, and leave this branch out.",
     )
     if any(tensor.empty for tensor in inputs):
         try:
-            shapes = layer.output_shapes(*(tensor._shape for tensor in inputs))
+            shapes = layer.output_shapes(*(tensor.spec.shape for tensor in inputs))
         except GraphError:
-            raise no_columns from None
+            raise no_columns_error from None
         if not all(0 in shape for shape in shapes):
-            raise no_columns
+            raise no_columns_error
         return [Tensor(shape) for shape in shapes]
-    call = Call(layer, inputs)
-    shapes = checked_shapes(layer, [tensor._shape for tensor in inputs])
+    call = LayerCall(layer, inputs)
+    shapes = checked_shapes(layer, [tensor.spec.shape for tensor in inputs])
     return [Tensor(shape, call, position) for position, shape in enumerate(shapes)]

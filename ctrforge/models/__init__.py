@@ -1,4 +1,4 @@
-"""The built-in models, each a short function in the DSL."""
+"""The built-in models. Each is a short function from `Inputs` to a logit, written with `ctrforge.graph`."""
 
 from ctrforge.models.dcn import dcn, dcnv2
 from ctrforge.models.deepfm import deepfm

@@ -1,3 +1,5 @@
+"""The DeepFM model."""
+
 from collections.abc import Sequence
 
 from ctrforge.graph import (
@@ -16,11 +18,22 @@ from ctrforge.graph import (
 
 
 def deepfm(x: Inputs, dim: int = 10, hidden: Sequence[int] = (400, 400, 400), dropout: float = 0.5) -> Tensor:
-    """DeepFM (Guo et al., 2017): a factorization machine and an MLP over the same field vectors."""
+    """DeepFM (Guo et al., 2017): a factorization machine and an MLP over the same field vectors.
+
+    Each column is a field. A continuous column's vector is a learned one, times the column's value. Returns
+    the logit, `[batch, 1]`, which is the sum of the first-order, second-order and MLP terms.
+
+    Arguments:
+        x: the data's feature columns.
+        dim: the width of each field's vector.
+        hidden: the widths of the MLP's hidden layers.
+        dropout: the dropout rate after each hidden layer.
+    """
     # One table holds each key's vector and, in an extra column, its first-order weight.
     rows = reshape(embedding(x.sparse, dim + 1), dim + 1)
     factors, weights = map(flatten, split(rows, [dim, 1]))
-    dense_factors, dense_weights = weight_multiply(x.dense, dim), weight_multiply(x.dense, 1)
+    dense_factors = weight_multiply(x.dense, dim)
+    dense_weights = weight_multiply(x.dense, 1)
 
     fields = concat(factors, dense_factors)
     deep = mlp(fields, [*hidden, 1], dropout=dropout)

@@ -1,3 +1,5 @@
+"""The Wide & Deep model."""
+
 from collections.abc import Sequence
 
 from ctrforge.graph import Inputs, Tensor, concat, embedding, flatten, mlp, reduce_sum
@@ -10,9 +12,17 @@ def wdl(
     dropout: float = 0.5,
     wide: Sequence[str] = (),
 ) -> Tensor:
-    """Wide & Deep (Cheng et al., 2016): a weight for each key, added to an MLP.
+    """Wide & Deep (Cheng et al., 2016): a linear model over the categorical ids, added to an MLP.
 
-    The columns named in `wide`, such as feature crosses, feed only the wide part. Without any, all feed both.
+    Returns the logit, `[batch, 1]`.
+
+    Arguments:
+        x: the data's feature columns.
+        dim: the width of each column's embedding in the deep part.
+        hidden: the widths of the MLP's hidden layers.
+        dropout: the dropout rate after each hidden layer.
+        wide: the names of the columns that feed the wide part, such as feature crosses. The other columns
+            feed the deep part. By default, all categorical columns feed both.
     """
     wide_columns = x.select(*wide).sparse if wide else x.sparse
     deep_columns = x.select(*(name for name in x.sparse.cardinalities if name not in wide)).sparse

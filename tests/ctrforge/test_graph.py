@@ -1,8 +1,12 @@
+"""The model DSL: the graphs that it declares, their JSON and summary, and its errors."""
+
+import inspect
 import json
+import re
 
 import pytest
 
-from ctrforge import GraphError
+from ctrforge import GraphError, models
 from ctrforge import graph as g
 from ctrforge.graph.declare import declare
 from ctrforge.graph.graph import Graph, Node
@@ -23,8 +27,8 @@ def as_json(declared):
     return json.loads(graph_to_json(declared.graph, [Optimizer()] * len(sizes), sizes))
 
 
-def anonymous(layers):
-    """The layers, with tensors numbered in the order of their making."""
+def with_numbered_tensors(layers):
+    """Returns the layers with each tensor's name replaced by a number, in the order of first use."""
     numbers = {"label": 0, "dense": 1, "data1": 2}
     for layer in layers[1:]:
         for key in ("bottom", "top"):
@@ -41,7 +45,7 @@ def anonymous(layers):
 def test_deepfm_is_layer_for_layer_what_hugectr_wrote(shared):
     theirs = json.loads((shared / "reference/hugectr-graphs/deepfm_graph_to_json.json").read_text())["layers"]
     ours = as_json(declare(deepfm, CRITEO))["layers"]
-    assert anonymous(ours) == anonymous(theirs)
+    assert with_numbered_tensors(ours) == with_numbered_tensors(theirs)
     theirs[0]["sparse"][0]["nnz_per_slot"] = [1] * 26
     assert ours[0] == theirs[0]
 
@@ -50,7 +54,7 @@ def test_dlrm_is_layer_for_layer_hugectrs(shared):
     theirs = json.loads((shared / "reference/hugectr-graphs/dlrm_1gpu.json").read_text())["layers"]
     ours = as_json(declare(dlrm, CRITEO, dim=128, bottom=(512, 256), top=(1024, 1024, 512, 256)))["layers"]
     del ours[1]["optimizer"]
-    assert anonymous(ours) == anonymous(theirs)
+    assert with_numbered_tensors(ours) == with_numbered_tensors(theirs)
 
 
 def test_deepfms_dense_file_has_hugectrs_size():
@@ -157,3 +161,21 @@ def test_summary_shows_shapes_parameters_and_memory():
     ]
     assert "477,744 parameters" in text
     assert "132 bytes for each key seen, with optimizer state; at most 26,000,000 keys, 3.2 GiB" in text
+
+
+def test_the_types_that_the_dsl_returns_are_exported():
+    def model(x):
+        assert isinstance(x.sparse, g.Categorical)
+        loss = g.binary_cross_entropy(g.linear(x.dense, 1))
+        assert isinstance(loss, g.Objective)
+        return loss
+
+    declare(model, make_schema())
+
+
+@pytest.mark.parametrize("module", [g, models])
+def test_help_lists_the_arguments_of_each_function_that_has_several(module):
+    for function in filter(inspect.isfunction, (getattr(module, name) for name in module.__all__)):
+        parameters = list(inspect.signature(function).parameters)
+        listed = re.findall(r"^    (\w+): ", inspect.getdoc(function), re.MULTILINE)
+        assert listed == (parameters if len(parameters) > 1 else []), function.__name__

@@ -1,4 +1,7 @@
-"""Graphs that between them use every layer, and every rewrite of the tuned path, at odd shapes."""
+"""Small models that between them use every layer and every fusion of the CPU backend, at odd shapes.
+
+Each model function takes the dropout rate as `rate`.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -37,6 +40,7 @@ from tests.support.helpers import make_schema
 
 
 def two_tables(x, rate):
+    """Two tables that share columns, of which one pools by the mean; also a selection of columns."""
     wide = reduce_sum(flatten(embedding(x.sparse, 1)))
     chosen = x.select("c2", "c1", "d2", "d0")
     pooled = flatten(embedding(chosen.sparse, 3, combiner="mean", init="cardinality"))
@@ -44,6 +48,7 @@ def two_tables(x, rate):
 
 
 def residual(x, rate):
+    """Residual blocks, in which one tensor has several readers."""
     hidden = linear(concat(flatten(embedding(x.sparse, 2)), dropout(x.dense, rate)), 5)
     for _ in range(2):
         hidden = hidden + relu(hidden) * dropout(linear(hidden, 5), rate) - hidden * hidden
@@ -51,6 +56,7 @@ def residual(x, rate):
 
 
 def three_axes(x, rate):
+    """Layers on tensors with three axes, or with several rows for each example."""
     vectors = embedding(x.sparse, 5)
     left, _, right = split(vectors, [2, 1, 2])
     mixed = dropout(relu(linear(concat(left, right, left, axis=1), 3)), rate)
@@ -61,12 +67,14 @@ def three_axes(x, rate):
 
 
 def two_labels(x, rate):
+    """Two logits from shared layers, returned in another order than the data's labels."""
     shared = mlp(concat(flatten(embedding(x.sparse, 3)), x.dense), [7], dropout=rate, activate_last=True)
     first, second = split(linear(shared, 2), [1, 1])
     return {"bought": first + linear(shared, 1), "clicked": second}
 
 
 def normalised(x, rate):
+    """LayerNorm, BatchNorm, the rarer activations, fused MLPs and an L2 penalty."""
     vectors = layer_norm(embedding(x.sparse, 3, shard_by="key"), eps=2**-4)
     features = batch_norm(concat(flatten(vectors), x.dense), momentum=0.25, eps=2**-4)
     hidden = elu(linear(dropout(features, rate), 4), 0.5) * sigmoid(
@@ -76,7 +84,7 @@ def normalised(x, rate):
 
 
 def experts(x, rate):
-    """Its input has more readers than one Slice may serve."""
+    """A mixture of experts, whose input has more readers than one Slice may serve."""
     features = dropout(concat(flatten(embedding(x.sparse, 2)), x.dense), rate)
     gates = split(softmax(linear(features, 5)), [1] * 5)
     mixed = sum(repeat(gate, 3) * fused_mlp(features, [3], activate_last=True) for gate in gates)
@@ -85,16 +93,19 @@ def experts(x, rate):
 
 
 def two_classes(x, rate):
+    """A softmax loss over two logits."""
     return cross_entropy(mlp(concat(flatten(embedding(x.sparse, 2)), x.dense), [4, 2], dropout=rate))
 
 
-def quantities(x, rate):
+def regression(x, rate):
+    """A squared error on the standardised logarithm of the label."""
     value = models.mlp(x, (5, 4), (rate, rate / 2), rate, batch_norm=False, dim=2, widths={"c1": 3})
     loss = squared_error(value)
-    return replace(loss, _layer=replace(loss._layer, log=True, centre=0.25, spread=0.5))
+    return replace(loss, layer=replace(loss.layer, log=True, centre=0.25, spread=0.5))
 
 
 def weightless(x, rate):
+    """A model with a table and no dense weights."""
     return reduce_sum(flatten(dropout(embedding(x.sparse, 1), rate)))
 
 
@@ -128,7 +139,7 @@ CASES = {
     "experts": (experts, make_schema(labels=("viewed", "clicked", "bought"))),
     "experts, one loss": (experts, make_schema(labels=("clicked", "bought"))),
     "two classes": (two_classes, make_schema()),
-    "regression": (quantities, replace(make_schema(lists=(0,)), task="regression")),
+    "regression": (regression, replace(make_schema(lists=(0,)), task="regression")),
     "neumf": (lambda x, rate: models.neumf(x, 3, (4, 5), rate), make_schema((7, 50), dense=0)),
     "dlrm, own widths": (lambda x, rate: dlrm(x, 3, (5,), (7,), rate, widths={"c1": 2}), make_schema()),
     "weightless": (weightless, make_schema()),
@@ -136,6 +147,6 @@ CASES = {
 
 
 def declared_case(name, rate):
-    """The declaration, and the schema of the data that it was declared on."""
+    """Returns the declaration of a model in `CASES`, and the schema that it was declared on."""
     function, schema = CASES[name]
     return declare(function, schema, rate=rate), schema

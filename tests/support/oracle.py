@@ -1,4 +1,4 @@
-"""HugeCTR's files and formulae in float64 numpy. It shares no code with ctrforge."""
+"""A reference implementation of HugeCTR's files and formulae in float64 numpy, independent of ctrforge."""
 
 import json
 
@@ -6,11 +6,15 @@ import numpy as np
 
 
 class Oracle:
-    """`parameters` is the dense file followed by each table's vectors in the order of their keys."""
+    """A saved model, read from HugeCTR's files and computed with plain formulae.
+
+    `parameters` holds the dense file, and then each table's vectors in the order of their keys.
+    """
 
     def __init__(self, folder, name="m"):
         self.data, *self.layers = json.loads((folder / f"{name}.json").read_text())["layers"]
-        parts, self.keys = [np.fromfile(folder / f"{name}_dense_0.model", "<f4")], []
+        parts = [np.fromfile(folder / f"{name}_dense_0.model", "<f4")]
+        self.keys = []
         self.dense_count = len(parts[0])
         for position in range(len(self.data["sparse"])):
             table = folder / f"{name}{position}_sparse_0.model"
@@ -24,7 +28,10 @@ class Oracle:
         self.parameters = np.concatenate(parts).astype(np.float64)
 
     def run(self, table, schema, parameters=None, training=False):
-        """The probabilities for each label, and the summed loss."""
+        """Returns the scores for each label and the summed loss, for the rows of an Arrow table.
+
+        Other `parameters` may be given, to take the loss's gradient by finite differences.
+        """
         parameters = self.parameters if parameters is None else parameters
         used = {"dense": 0, "sparse": self.dense_count}
 
@@ -34,13 +41,14 @@ class Oracle:
 
         # HugeCTR's backward pass overwrites the penalty's gradient for some weights. So they stay constant in
         # the penalty when `parameters` are nudged.
-        weights, penalties = parameters[: self.dense_count].copy(), []
+        weights = parameters[: self.dense_count].copy()
+        penalties = []
 
         def take_dense(*shape, overwritten=False):
             taken = take("dense", *shape)
             if overwritten:
-                place = slice(used["dense"] - taken.size, used["dense"])
-                weights[place] = self.parameters[place]
+                taken_range = slice(used["dense"] - taken.size, used["dense"])
+                weights[taken_range] = self.parameters[taken_range]
             return taken
 
         def listed(names):
@@ -53,19 +61,23 @@ class Oracle:
         ends = np.cumsum(self.data["label"]["label_dim"])
         values.update(zip(labels, np.split(columns, ends[:-1], axis=1), strict=True))
         statistics = iter(self.statistics)
-        tables, offset, scores, loss = iter(zip(self.keys, schema.sparse, strict=True)), 0, {}, 0.0
+        tables = iter(zip(self.keys, schema.sparse, strict=True))
+        offset = 0
+        scores = {}
+        loss = 0.0
         for layer in self.layers:
             if "Embedding" in layer["type"]:
-                (keys, slots), details = next(tables), layer["sparse_embedding_hparam"]
+                keys, slots = next(tables)
+                details = layer["sparse_embedding_hparam"]
                 width = details["embedding_vec_size"]
                 vectors = dict(zip(keys, take("sparse", len(keys), width), strict=True))
                 pooled = np.zeros((len(table), len(slots), width))
                 for s, slot in enumerate(slots):
-                    for row, cell in enumerate(table[slot.name].to_pylist()):
-                        ids = cell if isinstance(cell, list) else [cell]
+                    for row, bag in enumerate(table[slot.name].to_pylist()):
+                        ids = bag if isinstance(bag, list) else [bag]
                         for value in ids:
-                            share = 1 / len(ids) if details["combiner"] == "mean" else 1
-                            pooled[row, s] += share * vectors.get(value + offset, 0)
+                            pooling_weight = 1 / len(ids) if details["combiner"] == "mean" else 1
+                            pooled[row, s] += pooling_weight * vectors.get(value + offset, 0)
                     offset += slot.size
                 values[layer["top"]] = pooled
                 continue
@@ -86,7 +98,8 @@ class Oracle:
                     loss += np.mean((np.logaddexp(0, logit) - label * logit) * layer.get("target_weight", 1))
                 penalties.append((layer.get("regularizer"), layer.get("lambda", 0)))
             elif layer["type"] == "BatchNorm":
-                x, saved = inputs[0], next(statistics)
+                x = inputs[0]
+                saved = next(statistics)
                 mean, variance = (
                     (x.mean(0), x.var(0)) if training else (saved["mean"], np.array(saved["var"]))
                 )
@@ -103,7 +116,9 @@ class Oracle:
 
 
 def _dense_layer(layer, inputs, take):
-    kind, x = layer["type"], inputs[0]
+    """Returns the outputs of one layer's JSON entry. `take(*shape)` gives the next dense weights."""
+    kind = layer["type"]
+    x = inputs[0]
     if kind == "InnerProduct":
         width = layer["fc_param"]["num_output"]
         return [x @ take(x.shape[-1], width) + take(width)]
@@ -122,7 +137,9 @@ def _dense_layer(layer, inputs, take):
         gamma, beta = take(2, x.shape[-1], overwritten=True)
         return [scaled * gamma + beta]
     if kind == "MultiCross":
-        width, rank, y = x.shape[1], layer["mc_param"].get("projection_dim"), x
+        width = x.shape[1]
+        rank = layer["mc_param"].get("projection_dim")
+        y = x
         for _ in range(layer["mc_param"]["num_layers"]):
             if rank:
                 y = x * (y @ take(width, rank) @ take(rank, width) + take(width, overwritten=True)) + y
@@ -166,7 +183,7 @@ def _dense_layer(layer, inputs, take):
 
 
 def literal_update(kind, w, state, g, lr, t, b1=0.9, b2=0.999, eps=1e-7, mu=0.9):
-    """One step of HugeCTR's rule, in place. `state` has two rows shaped like `w`."""
+    """Applies one step of a HugeCTR optimizer to `w`, in place. `state` has two rows shaped like `w`."""
     if kind == "adam":
         state[0] = b1 * state[0] + (1 - b1) * g
         state[1] = b2 * state[1] + (1 - b2) * g**2

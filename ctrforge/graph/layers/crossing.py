@@ -1,4 +1,4 @@
-"""Layers that multiply fields with each other."""
+"""The feature-crossing layers, which multiply fields with each other."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ctrforge.graph.layers.base import (
     Layer,
     Shape,
     Weight,
-    beyond_one_block,
+    block_size_objection,
     check_rank,
     check_size,
     shape_text,
@@ -19,6 +19,8 @@ from ctrforge.graph.layers.base import (
 
 @dataclass(frozen=True)
 class FmOrder2(Layer):
+    """A factorization machine's second-order term, over fields that are each `out_dim` wide."""
+
     stem = "fmorder2_"
 
     out_dim: int
@@ -34,11 +36,13 @@ class FmOrder2(Layer):
         return [(inputs[0][0], self.out_dim)]
 
     def hugectr_objection(self, *inputs: Shape) -> str | None:
-        return beyond_one_block(self.out_dim)
+        return block_size_objection(self.out_dim)
 
 
 @dataclass(frozen=True)
 class Interaction(Layer):
+    """DLRM's dot interaction: the dense vector, the dot products of all pairs of vectors, and one zero."""
+
     stem = "interaction"
     input_count = 2
 
@@ -60,6 +64,8 @@ class Interaction(Layer):
 
 @dataclass(frozen=True)
 class MultiCross(Layer):
+    """The cross layers of DCN, or with a `projection_dim` the low-rank cross layers of DCN V2."""
+
     stem = "multicross"
     json_block = "mc_param"
 
@@ -75,7 +81,8 @@ class MultiCross(Layer):
         return [inputs[0]]
 
     def weights(self, *inputs: Shape) -> list[Weight]:
-        width, rank = inputs[0][1], self.projection_dim
+        width = inputs[0][1]
+        rank = self.projection_dim
         normal = TruncatedNormal(math.sqrt(2 / (width + (rank or width))), cut=10)
         initial = Constant(0.0) if self.weight_init_type == "Zero" else normal
         shapes: list[tuple[int, ...]] = [(width, rank), (rank, width)] if rank else [(width,)]

@@ -1,4 +1,4 @@
-"""Layers that apply weights to each row."""
+"""The linear and normalisation layers, which apply learned weights to each row."""
 
 import itertools
 import math
@@ -8,11 +8,13 @@ from typing import Any
 
 from ctrforge.errors import GraphError
 from ctrforge.graph.initializers import Constant, TruncatedNormal, Uniform, distribution
-from ctrforge.graph.layers.base import Layer, Shape, Weight, beyond_one_block, check_rank, check_size
+from ctrforge.graph.layers.base import Layer, Shape, Weight, block_size_objection, check_rank, check_size
 
 
 @dataclass(frozen=True)
 class InnerProduct(Layer):
+    """A fully connected layer: `x @ W + b` on the last axis."""
+
     stem = "fc"
     json_block = "fc_param"
 
@@ -25,7 +27,8 @@ class InnerProduct(Layer):
         return [(*inputs[0][:-1], self.num_output)]
 
     def weights(self, *inputs: Shape) -> list[Weight]:
-        fan_in, fan_out = inputs[0][-1], self.num_output
+        fan_in = inputs[0][-1]
+        fan_out = self.num_output
         default_bias = TruncatedNormal(math.sqrt(1 / fan_out))
         return [
             Weight((fan_in, fan_out), distribution(self.weight_init_type, fan_in, fan_out, "XavierNorm")),
@@ -35,7 +38,10 @@ class InnerProduct(Layer):
 
 @dataclass(frozen=True)
 class MLP(Layer):
-    """`activations` and `biases` have an entry for each width. A bias that is off is still stored."""
+    """Several fully connected layers, each with an optional ReLU, fused into one layer.
+
+    `activations` and `biases` have an entry for each width. A bias that is turned off is still stored.
+    """
 
     stem = "mlp"
     json_block = "mlp_param"
@@ -62,11 +68,13 @@ class MLP(Layer):
         sizes = itertools.pairwise([inputs[0][1], *self.num_outputs])
         for (fan_in, fan_out), has_bias in zip(sizes, self.biases, strict=True):
             default = Uniform(math.sqrt(1 / fan_in))
-            kinds = ["Default" if n == "Uniform" else n for n in (self.weight_init_type, self.bias_init_type)]
-            weights.append(Weight((fan_in, fan_out), distribution(kinds[0], fan_in, fan_out, default)))
-            weights.append(
-                Weight((fan_out,), distribution(kinds[1], 0, fan_out, default), is_regularized=not has_bias)
+            weight_init, bias_init = (
+                "Default" if name == "Uniform" else name
+                for name in (self.weight_init_type, self.bias_init_type)
             )
+            weights.append(Weight((fan_in, fan_out), distribution(weight_init, fan_in, fan_out, default)))
+            bias = distribution(bias_init, 0, fan_out, default)
+            weights.append(Weight((fan_out,), bias, is_regularized=not has_bias))
         return weights
 
     def to_arguments(self) -> dict[str, Any]:
@@ -96,6 +104,8 @@ class MLP(Layer):
 
 @dataclass(frozen=True)
 class WeightMultiply(Layer):
+    """Multiplies each input column by a learned vector. `weight_dims` is (columns, the vectors' width)."""
+
     stem = "weight_multiply"
 
     weight_dims: tuple[int, int]
@@ -110,20 +120,18 @@ class WeightMultiply(Layer):
         return [(inputs[0][0], columns * width)]
 
     def hugectr_objection(self, *inputs: Shape) -> str | None:
-        return beyond_one_block(self.weight_dims[1])
+        return block_size_objection(self.weight_dims[1])
 
     def weights(self, *inputs: Shape) -> list[Weight]:
         columns, width = self.weight_dims
-        return [
-            Weight(
-                self.weight_dims,
-                distribution(self.weight_init_type, columns, columns * width, "XavierUniform"),
-            )
-        ]
+        initial = distribution(self.weight_init_type, columns, columns * width, "XavierUniform")
+        return [Weight(self.weight_dims, initial)]
 
 
 @dataclass(frozen=True)
 class _Normalisation(Layer):
+    """The base of the normalisation layers, which learn a scale (gamma) and a shift (beta) per column."""
+
     eps: float = 1e-5
     gamma_init_type: str = "Default"
     beta_init_type: str = "Default"
@@ -131,17 +139,21 @@ class _Normalisation(Layer):
     def weights(self, *inputs: Shape) -> list[Weight]:
         if not self.eps > 0:
             raise GraphError(f"eps must be above 0, not {self.eps!r}.")
-        gamma, beta = (0.0 if self.gamma_init_type == "Zero" else 1.0), 0.0
+        gamma = 0.0 if self.gamma_init_type == "Zero" else 1.0
+        beta = 0.0
         return [Weight(inputs[0][-1:], Constant(value), is_regularized=False) for value in (gamma, beta)]
 
 
 @dataclass(frozen=True)
 class LayerNorm(_Normalisation):
+    """Layer normalisation over the last axis."""
+
     stem = "layernorm"
     json_block = "ln_param"
 
     def hugectr_caveat(self, *inputs: Shape) -> str | None:
-        width, problems = inputs[0][-1], []
+        width = inputs[0][-1]
+        problems = []
         if width > 32 and width % 32:
             problems.append(f"it trains scales and shifts in groups of 32, and so not the last {width % 32}")
         # The backward kernel sums over up to 16 warps by halving, which needs a power of two of them.
@@ -152,7 +164,7 @@ class LayerNorm(_Normalisation):
 
 @dataclass(frozen=True)
 class BatchNorm(_Normalisation):
-    """`factor` is each batch's share of the running mean and variance."""
+    """Batch normalisation. `factor` is the weight of each batch in the running mean and variance."""
 
     stem = "batchnorm"
     json_block = "bn_param"

@@ -1,4 +1,4 @@
-"""The embedding table."""
+"""The embedding layer."""
 
 import math
 from collections.abc import Mapping
@@ -13,9 +13,13 @@ MAX_WIDTH = 1024
 
 @dataclass(frozen=True)
 class Embedding(Layer):
-    """With `slot_sizes`, a slot's rows start within ±sqrt(1 / its size) instead of ±0.05."""
+    """An embedding table with its lookup, which pools each slot's keys into one vector of `width`.
+
+    Rows start within ±0.05, or with `slot_sizes` within ±sqrt(1 / their slot's size).
+    """
 
     stem = "sparse_embedding"
+    # HugeCTR's embedding type for each value of `shard_by`.
     TYPES: ClassVar[dict[str, str]] = {
         "slot": "LocalizedSlotSparseEmbeddingHash",
         "key": "DistributedSlotSparseEmbeddingHash",
@@ -32,7 +36,7 @@ class Embedding(Layer):
 
     @property
     def is_sized_by_slots(self) -> bool:
-        """A Distributed table ignores its slot sizes."""
+        """Whether `slot_sizes` are given and take effect. A table that is sharded by key ignores them."""
         return bool(self.slot_sizes) and self.shard_by == "slot"
 
     def output_shapes(self, *inputs: Shape) -> list[Shape]:
@@ -46,12 +50,13 @@ class Embedding(Layer):
         return [(*inputs[0], self.width)]
 
     def initial_limits(self, slot_count: int) -> list[float]:
+        """Returns, for each slot, the bound of the uniform distribution that its new rows are drawn from."""
         if self.is_sized_by_slots:
             return [math.sqrt(1 / max(size, 1)) for size in self.slot_sizes]
         return [0.05] * slot_count
 
     def to_arguments(self) -> dict[str, Any]:
-        """Those of `hugectr.SparseEmbedding`."""
+        """Returns the keyword arguments of `hugectr.SparseEmbedding`."""
         sizes = {"slot_size_array": self.slot_sizes} if self.slot_sizes else {}
         return {
             "embedding_type": self.type,
@@ -76,4 +81,5 @@ class Embedding(Layer):
         return cls.from_arguments({"embedding_type": entry["type"], **entry["sparse_embedding_hparam"]})
 
 
+# HugeCTR has a type name for each way of sharding, so the class is registered under both.
 LAYER_TYPES.update(dict.fromkeys(Embedding.TYPES.values(), LAYER_TYPES.pop("Embedding")))

@@ -1,4 +1,4 @@
-"""The losses. Each takes logits and a label tensor, and gives one loss a row."""
+"""The loss layers. Each takes logits and a label tensor, and gives one loss for each example."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,10 @@ from ctrforge.graph.layers.base import Layer, Shape, shape_text
 
 @dataclass(frozen=True)
 class Loss(Layer):
-    """A loss, with an optional regularizer on the dense weights that is divided by one GPU's batch size."""
+    """The base of the loss layers, with an optional L1 or L2 penalty on the dense weights.
+
+    The penalty's weight is `lambda_`, divided by one GPU's batch size.
+    """
 
     input_count: ClassVar[int | None] = 2
     json_names: ClassVar[Mapping[str, str]] = {"target_weight_vec": "target_weight"}
@@ -19,13 +22,15 @@ class Loss(Layer):
     lambda_: float = 0.0
 
     def logit_width(self, label_width: int) -> int:
+        """Returns how many logits the loss needs for a label tensor of this width."""
         return label_width
 
     def output_shapes(self, *inputs: Shape) -> list[Shape]:
         logit, label = inputs
         if label[1] != 1 and not isinstance(self, MultiCrossEntropyLoss):
             raise GraphError(f"it takes one label, but got {label[1]}. Use MultiCrossEntropyLoss.")
-        if logit != (1, width := self.logit_width(label[1])):
+        width = self.logit_width(label[1])
+        if logit != (1, width):
             count = "one logit" if width == 1 else f"{width} logits"
             raise GraphError(
                 f"a model must end in {count} an example, {shape_text((1, width))}, but this one ends in "
@@ -42,9 +47,9 @@ class Loss(Layer):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Layer:
-        return super().from_arguments(
-            {**arguments, **({} if arguments.get("use_regularizer") else {"lambda": 0.0})}
-        )
+        if not arguments.get("use_regularizer"):
+            arguments = {**arguments, "lambda": 0.0}
+        return super().from_arguments(arguments)
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_json().items() if key != "use_regularizer"}
@@ -62,12 +67,14 @@ class Loss(Layer):
 
 @dataclass(frozen=True)
 class BinaryCrossEntropyLoss(Loss):
+    """The binary cross-entropy of one logit and a 0/1 label."""
+
     stem = "loss"
 
 
 @dataclass(frozen=True)
 class CrossEntropyLoss(Loss):
-    """A softmax over two logits. The second is the click's."""
+    """The softmax cross-entropy of two logits and a 0/1 label. The second logit is that of the label 1."""
 
     stem = "loss"
 
@@ -80,7 +87,7 @@ class CrossEntropyLoss(Loss):
 
 @dataclass(frozen=True)
 class MultiCrossEntropyLoss(Loss):
-    """The weighted mean of one binary loss for each label. A label below -0.5 adds nothing."""
+    """The weighted mean of several labels' binary cross-entropies. A label below -0.5 adds nothing."""
 
     stem = "loss"
 
@@ -94,7 +101,10 @@ class MultiCrossEntropyLoss(Loss):
 
 @dataclass(frozen=True)
 class SquaredErrorLoss(Loss):
-    """Not HugeCTR's. A model predicts (label - `centre`) / `spread`; with `log`, of log(1 + label)."""
+    """The squared error of a standardised label, for regression. HugeCTR has no such layer.
+
+    The model predicts `(label - centre) / spread`. With `log`, `log(1 + label)` takes the label's place.
+    """
 
     stem = "loss"
 

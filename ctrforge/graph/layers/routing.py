@@ -1,4 +1,4 @@
-"""Layers that only move values about within each example."""
+"""The layers that only rearrange or copy values within each example."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,11 @@ from ctrforge.graph.layers.base import Layer, Shape, check_axis, check_rank, che
 
 @dataclass(frozen=True)
 class Reshape(Layer):
-    """With `selected_slots`, it keeps those slots and flattens them."""
+    """Regroups values as `[-1, leading_dim]`, or with a `time_step` as `[-1, time_step, leading_dim]`.
+
+    With `selected_slots`, it instead keeps only those slots of a `[batch, slots, width]` input, and flattens
+    them.
+    """
 
     stem = "reshape"
     only_routes = True
@@ -49,7 +53,8 @@ class Reshape(Layer):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Layer:
-        if shape := list(arguments.get("shape", ())):
+        shape = list(arguments.get("shape", ()))
+        if shape:
             if shape[0] != -1 or len(shape) not in (2, 3):
                 raise GraphError(f"Reshape: shape={shape} is not supported. Use [-1, a] or [-1, a, b].")
             return cls(*reversed(shape[1:]))
@@ -67,6 +72,8 @@ class Reshape(Layer):
 
 @dataclass(frozen=True)
 class Slice(Layer):
+    """Gives one output for each (start, stop) range of the last axis. The ranges may overlap."""
+
     stem = "slice"
     only_routes = True
 
@@ -86,6 +93,8 @@ class Slice(Layer):
 
 @dataclass(frozen=True)
 class Concat(Layer):
+    """Joins two or more tensors along `axis`."""
+
     stem = "concat"
     input_count = None
     only_routes = True
@@ -93,16 +102,15 @@ class Concat(Layer):
     axis: int = 1
 
     def axis_for(self, rank: int) -> int:
-        """HugeCTR joins matrices on axis 1, whatever it is told."""
+        """Returns the axis used for inputs with `rank` axes. HugeCTR always joins matrices on axis 1."""
         return 1 if rank == 2 else self.axis
 
     def output_shapes(self, *inputs: Shape) -> list[Shape]:
-        first, axis = inputs[0], self.axis_for(len(inputs[0]))
+        first = inputs[0]
+        axis = self.axis_for(len(inputs[0]))
+        other_axes = first[:axis] + first[axis + 1 :]
         for other in inputs[1:]:
-            if (
-                len(other) != len(first)
-                or other[:axis] + other[axis + 1 :] != first[:axis] + first[axis + 1 :]
-            ):
+            if len(other) != len(first) or other[:axis] + other[axis + 1 :] != other_axes:
                 raise GraphError(
                     f"{shape_text(first)} and {shape_text(other)} may differ only on axis {axis}. "
                     "Flatten them first."
