@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports its use to its maker
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # turns off onnxruntime's usage reports
 import onnxruntime
 
 BATCH_SIZE = 2048
@@ -27,7 +27,7 @@ MISSING_WORDS = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "
 
 
 def as_text(value):
-    """A category in the one spelling that vocabularies use."""
+    """Spells a categorical value as vocabularies do, so that 7, 7.0 and "7" are one category."""
     if value is None or value != value:
         return None
     text = re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", str(value))
@@ -36,32 +36,37 @@ def as_text(value):
 
 
 def as_number(value):
+    """Reads a value as a float. A missing value is NaN, and booleans are 1 and 0."""
     return math.nan if value is None else float({"true": 1, "false": 0}.get(str(value).lower(), value))
 
 
 def as_list(value, separator):
+    """Reads the items of a multi-hot value: a list, a JSON array, or text with separators."""
+    if isinstance(value, list):
+        return value
     if not isinstance(value, str):
-        return value if isinstance(value, list) else [] if as_text(value) is None else [value]
+        return [] if as_text(value) is None else [value]
     items = json.loads(value) if value.startswith("[") and value.endswith("]") else value.split(separator)
     return [item if item is None else str(item).strip() for item in items if str(item).strip()]
 
 
 def hashed(text):
+    """The 32-bit MurmurHash3 of a text, which HashBucket and Categorify's buckets use."""
     from sklearn.utils import murmurhash3_32
 
     return murmurhash3_32(text, seed=0, positive=True)
 
 
 def operator(step, folder, reserved):
-    """One step of a column's chain, as a function of one value."""
+    """Returns a function that applies one operator of workflow.json to one value."""
     arguments = step["arguments"]
     match step["operator"]:
         case "FillMissing" | "FillMedian":
             fill = step["median"] if "median" in step else arguments["fill_val"]
             return lambda value: fill if math.isnan(as_number(value)) else as_number(value)
         case "Clip":
-            low, high = arguments["min_value"], arguments["max_value"]
-            low, high = -math.inf if low is None else low, math.inf if high is None else high
+            low = -math.inf if arguments["min_value"] is None else arguments["min_value"]
+            high = math.inf if arguments["max_value"] is None else arguments["max_value"]
             return lambda value: min(max(as_number(value), low), high)  # NaN stays NaN
         case "LogOp":
             return lambda value: math.log1p(as_number(value))
@@ -90,19 +95,23 @@ def operator(step, folder, reserved):
 
 
 def transform(feature, folder, reserved):
-    """A function from a column's raw value to its number, its id or its list of ids."""
+    """Returns a function from a column's raw value to its number, its id or its list of ids."""
     steps = [operator(step, folder, reserved) for step in feature["steps"]]
     separator = next((s["arguments"]["separator"] for s in feature["steps"] if s["operator"] == "Split"), "|")
 
-    def one(value):
+    def apply_steps(value):
         for step in steps:
             value = step(value)
         return value if steps else as_number(value)
 
-    return (lambda value: list(map(one, as_list(value, separator)))) if feature.get("is_list") else one
+    if feature.get("is_list"):
+        return lambda value: [apply_steps(item) for item in as_list(value, separator)]
+    return apply_steps
 
 
 class Model:
+    """An exported ONNX model, with the preprocessing that turns raw rows into its inputs."""
+
     def __init__(self, file):
         assets = Path(file).with_suffix(".assets")
         self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
@@ -118,11 +127,12 @@ class Model:
         }
 
     def score(self, rows):
-        """`[rows, labels]`, for a list of dicts of raw values."""
-        inputs = {source["name"]: self.feed(source, rows) for source in self.export["inputs"]}
+        """Returns [rows, labels] scores for a list of rows, each a dict of raw values."""
+        inputs = {source["name"]: self.make_input(source, rows) for source in self.export["inputs"]}
         return self.session.run([self.export["output"]["name"]], inputs)[0]
 
-    def feed(self, source, rows):
+    def make_input(self, source, rows):
+        """Makes the array for one input that export.json describes, from raw rows."""
         columns = [[self.transforms[c["name"]](row[c["name"]]) for row in rows] for c in source["columns"]]
         if source["kind"] == "dense":
             return np.array(columns, np.float32).T
@@ -130,12 +140,13 @@ class Model:
         if source["kind"] == "keys":
             return np.array(columns, np.int64).T + offsets
         keys = np.full((len(rows), max(1, *map(len, columns[0]))), self.export["padding"], np.int64)
-        for own, ids in zip(keys, columns[0], strict=True):
-            own[: len(ids)] = np.array(ids, np.int64) + offsets
+        for row_keys, ids in zip(keys, columns[0], strict=True):
+            row_keys[: len(ids)] = np.array(ids, np.int64) + offsets
         return keys
 
 
 def read_rows(file, workflow):
+    """Yields each row of a Parquet or text file as a dict of raw values."""
     if file.endswith(".parquet"):
         for batch in pq.ParquetFile(file).iter_batches(BATCH_SIZE):
             yield from batch.to_pylist()
@@ -144,7 +155,8 @@ def read_rows(file, workflow):
         first = stream.readline()
         separator = workflow.get("separator") or ("\t" if "\t" in first else ",")
         lines = csv.reader(itertools.chain([first], stream), delimiter=separator)
-        fields, names = next(csv.reader([first], delimiter=separator)), workflow.get("names")
+        fields = next(csv.reader([first], delimiter=separator))
+        names = workflow.get("names")
         if not names or workflow["features"][0]["name"] in fields:
             names = next(lines)
         elif len(fields) < len(names):
@@ -155,8 +167,10 @@ def read_rows(file, workflow):
 
 
 def main(model_file, rows_file):
+    """Prints the scores of a file's rows as CSV."""
     model = Model(model_file)
-    labels, rows = model.export["output"]["labels"], read_rows(rows_file, model.workflow)
+    labels = model.export["output"]["labels"]
+    rows = read_rows(rows_file, model.workflow)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["score"] if len(labels) == 1 else [f"score_{label}" for label in labels])
     while batch := list(itertools.islice(rows, BATCH_SIZE)):

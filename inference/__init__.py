@@ -1,4 +1,4 @@
-"""Uses saved models. See docs/evaluation.md, docs/prediction.md and docs/export.md."""
+"""Evaluates saved models, scores rows with them, and exports them to ONNX."""
 
 from inference.commands.evaluate import evaluate
 from inference.commands.export import export

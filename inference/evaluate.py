@@ -1,4 +1,4 @@
-"""`python -m inference.evaluate`, which is `ctrforge evaluate`."""
+"""Runs `ctrforge evaluate` as `python -m inference.evaluate`."""
 
 import sys
 from types import ModuleType
@@ -6,12 +6,15 @@ from types import ModuleType
 from inference.commands.evaluate import command, evaluate
 
 
-class _AlsoTheFunction(ModuleType):
-    """Once imported, this module takes the function's place as `inference.evaluate`."""
+class _CallableModule(ModuleType):
+    """A module that can be called as the function `evaluate`.
+
+    Importing this module makes it replace the function as `inference.evaluate`, so calls must still work.
+    """
 
     __call__ = staticmethod(evaluate)
 
 
 if __name__ == "__main__":
     sys.exit(command.run(sys.argv[1:]))
-sys.modules[__name__].__class__ = _AlsoTheFunction
+sys.modules[__name__].__class__ = _CallableModule

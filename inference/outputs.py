@@ -1,4 +1,4 @@
-"""Writes a command's file, and never over one that it reads."""
+"""Checks and writes the output file of `evaluate`, `predict` or `export`."""
 
 import contextlib
 import os
@@ -12,16 +12,22 @@ from ctrforge.io.staging import removed_if_left_empty
 
 
 def output_path(flag: str, given: str, suffixes: Sequence[str]) -> Path:
+    """The local path for a flag's value, which must end in one of the suffixes."""
     path = local_path(given)
     if path.suffix.lower() not in suffixes:
-        raise SettingsError(f"{flag} must end in {' or '.join(suffixes)}, and {given} does not. Rename it.")
+        raise SettingsError(
+            f"{flag} must end in {' or '.join(suffixes)}, and {given} does not.", "Rename the file."
+        )
     return path
 
 
 @contextlib.contextmanager
 def writing_output(flag: str, path: Path, inputs: Iterable[Path] = ()) -> Iterator[BinaryIO]:
-    """Enter it before the work, which a place that can't be written would waste."""
+    """Opens a stream that replaces the file at `path` on success, unless that file is one of `inputs`.
+
+    Enter it before any long work, so that a path that can't be written fails early.
+    """
     if os.path.exists(path) and any(os.path.exists(file) and os.path.samefile(path, file) for file in inputs):
-        raise SettingsError(f"{flag} {path} is also an input, and would be lost. Write to another place.")
+        raise SettingsError(f"{flag} {path} is also an input, and would be lost.", "Write to another place.")
     with removed_if_left_empty(path.parent), replacing_file(path) as stream:
         yield stream

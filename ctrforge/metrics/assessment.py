@@ -1,64 +1,59 @@
-"""What a full evaluation finds for one label, and the 95% intervals that go with it."""
+"""The result of evaluating one label in full, and the 95% confidence intervals in it."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-# Each call starts a pass over the rows: their labels, and [rows, models] scores. A second model is the
-# baseline.
-Passes = Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]
-BOUNDS = ("_low", "_high")
-_Z = 1.959963984540054
+from ctrforge.metrics.definitions import definition_of
+
+# Starts a pass over one label's rows. Each chunk has [rows] labels and [rows, models] scores, where the first
+# model is the one that is evaluated, and a second is its baseline.
+ReadScores = Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]
+# The points of each curve, by name, with one row for each point.
+Curves = dict[str, np.ndarray]
+
+CALIBRATION_BINS = 10
+HISTOGRAM_BINS = 30
+# The 97.5th percentile of the standard normal distribution.
+_Z_95 = 1.959963984540054
 
 
-@dataclass(frozen=True)
-class Assessment:
+class Assessment(NamedTuple):
+    """One label's metrics with their intervals, and the curves of the model and then of any baseline."""
+
     metrics: dict[str, float]
-    # For the model and then the baseline, if they were asked for. Each curve has one row for each point.
-    curves: Sequence[dict[str, np.ndarray]] = field(default_factory=list)
+    curves: Sequence[Curves] = ()
 
 
-class Moments:
-    """The means of a stream of [rows, columns] values, and their uncertainty."""
+def with_intervals(name: str, values: Sequence[float], covariance: np.ndarray | None) -> dict[str, float]:
+    """A metric with its 95% interval and, given a baseline's value too, the difference with its interval.
 
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean: np.ndarray = np.zeros(1)
-        self._products: np.ndarray = np.zeros((1, 1))
+    `values` are the model's and then any baseline's. Without their `covariance`, there are no intervals.
+    """
 
-    def add(self, values: np.ndarray) -> None:
-        if not len(values):
-            return
-        mean = values.mean(0, dtype=np.float64)
-        centred, shift, total = values - mean, mean - self.mean, self.count + len(values)
-        between = np.outer(shift, shift) * self.count * len(values) / total
-        self._products = self._products + centred.T @ centred + between
-        self.mean, self.count = self.mean + shift * len(values) / total, total
+    def variance(*weights: int) -> float:
+        return math.nan if covariance is None else float(np.array(weights) @ covariance @ np.array(weights))
 
-    @property
-    def covariance(self) -> np.ndarray:
-        """Of the means. A single row leaves it unknown."""
-        return self._products / (self.count * (self.count - 1) if self.count > 1 else np.nan)
+    maximum, value = float(definition_of(name).maximum), float(values[0])
+    has_baseline = len(values) > 1
+    metrics = {name: value}
+    model_variance = variance(1, 0) if has_baseline else variance(1)
+    # Rows that all agree, such as a few hits without a miss, don't show how far a metric could vary.
+    if model_variance != 0:
+        metrics.update(_interval(name, value, model_variance, 0.0, maximum))
+    if has_baseline:
+        baseline = float(values[1])
+        metrics[f"baseline_{name}"] = baseline
+        metrics[f"{name}_difference"] = value - baseline
+        metrics.update(_interval(f"{name}_difference", value - baseline, variance(1, -1), -maximum, maximum))
+    return metrics
 
 
-def estimates(
-    name: str, values: Sequence[float], covariance: np.ndarray | None, most: float = math.inf
-) -> dict[str, float]:
-    """A metric from 0 to `most` with its interval and, given two values, the first's lead over the second."""
-
-    def around(key: str, value: float, weights: list[int], least: float) -> dict[str, float]:
-        variance = math.nan if covariance is None else float(weights @ covariance @ np.array(weights))
-        # Rows that all agree, such as a few hits without a miss, don't show how far a metric could vary.
-        if math.isnan(variance) or (key == name and not variance):
-            return {key: value}
-        reach = _Z * math.sqrt(max(variance, 0))
-        return {key: value, f"{key}_low": max(value - reach, least), f"{key}_high": min(value + reach, most)}
-
-    own, *others = map(float, values)
-    found = around(name, own, [1, 0][: len(values)], 0.0)
-    for other in others:
-        found[f"baseline_{name}"] = other
-        found.update(around(f"{name}_difference", own - other, [1, -1], -most))
-    return found
+def _interval(key: str, value: float, variance: float, minimum: float, maximum: float) -> dict[str, float]:
+    """The ends of a value's normal 95% interval, or nothing if the variance is NaN."""
+    if math.isnan(variance):
+        return {}
+    margin = _Z_95 * math.sqrt(max(variance, 0))
+    return {f"{key}_low": max(value - margin, minimum), f"{key}_high": min(value + margin, maximum)}

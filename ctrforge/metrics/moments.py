@@ -12,7 +12,7 @@ class Moments:
     """The count, mean and variance of some numbers, which can be merged with those of more numbers.
 
     Values are measured from the first one, so that a large offset loses no precision and a constant has a
-    deviation of exactly 0. Workflow fingerprints include the results, so the order of the arithmetic is fixed.
+    deviation of exactly 0. Fingerprints include the results, so the order of the arithmetic is fixed.
     """
 
     count: int = 0
@@ -68,12 +68,7 @@ class Moments:
         return math.sqrt(self.squared_deviations / (self.count - 1)) if self.count > 1 else 0.0
 
     @property
-    def column_means(self) -> np.ndarray:
-        """The mean of each column given to `of_columns`."""
-        return np.asarray(self.origin + self.shifted_mean)
-
-    @property
     def covariance_of_means(self) -> np.ndarray:
-        """The covariance matrix of `column_means`, which is NaN after a single row."""
+        """The covariance matrix of the columns' means after `of_columns`, which is NaN for a single row."""
         divisor = self.count * (self.count - 1) if self.count > 1 else np.nan
         return np.asarray(self.squared_deviations / divisor)

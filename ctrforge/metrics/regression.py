@@ -1,27 +1,125 @@
-"""The error of predicted quantities, in their own units and as a share."""
+"""Metrics for labels that are numbers, such as RMSE. They take constant memory."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ctrforge.metrics.stream import Metrics, Scored, finite, over_labels
+from ctrforge.metrics.assessment import (
+    CALIBRATION_BINS,
+    HISTOGRAM_BINS,
+    Assessment,
+    Curves,
+    ReadScores,
+    with_intervals,
+)
+from ctrforge.metrics.moments import Moments
+from ctrforge.metrics.stream import Metrics, Scored, average_over_labels, finite
+
+_SAMPLE_ROWS = 100_000
+
+
+class RegressionAccumulator:
+    """Sums the errors of each column of scores, batch by batch. A column is one label's, or one model's."""
+
+    def __init__(self, columns: int) -> None:
+        self.rows = 0
+        self._squared_errors = np.zeros(columns)
+        self._squared_relative_errors = np.zeros(columns)
+        self._nonzero_labels = np.zeros(columns)
+
+    def add(self, labels: np.ndarray, scores: np.ndarray) -> None:
+        """Adds [rows, columns] scores. The labels have as many columns, or one that all columns share."""
+        errors = scores.astype(np.float64) - labels
+        is_nonzero = labels != 0
+        relative_errors = np.divide(errors, labels, np.zeros_like(errors), where=is_nonzero)
+        self.rows += len(labels)
+        self._squared_errors += np.square(errors).sum(0)
+        self._squared_relative_errors += np.square(relative_errors).sum(0)
+        self._nonzero_labels += is_nonzero.sum(0)
+
+    def metrics(self, column: int) -> dict[str, float]:
+        """The metrics that training and evaluation both report. RMSPE leaves out rows whose label is 0."""
+        metrics = {"rmse": math.sqrt(self._squared_errors[column] / self.rows)}
+        if self._nonzero_labels[column]:
+            metrics["rmspe"] = math.sqrt(self._squared_relative_errors[column] / self._nonzero_labels[column])
+        return metrics
 
 
 def measure(stream: Iterable[Scored], label_names: Sequence[str], source: str) -> Metrics:
-    """`rows`, `rmse` and `rmspe`. The last passes over labels of 0, and is absent if all are."""
-    rows = 0
-    squares, relative_squares, nonzero = np.zeros((3, len(label_names)))
+    """Computes `rows`, `rmse` and `rmspe` in one pass. `rmspe` is absent if every label is 0."""
+    accumulator = RegressionAccumulator(len(label_names))
     for labels, scores in finite(stream, source):
-        errors = scores.astype(np.float64) - labels
-        rows += len(labels)
-        squares += np.square(errors).sum(0)
-        relative_squares += np.square(
-            np.divide(errors, labels, np.zeros_like(errors), where=labels != 0)
-        ).sum(0)
-        nonzero += (labels != 0).sum(0)
-    by_label = {
-        name: {"rmse": math.sqrt(total / rows), **({"rmspe": math.sqrt(relative / count)} if count else {})}
-        for name, total, relative, count in zip(label_names, squares, relative_squares, nonzero, strict=True)
+        accumulator.add(labels, scores)
+    by_label = {name: accumulator.metrics(column) for column, name in enumerate(label_names)}
+    return {"rows": accumulator.rows, **average_over_labels(by_label)}
+
+
+def assess(read_scores: ReadScores, with_curves: bool = False) -> Assessment:
+    """Computes every regression metric of one label."""
+    models = next(read_scores())[1].shape[1]
+    accumulator = RegressionAccumulator(models)
+    squared_errors = Moments()
+    sums = np.zeros(3)
+    for labels, scores in read_scores():
+        accumulator.add(labels[:, None], scores)
+        errors = scores.astype(np.float64) - labels[:, None]
+        squared_errors.add(Moments.of_columns(np.square(errors)))
+        sums += [values.sum(dtype=np.float64) for values in (np.abs(errors[:, 0]), scores[:, 0], labels)]
+    by_model = [accumulator.metrics(model) for model in range(models)]
+
+    # The delta method turns the covariance of the mean squared errors into that of their roots.
+    rmses = np.array([model["rmse"] for model in by_model])
+    slopes = np.divide(0.5, rmses, np.zeros_like(rmses), where=rmses > 0)
+    covariance = squared_errors.covariance_of_means * np.outer(slopes, slopes)
+    metrics = with_intervals("rmse", rmses.tolist(), covariance)
+    metrics.update(by_model[0])
+    if models > 1 and "rmspe" in metrics:
+        metrics["baseline_rmspe"] = by_model[1]["rmspe"]
+    mae, mean_score, mean_label = (sums / accumulator.rows).tolist()
+    metrics.update(mae=mae, mean_score=mean_score, mean_label=mean_label)
+    if mean_label > 0:
+        metrics["calibration"] = mean_score / mean_label
+
+    if not with_curves:
+        return Assessment(metrics)
+    return Assessment(metrics, [_curves(read_scores, model, accumulator.rows) for model in range(models)])
+
+
+def _curves(read_scores: ReadScores, model: int, rows: int) -> Curves:
+    """One model's calibration curve, and its histograms of values and of errors.
+
+    A sample of the rows places the bins, and then every row is counted.
+    """
+    step = rows // _SAMPLE_ROWS + 1
+    sample = np.concatenate([np.c_[labels, scores[:, model]][::step] for labels, scores in read_scores()])
+    deciles = np.unique(np.quantile(sample[:, 1], np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS))
+    value_edges = _histogram_edges(sample)
+    error_edges = _histogram_edges(sample[:, 1] - sample[:, 0])
+
+    sums = np.zeros((3, len(deciles) + 1))
+    label_counts, score_counts, error_counts = np.zeros((3, HISTOGRAM_BINS))
+    for labels, all_scores in read_scores():
+        scores = all_scores[:, model]
+        bins = np.searchsorted(deciles, scores, "right")
+        sums += [np.bincount(bins, weights, len(deciles) + 1) for weights in (scores, labels, None)]
+        label_counts += _bin_counts(labels, value_edges)
+        score_counts += _bin_counts(scores, value_edges)
+        error_counts += _bin_counts(scores - labels, error_edges)
+    score_sums, label_sums, sizes = sums[:, sums[2] > 0]
+    return {
+        "calibration": np.c_[score_sums / sizes, label_sums / sizes, sizes],
+        "histogram": np.c_[value_edges[:-1], value_edges[1:], label_counts / rows, score_counts / rows],
+        "errors": np.c_[error_edges[:-1], error_edges[1:], error_counts / rows],
     }
-    return {"rows": rows, **over_labels(by_label)}
+
+
+def _histogram_edges(values: np.ndarray) -> np.ndarray:
+    """Evenly spaced bin edges that span all but the outliers of the values."""
+    low, high = np.quantile(values.astype(np.float64), [0.002, 0.998])
+    return np.linspace(low, high if high > low else low + max(abs(low), 1), HISTOGRAM_BINS + 1)
+
+
+def _bin_counts(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """The count of values in each bin, where the outermost bins take in the outliers."""
+    return np.bincount(np.searchsorted(edges[1:-1], values, "right"), minlength=HISTOGRAM_BINS)

@@ -1,4 +1,4 @@
-"""A value for each row, kept on disk to be read again and again."""
+"""Arrays that are too long for memory, kept in temporary files."""
 
 import os
 import tempfile
@@ -13,7 +13,10 @@ CHUNK_ROWS = 1 << 16
 
 
 class Spool:
-    """`shape` is that of one row. Spools of equal length come in equal chunks."""
+    """An array in a temporary file, which is appended to and then read in chunks any number of times.
+
+    `shape` is the shape of one row. Spools of equal length yield chunks of equal length.
+    """
 
     def __init__(self, dtype: type, *shape: int) -> None:
         self._row = np.dtype((dtype, shape))
@@ -25,6 +28,7 @@ class Spool:
         return self._rows
 
     def add(self, values: np.ndarray) -> None:
+        """Appends rows."""
         with writing(Path(tempfile.gettempdir())):
             self._file.write(np.ascontiguousarray(values, self._row.base).tobytes())
             self._file.flush()

@@ -1,4 +1,4 @@
-"""Scored rows, as every metric takes them."""
+"""The types that all metrics take and return, and the steps that all tasks share."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -6,34 +6,43 @@ from typing import Any
 import numpy as np
 
 from ctrforge.errors import DataError
+from ctrforge.metrics.definitions import INTERVAL_SUFFIXES
 
-# Labels and scores, each [rows, labels]. A score is a probability, or a quantity in its label's units.
+# A batch's labels and scores, each [rows, labels]. A score is a probability, or a value in the label's units.
 Scored = tuple[np.ndarray, np.ndarray]
 Metrics = dict[str, Any]
 
 
 class NonFiniteScoresError(DataError):
-    """The model's arithmetic overflowed."""
+    """A model gave a score of NaN or infinity, because its arithmetic overflowed."""
 
 
 def finite(stream: Iterable[Scored], source: str) -> Iterator[Scored]:
+    """Yields the scored batches unchanged, and raises at the first score that is NaN or infinite."""
     rows = 0
     for labels, scores in stream:
         if not np.isfinite(scores).all():
+            row = rows + int(np.isfinite(scores).all(1).argmin()) + 1
             raise NonFiniteScoresError(
-                f"{source}: the model's score for row {rows + int(np.isfinite(scores).all(1).argmin()) + 1} "
-                "is not a number. Look for huge values in the continuous columns."
+                f"{source}: the model's score for row {row} is not a number.",
+                "Look for huge values in the continuous columns.",
             )
         rows += len(labels)
         yield labels, scores
 
 
-def over_labels(by_label: Mapping[str, Mapping[str, float]]) -> Metrics:
-    """The mean of each metric that all labels have. Where they are several, each one's own follows it."""
-    metrics: Metrics = {}
-    for metric in next(iter(by_label.values())):
-        if all(metric in values for values in by_label.values()):
-            metrics[metric] = sum(values[metric] for values in by_label.values()) / len(by_label)
-            if len(by_label) > 1:
-                metrics.update({f"{metric}/{name}": values[metric] for name, values in by_label.items()})
-    return metrics
+def average_over_labels(by_label: Mapping[str, Mapping[str, float]]) -> Metrics:
+    """Merges several labels' metrics into their mean, followed by each label's value as `metric/label`.
+
+    Intervals, counts of rows and metrics that some label lacks get no mean. One label's are kept as they are.
+    """
+    results = list(by_label.values())
+    if len(results) == 1:
+        return dict(results[0])
+    merged: Metrics = {}
+    for name in dict.fromkeys(name for result in results for name in result):
+        values = {label: result[name] for label, result in by_label.items() if name in result}
+        if len(values) == len(results) and not name.endswith((*INTERVAL_SUFFIXES, "_rows")):
+            merged[name] = sum(values.values()) / len(values)
+        merged.update({f"{name}/{label}": value for label, value in values.items()})
+    return merged

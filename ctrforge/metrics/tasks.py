@@ -1,22 +1,59 @@
-"""Which metrics go with which kind of label."""
+"""Computes the metrics of whichever task a model has: binary, regression or ranking.
 
-from collections.abc import Iterable
+Each task's module has two entry points over the same accumulator. `measure` reads the scores once, for
+validation during training. `assess` may read them several times, and adds what only `ctrforge evaluate`
+shows: intervals, a baseline, curves and costlier metrics.
+"""
 
-from ctrforge.data.schema import Schema
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
 from ctrforge.metrics import binary, ranking, regression
+from ctrforge.metrics.assessment import Assessment, ReadScores
+from ctrforge.metrics.definitions import METRICS
 from ctrforge.metrics.stream import Metrics, Scored
 
 
-def measure(stream: Iterable[Scored], schema: Schema, source: str, all_rows: int | None = None) -> Metrics:
-    """`all_rows` is the count in the data, of which the stream may have only the first."""
+class TaskSchema(Protocol):
+    """The part of a dataset's schema that decides which metrics are computed."""
+
+    @property
+    def task(self) -> str: ...
+
+    @property
+    def labels(self) -> Sequence[str]: ...
+
+    @property
+    def topk(self) -> int: ...
+
+
+def measure(
+    stream: Iterable[Scored], schema: TaskSchema, source: str, all_rows: int | None = None
+) -> Metrics:
+    """Computes the validation metrics of a task, in one pass over the scored batches.
+
+    `all_rows` is the dataset's count of rows, for a stream that may stop before the dataset's end.
+    """
     if schema.task == "ranking":
         return ranking.measure(stream, schema.labels[0], source, schema.topk, all_rows)
-    return (regression if schema.task == "regression" else binary).measure(stream, schema.labels, source)
-
-
-def metric_names(schema: Schema) -> list[str]:
-    """The usual one first."""
     if schema.task == "regression":
-        return ["rmse", "rmspe"]
-    by_rank = [f"hr@{schema.topk}", f"ndcg@{schema.topk}"] if schema.task == "ranking" else []
-    return [*by_rank, "auc", "logloss", "accuracy"]
+        return regression.measure(stream, schema.labels, source)
+    return binary.measure(stream, schema.labels, source)
+
+
+def assess(read_scores: ReadScores, schema: TaskSchema, with_curves: bool = False) -> Assessment:
+    """Computes all of a task's metrics for one label, with their intervals and optionally their curves."""
+    if schema.task == "ranking":
+        return ranking.assess(read_scores, with_curves, topk=schema.topk)
+    if schema.task == "regression":
+        return regression.assess(read_scores, with_curves)
+    return binary.assess(read_scores, with_curves)
+
+
+def metric_names(schema: TaskSchema) -> list[str]:
+    """The keys of the metrics that a run of this task can stop on, with the default first."""
+    return [
+        f"{metric.name}@{schema.topk}" if metric.at_k else metric.name
+        for metric in METRICS
+        if metric.in_training and schema.task in metric.tasks
+    ]

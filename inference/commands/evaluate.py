@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,77 +17,102 @@ from ctrforge.metrics.stream import Metrics
 from ctrforge.settings import setting, takes
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
-from inference.evaluation.findings import Check, Findings
-from inference.evaluation.measuring import Measured, ScoredRows
-from inference.evaluation.segments import Grouping, Ranges, Values
+from inference.evaluation.measuring import ScoredRows, SegmentMetrics
+from inference.evaluation.result import EvaluationResult, GateResult
+from inference.evaluation.segments import Grouping, RangeGrouping, ValueGrouping
 from inference.outputs import output_path, writing_output
-from inference.report.page import page
+from inference.report.page import render_report
 from inference.scoring.feeds import DatasetFeed, Feed
 from inference.scoring.opening import check_slot_sizes, open_feed
 from inference.settings import ScoringSettings
 from preprocess.memory import release_memory
 
-FAILED_GATE = 3
+FAILED_GATE_EXIT_CODE = 3
+
+_breakdown = partial(setting, group="Segments and report")
+_comparison = partial(setting, group="Comparison and gates")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(ScoringSettings):
+    """The settings of `ctrforge evaluate`."""
+
     _NAME_LISTS = ("names", "slice_by")
 
-    group_by: str | None = setting(None, help="a column, such as the user, to measure AUC within")
-    slice_by: Sequence[Any] = setting((), help="columns whose segments each get the metrics")
-    baseline: str | None = setting(None, help="another model's folder, to compare with on the same rows")
-    min_auc: float | None = setting(None, help="exit with code 3 if AUC is lower", minimum=0)
-    max_auc_drop: float | None = setting(None, help="exit with code 3 if AUC is further below the baseline's")
-    report: str | None = setting(None, help="an HTML file to write")
-    compare_engines: bool = setting(False, help="score on both engines, and report the largest difference")
+    group_by: str | None = _breakdown(
+        None, help="also measure AUC within each value of this column, such as the user", metavar="COLUMN"
+    )
+    slice_by: Sequence[Any] = _breakdown(
+        (), help="repeat the metrics for each common value or range of these columns", metavar="COLUMN"
+    )
+    baseline: str | None = _comparison(
+        None, help="folder of another saved model, to compare with on the same rows", metavar="DIR"
+    )
+    min_auc: float | None = _comparison(
+        None, help="exit with code 3 if the model's AUC is below this value", minimum=0, metavar="AUC"
+    )
+    max_auc_drop: float | None = _comparison(
+        None, help="exit with code 3 if the model's AUC is more than this below the AUC of --baseline"
+    )
+    report: str | None = _breakdown(
+        None, help="write a report with the metrics and their charts to this .html file", metavar="FILE"
+    )
+    compare_engines: bool = _comparison(
+        False, help="score with both HugeCTR and the embedded engine, and report the largest difference"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("min_auc", "max_auc_drop"):
-            if abs(value := getattr(self, name) or 0) > 1:
-                raise SettingsError(f"--{name} is in AUC's units, from 0 to 1, and {value:g} is not.")
+        for flag, value in {"--min_auc": self.min_auc, "--max_auc_drop": self.max_auc_drop}.items():
+            if value is not None and abs(value) > 1:
+                raise SettingsError(f"{flag} is in AUC's units, from 0 to 1, and {value:g} is not.")
         if self.max_auc_drop is not None and self.baseline is None:
-            raise SettingsError("--max_auc_drop needs a model to compare with. Add --baseline.")
+            raise SettingsError("--max_auc_drop needs a model to compare with.", "Add --baseline.")
         if self.compare_engines and self.engine != "auto":
-            raise SettingsError("--compare_engines uses both engines. Leave --engine out.")
+            raise SettingsError("--compare_engines uses both engines.", "Leave --engine out.")
 
 
 @takes(EvaluateSettings)
 def evaluate(**settings: Any) -> Metrics:
-    """Takes the settings of `ctrforge evaluate`; `data` may also be a DataFrame of raw rows.
+    """Scores labelled rows with a saved model, and returns its metrics, as `ctrforge evaluate` does.
 
-    Scores every row once, and returns `rows` and the metrics. A gate doesn't raise, but sets `passed`.
+    The result is a flat dict with keys such as `rows`, `auc` and `auc[country=US]`. `data` may also be a
+    DataFrame of raw rows. A failed gate sets `passed` to False, and does not raise. Wrong settings, data or
+    model files raise `SettingsError`, `DataError` or `ModelError`.
     """
-    return _findings(EvaluateSettings.from_values(settings)).flat()
+    return _run(EvaluateSettings.from_values(settings)).to_dict()
 
 
-def _findings(settings: EvaluateSettings) -> Findings:
+def _run(settings: EvaluateSettings) -> EvaluationResult:
+    """Opens the models and the data, evaluates, writes any report, and warns of failed gates."""
     report = None if settings.report is None else output_path("--report", settings.report, [".html", ".htm"])
     feed = open_feed(settings.model_dir, settings, labelled=True)
-    _check_task(settings, feed)
+    if feed.model.schema.task == "regression":
+        _refuse_auc_settings(settings, feed)
     baseline = None if settings.baseline is None else _open_baseline(settings.baseline, settings, feed)
-    check_slot_sizes(settings, [own.model for own in (feed, baseline) if own])
+    check_slot_sizes(settings, [feed.model, baseline.model] if baseline else [feed.model])
     with contextlib.ExitStack() as stack:
-        stream = report and stack.enter_context(writing_output("--report", report, feed.files))
-        findings = _Evaluation(settings, feed, stack).run(baseline)
+        stream = stack.enter_context(writing_output("--report", report, feed.files)) if report else None
+        result = _Evaluator(settings, feed, stack).run(baseline)
         if stream:
-            stream.write(page(findings).encode(errors="replace"))
-    for check in findings.checks:
-        if not check.passed:
-            log.warning(f"the gate is not passed: {check.text}")
-    return findings
+            stream.write(render_report(result).encode(errors="replace"))
+    for gate in result.gates:
+        if not gate.passed:
+            log.warning(f"the gate is not passed: {gate.text}")
+    return result
 
 
-def _check_task(settings: EvaluateSettings, feed: Feed) -> None:
-    for name in ("group_by", "min_auc", "max_auc_drop") if feed.model.schema.task == "regression" else ():
+def _refuse_auc_settings(settings: EvaluateSettings, feed: Feed) -> None:
+    """Raises if a setting that needs AUC is given, for a regression model."""
+    for name in ("group_by", "min_auc", "max_auc_drop"):
         if getattr(settings, name) is not None:
             raise SettingsError(
-                f"--{name} is about AUC, and {feed.model.root} predicts a quantity. Leave it out."
+                f"--{name} is about AUC, and {feed.model.root} is a regression model.", f"Leave --{name} out."
             )
 
 
 def _open_baseline(model_dir: str, settings: EvaluateSettings, feed: Feed) -> Feed:
+    """Opens the baseline model on the same data, and checks that it predicts the same labels."""
     try:
         baseline = open_feed(model_dir, settings, labelled=True)
     except WorkflowMismatchError as error:
@@ -94,156 +120,179 @@ def _open_baseline(model_dir: str, settings: EvaluateSettings, feed: Feed) -> Fe
         raise DataError(f"--baseline: {error.cause}", remedy) from None
     except DataError as error:
         raise DataError(f"--baseline: {error.cause}", error.remedy) from None
-    ours, theirs = feed.model.schema, baseline.model.schema
-    if ours.task != theirs.task or not set(ours.labels) <= set(theirs.labels):
+    schema, other = feed.model.schema, baseline.model.schema
+    if schema.task != other.task or not set(schema.labels) <= set(other.labels):
         raise SettingsError(
-            f"--baseline: {baseline.model.root} predicts {listing(theirs.labels)} ({theirs.task}), but "
-            f"{feed.model.root} predicts {listing(ours.labels)} ({ours.task}). Compare models of one task."
+            f"--baseline: {baseline.model.root} predicts {listing(other.labels)} ({other.task}), "
+            f"but {feed.model.root} predicts {listing(schema.labels)} ({schema.task}).",
+            "Compare models that predict the same labels.",
         )
     return baseline
 
 
-class _Evaluation:
-    """Scores the rows into spools, one model after the other, and then measures them."""
+class _Evaluator:
+    """Scores the rows into temporary files, one model after the other, and then computes the metrics.
+
+    The temporary files are closed with `stack`.
+    """
 
     def __init__(self, settings: EvaluateSettings, feed: Feed, stack: contextlib.ExitStack) -> None:
-        self._settings, self._feed, self._stack = settings, feed, stack
+        self._settings = settings
+        self._feed = feed
+        self._stack = stack
         self._schema = feed.model.schema
 
-    def run(self, baseline: Feed | None) -> Findings:
+    def run(self, baseline: Feed | None) -> EvaluationResult:
         settings, feed = self._settings, self._feed
-        slices = [self._slicing(column) for column in dict.fromkeys(settings.slice_by)]
-        groups = None if settings.group_by is None else Values(settings.group_by, feed)
+        slices = [self._grouping_for(column) for column in dict.fromkeys(settings.slice_by)]
+        groups = None if settings.group_by is None else ValueGrouping(settings.group_by, feed)
 
         engine: EngineSettings = settings
         if settings.compare_engines:
             unset: dict[str, Any] = {"device": "auto", "kernels": "auto", "threads": None}
             engine = replace(settings, engine="hugectr", compare_engines=False, **unset)
         labels, scores = self._score(feed, engine, slices, groups)
-        unseen, facts = feed.unseen, self._facts(scores)
+        unseen = feed.unseen  # before --compare_engines reads the feed again
+        diagnostics = self._diagnostics(scores)
         unseen.warn(feed.name)
-        others = [self._score_baseline(baseline, engine, labels)] if baseline else []
+        all_scores = [scores, self._score_baseline(baseline, engine, labels)] if baseline else [scores]
 
-        rows = ScoredRows(self._schema, feed.name, labels, [scores, *others])
+        rows = ScoredRows(self._schema, feed.name, labels, all_scores)
         if groups:
-            groups.release()  # before anything else takes memory
+            groups.release_index()  # before the metrics take memory
         overall = rows.overall(with_curves=settings.report is not None)
         if groups:
             rows.add_group_auc(overall, groups)
-        return Findings(
-            feed.model,
-            baseline.model if baseline else None,
-            feed.name,
-            overall,
-            {grouping.column: rows.by_segment(grouping) for grouping in slices},
-            settings.group_by,
-            unseen,
-            facts,
-            _checks(settings, overall),
+        return EvaluationResult(
+            model=feed.model,
+            baseline=baseline.model if baseline else None,
+            source=feed.name,
+            overall=overall,
+            segments={grouping.column: rows.by_segment(grouping) for grouping in slices},
+            group_column=settings.group_by,
+            unseen=unseen,
+            diagnostics=diagnostics,
+            gates=_apply_gates(settings, overall),
         )
 
-    def _slicing(self, column: str) -> Grouping:
+    def _grouping_for(self, column: str) -> Grouping:
+        """Groups a --slice_by column by range if it is a continuous feature, and otherwise by value."""
         feed = self._feed
-        if column not in (feed.fitted.schema if feed.fitted else self._schema).dense:
-            return Values(column, feed)
-        return Ranges(
-            column, feed, self._settings.decimal or (feed.fitted.workflow.decimal if feed.fitted else "auto")
-        )
+        schema = feed.fitted.schema if feed.fitted else self._schema
+        if column not in schema.dense:
+            return ValueGrouping(column, feed)
+        decimal = self._settings.decimal or (feed.fitted.workflow.decimal if feed.fitted else "auto")
+        return RangeGrouping(column, feed, decimal)
 
     def _score(
         self,
         feed: Feed,
         engine: EngineSettings,
         slices: Sequence[Grouping] = (),
-        groups: Values | None = None,
+        groups: ValueGrouping | None = None,
     ) -> tuple[Spool, Spool]:
-        """The labels and scores, for the labels of the model that is evaluated."""
-        chosen = [feed.model.schema.labels.index(label) for label in self._schema.labels]
-        labels, scores = (
-            self._stack.enter_context(contextlib.closing(Spool(np.float32, len(chosen)))) for _ in range(2)
-        )
-        groupings = [*slices, *([groups] if groups else [])]
+        """Scores every row of a feed, and fills the groupings on the way. Returns the labels and the scores.
+
+        Only the labels that the evaluated model predicts are kept, as a baseline may predict more.
+        """
+        positions = [feed.model.schema.labels.index(label) for label in self._schema.labels]
+        labels = self._stack.enter_context(contextlib.closing(Spool(np.float32, len(positions))))
+        scores = self._stack.enter_context(contextlib.closing(Spool(np.float32, len(positions))))
+        groupings = [*slices, groups] if groups else list(slices)
         for grouping in groupings:
             self._stack.callback(grouping.spool.close)
         columns = list(dict.fromkeys(grouping.column for grouping in groupings))
         with choose_engine(engine, "score") as running:
-            for piece in feed.scored(running.load(feed.model), self._settings.batch_size, columns):
-                labels.add(piece.labels[:, chosen])
-                scores.add(piece.scores[:, chosen])
+            for chunk in feed.scored(running.load(feed.model), self._settings.batch_size, columns):
+                labels.add(chunk.labels[:, positions])
+                scores.add(chunk.scores[:, positions])
                 # A ranked list is in the segment of its held-out item.
-                deciding = piece.labels[:, 0] > 0.5 if self._schema.task == "ranking" else None
+                is_item = chunk.labels[:, 0] > 0.5 if self._schema.task == "ranking" else None
                 for grouping in groupings:
-                    values = piece.columns[grouping.column].combine_chunks()
-                    grouping.add(values, None if grouping is groups else deciding)
+                    values = chunk.columns[grouping.column].combine_chunks()
+                    grouping.add(values, None if grouping is groups else is_item)
         release_memory()
         return labels, scores
 
     def _score_baseline(self, baseline: Feed, engine: EngineSettings, labels: Spool) -> Spool:
-        own_labels, scores = self._score(baseline, engine)
-        is_alike = self._feed.model.provenance.fingerprint == baseline.model.provenance.fingerprint
-        if (self._feed.skipped or baseline.skipped) and not is_alike:
+        """Returns the baseline's scores, after checking that it read the same rows as the model."""
+        baseline_labels, scores = self._score(baseline, engine)
+        same_workflow = self._feed.model.provenance.fingerprint == baseline.model.provenance.fingerprint
+        if (self._feed.skipped or baseline.skipped) and not same_workflow:
             raise DataError(
-                f"--baseline: the models' workflows differ, and may skip different rows of {baseline.name}. "
-                "Correct or drop the bad rows."
+                f"--baseline: the models' workflows differ, and may skip different rows of {baseline.name}.",
+                "Correct or drop the bad rows.",
             )
-        if len(labels) != len(own_labels) or not all(map(np.array_equal, labels, own_labels)):
+        if len(labels) != len(baseline_labels) or not all(map(np.array_equal, labels, baseline_labels)):
             raise DataError(
-                f"--baseline: the two models read different labels from {baseline.name}. "
-                "Compare models that were preprocessed with the same --positive."
+                f"--baseline: the two models read different labels from {baseline.name}.",
+                "Compare models that were preprocessed with the same --positive.",
             )
         return scores
 
-    def _facts(self, scores: Spool) -> Metrics:
+    def _diagnostics(self, scores: Spool) -> Metrics:
+        """Figures about the scoring itself: skipped rows, the engines' difference, and keys found."""
         settings, feed, model = self._settings, self._feed, self._feed.model
-        facts: Metrics = {"skipped_rows": feed.skipped} if settings.on_bad_rows == "skip" else {}
+        diagnostics: Metrics = {}
+        if settings.on_bad_rows == "skip":
+            diagnostics["skipped_rows"] = feed.skipped
         if settings.compare_engines:
             embedded = EngineSettings(
                 engine="embedded", device=settings.device, kernels=settings.kernels, threads=settings.threads
             )
-            pairs = zip(scores, self._score(feed, embedded)[1], strict=True)
-            facts["max_score_difference"] = max(float(np.abs(theirs - ours).max()) for theirs, ours in pairs)
+            _, embedded_scores = self._score(feed, embedded)
+            chunks = zip(scores, embedded_scores, strict=True)
+            diagnostics["max_score_difference"] = max(float(np.abs(a - b).max()) for a, b in chunks)
         if isinstance(model, BareModel) and isinstance(feed, DatasetFeed):
-            facts["keys_found"] = share_of_keys_found(model.weights(), feed.data, model.schema)
-            facts["slot_offsets"] = model.gpu_counts is None
-        return facts
+            diagnostics["keys_found"] = share_of_keys_found(model.weights(), feed.data, model.schema)
+            diagnostics["slot_offsets"] = model.gpu_counts is None
+        return diagnostics
 
 
-def _checks(settings: EvaluateSettings, overall: Measured) -> list[Check]:
-    """Each label must pass, as a mean would hide one that fails."""
-    checks = []
-    for label, found in overall.by_label.items():
+def _apply_gates(settings: EvaluateSettings, overall: SegmentMetrics) -> list[GateResult]:
+    """Applies --min_auc and --max_auc_drop to each label, as a mean would hide a label that fails."""
+    gates = []
+    for label, assessment in overall.by_label.items():
         subject = "AUC" if len(overall.by_label) == 1 else f"the AUC of {label}"
-        if (least := settings.min_auc) is not None:
-            auc = found.metrics["auc"]
-            checks.append(Check(auc >= least, f"{subject} is {auc:.6g}, and --min_auc is {least:g}."))
-        if (most := settings.max_auc_drop) is not None:
-            lead = found.metrics["auc_difference"]
-            place = f"{abs(lead):.6g} {'below' if lead < 0 else 'above'} the baseline's"
-            checks.append(Check(-lead <= most, f"{subject} is {place}, and --max_auc_drop is {most:g}."))
-    return checks
+        if settings.min_auc is not None:
+            auc = assessment.metrics["auc"]
+            text = f"{subject} is {auc:.6g}, and --min_auc is {settings.min_auc:g}."
+            gates.append(GateResult(auc >= settings.min_auc, text))
+        if settings.max_auc_drop is not None:
+            drop = -assessment.metrics["auc_difference"]
+            comparison = f"{abs(drop):.6g} {'below' if drop > 0 else 'above'} the baseline's"
+            text = f"{subject} is {comparison}, and --max_auc_drop is {settings.max_auc_drop:g}."
+            gates.append(GateResult(drop <= settings.max_auc_drop, text))
+    return gates
 
 
-class _Result(dict[str, Any]):
-    """What `evaluate` returns, and its form for a terminal."""
+class _MetricsWithText(dict[str, Any]):
+    """The dict that `evaluate` returns, which also carries the text that the command prints."""
 
-    def __init__(self, **settings: Any) -> None:
-        findings = _findings(EvaluateSettings.from_values(settings))
-        super().__init__(findings.flat())
-        self.text = findings.text()
+    def __init__(self, result: EvaluationResult) -> None:
+        super().__init__(result.to_dict())
+        self.text = result.to_text()
+
+
+def _evaluate_with_text(**settings: Any) -> _MetricsWithText:
+    return _MetricsWithText(_run(EvaluateSettings.from_values(settings)))
 
 
 class _EvaluateCommand(Command):
+    """The `evaluate` command, which prints tables and has an exit code for a failed gate."""
+
     def render(self, result: Mapping[str, Any]) -> str:
-        assert isinstance(result, _Result)
+        assert isinstance(result, _MetricsWithText)
         return result.text
 
     def exit_code(self, result: Mapping[str, Any]) -> int:
-        return 0 if result.get("passed", True) else FAILED_GATE
+        return 0 if result.get("passed", True) else FAILED_GATE_EXIT_CODE
 
 
 command = _EvaluateCommand(
     "evaluate",
     "Measure a saved model, compare it with another, and write a report.",
     EvaluateSettings,
-    _Result,
+    _evaluate_with_text,
+    example="ctrforge evaluate --model_dir model --data valid.csv --slice_by country --report report.html",
 )

@@ -1,4 +1,4 @@
-"""`ctrforge export`: a saved model as ONNX, and beside it all that is needed to feed it raw rows."""
+"""`ctrforge export`: writes a saved model as ONNX, with a folder of assets for preparing its inputs."""
 
 import contextlib
 import importlib.util
@@ -19,41 +19,58 @@ from inference.outputs import output_path, writing_output
 
 EXPORT_FORMAT = Format("export", 1, "export.json", ModelError)
 WEIGHTS_FILE = "weights.bin"
-# Protocol Buffers hold up to 2 GiB, which leaves room for the nodes.
-MOST_INLINE_BYTES = 2_000_000_000
+# Larger weights go into WEIGHTS_FILE, as an ONNX file holds at most 2 GiB, including its nodes.
+MAX_INLINE_BYTES = 2_000_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(Settings):
-    model_dir: str = setting(help="the folder of a saved model")
-    output: str = setting(help="the NAME.onnx file to write; the folder NAME.assets goes beside it")
+    """The settings of `ctrforge export`."""
+
+    model_dir: str = setting(
+        help="folder of the saved model to export", group="Model and output", metavar="DIR"
+    )
+    output: str = setting(
+        help="the NAME.onnx file to write; the folder NAME.assets is written beside it",
+        group="Model and output",
+        metavar="FILE",
+    )
 
 
 @takes(ExportSettings)
 def export(**settings: Any) -> dict[str, Any]:
-    """Takes the settings of `ctrforge export`. Returns the paths `output` and `assets`."""
+    """Writes a saved model as an ONNX file and a folder of assets, as `ctrforge export` does.
+
+    Returns a dict with the paths `output` and `assets`, the count of embedding `table_rows`, and whether the
+    weights went into a file of their own, as `external_data`. Raises `SettingsError` without the `onnx`
+    extra, `ModelError` for a missing or damaged model, and `OutputError` if the export can't be written.
+    """
     chosen = ExportSettings.from_values(settings)
     output = output_path("--output", chosen.output, [".onnx"])
     if importlib.util.find_spec("onnx") is None:
         raise missing_extra("export", "onnx")
-    from inference.onnx_export.builder import Builder
-    from inference.onnx_export.model import OUTPUT, lower_model
-    from inference.onnx_export.tables import PADDING, table_bytes
+    from inference.onnx_export.builder import OnnxBuilder
+    from inference.onnx_export.model import OUTPUT_NAME, lower_model
+    from inference.onnx_export.tables import PADDING, max_table_bytes
 
-    root, assets = local_path(chosen.model_dir), output.with_suffix(".assets")
-    if (model := SavedModel.find(root)) is None:
+    root = local_path(chosen.model_dir)
+    assets = output.with_suffix(".assets")
+    model = SavedModel.find(root)
+    if model is None:
         raise ModelError(
-            f"{root} has no {MODEL_FORMAT.manifest_name}, which would name its columns. Give a folder that "
-            "`ctrforge train` wrote; its --init_from takes HugeCTR's own files."
+            f"{root} has no {MODEL_FORMAT.manifest_name}, which would name its columns.",
+            "Give a folder that `ctrforge train` wrote. Its --init_from flag reads HugeCTR's own files.",
         )
     if holds_other_files(mirror.sync_listing(assets), EXPORT_FORMAT):
-        raise OutputError(f"{assets} holds files that are not an export's. Move them, or change --output.")
+        raise OutputError(
+            f"{assets} holds files that are not an export's.", "Move those files, or change --output."
+        )
     weights = model.weights(mapped=True)
-    is_large = weights.dense.nbytes + sum(map(table_bytes, weights.tables)) > MOST_INLINE_BYTES
+    is_large = weights.dense.nbytes + sum(map(max_table_bytes, weights.tables)) > MAX_INLINE_BYTES
 
     with writing_output("--output", output) as stream, replacing(assets, EXPORT_FORMAT) as staging:
         with open(staging.path / WEIGHTS_FILE, "wb") if is_large else contextlib.nullcontext() as file:
-            builder = Builder((file, f"{assets.name}/{WEIGHTS_FILE}") if file else None)
+            builder = OnnxBuilder((file, f"{assets.name}/{WEIGHTS_FILE}") if file else None)
             inputs = lower_model(builder, model.graph, model.schema, weights)
         if model.has_workflow:
             model.workflow_folder(WORKFLOW_FORMAT).copy_to(staging.path / WORKFLOW_FOLDER)
@@ -61,14 +78,15 @@ def export(**settings: Any) -> dict[str, Any]:
             log.warning(
                 f"{root} has no workflow, so the export takes ids and values as its dataset had them."
             )
-        # The two can't be replaced in one step, so each says which model it belongs to.
+        # The ONNX file and its assets can't be replaced in one step, so each records its model's checksum.
         identity = checksum(model.folder.path(MODEL_FORMAT.manifest_name))
-        builder.model.producer_name, builder.model.producer_version = "ctrforge", __version__
+        builder.model.producer_name = "ctrforge"
+        builder.model.producer_version = __version__
         builder.model.metadata_props.add(key="ctrforge.model", value=identity)
         stream.write(builder.model.SerializeToString())
         stream.flush()
-        described = {"name": OUTPUT, "labels": list(model.schema.labels), "task": model.schema.task}
-        staging.commit({"model": identity, "inputs": inputs, "padding": PADDING, "output": described})
+        output_spec = {"name": OUTPUT_NAME, "labels": list(model.schema.labels), "task": model.schema.task}
+        staging.commit({"model": identity, "inputs": inputs, "padding": PADDING, "output": output_spec})
     return {
         "output": as_typed(output),
         "assets": as_typed(assets),
@@ -77,4 +95,10 @@ def export(**settings: Any) -> dict[str, Any]:
     }
 
 
-command = Command("export", "Write a saved model as ONNX.", ExportSettings, export)
+command = Command(
+    "export",
+    "Write a saved model as ONNX.",
+    ExportSettings,
+    export,
+    example="ctrforge export --model_dir model --output model.onnx",
+)

@@ -23,55 +23,79 @@ _WRITERS = {".parquet": write_parquet, ".csv": write_csv}
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings(ScoringSettings):
+    """The settings of `ctrforge predict`."""
+
     _NAME_LISTS = ("names", "keep_columns")
 
-    output: str = setting(help="the .parquet or .csv file to write")
-    keep_columns: Sequence[Any] = setting((), help="columns to write beside the scores, untouched")
+    output: str = setting(
+        help="the .parquet or .csv file to write the scores to", group="Output", metavar="FILE"
+    )
+    keep_columns: Sequence[Any] = setting(
+        (),
+        help="input columns to copy unchanged beside the scores, such as a row id",
+        group="Output",
+        metavar="COLUMN",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.on_bad_rows == "skip" and not self.keep_columns:
             raise SettingsError(
-                "with --on_bad_rows skip, scores can't be matched to rows by their order. "
-                "Add --keep_columns with a column that identifies the row."
+                "with --on_bad_rows skip, scores can't be matched to rows by their order.",
+                "Add --keep_columns with a column that identifies the row.",
             )
 
 
 def score_columns(schema: Schema) -> list[str]:
+    """The names of the output's score columns, one for each label."""
     return ["score"] if len(schema.labels) == 1 else [f"score_{label}" for label in schema.labels]
 
 
 @takes(PredictSettings)
 def predict(**settings: Any) -> dict[str, Any]:
-    """Takes the settings of `ctrforge predict`; `data` may also be a DataFrame of raw rows.
+    """Scores rows with a saved model, and writes the scores to a file, as `ctrforge predict` does.
 
-    Returns the count of `rows`, and the `output` that holds their scores.
+    Returns a dict with the count of `rows` and the path of the `output`. `data` may also be a DataFrame of
+    raw rows; to get scores without a file, use `Predictor`. Wrong settings, data or model files raise
+    `SettingsError`, `DataError` or `ModelError`.
     """
     chosen = PredictSettings.from_values(settings)
     output = output_path("--output", chosen.output, list(_WRITERS))
     feed = open_feed(chosen.model_dir, chosen, labelled=False)
     check_slot_sizes(chosen, [feed.model])
-    kept, names = list(dict.fromkeys(chosen.keep_columns)), score_columns(feed.model.schema)
+    kept = list(dict.fromkeys(chosen.keep_columns))
+    names = score_columns(feed.model.schema)
     if taken := [name for name in kept if name in names]:
-        raise SettingsError(f"--keep_columns: the scores' own column is {taken[0]!r}. Rename yours first.")
-    rows, blank = 0, set(kept)
+        raise SettingsError(
+            f"--keep_columns: the scores' own column is {taken[0]!r}.", "Rename that column in the data."
+        )
+    rows = 0
+    always_missing = set(kept)
 
     def tables() -> Iterator[pa.Table]:
         nonlocal rows
-        for piece in feed.scored(scorer, chosen.batch_size, kept):
-            rows += len(piece.scores)
-            blank.difference_update(name for name, own in piece.columns.items() if own.null_count < len(own))
-            yield pa.table({**piece.columns, **dict(zip(names, piece.scores.T, strict=True))})
+        for chunk in feed.scored(scorer, chosen.batch_size, kept):
+            rows += len(chunk.scores)
+            for name, values in chunk.columns.items():
+                if values.null_count < len(values):
+                    always_missing.discard(name)
+            yield pa.table({**chunk.columns, **dict(zip(names, chunk.scores.T, strict=True))})
 
     inputs = [*feed.files, *(feed.model.root / WORKFLOW_FOLDER).rglob("*.parquet")]
     with writing_output("--output", output, inputs) as stream, choose_engine(chosen, "score") as engine:
         scorer = engine.load(feed.model)
         _WRITERS[output.suffix.lower()](stream, tables())
     feed.unseen.warn(feed.name)
-    if blank:
-        log.warning(f"{feed.name}: no row has a value for {listing(sorted(blank))}.")
+    if always_missing:
+        log.warning(f"{feed.name}: no row has a value for {listing(sorted(always_missing))}.")
     skipped = {"skipped_rows": feed.skipped} if chosen.on_bad_rows == "skip" else {}
     return {"rows": rows, **skipped, "output": as_typed(output)}
 
 
-command = Command("predict", "Score rows with a saved model.", PredictSettings, predict)
+command = Command(
+    "predict",
+    "Score rows with a saved model.",
+    PredictSettings,
+    predict,
+    example="ctrforge predict --model_dir model --data new.csv --output scores.csv --keep_columns id",
+)

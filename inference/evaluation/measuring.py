@@ -1,6 +1,6 @@
-"""Metrics of scored rows, as a whole and by segment. The rows lie on disk, and are read for each."""
+"""Computes metrics over all scored rows and over each segment. The rows are read from disk each time."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,100 +8,102 @@ import numpy as np
 
 from ctrforge.data.schema import Schema
 from ctrforge.errors import DataError
-from ctrforge.metrics import clicks, held_out, quantities
-from ctrforge.metrics.assessment import BOUNDS, Assessment
+from ctrforge.metrics.assessment import Assessment
 from ctrforge.metrics.binary import one_class_error
 from ctrforge.metrics.grouped import group_auc
 from ctrforge.metrics.spool import Spool
-from ctrforge.metrics.stream import Metrics
-from inference.evaluation.segments import Grouping, Values
+from ctrforge.metrics.stream import Metrics, average_over_labels
+from ctrforge.metrics.tasks import assess
+from inference.evaluation.segments import Grouping, ValueGrouping
+
+# A grouping, and the number of one of its segments.
+_SegmentId = tuple[Grouping, int]
 
 
 @dataclass(frozen=True)
-class Measured:
-    """Some rows' assessment for each label."""
+class SegmentMetrics:
+    """Each label's metrics over one segment of the rows, or over all of them."""
 
     rows: int
     by_label: dict[str, Assessment]
 
     @property
     def metrics(self) -> Metrics:
-        """Several labels give a mean, and each one's own as `metric/label`. A mean has no interval."""
-        found = [own.metrics for own in self.by_label.values()]
-        if len(found) == 1:
-            return {"rows": self.rows, **found[0]}
-        metrics: Metrics = {"rows": self.rows}
-        for name in dict.fromkeys(name for own in found for name in own):
-            if all(name in own for own in found) and not name.endswith((*BOUNDS, "_rows")):
-                metrics[name] = sum(own[name] for own in found) / len(found)
-            for label, own in zip(self.by_label, found, strict=True):
-                metrics.update({f"{name}/{label}": own[name]} if name in own else {})
-        return metrics
+        """All labels' metrics in one dict. Several labels give a mean, and each one's as `metric/label`."""
+        by_label = {label: assessment.metrics for label, assessment in self.by_label.items()}
+        return {"rows": self.rows, **average_over_labels(by_label)}
 
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """`scores` are the model's and then the baseline's. Each spool has a column for each label."""
+    """The labels and scores of all evaluated rows, from which any segment's metrics can be computed."""
 
     schema: Schema
     source: str
+    # Each spool has a column for each label.
     labels: Spool
+    # The model's, and then any baseline's.
     scores: Sequence[Spool]
 
-    def overall(self, with_curves: bool) -> Measured:
-        measured = self._measured(len(self.labels), None, with_curves)
-        for column, (label, found) in enumerate(measured.by_label.items()):
-            if self.schema.task != "regression" and "auc" not in found.metrics:
+    def overall(self, with_curves: bool) -> SegmentMetrics:
+        """Computes the metrics of all rows. Raises if a label of 0 or 1 has only one class."""
+        result = self._assess(len(self.labels), None, with_curves)
+        for column, (label, assessment) in enumerate(result.by_label.items()):
+            if self.schema.task != "regression" and "auc" not in assessment.metrics:
                 value = int(next(iter(self.labels))[0, column] > 0.5)
-                raise one_class_error(self.source, label, value, measured.rows)
-        return measured
+                raise one_class_error(self.source, label, value, result.rows)
+        return result
 
-    def by_segment(self, grouping: Grouping) -> dict[str, Measured]:
-        """By the condition that follows the column's name."""
-        found = {}
+    def by_segment(self, grouping: Grouping) -> dict[str, SegmentMetrics]:
+        """Computes the metrics of each segment that has rows, keyed by its condition, such as `=US`."""
+        results = {}
         for segment in grouping.segments():
-            masks = partial(self._masks, grouping, segment.number)
-            if rows := sum(int(mask.sum()) for mask in masks()):
-                found[segment.condition] = self._measured(rows, masks, with_curves=False)
-        return found
+            if rows := sum(int(mask.sum()) for mask in self._masks(grouping, segment.number)):
+                results[segment.condition] = self._assess(rows, (grouping, segment.number), with_curves=False)
+        return results
 
-    def add_group_auc(self, measured: Measured, groups: Values) -> None:
-        for column, found in enumerate(measured.by_label.values()):
-            for model, scores in enumerate(self.scores):
-                chunks = zip(self.labels, scores, groups.spool, strict=True)
-                stream = ((labels[:, column], own[:, column], numbers) for labels, own, numbers in chunks)
-                auc, rows = group_auc(stream, len(self.labels))
-                if not rows:
-                    raise DataError(
-                        f"{self.source}, column {groups.column!r}: no value has rows of both classes, so "
-                        "there is no AUC within one. Give --group_by a column such as the user."
-                    )
-                found.metrics.update(
-                    {"baseline_group_auc": auc} if model else {"group_auc": auc, "group_auc_rows": rows}
+    def add_group_auc(self, overall: SegmentMetrics, groups: ValueGrouping) -> None:
+        """Adds `group_auc`, for the model and any baseline, to each label's metrics in `overall`."""
+        for column, assessment in enumerate(overall.by_label.values()):
+            auc, rows = self._group_auc(self.scores[0], column, groups)
+            if not rows:
+                raise DataError(
+                    f"{self.source}, column {groups.column!r}: no value has rows of both classes, "
+                    "so there is no AUC within a group.",
+                    "Give --group_by a column such as the user.",
                 )
+            assessment.metrics.update(group_auc=auc, group_auc_rows=rows)
+            if len(self.scores) > 1:
+                assessment.metrics["baseline_group_auc"], _ = self._group_auc(self.scores[1], column, groups)
+
+    def _group_auc(self, model_scores: Spool, column: int, groups: ValueGrouping) -> tuple[float, int]:
+        chunks = zip(self.labels, model_scores, groups.spool, strict=True)
+        stream = ((labels[:, column], scores[:, column], numbers) for labels, scores, numbers in chunks)
+        return group_auc(stream, len(self.labels))
 
     def _masks(self, grouping: Grouping, number: int) -> Iterator[np.ndarray]:
-        is_inside = False
+        """Yields, for each chunk of rows, which of them are in the segment with this number."""
+        last_row_is_inside = False
         for labels, numbers in zip(self.labels, grouping.segment_numbers(), strict=True):
             mask = numbers == number
-            if self.schema.task == "ranking":  # rivals go where their held-out item goes
+            if self.schema.task == "ranking":  # negatives are in the segment of their held-out item
                 is_item = labels[:, 0] > 0.5
-                mask = np.r_[is_inside, mask[is_item]][is_item.cumsum()]
-                is_inside = mask[-1]
+                mask = np.r_[last_row_is_inside, mask[is_item]][is_item.cumsum()]
+                last_row_is_inside = mask[-1]
             yield mask
 
-    def _measured(
-        self, rows: int, masks: Callable[[], Iterable[np.ndarray]] | None, with_curves: bool
-    ) -> Measured:
-        def passes(column: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            chosen = iter(masks()) if masks else None
-            for labels, *scores in zip(self.labels, *self.scores, strict=True):
-                mask = slice(None) if chosen is None else np.flatnonzero(next(chosen))
-                if len(own := labels[mask, column]):
-                    yield own, np.stack([model[mask, column] for model in scores], axis=1)
+    def _read(self, column: int, segment: _SegmentId | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields one label's values and [rows, models] scores, for a segment or for all rows."""
+        masks = self._masks(*segment) if segment else None
+        for labels, *scores in zip(self.labels, *self.scores, strict=True):
+            rows = slice(None) if masks is None else np.flatnonzero(next(masks))
+            selected_labels = labels[rows, column]
+            if len(selected_labels):
+                yield selected_labels, np.stack([model[rows, column] for model in scores], axis=1)
 
-        assess = quantities.assess if self.schema.task == "regression" else clicks.assess
-        if self.schema.task == "ranking":
-            assess = partial(held_out.assess, topk=self.schema.topk)
-        labels = enumerate(self.schema.labels)
-        return Measured(rows, {label: assess(partial(passes, n), with_curves) for n, label in labels})
+    def _assess(self, rows: int, segment: _SegmentId | None, with_curves: bool) -> SegmentMetrics:
+        by_label = {
+            label: assess(partial(self._read, column, segment), self.schema, with_curves)
+            for column, label in enumerate(self.schema.labels)
+        }
+        return SegmentMetrics(rows, by_label)

@@ -1,4 +1,4 @@
-"""Deals rows into groups by a column's value, and names the groups that are worth a line each."""
+"""Assigns rows to segments by the value of a column, for --slice_by and --group_by."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -19,31 +19,35 @@ from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.values import BadValueError, Decimal, as_numbers, as_text
 from preprocess.vocabulary.string_index import StringIndex
 
-MOST_SEGMENTS = 20
-_RANGES = 5
-_ROWS_SAMPLED = 100_000
+MAX_SEGMENTS = 20
+_RANGE_COUNT = 5
+_SAMPLE_ROWS = 100_000
+# The segment numbers of rows without a value, and of rows whose value has no segment of its chunk.
 _MISSING, _OTHER = -2, -1
 
 
 @dataclass(frozen=True)
 class Segment:
-    """`condition` follows the column's name, as in `=US` or ` is missing`."""
+    """A subset of the rows that gets metrics of its chunk."""
 
     number: int
+    # The text that follows the column's name in the segment's name, such as `=US` or ` is missing`.
     condition: str
 
 
-_LEFT_OVER = [Segment(_OTHER, " is other"), Segment(_MISSING, " is missing")]
+_REMAINING_SEGMENTS = [Segment(_OTHER, " is other"), Segment(_MISSING, " is missing")]
 
 
 class Grouping(ABC):
-    """Takes a column piece by piece, and keeps a number for each row on disk."""
+    """Divides rows into segments by one column, which it takes in chunks and keeps on disk as numbers."""
 
     def __init__(self, column: str, feed: Feed, dtype: type) -> None:
-        self.column, self.spool, self._source = column, Spool(dtype), feed.name
+        self.column = column
+        self.spool = Spool(dtype)
+        self._source = feed.name
 
     def add(self, values: pa.Array, counted: np.ndarray | None = None) -> None:
-        """The values of rows that are not `counted` are taken as missing."""
+        """Adds the column's next rows. Given the mask `counted`, rows outside it are taken as missing."""
         if counted is not None:
             values = values.take(pa.array(np.arange(len(values)), mask=~counted))
         with error_context(Origin(self._source, len(self.spool) + 1), self.column):
@@ -54,23 +58,28 @@ class Grouping(ABC):
             self.spool.add(self._read(values))
 
     @abstractmethod
-    def _read(self, values: pa.Array) -> np.ndarray: ...
+    def _read(self, values: pa.Array) -> np.ndarray:
+        """Converts a chunk of the column to the numbers that are kept on disk."""
 
     @abstractmethod
     def segments(self) -> list[Segment]:
-        """Call it once, after the last row. Those for the remaining rows may be empty."""
+        """Chooses the segments, some of which may have no rows. Call it once, after the last `add`."""
 
     @abstractmethod
     def segment_numbers(self) -> Iterator[np.ndarray]:
-        """Each row's, in the chunks of a spool."""
+        """Yields each row's segment number, in the same chunks as a spool. Call `segments` first."""
 
 
-class Values(Grouping):
-    """Numbers the distinct values. A row without one of its own gets a negative number."""
+class ValueGrouping(Grouping):
+    """Groups rows by each distinct value of a column. The commonest values get a segment each.
+
+    The spool has each row's group number, which is negative for a missing or an unseen value.
+    """
 
     def __init__(self, column: str, feed: Feed) -> None:
         super().__init__(column, feed, np.int32)
-        self._index, self._fitted = StringIndex(), feed.fitted
+        self._index = StringIndex()
+        self._fitted = feed.fitted
         # A dataset has ids in the place of a feature's values, and one id for all the unseen ones.
         self._first_id = None if feed.is_raw else first_ids(feed.fitted).get(column)
 
@@ -80,45 +89,57 @@ class Values(Grouping):
         left_over = np.full(len(text), _MISSING)
         if self._first_id is not None:
             ids = values.fill_null(NULL_ID).to_numpy(zero_copy_only=False)
-            is_absent, left_over = ids < self._first_id, np.where(ids < UNKNOWN_ID, _MISSING, _OTHER)
+            is_absent = ids < self._first_id
+            left_over = np.where(ids < UNKNOWN_ID, _MISSING, _OTHER)
         self._index.add(text.filter(pa.array(~is_absent)))
         return np.where(is_absent, left_over, self._index.find(text))
 
-    def release(self) -> StringIndex:
-        """The values, which are no longer kept here."""
-        index, self._index = self._index, StringIndex()
+    def release_index(self) -> StringIndex:
+        """Returns the index of the distinct values, and drops this grouping's reference to free memory."""
+        index = self._index
+        self._index = StringIndex()
         if not len(index):  # JSON has no header in which a misspelt name would be missed
             log.warning(f"{self._source}: no row has a value for {self.column}.")
         return index
 
     def segments(self) -> list[Segment]:
-        index = self.release()
+        index = self.release_index()
         counts = index.counts
-        largest = np.argsort(-counts, kind="stable")[:MOST_SEGMENTS]
-        names = self._names(index.values.take(largest).to_pylist())
-        self._shown = np.zeros(len(counts) + 1, bool)
-        self._shown[largest] = True
-        named = sorted(zip(largest.tolist(), names, strict=True), key=lambda own: (-counts[own[0]], own[1]))
-        return [*(Segment(number, f"={name}") for number, name in named), *_LEFT_OVER]
+        largest = np.argsort(-counts, kind="stable")[:MAX_SEGMENTS]
+        names = self._raw_values(index.values.take(largest).to_pylist())
+        self._has_segment = np.zeros(len(counts) + 1, bool)
+        self._has_segment[largest] = True
+        named = sorted(
+            zip(largest.tolist(), names, strict=True), key=lambda pair: (-counts[pair[0]], pair[1])
+        )
+        return [*(Segment(number, f"={name}") for number, name in named), *_REMAINING_SEGMENTS]
 
-    def _names(self, words: list[str]) -> list[str]:
+    def _raw_values(self, texts: list[str]) -> list[str]:
+        """Looks up a dataset's ids in the column's vocabulary. Other values are returned as they are."""
         if self._first_id is None or self._fitted is None:
-            return words
-        places, names, start = [int(word) - self._first_id for word in words], list(words), 0
+            return texts
+        indices = [int(text) - self._first_id for text in texts]
+        names = list(texts)
+        start = 0
         for values in self._fitted.vocabularies[self.column].values():
-            for position, place in enumerate(places):
-                if 0 <= place - start < len(values):
-                    names[position] = values[place - start].as_py()
-            if (start := start + len(values)) > max(places, default=0):
+            for position, index in enumerate(indices):
+                if 0 <= index - start < len(values):
+                    names[position] = values[index - start].as_py()
+            start += len(values)
+            if start > max(indices, default=0):
                 break
         return names
 
     def segment_numbers(self) -> Iterator[np.ndarray]:
-        return (np.where((own < 0) | self._shown[own.clip(0)], own, _OTHER) for own in self.spool)
+        for groups in self.spool:
+            yield np.where((groups < 0) | self._has_segment[groups.clip(0)], groups, _OTHER)
 
 
-class Ranges(Grouping):
-    """A continuous feature's ranges, of about equal counts of rows. A few values get a segment each."""
+class RangeGrouping(Grouping):
+    """Groups rows by ranges of a continuous feature, each with about as many rows as the others.
+
+    A feature with few distinct values gets a segment for each value instead.
+    """
 
     def __init__(self, column: str, feed: Feed, decimal: Decimal) -> None:
         super().__init__(column, feed, np.float64)
@@ -127,36 +148,38 @@ class Ranges(Grouping):
 
     def _read(self, values: pa.Array) -> np.ndarray:
         numbers = as_numbers(values, self._decimal)
-        if len(self._distinct) <= MOST_SEGMENTS:
+        if len(self._distinct) <= MAX_SEGMENTS:
             self._distinct = np.union1d(self._distinct, numbers[~np.isnan(numbers)])
         return numbers
 
     def segments(self) -> list[Segment]:
-        if len(self._distinct) <= MOST_SEGMENTS:
+        if len(self._distinct) <= MAX_SEGMENTS:
             self._edges = self._distinct[1:]
-            conditions = [f"={_shown(value)}" for value in self._distinct]
+            conditions = [f"={_format_value(value)}" for value in self._distinct]
         else:
-            step = len(self.spool) // _ROWS_SAMPLED + 1
-            sample = np.concatenate([own[~np.isnan(own)][::step].copy() for own in self.spool])
-            edges = np.unique(np.quantile(sample, np.arange(1, _RANGES) / _RANGES, method="higher"))
-            # Where most rows have the least value, they get a range of their own.
+            step = len(self.spool) // _SAMPLE_ROWS + 1
+            sample = np.concatenate([chunk[~np.isnan(chunk)][::step].copy() for chunk in self.spool])
+            edges = np.unique(np.quantile(sample, np.arange(1, _RANGE_COUNT) / _RANGE_COUNT, method="higher"))
+            # Where many rows have the lowest value, they get a range of their chunk.
             above = sample[sample > sample.min()]
             self._edges = np.unique(
                 np.where(edges > sample.min(), edges, above.min() if len(above) else edges)
             )
-            conditions = _range_conditions([_shown(edge) for edge in self._edges])
-        return [*map(Segment, range(len(conditions)), conditions), *_LEFT_OVER]
+            conditions = _range_conditions([_format_value(edge) for edge in self._edges])
+        return [*map(Segment, range(len(conditions)), conditions), *_REMAINING_SEGMENTS]
 
     def segment_numbers(self) -> Iterator[np.ndarray]:
-        return (np.where(np.isnan(own), _MISSING, np.digitize(own, self._edges)) for own in self.spool)
+        return (np.where(np.isnan(chunk), _MISSING, np.digitize(chunk, self._edges)) for chunk in self.spool)
 
 
-def _shown(value: float) -> str:
-    """In full, so that no two are alike. A dataset's values are float32."""
+def _format_value(value: float) -> str:
+    """Writes a number with all its digits, so that no two segments have the same name."""
+    # A dataset's values are float32, whose shortest form has fewer digits.
     narrow = np.float32(value) if abs(value) < 1e38 else value
     return str(narrow if float(narrow) == value else value).removesuffix(".0")
 
 
 def _range_conditions(edges: Sequence[str]) -> list[str]:
+    """Names the ranges below, between and above the edges."""
     inner = [f" from {low} to under {high}" for low, high in pairwise(edges)]
     return [f" under {edges[0]}", *inner, f" from {edges[-1]}"]

@@ -1,4 +1,4 @@
-"""Builds an ONNX graph node by node. Large tensors can go to a file of their own, a piece at a time."""
+"""Builds an ONNX graph node by node, and streams large tensors to an external data file."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,17 +9,21 @@ from onnx import TensorProto, helper
 
 OPSET = 17
 _IR_VERSION = 8
-_SMALL_BYTES = 1024
-# So that a runtime can map the file, on Windows too.
+# Smaller tensors stay in the ONNX file, even when there is an external data file.
+_MIN_EXTERNAL_BYTES = 1024
+# External tensors start at multiples of this, so that a runtime can memory-map them, on Windows too.
 _ALIGNMENT = 1 << 16
 
 
-def _element(dtype: Any) -> int:
+def _onnx_type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-class Builder:
-    """Values are known by their names. `external` is a stream, and its path relative to the model."""
+class OnnxBuilder:
+    """An ONNX model under construction. Its methods add nodes or constants, and return their values' names.
+
+    `external` is the open external data file for large tensors, and its path relative to the ONNX file.
+    """
 
     def __init__(self, external: tuple[BinaryIO, str] | None = None) -> None:
         self.model = helper.make_model(
@@ -27,45 +31,51 @@ class Builder:
             ir_version=_IR_VERSION,
             opset_imports=[helper.make_opsetid("", OPSET)],
         )
-        self._graph, self._external = self.model.graph, external
-        # Begins the names of the coming values, so that a viewer shows which layer they belong to.
+        self._graph = self.model.graph
+        self._external = external
+        # The prefix of new values' names, so that a viewer shows which layer they belong to.
         self.scope = ""
 
     def input(self, name: str, dtype: Any, shape: Sequence[int | str]) -> str:
-        self._graph.input.append(helper.make_tensor_value_info(name, _element(dtype), shape))
+        """Declares an input of the graph. A text in `shape` names a dimension of any size."""
+        self._graph.input.append(helper.make_tensor_value_info(name, _onnx_type(dtype), shape))
         return name
 
     def output(self, name: str, value: str, shape: Sequence[int | str]) -> None:
+        """Makes a float value an output of the graph, under the given name."""
         self._graph.node.append(helper.make_node("Identity", [value], [name]))
         self._graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        """Adds an ONNX operator with one output."""
         name = f"{self.scope}/{operator}_{len(self._graph.node)}"
         self._graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
     def cast(self, value: str, dtype: Any) -> str:
-        return self.node("Cast", value, to=_element(dtype))
+        return self.node("Cast", value, to=_onnx_type(dtype))
 
     def reshape(self, value: str, *shape: int) -> str:
         return self.node("Reshape", value, self.ints(shape))
 
     def ints(self, values: Any) -> str:
+        """Adds an int64 constant."""
         return self.constant(np.asarray(values, np.int64))
 
     def floats(self, values: Any) -> str:
+        """Adds a float32 constant."""
         return self.constant(np.asarray(values, np.float32))
 
     def constant(self, array: np.ndarray) -> str:
-        return self.pieced([array], array.dtype, array.shape)
+        return self.chunked_constant([array], array.dtype, array.shape)
 
-    def pieced(self, pieces: Iterable[np.ndarray], dtype: Any, shape: Sequence[int]) -> str:
-        """A constant whose rows come in pieces."""
+    def chunked_constant(self, chunks: Iterable[np.ndarray], dtype: Any, shape: Sequence[int]) -> str:
+        """Adds a constant whose rows come in chunks, so that a large table need not be in memory at once."""
         name = f"{self.scope}/constant_{len(self._graph.initializer)}"
-        tensor = self._graph.initializer.add(name=name, data_type=_element(dtype), dims=shape)
+        tensor = self._graph.initializer.add(name=name, data_type=_onnx_type(dtype), dims=shape)
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        contents = (np.asarray(piece, np.dtype(dtype).newbyteorder("<")).tobytes() for piece in pieces)
-        if self._external is None or size < _SMALL_BYTES:
+        contents = (np.asarray(chunk, np.dtype(dtype).newbyteorder("<")).tobytes() for chunk in chunks)
+        if self._external is None or size < _MIN_EXTERNAL_BYTES:
             tensor.raw_data = b"".join(contents)
             return name
         stream, location = self._external

@@ -1,4 +1,4 @@
-"""Each dense layer as ONNX operators, computing what engines/embedded/forward.py does outside training."""
+"""Converts each dense layer to ONNX operators that compute what the embedded engine does when scoring."""
 
 import functools
 from collections.abc import Sequence
@@ -7,26 +7,33 @@ import numpy as np
 
 from ctrforge.graph.layers import crossing, dense, elementwise, losses, routing
 from ctrforge.graph.layers.base import Layer, Shape
-from inference.onnx_export.builder import Builder
+from inference.onnx_export.builder import OnnxBuilder
 
 
-def lower(
-    b: Builder, layer: Layer, inputs: Sequence[str], shapes: Sequence[Shape], weights: Sequence[np.ndarray]
+def lower_layer(
+    b: OnnxBuilder,
+    layer: Layer,
+    inputs: Sequence[str],
+    shapes: Sequence[Shape],
+    weights: Sequence[np.ndarray],
 ) -> list[str]:
-    """BatchNorm's running mean and variance follow its weights. A loss gives its scores."""
+    """Adds the ONNX operators of one layer to the builder `b`, and returns the names of the layer's outputs.
+
+    For BatchNorm, `weights` end with the running mean and variance. A loss layer's output is its scores.
+    """
     x, shape = inputs[0], shapes[0]
 
     def affine(value: str, matrix: np.ndarray, bias: np.ndarray | None = None) -> str:
         product = b.node("MatMul", value, b.floats(matrix))
         return product if bias is None else b.node("Add", product, b.floats(bias))
 
-    def total(value: str, axis: int, keep: bool = False) -> str:
+    def reduce_sum(value: str, axis: int, keep: bool = False) -> str:
         return b.node("ReduceSum", value, b.ints([axis]), keepdims=int(keep))
 
     def square(value: str) -> str:
         return b.node("Mul", value, value)
 
-    def columns(value: str, start: int, stop: int) -> str:
+    def slice_columns(value: str, start: int, stop: int) -> str:
         return b.node("Slice", value, b.ints([start]), b.ints([stop]), b.ints([-1]))
 
     match layer:
@@ -48,8 +55,8 @@ def lower(
             return [b.node("BatchNormalization", x, *map(b.floats, weights), epsilon=float(layer.eps))]
         case crossing.FmOrder2():
             fields = b.reshape(x, -1, shape[1] // layer.out_dim, layer.out_dim)
-            twice = b.node("Sub", square(total(fields, 1)), total(square(fields), 1))
-            return [b.node("Mul", twice, b.floats(0.5))]
+            doubled = b.node("Sub", square(reduce_sum(fields, 1)), reduce_sum(square(fields), 1))
+            return [b.node("Mul", doubled, b.floats(0.5))]
         case crossing.Interaction():
             count = shapes[1][1] + 1
             vectors = b.node("Concat", b.reshape(x, -1, 1, shape[1]), inputs[1], axis=1)
@@ -79,7 +86,7 @@ def lower(
         case elementwise.Dropout():
             return [x]
         case elementwise.ReduceSum():
-            return [total(x, layer.axis, keep=True)]
+            return [reduce_sum(x, layer.axis, keep=True)]
         case elementwise.ReduceMean():
             return [b.node("ReduceMean", x, axes=[layer.axis], keepdims=1)]
         case elementwise.Add() | elementwise.Sub():
@@ -87,13 +94,14 @@ def lower(
         case elementwise.ElementwiseMultiply():
             return [functools.reduce(functools.partial(b.node, "Mul"), inputs)]
         case routing.Reshape() if layer.selected_slots:
-            chosen = b.node("Gather", x, b.ints(layer.selected_slots), axis=1)
-            return [b.reshape(chosen, -1, len(layer.selected_slots) * shape[2])]
+            selected = b.node("Gather", x, b.ints(layer.selected_slots), axis=1)
+            return [b.reshape(selected, -1, len(layer.selected_slots) * shape[2])]
         case routing.Reshape():
             return [b.reshape(x, -1, *([layer.time_step] if layer.time_step else []), layer.leading_dim)]
         case routing.Slice():
             return [
-                x if stop - start == shape[-1] else columns(x, start, stop) for start, stop in layer.ranges
+                x if stop - start == shape[-1] else slice_columns(x, start, stop)
+                for start, stop in layer.ranges
             ]
         case routing.Concat():
             return [b.node("Concat", *inputs, axis=layer.axis_for(len(shape)))]
@@ -102,7 +110,7 @@ def lower(
         case routing.Scale():
             return [b.node("Gather", x, b.ints(np.arange(shape[1]).repeat(layer.factor)), axis=1)]
         case losses.CrossEntropyLoss():
-            return [columns(b.node("Softmax", x, axis=1), 1, 2)]
+            return [slice_columns(b.node("Softmax", x, axis=1), 1, 2)]
         case losses.SquaredErrorLoss():
             values = b.node("Add", b.node("Mul", x, b.floats(layer.spread)), b.floats(layer.centre))
             return [b.node("Sub", b.node("Exp", values), b.floats(1)) if layer.log else values]

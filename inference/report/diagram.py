@@ -1,4 +1,4 @@
-"""A model's graph as boxes in rows, from its inputs down to its losses."""
+"""Draws a model's graph as boxes in rows, from its inputs down to its losses."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -13,16 +13,28 @@ from ctrforge.graph.layers.losses import Loss
 from ctrforge.graph.layers.routing import Slice
 from inference.report.markup import el
 
-_LETTER, _LINE, _PADDING, _GAP, _ROW_GAP = 6.7, 17, 9, 16, 34
+# Sizes in pixels.
+_LETTER_WIDTH = 6.7
+_LINE_HEIGHT = 17
+_PADDING = 9
+_BOX_GAP = 16
+_ROW_GAP = 34
+# How many times the layout goes over the rows.
 _SWEEPS = 8
 
 
 @dataclass(eq=False)
 class _Box:
-    """A run of layers, one a line. Without lines, it is the place where an edge crosses a row."""
+    """A box of the diagram, which lists consecutive layers, one on each line.
 
+    A box without lines is invisible, and keeps room where an edge crosses a row.
+    """
+
+    # Each layer's name and detail.
     lines: list[tuple[str, str]]
+    # The boxes whose outputs this box reads. `below` are those that read this one.
     above: list["_Box"]
+    # A class of the style sheet.
     kind: str = "layers"
     below: list["_Box"] = field(default_factory=list)
     row: int = 0
@@ -30,46 +42,45 @@ class _Box:
 
     @property
     def width(self) -> float:
-        return max((_LETTER * (len(a + b) + 2) + 2 * _PADDING for a, b in self.lines), default=0.0)
+        return max((_LETTER_WIDTH * (len(a + b) + 2) + 2 * _PADDING for a, b in self.lines), default=0.0)
 
     @property
     def height(self) -> float:
-        return _LINE * len(self.lines) + _PADDING
+        return _LINE_HEIGHT * len(self.lines) + _PADDING
 
 
-def _size(shape: Shape) -> str:
+def _format_shape(shape: Shape) -> str:
     return " \N{MULTIPLICATION SIGN} ".join(map(str, shape[1:] if shape[0] == 1 else shape))
 
 
-def _boxes(graph: Graph, schema: Schema) -> list[_Box]:
-    makers = {graph.data.dense: _Box([("continuous", str(len(schema.dense)))], [], "data")}
+def _make_boxes(graph: Graph, schema: Schema) -> list[_Box]:
+    """Makes the boxes of a graph's inputs and layers, each after the boxes that it reads."""
+    producers = {graph.data.dense: _Box([("continuous", str(len(schema.dense)))], [], "data")}
     for source in graph.data.sparse:
-        makers[source.name] = _Box([("categorical", str(len(source.max_keys)))], [], "data")
-    boxes = list(makers.values())
+        producers[source.name] = _Box([("categorical", str(len(source.max_keys)))], [], "data")
+    boxes = list(producers.values())
     for node in [*graph.tables, *graph.nodes]:
-        layer, above = (
-            node.layer,
-            list(dict.fromkeys(makers[name] for name in node.bottoms if name in makers)),
-        )
+        layer = node.layer
+        above = list(dict.fromkeys(producers[name] for name in node.bottoms if name in producers))
         shapes = [graph.shapes[top] for top in node.tops]
         if isinstance(layer, Slice) and all(shape == graph.shapes[node.bottoms[0]] for shape in shapes):
-            makers.update(dict.fromkeys(node.tops, above[0]))  # only the copies that HugeCTR needs
+            producers.update(dict.fromkeys(node.tops, above[0]))  # a mere copy, which is not drawn
             continue
-        if isinstance(layer, Embedding | Loss):
-            is_loss = isinstance(layer, Loss)
-            line = (layer.type, "") if is_loss else ("Embedding", _size(shapes[0]))
-            box = _Box([line], above, "data" if is_loss else "table")
+        if isinstance(layer, Loss):
+            box = _Box([(layer.type, "")], above, "data")
+        elif isinstance(layer, Embedding):
+            box = _Box([("Embedding", _format_shape(shapes[0]))], above, "table")
+        elif isinstance(layer, Dropout):
+            box = _Box([(layer.type, f"{layer.dropout_rate:.0%}")], above)
         else:
-            detail = (
-                f"{layer.dropout_rate:.0%}" if isinstance(layer, Dropout) else ", ".join(map(_size, shapes))
-            )
-            box = _Box([(layer.type, detail)], above)
+            box = _Box([(layer.type, ", ".join(map(_format_shape, shapes)))], above)
         boxes.append(box)
-        makers.update(dict.fromkeys(node.tops, box))
-    return _with_runs_joined(boxes)
+        producers.update(dict.fromkeys(node.tops, box))
+    return _merge_chains(boxes)
 
 
-def _with_runs_joined(boxes: list[_Box]) -> list[_Box]:
+def _merge_chains(boxes: list[_Box]) -> list[_Box]:
+    """Merges each chain of layers without a branch into one box, and drops inputs that nothing reads."""
     readers = Counter(other for box in boxes for other in box.above)
     joined: dict[_Box, _Box] = {}
     for box in boxes:
@@ -83,7 +94,8 @@ def _with_runs_joined(boxes: list[_Box]) -> list[_Box]:
     return list(dict.fromkeys(joined.values()))
 
 
-def _in_rows(boxes: list[_Box]) -> list[list[_Box]]:
+def _assign_rows(boxes: list[_Box]) -> list[list[_Box]]:
+    """Puts each box in the row below all that it reads, with invisible boxes where edges cross rows."""
     for box in boxes:
         box.row = max((other.row + 1 for other in box.above), default=0)
     rows: defaultdict[int, list[_Box]] = defaultdict(list)
@@ -91,9 +103,10 @@ def _in_rows(boxes: list[_Box]) -> list[list[_Box]]:
         for position, other in enumerate(box.above):
             for row in range(other.row + 1, box.row):
                 # Edges from one box share their way down.
-                crossing = next((own for own in other.below if not own.lines), None)
+                crossing = next((lower for lower in other.below if not lower.lines), None)
                 if crossing is None:
-                    other.below.append(crossing := _Box([], [other], row=row))
+                    crossing = _Box([], [other], row=row)
+                    other.below.append(crossing)
                     rows[row].append(crossing)
                 other = crossing
             box.above[position] = other
@@ -102,23 +115,28 @@ def _in_rows(boxes: list[_Box]) -> list[list[_Box]]:
     return [rows[row] for row in sorted(rows)]
 
 
-def _place(rows: list[list[_Box]]) -> None:
-    """Moves each box towards its neighbours, downwards and upwards in turn."""
+def _assign_x(rows: list[list[_Box]]) -> None:
+    """Sets each box's x near the mean of its neighbours', going down and up the rows in turn."""
     for sweep in range(_SWEEPS + 1):
-        for row in rows[:: -1 if sweep % 2 else 1]:
+        is_upward = sweep % 2 == 1
+        for row in reversed(rows) if is_upward else rows:
             for box in row:
-                if near := (box.below if sweep % 2 else box.above) + (box.below if sweep == _SWEEPS else []):
-                    box.x = sum(other.x for other in near) / len(near)
+                neighbours = box.below if is_upward else box.above
+                if sweep == _SWEEPS:
+                    neighbours = box.above + box.below
+                if neighbours:
+                    box.x = _mean([other.x for other in neighbours])
             row.sort(key=lambda box: box.x)
-            _spread(row)
+            _remove_overlaps(row)
 
 
-def _spread(row: list[_Box]) -> None:
-    """Boxes that would overlap move apart, around the middle of where they wanted to be."""
-    starts, left = [], 0.0
+def _remove_overlaps(row: list[_Box]) -> None:
+    """Moves overlapping boxes of a row apart, keeping the mean x of each cluster of them."""
+    starts = []
+    left = 0.0
     for box in row:
         starts.append(left + box.width / 2)
-        left += box.width + _GAP
+        left += box.width + _BOX_GAP
     clusters: list[list[float]] = []
     for box, start in zip(row, starts, strict=True):
         clusters.append([box.x - start])
@@ -134,23 +152,27 @@ def _mean(values: list[float]) -> float:
 
 
 def diagram(graph: Graph, schema: Schema) -> Element:
-    rows = _in_rows(_boxes(graph, schema))
-    _place(rows)
-    everything = [box for row in rows for box in row]
-    left = min(box.x - box.width / 2 for box in everything) - 2
-    width = max(box.x + box.width / 2 for box in everything) - left + 2
-    edges, shapes, top = [], [], 2.0
+    """Draws a model's graph as SVG."""
+    rows = _assign_rows(_make_boxes(graph, schema))
+    _assign_x(rows)
+    boxes = [box for row in rows for box in row]
+    left = min(box.x - box.width / 2 for box in boxes) - 2
+    width = max(box.x + box.width / 2 for box in boxes) - left + 2
+    edges, shapes = [], []
+    top = 2.0
     for row in rows:
         height = max(box.height for box in row)
         for box in row:
-            start, middle = top + (height - box.height) / 2, top - _ROW_GAP / 2
+            middle = top - _ROW_GAP / 2
             for x in (other.x for other in box.above):
                 edges.append(
                     f"M{x:.1f} {top - _ROW_GAP}C{x:.1f} {middle} {box.x:.1f} {middle} {box.x:.1f} {top}"
                 )
-            ends = top + (0 if box.above else height / 2), top + (height if box.below else height / 2)
-            edges.append(f"M{box.x:.1f} {ends[0]}V{ends[1]}")
-            shapes += [_drawn(box, start)] if box.lines else []
+            start = top + (0 if box.above else height / 2)
+            end = top + (height if box.below else height / 2)
+            edges.append(f"M{box.x:.1f} {start}V{end}")
+            if box.lines:
+                shapes.append(_draw_box(box, top + (height - box.height) / 2))
         top += height + _ROW_GAP
     return el(
         "svg",
@@ -164,11 +186,11 @@ def diagram(graph: Graph, schema: Schema) -> Element:
     )
 
 
-def _drawn(box: _Box, top: float) -> Element:
+def _draw_box(box: _Box, top: float) -> Element:
     left = box.x - box.width / 2
     parts = [el("rect", x=left, y=top, width=box.width, height=float(box.height), rx=6)]
     for number, (name, detail) in enumerate(box.lines, start=1):
-        y = top + _LINE * number
+        y = top + _LINE_HEIGHT * number
         parts.append(el("text", name, x=left + _PADDING, y=y, class_="name"))
         parts.append(el("text", detail, x=left + box.width - _PADDING, y=y, text_anchor="end"))
     return el("g", *parts, class_=box.kind)

@@ -1,4 +1,4 @@
-"""The learning curves, from the events that the trainer left in a model's folder."""
+"""Draws the learning curves, from the events that the trainer wrote into a model's folder."""
 
 import contextlib
 import json
@@ -14,14 +14,41 @@ from ctrforge.log import log
 from ctrforge.metrics.tasks import metric_names
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, Model, SavedModel
 from inference.report.charts import Series, chart
-from inference.report.wording import title_of
+from inference.report.formatting import metric_title
 
-_MOST_POINTS = 300
-_MOST_DOTS = 30
+_MAX_POINTS = 300
+_MAX_DOTS = 30
 
 
-def _events(model: Model) -> list[dict[str, Any]]:
-    if not isinstance(model, SavedModel) or not (file := model.folder.path(EVENTS_FILE)).is_file():
+def learning_charts(model: Model) -> list[Element]:
+    """Draws the loss and the task's main metric by training step. A model without events gets no chart."""
+    events = _read_events(model)
+    if not events:
+        return []
+    main_metric = metric_names(model.schema)[0]
+    losses = _series(events, "train", "loss")
+    # Only for one binary label is the training loss the same quantity as validation's log loss.
+    if model.schema.task == "binary" and len(model.schema.labels) == 1:
+        losses = [*_series(events, "validation", "logloss"), *losses]
+    validation = _series(events, "validation", main_metric)
+    plots = [
+        ("Loss", "While the model trained. Lower is better.", losses),
+        (metric_title(main_metric), "On the validation data, while the model trained.", validation),
+    ]
+    saved_step = _saved_step(model)
+    return [
+        chart(f"{name} by step", note, ("step", name), series, integer_x=True, mark=_mark(saved_step, series))
+        for name, note, series in plots
+        if series
+    ]
+
+
+def _read_events(model: Model) -> list[dict[str, Any]]:
+    """The readable events of the run that trained a model, if its folder has them."""
+    if not isinstance(model, SavedModel):
+        return []
+    file = model.folder.path(EVENTS_FILE)
+    if not file.is_file():
         return []
     try:
         lines = read_text(file, ModelError).splitlines()
@@ -38,52 +65,34 @@ def _events(model: Model) -> list[dict[str, Any]]:
 
 
 def _series(events: list[dict[str, Any]], kind: str, metric: str) -> list[Series]:
+    """One metric by step, from the `train` or `validation` events, as a list of one series or of none."""
     pairs = ((event.get("step"), event.get(metric)) for event in events if event.get("event") == kind)
-    # A resumed run repeats steps, and its values count.
-    by_step = dict(
-        pair for pair in pairs if all(isinstance(x, int | float) and math.isfinite(x) for x in pair)
-    )
+    # A resumed run repeats steps, and the later values replace the earlier.
+    by_step = dict(pair for pair in pairs if all(map(_is_finite_number, pair)))
     if not by_step:
         return []
     points = np.array(sorted(by_step.items()), float)
-    if len(points) > _MOST_POINTS:
-        points = np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
+    if len(points) > _MAX_POINTS:
+        points = np.array([part.mean(0) for part in np.array_split(points, _MAX_POINTS)])
     if kind == "train":
-        return [Series("training", points, "other")]
-    return [Series("validation", points, "own", "dots" if len(points) <= _MOST_DOTS else "line")]
+        return [Series("training", points, "secondary")]
+    return [Series("validation", points, "primary", "dots" if len(points) <= _MAX_DOTS else "line")]
 
 
-def learning_charts(model: Model) -> list[Element]:
-    events, leading = _events(model), metric_names(model.schema)[0]
-    # Only then is the loss the same quantity in training and in validation.
-    is_alike = model.schema.task == "binary" and len(model.schema.labels) == 1
-    validation_loss = _series(events, "validation", "logloss") if is_alike else []
-    drawn = [
-        (
-            "Loss",
-            "While the model trained. Lower is better.",
-            [*validation_loss, *_series(events, "train", "loss")],
-        ),
-        (
-            title_of(leading),
-            "On the validation data, while the model trained.",
-            _series(events, "validation", leading),
-        ),
-    ]
-    saved = _saved_step(model) if events else None
-    return [
-        chart(f"{name} by step", note, ("step", name), series, True, _mark(saved, series))
-        for name, note, series in drawn
-        if series
-    ]
+def _is_finite_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _saved_step(model: Model) -> Any:
+    """The training step whose weights the model holds, or None if that is not recorded."""
     with contextlib.suppress(ModelError):  # a checkpoint has no metrics
         return read_json(model.locate(METRICS_FILE), ModelError).get("saved_step")
     return None
 
 
-def _mark(step: Any, series: list[Series]) -> tuple[str, float] | None:
-    steps = np.concatenate([own.points[:, 0] for own in series])
-    return ("saved", step) if isinstance(step, int) and steps.min() <= step <= steps.max() else None
+def _mark(saved_step: Any, series: list[Series]) -> tuple[str, float] | None:
+    """The name and position of the line that marks the saved step, if the chart spans that step."""
+    steps = np.concatenate([line.points[:, 0] for line in series])
+    if isinstance(saved_step, int) and steps.min() <= saved_step <= steps.max():
+        return "saved", saved_step
+    return None

@@ -1,17 +1,23 @@
-"""The page is built as a tree, so that no text can become markup."""
+"""Builds HTML and SVG as a tree of elements, so that no text from the data can become markup."""
 
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from inference.evaluation.findings import printable
+from inference.evaluation.result import printable
 
 Content = Element | str | None
 
 
 def el(tag: str, *content: Content, **attributes: object) -> Element:
-    """`class_="a"` is `class="a"`, and `aria_label` is `aria-label`. None is left out."""
-    named = {name.rstrip("_").replace("_", "-"): x for name, x in attributes.items() if x is not None}
-    element = Element(tag, {n: f"{x:.1f}" if isinstance(x, float) else str(x) for n, x in named.items()})
+    """Makes an element with the given children, text and attributes, leaving out any that are None.
+
+    The keyword `class_` gives the attribute `class`, and `aria_label` gives `aria-label`.
+    """
+    element = Element(tag)
+    for keyword, value in attributes.items():
+        if value is not None:
+            name = keyword.rstrip("_").replace("_", "-")
+            element.set(name, f"{value:.1f}" if isinstance(value, float) else str(value))
     for item in content:
         if isinstance(item, Element):
             element.append(item)
@@ -22,14 +28,15 @@ def el(tag: str, *content: Content, **attributes: object) -> Element:
     return element
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
-    """Each row's first cell names it."""
+def table(headings: Sequence[str], rows: Iterable[Sequence[Content]]) -> Element:
+    """Makes a table that scrolls sideways. The first cell of each row is that row's heading."""
     body = (
         el("tr", el("th", name, scope="row"), *(el("td", cell) for cell in cells)) for name, *cells in rows
     )
-    header = el("thead", el("tr", *(el("th", name, scope="col") for name in head)))
+    header = el("thead", el("tr", *(el("th", name, scope="col") for name in headings)))
     return el("div", el("table", header, el("tbody", *body)), class_="card scroll", tabindex=0)
 
 
 def section(title: str, note: str | None, *content: Content) -> Element:
+    """Makes a section of the page, with a heading and an optional note under the heading."""
     return el("section", el("h2", title), el("p", note, class_="note") if note else None, *content)

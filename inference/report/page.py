@@ -1,205 +1,228 @@
-"""Puts the page together."""
+"""Lays out the report: its header, alerts, metrics, segments, unseen values and model diagram."""
 
 from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element, tostring
 
 from ctrforge import __version__
 from ctrforge.errors import as_typed, listing
-from ctrforge.metrics.assessment import Assessment
-from ctrforge.metrics.monitor import Monitor
-from inference.evaluation.findings import Findings
-from inference.evaluation.measuring import Measured
-from inference.report.charts import whisker
+from ctrforge.metrics.definitions import INTERVAL_SUFFIXES, METRICS, definition_of
+from inference.evaluation.result import EvaluationResult
+from inference.report.charts import interval_bar
 from inference.report.diagram import diagram
+from inference.report.formatting import format_interval, format_number, metric_title
 from inference.report.learning import learning_charts
 from inference.report.markup import Content, el, section, table
 from inference.report.quality import quality_charts
 from inference.report.style import STYLE
-from inference.report.wording import METRICS, interval, number, title_of
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_COLOUR_OF_OUTCOME = {"better": "good", "worse": "bad"}
 
 
-def page(findings: Findings) -> str:
-    title, style = f"Evaluation of {findings.model.files.name}", Element("style")
+def render_report(result: EvaluationResult) -> str:
+    """Returns the HTML of an evaluation's report."""
+    title = f"Evaluation of {result.model.files.name}"
+    style = Element("style")
     style.text = STYLE
     head = el(
         "head",
         el("meta", charset="utf-8"),
-        el("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        el("meta", http_equiv="Content-Security-Policy", content=_CONTENT_SECURITY_POLICY),
         el("meta", name="viewport", content="width=device-width, initial-scale=1"),
         el("link", rel="icon", href="data:,"),
         el("title", title),
         style,
     )
-    body = el("body", el("main", _header(title, findings), *_alerts(findings), *_sections(findings)))
+    body = el("body", el("main", _header(title, result), *_alerts(result), *_sections(result)))
     return "<!doctype html>\n" + tostring(el("html", head, body, lang="en"), "unicode", method="html") + "\n"
 
 
-def _header(title: str, findings: Findings) -> Element:
-    metrics, schema = findings.overall.metrics, findings.model.schema
-    facts = {
-        "Model": as_typed(findings.model.root),
-        "Baseline": findings.baseline and as_typed(findings.baseline.root),
-        "Data": as_typed(findings.source),
-        "Rows": number(metrics["rows"]),
-        "Skipped rows": findings.facts.get("skipped_rows") and number(findings.facts["skipped_rows"]),
-        "Held-out items": "groups" in metrics and number(metrics["groups"]),
-        "Label" if len(schema.labels) == 1 else "Labels": listing(schema.labels),
-    }
-    if len(schema.labels) == 1 and "mean_label" in metrics:
-        mean = metrics["mean_label"]
-        facts.update(
-            {"Positives": f"{100 * mean:.3g}%"} if schema.task == "binary" else {"Its mean": number(mean)}
-        )
-    pairs = (el("div", el("dt", name), el("dd", str(value))) for name, value in facts.items() if value)
-    return el("header", el("h1", title), el("dl", *pairs))
+def _header(title: str, result: EvaluationResult) -> Element:
+    """The page's title, over a list of what was evaluated."""
+    metrics = result.overall.metrics
+    schema = result.model.schema
+    facts = {"Model": as_typed(result.model.root)}
+    if result.baseline:
+        facts["Baseline"] = as_typed(result.baseline.root)
+    facts["Data"] = as_typed(result.source)
+    facts["Rows"] = format_number(metrics["rows"])
+    if skipped := result.diagnostics.get("skipped_rows"):
+        facts["Skipped rows"] = format_number(skipped)
+    if "groups" in metrics:
+        facts["Held-out items"] = format_number(metrics["groups"])
+    has_one_label = len(schema.labels) == 1
+    facts["Label" if has_one_label else "Labels"] = listing(schema.labels)
+    if has_one_label and schema.task == "binary":
+        facts["Positives"] = f"{100 * metrics['mean_label']:.3g}%"
+    elif has_one_label and schema.task == "regression":
+        facts["Mean label"] = format_number(metrics["mean_label"])
+    items = (el("div", el("dt", name), el("dd", value)) for name, value in facts.items())
+    return el("header", el("h1", title), el("dl", *items))
 
 
-def _alerts(findings: Findings) -> Iterator[Element]:
-    def alert(is_good: bool, lead: str, text: str) -> Element:
-        return el(
-            "p",
-            el("strong", lead),
-            el("span", f" {text}"),
-            class_=f"card alert {'good' if is_good else 'bad'}",
-        )
+def _alerts(result: EvaluationResult) -> Iterator[Element]:
+    """A banner for each gate, and one for columns with far more unseen values than in validation."""
 
-    for check in findings.checks:
-        yield alert(check.passed, "Passed:" if check.passed else "Failed:", check.text)
-    if shifted := findings.unseen.shifted:
-        yield alert(False, "Unseen values:", f"far more than in validation, in {listing(shifted)}.")
+    def alert(colour: str, heading: str, text: str) -> Element:
+        return el("p", el("strong", heading), el("span", f" {text}"), class_=f"card alert {colour}")
+
+    for gate in result.gates:
+        yield alert("good", "Passed:", gate.text) if gate.passed else alert("bad", "Failed:", gate.text)
+    if shifted := result.unseen.shifted:
+        yield alert("bad", "Unseen values:", f"far more than in validation, in {listing(shifted)}.")
 
 
-def _sections(findings: Findings) -> Iterator[Content]:
-    by_label, model = findings.overall.by_label, findings.model
+def _sections(result: EvaluationResult) -> Iterator[Content]:
+    """Everything on the page below the header and the alerts."""
+    model = result.model
+    by_label = result.overall.by_label
+    has_one_label = len(by_label) == 1
     learning = learning_charts(model)
-    for label, found in by_label.items():
-        is_alone = len(by_label) == 1
-        charts = [*quality_charts(found, model.schema), *(learning if is_alone else ())]
+    for label, assessment in by_label.items():
+        charts = quality_charts(assessment, model.schema)
+        if has_one_label:
+            charts += learning
         yield el(
             "section",
-            None if is_alone else el("h2", f"Label: {label}"),
-            el("div", *_tiles(found, findings), class_="tiles"),
-            _comparison(found.metrics) if findings.baseline else None,
+            None if has_one_label else el("h2", f"Label: {label}"),
+            el("div", *_metric_tiles(assessment.metrics, result), class_="tiles"),
+            _baseline_table(assessment.metrics) if result.baseline else None,
             el("div", *charts, class_="charts four" if len(charts) == 4 else "charts"),
         )
-    if learning and len(by_label) > 1:
+    if learning and not has_one_label:
         yield section("Training", "Over all labels.", el("div", *learning, class_="charts"))
-    for column, segments in findings.segments.items():
+
+    note = "The upright line marks the value of all rows."
+    if result.baseline:
+        note += " A difference in bold is beyond noise."
+    for column in result.segments:
         for label in by_label:
-            title = f"Segments by {column}" + (f", for {label}" if len(by_label) > 1 else "")
-            note = "The upright line marks the value of all rows."
-            note += " A difference in bold is beyond noise." if findings.baseline else ""
-            yield section(title, note, _segments(column, segments, label, findings))
-    yield _unseen(findings)
-    note = f"{model.graph.dense_parameter_count:,} dense parameters. Each layer has its output's size."
-    yield section(
-        "Model", note, el("div", diagram(model.graph, model.schema), class_="card scroll", tabindex=0)
-    )
-    yield el(
-        "footer",
-        f"Intervals are 95%, and allow for the choice of rows only. Written by ctrforge {__version__}.",
-    )
+            title = f"Segments by {column}" if has_one_label else f"Segments by {column}, for {label}"
+            yield section(title, note, _segment_table(column, label, result))
+
+    yield _unseen_section(result)
+    note = f"{model.graph.dense_parameter_count:,} dense parameters. Each layer shows its output's size."
+    drawing = el("div", diagram(model.graph, model.schema), class_="card scroll", tabindex=0)
+    yield section("Model", note, drawing)
+    footer = f"Intervals are 95%, and allow for the choice of rows only. Written by ctrforge {__version__}."
+    yield el("footer", footer)
 
 
-def _shown(metrics: Mapping[str, float]) -> list[str]:
-    return [
-        name for known in METRICS for name in metrics if name.partition("@")[0] == known and _is_value(name)
-    ]
+def _declared_keys(metrics: Mapping[str, float]) -> Iterator[str]:
+    """The keys that are metrics, rather than intervals, baselines or counts, in the order of `METRICS`."""
+    for definition in METRICS:
+        for key in metrics:
+            name, at, cutoff = key.partition("@")
+            if name == definition.name and (not at or cutoff.isdigit()):
+                yield key
 
 
-def _is_value(name: str) -> bool:
-    return "_" not in name.partition("@")[2]
-
-
-def _tiles(found: Assessment, findings: Findings) -> Iterator[Element]:
-    for name in _shown(found.metrics):
-        if name == "accuracy" and findings.model.schema.task == "ranking":
+def _metric_tiles(metrics: Mapping[str, float], result: EvaluationResult) -> Iterator[Element]:
+    """A card for each metric, with its value over its interval or its description."""
+    for key in _declared_keys(metrics):
+        if key == "accuracy" and result.model.schema.task == "ranking":
             continue
-        note = interval(found.metrics, name) or METRICS[name.partition("@")[0]][1]
-        if name == "group_auc":
-            note = f"Within each {findings.group_column}"
-        value = el("b", number(found.metrics[name]), data_metric=name)
-        yield el("div", el("h3", title_of(name)), value, el("p", note, class_="note"), class_="card")
+        note = format_interval(metrics, key) or definition_of(key).description
+        if key == "group_auc":
+            note = f"Within each {result.group_column}"
+        value = el("b", format_number(metrics[key]), data_metric=key)
+        yield el("div", el("h3", metric_title(key)), value, el("p", note, class_="note"), class_="card")
 
 
-def _verdict(metrics: Mapping[str, float], name: str) -> Content:
-    low, high = (metrics.get(f"{name}_difference{bound}") for bound in ("_low", "_high"))
+def _outcome_against_baseline(metrics: Mapping[str, float], key: str) -> str | None:
+    """Says `better`, `worse` or `within noise` by the interval of a metric's difference, if it has one."""
+    low, high = (metrics.get(f"{key}_difference{suffix}") for suffix in INTERVAL_SUFFIXES)
     if low is None or high is None:
         return None
     if low <= 0 <= high:
-        return el("span", "within noise", class_="note")
-    is_better = (high < 0) == Monitor(name).is_minimised
-    return el("strong", "better" if is_better else "worse", class_="good" if is_better else "bad")
+        return "within noise"
+    return "better" if (high < 0) == definition_of(key).lower_is_better else "worse"
 
 
-def _comparison(metrics: Mapping[str, float]) -> Element:
-    rows = [
-        [
-            title_of(name),
-            _verdict(metrics, name),
-            number(metrics[name] - metrics[f"baseline_{name}"], signed=True),
-            interval(metrics, f"{name}_difference"),
-            number(metrics[name]),
-            number(metrics[f"baseline_{name}"]),
-        ]
-        for name in _shown(metrics)
-        if f"baseline_{name}" in metrics
-    ]
+def _baseline_table(metrics: Mapping[str, float]) -> Element:
+    """The table that compares each of the model's metrics with the baseline's."""
+    rows: list[list[Content]] = []
+    for key in _declared_keys(metrics):
+        baseline = metrics.get(f"baseline_{key}")
+        if baseline is None:
+            continue
+        outcome = _outcome_against_baseline(metrics, key)
+        colour = _COLOUR_OF_OUTCOME.get(outcome or "")
+        rows.append(
+            [
+                metric_title(key),
+                el("strong" if colour else "span", outcome, class_=colour or "note") if outcome else None,
+                format_number(metrics[key] - baseline, signed=True),
+                format_interval(metrics, f"{key}_difference"),
+                format_number(metrics[key]),
+                format_number(baseline),
+            ]
+        )
     return table(["Against the baseline", "", "Difference", "Interval", "Model", "Baseline"], rows)
 
 
-def _segments(column: str, segments: Mapping[str, Measured], label: str, findings: Findings) -> Element:
-    leading, others = findings.leading_metric, findings.segment_metrics
-    whole = findings.overall.by_label[label].metrics[leading]
-    found = {condition: own.by_label[label].metrics for condition, own in segments.items()}
-    ends = {
-        condition: [own.get(f"{leading}{bound}", own[leading]) for bound in ("", "_low", "_high")]
-        for condition, own in found.items()
-        if leading in own
-    }
-    span = min([whole, *map(min, ends.values())]), max([whole, *map(max, ends.values())])
+def _segment_table(column: str, label: str, result: EvaluationResult) -> Element:
+    """The table of one label's metrics in each segment of one column."""
+    main = result.main_metric
+    segments = result.segments[column]
+    overall = result.overall.by_label[label].metrics[main]
+    estimates = {}
+    for condition, segment in segments.items():
+        metrics = segment.by_label[label].metrics
+        if main in metrics:
+            value = metrics[main]
+            estimates[condition] = (
+                value,
+                metrics.get(f"{main}_low", value),
+                metrics.get(f"{main}_high", value),
+            )
+    span = min([overall, *map(min, estimates.values())]), max([overall, *map(max, estimates.values())])
 
-    def cell(metrics: Mapping[str, float], name: str) -> Content:
-        if name not in metrics:
-            return "\N{EN DASH}"
-        is_difference = name.endswith("_difference")
-        verdict = _verdict(metrics, leading) if is_difference else None
-        colour = verdict.get("class") if isinstance(verdict, Element) and verdict.tag == "strong" else None
-        text = number(metrics[name], is_difference)
-        return el("strong" if colour else "span", text, class_=colour, title=interval(metrics, name))
-
-    rows = [
-        [
-            condition[1:] if condition.startswith("=") else el("em", condition.strip().removeprefix("is ")),
-            number(segments[condition].rows),
-            cell(own, leading),
-            whisker(ends[condition][0], ends[condition][1], ends[condition][2], span, whole)
-            if condition in ends
-            else None,
-            *(cell(own, name) for name in others),
-        ]
-        for condition, own in found.items()
-    ]
-    return table([column, "Rows", title_of(leading), "Interval", *map(title_of, others)], rows)
+    rows: list[list[Content]] = []
+    for condition, segment in segments.items():
+        metrics = segment.by_label[label].metrics
+        is_value = condition.startswith("=")
+        rows.append(
+            [
+                condition[1:] if is_value else el("em", condition.strip().removeprefix("is ")),
+                format_number(segment.rows),
+                _segment_cell(metrics, main),
+                interval_bar(*estimates[condition], span, overall) if condition in estimates else None,
+                *(_segment_cell(metrics, key) for key in result.segment_columns),
+            ]
+        )
+    return table(
+        [column, "Rows", metric_title(main), "Interval", *map(metric_title, result.segment_columns)], rows
+    )
 
 
-def _unseen(findings: Findings) -> Content:
-    shares, usual, shifted = findings.unseen.shares, findings.unseen.in_validation, findings.unseen.shifted
+def _segment_cell(metrics: Mapping[str, float], key: str) -> Content:
+    """A metric's value in the table of segments. A difference beyond noise is bold and coloured."""
+    if key not in metrics:
+        return "\N{EN DASH}"
+    is_difference = key.endswith("_difference")
+    outcome = _outcome_against_baseline(metrics, key.removesuffix("_difference")) if is_difference else None
+    colour = _COLOUR_OF_OUTCOME.get(outcome or "")
+    text = format_number(metrics[key], signed=is_difference)
+    return el("strong" if colour else "span", text, class_=colour, title=format_interval(metrics, key))
+
+
+def _unseen_section(result: EvaluationResult) -> Content:
+    """A bar for each column's share of unseen values, or None if no column has a vocabulary."""
+    shares = result.unseen.shares
     if not shares:
         return None
+    in_validation = result.unseen.in_validation
+    shifted = result.unseen.shifted
     items = []
     for name, share in shares.items():
-        before = el("span", f" against {usual[name]:.1%}", class_="note") if name in usual else None
-        marks = [
-            el("i", style=f"width:{share:.1%}"),
-            el("u", style=f"left:{usual[name]:.1%}") if name in usual else None,
-        ]
-        line = el("p", el("span", name), el("span", f"{share:.1%}", before))
-        items.append(
-            el("div", line, el("div", *marks, class_="bar"), class_="bad" if name in shifted else None)
-        )
+        figures = el("span", f"{share:.1%}")
+        bar = el("div", el("i", style=f"width:{share:.1%}"), class_="bar")
+        if name in in_validation:
+            figures.append(el("span", f" against {in_validation[name]:.1%}", class_="note"))
+            bar.append(el("u", style=f"left:{in_validation[name]:.1%}"))
+        line = el("p", el("span", name), figures)
+        items.append(el("div", line, bar, class_="bad" if name in shifted else None))
     note = "The share of each column's values that got no id of their own in training"
-    note += ", against the share in validation." if usual else "."
+    note += ", against the share in validation." if in_validation else "."
     return section("Unseen values", note, el("div", *items, class_="card shares"))

@@ -1,4 +1,4 @@
-"""The charts of one label's scores."""
+"""The charts of how good one label's scores are: ROC, calibration, histograms and others."""
 
 from xml.etree.ElementTree import Element
 
@@ -6,75 +6,80 @@ import numpy as np
 
 from ctrforge.data.schema import Schema
 from ctrforge.metrics.assessment import Assessment
-from inference.report.charts import Series, chart
+from inference.report.charts import Series, SeriesKind, chart
 
 
-def quality_charts(found: Assessment, schema: Schema) -> list[Element]:
-    drawing = _Drawing(found)
+def quality_charts(assessment: Assessment, schema: Schema) -> list[Element]:
+    """Draws the charts that suit the model's task, from one label's curves."""
     if schema.task == "regression":
         return [
-            drawing.calibration("label"),
-            drawing.histogram("Scores and labels", "labels", "scores"),
-            drawing.errors(),
+            _calibration(assessment, "mean label"),
+            _histogram(assessment, "Scores and labels", "value", ("labels", "scores")),
+            _errors(assessment),
         ]
     if schema.task == "ranking":
-        return [drawing.hit_rate(), drawing.roc(), drawing.histogram("Scores", "rivals", "held-out items")]
+        return [
+            _hit_rate(assessment),
+            _roc(assessment),
+            _histogram(assessment, "Scores", "score", ("negatives", "held-out items")),
+        ]
     return [
-        drawing.roc(),
-        drawing.precision_recall(),
-        drawing.calibration("share of positives"),
-        drawing.histogram("Scores", "negatives", "positives"),
+        _roc(assessment),
+        _precision_recall(assessment),
+        _calibration(assessment, "share of positives"),
+        _histogram(assessment, "Scores", "score", ("negatives", "positives")),
     ]
 
 
 def _guide(name: str, *points: tuple[float, float]) -> Series:
+    """A dashed line to compare the curves with."""
     return Series(name, np.array(points), "guide")
 
 
-class _Drawing:
-    def __init__(self, found: Assessment) -> None:
-        self._metrics, self._curves = found.metrics, found.curves
+def _model_series(assessment: Assessment, curve: str, kind: SeriesKind = "line") -> list[Series]:
+    """The named curve of the model, and of any baseline."""
+    model, *baselines = (curves[curve][:, :2] for curves in assessment.curves)
+    return [
+        Series("model", model, "primary", kind),
+        *(Series("baseline", baseline, "secondary", kind) for baseline in baselines),
+    ]
 
-    def _models(self, curve: str, has_dots: bool = False) -> list[Series]:
-        own, *others = (curves[curve][:, :2] for curves in self._curves)
-        return [
-            Series("model", own, "own", "dots" if has_dots else "line"),
-            *(Series("baseline", other, "other", "dots" if has_dots else "line") for other in others),
-        ]
 
-    def roc(self) -> Element:
-        series = [*self._models("roc"), _guide("chance", (0, 0), (1, 1))]
-        return chart(
-            "ROC", "The area under it is the AUC.", ("false positive rate", "true positive rate"), series
-        )
+def _roc(assessment: Assessment) -> Element:
+    series = [*_model_series(assessment, "roc"), _guide("chance", (0, 0), (1, 1))]
+    axes = "false positive rate", "true positive rate"
+    return chart("ROC", "The area under the curve is the AUC.", axes, series)
 
-    def precision_recall(self) -> Element:
-        rate = self._metrics["mean_label"]
-        series = [*self._models("precision_recall"), _guide("chance", (0, rate), (1, rate))]
-        return chart("Precision and recall", "From the highest scores down.", ("recall", "precision"), series)
 
-    def hit_rate(self) -> Element:
-        axes = "length of the list", "hit rate"
-        return chart(
-            "Hit rate", "By how far down its list an item counts.", axes, self._models("hit_rate"), True
-        )
+def _precision_recall(assessment: Assessment) -> Element:
+    rate = assessment.metrics["mean_label"]
+    series = [*_model_series(assessment, "precision_recall"), _guide("chance", (0, rate), (1, rate))]
+    return chart("Precision and recall", "From the highest scores down.", ("recall", "precision"), series)
 
-    def calibration(self, observed: str) -> Element:
-        series = self._models("calibration", has_dots=True)
-        values = np.concatenate([own.points.ravel() for own in series])
-        ideal = _guide("ideal", (values.min(), values.min()), (values.max(), values.max()))
-        axes = "mean score", "mean label" if observed == "label" else observed
-        return chart("Calibration", "Each dot is a tenth of the rows, by score.", axes, [*series, ideal])
 
-    def histogram(self, title: str, first: str, second: str) -> Element:
-        bars = self._curves[0]["histogram"] * [1, 1, 100, 100]
-        series = [
-            Series(second, bars[:, [0, 1, 3]], "own", "bars"),
-            Series(first, bars[:, :3], "other", "bars"),
-        ]
-        axes = "score" if title == "Scores" else "value", "% of each"
-        return chart(title, "The outermost bars take in the outliers.", axes, series)
+def _hit_rate(assessment: Assessment) -> Element:
+    note = "The share of held-out items in the top K."
+    return chart("Hit rate", note, ("K", "hit rate"), _model_series(assessment, "hit_rate"), integer_x=True)
 
-    def errors(self) -> Element:
-        series = [Series("", self._curves[0]["errors"] * [1, 1, 100], "own", "bars")]
-        return chart("Errors", "Above 0, the score is too high.", ("score minus label", "% of rows"), series)
+
+def _calibration(assessment: Assessment, y_title: str) -> Element:
+    series = _model_series(assessment, "calibration", "dots")
+    values = np.concatenate([line.points.ravel() for line in series])
+    ideal = _guide("ideal", (values.min(), values.min()), (values.max(), values.max()))
+    note = "Each dot is a tenth of the rows, by score."
+    return chart("Calibration", note, ("mean score", y_title), [*series, ideal])
+
+
+def _histogram(assessment: Assessment, title: str, x_title: str, names: tuple[str, str]) -> Element:
+    """Draws the two distributions in the model's histogram over each other, under the given names."""
+    bars = assessment.curves[0]["histogram"] * [1, 1, 100, 100]
+    series = [
+        Series(names[1], bars[:, [0, 1, 3]], "primary", "bars"),
+        Series(names[0], bars[:, :3], "secondary", "bars"),
+    ]
+    return chart(title, "The outermost bars take in the outliers.", (x_title, "% of each"), series)
+
+
+def _errors(assessment: Assessment) -> Element:
+    series = [Series("", assessment.curves[0]["errors"] * [1, 1, 100], "primary", "bars")]
+    return chart("Errors", "Above 0, the score is too high.", ("score minus label", "% of rows"), series)

@@ -2,9 +2,10 @@
 
 STYLE = """
 :root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1a2230; --soft: #5c6779;
-  --rule: #e1e5eb; --own: #2563c9; --other: #d9771a; --good: #14753f; --bad: #bb2d2d; }
+  --rule: #e1e5eb; --primary: #2563c9; --secondary: #d9771a; --good: #14753f; --bad: #bb2d2d; }
 @media (prefers-color-scheme: dark) { :root { --page: #12161c; --card: #1b212a; --ink: #e6eaf0;
-  --soft: #9ba7b8; --rule: #2f3846; --own: #6ea5ff; --other: #f0a355; --good: #5fcf8e; --bad: #ff8585; } }
+  --soft: #9ba7b8; --rule: #2f3846; --primary: #6ea5ff; --secondary: #f0a355; --good: #5fcf8e;
+  --bad: #ff8585; } }
 * { box-sizing: border-box; }
 body { margin: 0; background: var(--page); color: var(--ink); font: 15px/1.45 system-ui, sans-serif;
   font-variant-numeric: tabular-nums; }
@@ -27,7 +28,7 @@ section > .card, .tiles, .charts, .alert { margin-top: 12px; }
 .tiles .card { flex: 1 1 135px; min-width: min-content; }
 .tiles h3 { font-size: 13px; white-space: nowrap; }
 .tiles b { display: block; font-size: 26px; font-weight: 600; }
-.tiles > :first-child b { color: var(--own); }
+.tiles > :first-child b { color: var(--primary); }
 .tiles .note { font-size: 12px; }
 .charts { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(min(300px, 100%), 1fr)); }
 .charts.four { grid-template-columns: repeat(auto-fill, minmax(min(255px, 100%), 1fr)); }
@@ -36,8 +37,8 @@ figure svg { margin-top: 8px; }
 svg text { fill: var(--soft); font-size: 12px; }
 .rule { stroke: var(--rule); }
 .mark { stroke: var(--soft); }
-.own { color: var(--own); }
-.other { color: var(--other); }
+.primary { color: var(--primary); }
+.secondary { color: var(--secondary); }
 .guide { color: var(--soft); }
 polyline { fill: none; stroke: currentColor; stroke-width: 2; stroke-linejoin: round; }
 .guide polyline { stroke-width: 1; stroke-dasharray: 4 4; }
@@ -54,15 +55,15 @@ th:first-child { padding-left: 0; text-align: left; white-space: normal; overflo
 thead th { color: var(--soft); font-size: 13px; font-weight: 500; }
 tbody th { font-weight: 500; }
 tbody tr { border-top: 1px solid var(--rule); }
-.whisker { width: 140px; margin-left: auto; }
+.interval { width: 140px; margin-left: auto; }
 @media (max-width: 600px) { table { font-size: 13px; } th, td { padding-left: 10px; }
-  .whisker { width: 100px; } }
+  .interval { width: 100px; } }
 .shares { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(250px, 100%), 1fr));
   gap: 8px 28px; font-size: 14px; }
 .shares p { display: flex; justify-content: space-between; gap: 10px; }
 .shares p > :last-child { flex: none; }
 .bar { position: relative; height: 5px; background: var(--rule); border-radius: 3px; }
-.bar i { position: absolute; height: 100%; background: var(--own); border-radius: 3px; }
+.bar i { position: absolute; height: 100%; background: var(--primary); border-radius: 3px; }
 .bad .bar i { background: var(--bad); }
 .bar u { position: absolute; top: -2px; height: 9px; border-left: 2px solid var(--ink); }
 .diagram { margin: 6px auto; }
@@ -70,6 +71,6 @@ tbody tr { border-top: 1px solid var(--rule); }
 .diagram .name { fill: var(--ink); }
 .diagram rect { fill: var(--card); stroke: var(--soft); }
 .diagram .data rect { fill: var(--page); stroke: var(--ink); }
-.diagram .table rect { stroke: var(--own); stroke-width: 2; }
+.diagram .table rect { stroke: var(--primary); stroke-width: 2; }
 .edge { fill: none; stroke: var(--soft); stroke-opacity: .7; }
 """

@@ -6,12 +6,12 @@ import pytest
 from scipy.stats import rankdata
 from sklearn import metrics as sk
 
-from ctrforge.metrics import clicks, held_out, quantities, ranking
+from ctrforge.metrics import binary, ranking, regression
 from ctrforge.metrics.grouped import group_auc
 from ctrforge.metrics.spool import CHUNK_ROWS, Spool
 
 
-def passes(labels, scores, cuts=(1, 2, 700, 701)):
+def reader(labels, scores, cuts=(1, 2, 700, 701)):
     chunks = list(zip(np.split(labels, cuts), np.split(scores, cuts), strict=True))
     return lambda: iter(chunks)
 
@@ -39,7 +39,7 @@ def assert_near_bootstrap(metrics, name, statistic, count):
 @pytest.mark.parametrize("levels", [1, 5, 10**6])
 def test_binary_metrics_equal_scikit_learns(levels):
     labels, both = two_models(3000, levels)
-    scores, found = both[:, 0], clicks.assess(passes(labels, both), with_curves=True)
+    scores, found = both[:, 0], binary.assess(reader(labels, both), with_curves=True)
     expected = {
         "auc": sk.roc_auc_score(labels, scores),
         "baseline_auc": sk.roc_auc_score(labels, both[:, 1]),
@@ -75,12 +75,12 @@ def test_delongs_intervals_agree_with_a_bootstrap(levels):
         clicked = labels[rows] > 0
         return (rankdata(scores[rows], axis=0)[clicked].mean(0) - (clicked.sum() + 1) / 2) / (~clicked).sum()
 
-    assert_near_bootstrap(clicks.assess(passes(labels, scores)).metrics, "auc", aucs, 1500)
+    assert_near_bootstrap(binary.assess(reader(labels, scores)).metrics, "auc", aucs, 1500)
 
 
 def test_what_the_rows_cant_tell_is_absent():
     def names(labels, scores):
-        return set(clicks.assess(passes(np.array(labels), np.array(scores, np.float32)[:, None], ())).metrics)
+        return set(binary.assess(reader(np.array(labels), np.array(scores, np.float32)[:, None], ())).metrics)
 
     assert names([0, 0], [0.1, 0.2]) == {"logloss", "accuracy", "mean_score", "mean_label"}
     assert {"auc", "auc_low"} & names([0, 0, 1], [0.1, 0.3, 0.2]) == {"auc"}
@@ -94,7 +94,7 @@ def test_regression_metrics_and_intervals():
     scores = (
         labels[:, None] + random.normal(0, 3e3, (1500, 1)) + random.normal(0, [1e3, 2e3], (1500, 2))
     ).astype("f4")
-    found = quantities.assess(passes(labels, scores), with_curves=True)
+    found = regression.assess(reader(labels, scores), with_curves=True)
     assert found.metrics["rmse"] == pytest.approx(sk.root_mean_squared_error(labels, scores[:, 0]))
     assert found.metrics["mae"] == pytest.approx(sk.mean_absolute_error(labels, scores[:, 0]))
     errors = scores - labels[:, None]
@@ -114,11 +114,13 @@ def test_ranking_metrics_and_intervals():
     # The first three rows belong to no item.
     labels = np.r_[np.zeros(3), np.tile(np.arange(20) == 0, 600)].astype(np.float32)
     scores = np.r_[np.ones((3, 2), np.float32), lists.reshape(-1, 2)]
-    found = held_out.assess(passes(labels, scores), with_curves=True, topk=5)
+    found = ranking.assess(reader(labels, scores), with_curves=True, topk=5)
     assert found.metrics["baseline_hr@5"] == pytest.approx((ahead[:, 1] < 5).mean())
     assert found.curves[0]["hit_rate"][2] == pytest.approx([3, (ahead[:, 0] < 3).mean()])
-    trainers = ranking.measure([(labels[:, None], scores[:, :1])], "y", "rows", 5)
-    assert {name: {"rows": 12003, **found.metrics}[name] for name in trainers} == pytest.approx(trainers)
+    in_training = ranking.measure([(labels[:, None], scores[:, :1])], "y", "rows", 5)
+    assert {name: {"rows": 12003, **found.metrics}[name] for name in in_training} == pytest.approx(
+        in_training
+    )
     gains = (ahead < 5) / np.log2(ahead + 2)
     assert_near_bootstrap(found.metrics, "ndcg@5", lambda rows: gains[rows].mean(0), 600)
 
@@ -128,9 +130,9 @@ def test_group_auc_is_scikit_learns_weighted_by_rows(levels):
     labels, scores = two_models(300, levels)
     groups = np.random.default_rng(0).integers(-2, 50, 300)
     frame = pd.DataFrame({"y": labels, "score": scores[:, 0], "group": groups})
-    mixed = [own for group, own in frame.groupby("group") if group >= 0 and own.y.nunique() == 2]
+    mixed = [rows for group, rows in frame.groupby("group") if group >= 0 and rows.y.nunique() == 2]
     expected = np.average(
-        [sk.roc_auc_score(own.y, own.score) for own in mixed], weights=list(map(len, mixed))
+        [sk.roc_auc_score(rows.y, rows.score) for rows in mixed], weights=list(map(len, mixed))
     )
     chunks = zip(*(np.split(values, [100]) for values in (labels, scores[:, 0], groups)), strict=True)
     assert group_auc(chunks, 300) == pytest.approx((expected, sum(map(len, mixed))))

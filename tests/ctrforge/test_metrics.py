@@ -1,10 +1,17 @@
+"""The metrics of validation during training against scikit-learn, and their definitions."""
+
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from sklearn.metrics import accuracy_score, log_loss, ndcg_score, roc_auc_score, root_mean_squared_error
 
-from ctrforge import DataError
-from ctrforge.metrics import ranking, regression
+from ctrforge import DataError, SettingsError
+from ctrforge.metrics import ranking, regression, tasks
 from ctrforge.metrics.binary import measure
+from ctrforge.metrics.definitions import METRICS
+from ctrforge.metrics.moments import Moments
+from ctrforge.metrics.monitor import Monitor
 
 
 @pytest.mark.parametrize("levels", [1, 2, 7, 10**6])
@@ -53,11 +60,11 @@ def ranked(lists, cuts, topk, all_rows=None):
 def test_ranking_metrics_equal_a_sort_that_puts_the_item_last_among_equals(levels, topk):
     random = np.random.default_rng(levels)
     lists = lists_of(random, 200, levels)
-    places = np.array([sorted(range(len(s)), key=lambda i, s=s: (-s[i], -i)).index(0) for s in lists])
+    ranks = np.array([sorted(range(len(s)), key=lambda i, s=s: (-s[i], -i)).index(0) for s in lists])
     metrics = ranked(lists, np.sort(random.integers(2000, size=400)), topk)
     assert metrics["groups"] == 200
-    assert metrics[f"hr@{topk}"] == pytest.approx((places < topk).mean())
-    assert metrics[f"ndcg@{topk}"] == pytest.approx(((places < topk) / np.log2(places + 2)).mean())
+    assert metrics[f"hr@{topk}"] == pytest.approx((ranks < topk).mean())
+    assert metrics[f"ndcg@{topk}"] == pytest.approx(((ranks < topk) / np.log2(ranks + 2)).mean())
 
 
 def test_ndcg_equals_scikit_learns_without_ties():
@@ -80,3 +87,49 @@ def test_regression_metrics_equal_their_formulae():
     expected = {"rmse": root_mean_squared_error(labels, scores), "rmspe": np.sqrt(np.mean(shares**2))}
     assert metrics == pytest.approx({"rows": 500, **expected})
     assert "rmspe" not in regression.measure([(0 * labels, scores)], ["y"], "rows")
+
+
+@pytest.mark.parametrize("task", ["binary", "regression", "ranking"])
+def test_training_and_evaluation_compute_the_declared_metrics_and_agree(task):
+    schema = SimpleNamespace(task=task, labels=["y"], topk=3)
+    labels = (np.arange(200) % 10 == 0).astype(np.float32)
+    scores = np.random.default_rng(0).random((200, 1), np.float32)
+    measured = tasks.measure([(labels[:, None], scores)], schema, "rows")
+    assessed = tasks.assess(lambda: iter([(labels, scores)]), schema).metrics
+    names = tasks.metric_names(schema)
+    assert set(measured) - {"rows", "groups"} == set(names)
+    assert [assessed[name] for name in names] == [measured[name] for name in names]
+    assert [Monitor.named(name, "--metric").metric for name in names] == names
+    declared = {metric.name for metric in METRICS if task in metric.tasks} - {"group_auc"}
+    assert declared <= {key.partition("@")[0] for key in assessed}
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "shown", "is_minimised"),
+    [
+        ("AUC", "auc", "AUC", False),
+        ("Log_Loss/a_B@2", "logloss/a_B@2", "log loss/a_B@2", True),
+        ("HR@10", "hr@10", "HR@10", False),
+        ("rmspe", "rmspe", "RMSPE", True),
+    ],
+)
+def test_a_metrics_name_is_read_in_any_spelling(text, key, shown, is_minimised):
+    monitor = Monitor.named(text, "--metric")
+    assert (monitor.metric, str(monitor), monitor.is_minimised) == (key, shown, is_minimised)
+
+
+@pytest.mark.parametrize("text", ["f1", "hr", "hr@0", "hr@5/y", "auc@5", "auc/", "mae"])
+def test_a_metric_that_training_lacks_is_refused(text):
+    with pytest.raises(SettingsError, match="must be auc, logloss, accuracy, hr@K, ndcg@K, rmse or rmspe"):
+        Monitor.named(text, "--metric")
+
+
+def test_merged_moments_equal_numpys_despite_a_large_offset():
+    values = np.random.default_rng(0).normal(1e9, [1, 3], (500, 2))
+    single, joint = Moments(), Moments()
+    for part in np.split(values, [0, 1, 300]):
+        single.add(Moments.of(np.r_[part[:, 0], np.nan]))
+        joint.add(Moments.of_columns(part))
+    assert (single.count, single.mean) == (500, pytest.approx(values[:, 0].mean(), abs=1e-5))
+    assert single.std == pytest.approx(values[:, 0].std(ddof=1))
+    assert joint.covariance_of_means == pytest.approx(np.cov(values.T) / 500)

@@ -19,10 +19,10 @@ from preprocess import preprocess
 from tests.support.scored import ODD, ranked, shop, shop_rows, spending, two_labels  # noqa: F401
 from trainer import train
 
-TRAINERS = ("rows", "auc", "logloss", "accuracy")
+VALIDATION_METRICS = ("rows", "auc", "logloss", "accuracy")
 
 
-def trainers(metrics, names=TRAINERS):
+def approx_metrics(metrics, names=VALIDATION_METRICS):
     return pytest.approx({name: metrics[name] for name in names}, rel=1e-5)
 
 
@@ -48,7 +48,7 @@ def short_chunks(monkeypatch):
 )
 def test_it_repeats_the_trainers_result(cli, own_model, data, more):
     found = cli("evaluate", "--model_dir", own_model, "--data", data / "valid", "--json", *more).json
-    assert {name: found[name] for name in TRAINERS} == trainers(recorded(own_model))
+    assert {name: found[name] for name in VALIDATION_METRICS} == approx_metrics(recorded(own_model))
 
 
 def test_file_lists_raw_files_and_frames_give_the_same(model, data, raw):
@@ -68,8 +68,8 @@ def test_segments_and_groups_agree_with_scikit_learn(shop, short_chunks):
     found = evaluate(
         model_dir=shop / "model", data=shop / "valid.csv", slice_by=columns, group_by="user", batch_size=64
     )
-    mixed = [own for _, own in rows.groupby("user") if own.clicked.nunique() == 2]
-    aucs = [roc_auc_score(own.clicked, own.score) for own in mixed]
+    mixed = [subset for _, subset in rows.groupby("user") if subset.clicked.nunique() == 2]
+    aucs = [roc_auc_score(subset.clicked, subset.score) for subset in mixed]
     assert found["group_auc"] == pytest.approx(np.average(aucs, weights=list(map(len, mixed))))
 
     largest = [int(key[10:-1]) for key in found if key.startswith("rows[user=")]
@@ -86,9 +86,14 @@ def test_segments_and_groups_agree_with_scikit_learn(shop, short_chunks):
         "price is missing": rows.price.isna(),
         "bought=1": rows.bought == 1,
     }.items():
-        own = rows[chosen]
+        subset = rows[chosen]
         assert [found[f"{name}[{segment}]"] for name in ("rows", "auc", "logloss")] == pytest.approx(
-            [len(own), roc_auc_score(own.clicked, own.score), log_loss(own.clicked, own.score)], rel=1e-5
+            [
+                len(subset),
+                roc_auc_score(subset.clicked, subset.score),
+                log_loss(subset.clicked, subset.score),
+            ],
+            rel=1e-5,
         )
     for column in columns:
         assert sum(count for key, count in found.items() if key.startswith(f"rows[{column}")) == 700
@@ -124,6 +129,27 @@ def test_unseen_shares_and_their_warning(run, tmp_path):
     assert "unseen" not in run("--json", data=tmp_path / "few.csv").err
 
 
+def test_the_text_leads_with_metrics_and_lists_only_columns_with_many_unseen_values(run, tmp_path):
+    assert run("--json").json["unseen/user"] > 0
+    usual = run().out
+    assert [line.split()[0] for line in usual.splitlines()[:2]] == ["rows", "auc"]
+    assert "unseen" not in usual
+    (rows := shop_rows(300, 3, users=100)).to_csv(tmp_path / "later.csv")
+    table = run(data=tmp_path / "later.csv").out.split("\n\n")[-1].splitlines()
+    share = (rows.user >= 40).mean()
+    assert [line.split()[:2] for line in table] == [["column", "unseen"], ["user", f"{share:.1%}"]]
+
+
+def test_the_text_lists_five_columns_with_unseen_values_at_most(cli, model, raw, tmp_path):
+    rows = [line.split("\t") for line in (raw / "valid.tsv").read_text().splitlines()]
+    (tmp_path / "new.tsv").write_text("".join("\t".join(row[:14] + ["new"] * 26) + "\n" for row in rows))
+    command = ["evaluate", "--model_dir", model, "--data", tmp_path / "new.tsv"]
+    _, *columns, note = cli(*command).out.split("\n\n")[-1].splitlines()
+    assert [line.split()[1] for line in columns] == ["100.0%"] * 5
+    assert "more; --json has every column" in note
+    assert sum(key.startswith("unseen/") for key in cli(*command, "--json").json) == 26
+
+
 def test_a_baseline_with_its_own_workflow_and_the_gates(run, shop, two_labels, short_chunks):
     found = run("--baseline", two_labels / "model", "--json").json
     other = recorded(two_labels / "model")["auc/clicked"]
@@ -145,8 +171,8 @@ def test_a_baseline_with_its_own_workflow_and_the_gates(run, shop, two_labels, s
 
 def test_each_of_several_labels_is_measured_and_gated(two_labels):
     flags = {"model_dir": two_labels / "model", "data": two_labels / "valid.csv"}
-    found, names = evaluate(**flags, slice_by="stars"), [*TRAINERS, "auc/bought", "auc/clicked"]
-    assert {name: found[name] for name in names} == trainers(recorded(two_labels / "model"), names)
+    found, names = evaluate(**flags, slice_by="stars"), [*VALIDATION_METRICS, "auc/bought", "auc/clicked"]
+    assert {name: found[name] for name in names} == approx_metrics(recorded(two_labels / "model"), names)
     assert {"auc_low", "auc_low/bought", "auc/bought[stars=1]"} - set(found) == {"auc_low"}
     assert not evaluate(**flags, min_auc=found["auc"] - 1e-6)["passed"]
 
@@ -154,7 +180,7 @@ def test_each_of_several_labels_is_measured_and_gated(two_labels):
 def test_regression(cli, spending, shop):
     command = ["evaluate", "--model_dir", spending / "model", "--data", spending / "valid.csv"]
     found, names = cli(*command, "--slice_by", "bought", "--json").json, ("rows", "rmse", "rmspe")
-    assert {name: found[name] for name in names} == trainers(recorded(spending / "model"), names)
+    assert {name: found[name] for name in names} == approx_metrics(recorded(spending / "model"), names)
     rows = pd.read_csv(spending / "valid.csv").query("bought == 1")
     errors = Predictor(spending / "model").score(rows) - rows.spent
     assert found["mae[bought=1]"] == pytest.approx(errors.abs().mean(), rel=1e-5)
@@ -166,7 +192,7 @@ def test_regression(cli, spending, shop):
 def test_ranking_takes_lists_datasets_and_labelled_rows(ranked, short_chunks):
     flags, names = {"model_dir": ranked / "model", "slice_by": "item"}, ("groups", "hr@10", "ndcg@10", "auc")
     found = evaluate(**flags, data=ranked / "lists.txt")
-    assert {name: found[name] for name in names} == trainers(recorded(ranked / "model"), names)
+    assert {name: found[name] for name in names} == approx_metrics(recorded(ranked / "model"), names)
     assert evaluate(**flags, data=ranked / "data/valid")["ndcg@10"] == found["ndcg@10"]
 
     lists = np.array(

@@ -20,8 +20,8 @@ from ctrforge.graph.layers import routing
 from ctrforge.graph.layers.base import LAYER_TYPES
 from ctrforge.store.weights import ModelFiles, Weights
 from inference import export, predict
-from inference.onnx_export.builder import Builder
-from inference.onnx_export.layers import lower
+from inference.onnx_export.builder import OnnxBuilder
+from inference.onnx_export.layers import lower_layer
 from inference.onnx_export.model import lower_model
 from tests.support.graphs import CASES, declared_case
 from tests.support.helpers import (
@@ -56,14 +56,14 @@ def run(builder, inputs):
     return onnxruntime.InferenceSession(builder.model.SerializeToString()).run(None, inputs)[0]
 
 
-def fed(source, table):
+def input_array(source, table):
     columns = [(table[column["name"]].to_pylist(), column.get("offset")) for column in source["columns"]]
     if source["kind"] == "dense":
         return np.array([values for values, _ in columns], np.float32).T
     if source["kind"] == "keys":
         return np.array([np.add(values, offset) for values, offset in columns]).T
     ((lists, offset),) = columns
-    return np.array([[key + offset for key in own] + [-1] * (5 - len(own)) for own in lists])
+    return np.array([[key + offset for key in ids] + [-1] * (5 - len(ids)) for ids in lists])
 
 
 @pytest.mark.parametrize("name", [*CASES, *MORE])
@@ -75,11 +75,11 @@ def test_onnxruntime_agrees_with_the_engine(name, tmp_path):
     weights = Weights.read(
         save_network(network, model.schema, tmp_path).joinpath, ModelFiles("m"), model.graph
     )
-    inputs = lower_model(builder := Builder(), model.graph, model.schema, weights)
+    inputs = lower_model(builder := OnnxBuilder(), model.graph, model.schema, weights)
     expected = network.scores(as_batch(table, model.schema))
     assert np.ptp(expected) > 1e-3
     for rows in (60, 1):
-        found = run(builder, {source["name"]: fed(source, table[:rows]) for source in inputs})
+        found = run(builder, {source["name"]: input_array(source, table[:rows]) for source in inputs})
         assert found == pytest.approx(expected[:rows], abs=1e-5)
 
 
@@ -87,8 +87,8 @@ def test_onnxruntime_agrees_with_the_engine(name, tmp_path):
     ("layer", "shape"), [(routing.Scale(1, 3), (1, 4)), (routing.Reshape(selected_slots=(2, 0)), (1, 3, 2))]
 )
 def test_layers_that_only_scripts_make(layer, shape):
-    values, builder = np.random.default_rng(0).random((5, *shape[1:]), np.float32), Builder()
-    (result,) = lower(builder, layer, [builder.input("x", np.float32, values.shape)], [shape], [])
+    values, builder = np.random.default_rng(0).random((5, *shape[1:]), np.float32), OnnxBuilder()
+    (result,) = lower_layer(builder, layer, [builder.input("x", np.float32, values.shape)], [shape], [])
     builder.output("y", result, [None, None])
     assert np.array_equal(run(builder, {"x": values}), forward(layer, [torch.from_numpy(values)])[0])
 
@@ -115,7 +115,7 @@ def predicted(model, rows, folder):
 def test_the_example_scores_raw_rows_as_predict_does(name, is_large, request, tmp_path, capsys, monkeypatch):
     shutil.copytree(request.getfixturevalue(name), tmp_path, dirs_exist_ok=True)
     if is_large:
-        monkeypatch.setattr(sys.modules["inference.export"], "MOST_INLINE_BYTES", 1000)
+        monkeypatch.setattr(sys.modules["inference.commands.export"], "MAX_INLINE_BYTES", 1000)
     result = export(model_dir=tmp_path / "model", output=tmp_path / "made/shop.onnx")
     moved = (tmp_path / "made").rename(tmp_path / "moved")
     assert result["external_data"] == is_large == (moved / "shop.assets/weights.bin").exists()

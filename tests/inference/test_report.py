@@ -24,7 +24,8 @@ onload = () => {
     auc: page.querySelector("[data-metric=auc]").innerText,
     foreign: all("script, img").length + frame.performance.getEntriesByType("resource").length,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-    drawn: all("figure").map(chart => chart.querySelector("g.own, g.other").getBoundingClientRect().width),
+    drawn: all("figure").map(chart =>
+      chart.querySelector("g.primary, g.secondary").getBoundingClientRect().width),
     clipped: all("svg text").filter(text =>
       !inside(text.getBoundingClientRect(), text.closest("svg").getBoundingClientRect())).length,
   });

@@ -8,11 +8,13 @@ import preprocess as p
 from ctrforge import graph as g
 from trainer import train
 
+# A column name and values that would run as code if a page or a spreadsheet did not quote them.
 ODD = '<img src=x onerror="document.title=1">'
 SHOPS = ["north", "=1+1", "</svg><script>document.title=2</script>", "NA", "260"]
 
 
 def shop_rows(count, seed, users=40):
+    """Random raw rows with columns of every kind, two binary labels and a numeric one."""
     random = np.random.default_rng(seed)
     user, price = random.integers(users, size=count), random.gamma(2, 10, count).round(2)
     chance = 1 / (1 + np.exp(1 - np.sin(user) * 2 + price / 40))
@@ -36,7 +38,7 @@ def shop_rows(count, seed, users=40):
     )
 
 
-# Every operator is in it.
+# These features use every operator.
 FEATURES = (
     ("user" >> p.Categorify(num_buckets=3))
     + ("tags" >> p.Split() >> p.Categorify(max_size=8))
@@ -50,7 +52,7 @@ FEATURES = (
 
 
 def train_on(folder, preprocessing, **settings):
-    """Leaves `data` and `model` in the folder."""
+    """Preprocesses rows and trains briefly on them, into `data` and `model` in the folder."""
     data = p.preprocess(**preprocessing, output=folder / "data", shuffle=False)
     usual = {"per_gpu_batch_size": 100, "max_iter": 12, "lr": 0.05, "display_interval": 4, "eval_interval": 6}
     train(train_data=data["train"], valid_data=data["valid"], model_dir=folder / "model", **usual | settings)
@@ -58,7 +60,7 @@ def train_on(folder, preprocessing, **settings):
 
 
 def shop_model(folder, features=FEATURES, label="clicked", regression=False, **settings):
-    """Also leaves `valid.csv`, which has users and words that training lacks."""
+    """Trains a model on shop rows, and writes `valid.csv`, which has users and words that training lacks."""
     shop_rows(700, 2, users=44).to_csv(folder / "valid.csv", index=False)
     workflow = p.Workflow(features, label=label, regression=regression, keep="row")
     files = {"train": shop_rows(600, 1), "valid": folder / "valid.csv", "workflow": workflow}
@@ -66,11 +68,13 @@ def shop_model(folder, features=FEATURES, label="clicked", regression=False, **s
 
 
 def ranking_model(folder, **settings):
-    """Also leaves `lists.txt`, with 30 users' held-out items and 19 negatives for each."""
+    """Trains a ranking model, and writes `lists.txt`: 30 users' held-out items, each with 19 negatives."""
     random = np.random.default_rng(0)
     orders = [random.permutation(60) for _ in range(30)]
-    pairs = pd.DataFrame([(user, item) for user, own in enumerate(orders) for item in own[:15]])
-    lines = (f"({user},{own[15]}) {' '.join(map(str, own[16:35]))}\n" for user, own in enumerate(orders))
+    pairs = pd.DataFrame([(user, item) for user, items in enumerate(orders) for item in items[:15]])
+    lines = (
+        f"({user},{items[15]}) {' '.join(map(str, items[16:35]))}\n" for user, items in enumerate(orders)
+    )
     (folder / "lists.txt").write_text("".join(lines))
     files = {
         "train": pairs.set_axis(["user", "item"], axis=1),
@@ -81,6 +85,7 @@ def ranking_model(folder, **settings):
 
 
 def shared_bottom(x, dim, hidden):
+    """A multi-task model: one MLP, with a linear head for each label."""
     features = g.mlp(g.concat(g.flatten(g.embedding(x.sparse, dim)), x.dense), hidden, activate_last=True)
     return {label: g.linear(features, 1) for label in x.labels}
 
@@ -89,7 +94,7 @@ _made = {}
 
 
 def _fixture(name, make, **settings):
-    """Each test file that imports it shares the one model."""
+    """Makes a fixture for a trained model, which is trained once and shared by all test files."""
 
     def made(tmp_path_factory):
         if name not in _made:
