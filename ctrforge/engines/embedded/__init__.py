@@ -1,1 +1,1 @@
-"""HugeCTR's mathematics and files on PyTorch. See docs/engine.md."""
+"""The embedded engine, which trains and scores HugeCTR's models on PyTorch. See docs/engine.md."""

@@ -1,4 +1,4 @@
-"""One process, or several."""
+"""Chooses between the embedded engine in one process, in several, and in a dry run."""
 
 from dataclasses import replace
 
@@ -13,11 +13,12 @@ from ctrforge.runtime.launch import Launch, find_launch
 
 
 def embedded_engine(settings: EngineSettings, purpose: Purpose) -> Engine:
+    """Returns the form of the embedded engine that suits the settings, the launcher and the purpose."""
     if purpose == "score" and settings.kernels == "triton":
-        raise SettingsError("--kernels triton is for training. Leave it out.")
+        raise SettingsError("--kernels triton is for training.", "Leave --kernels out.")
     launch = Launch() if purpose == "score" else find_launch()
     if purpose == "dry_run":
-        if launch.count == 1 and settings.gpus:  # as the first of its machines
+        if launch.count == 1 and settings.gpus:  # stands for the job's first machine
             launch = replace(launch, count=len(settings.gpus))
         layout = choose_layout(settings, launch, all_gpus=True, needs_gpus=False)
         return DryRunEngine(layout, settings.kernels, may_use_gpu=settings.device != "cpu")

@@ -1,4 +1,4 @@
-"""Copies the next batch to the GPU while it works on this one."""
+"""Copies the next batch to the GPU while the GPU works on the current one."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -10,9 +10,10 @@ from ctrforge.data.batch import Batch
 from ctrforge.runtime.prefetch import prefetched
 
 
-def staged_ahead(
+def prefetch_to_device(
     batches: Generator[Batch, None, None], stage: Callable[[Batch], Any], device: torch.device
 ) -> Generator[Any, None, None]:
+    """Yields `stage(batch)` for each batch. For a GPU, a thread stages ahead on a CUDA stream of its own."""
     with closing(batches):
         if device.type != "cuda":
             yield from map(stage, batches)

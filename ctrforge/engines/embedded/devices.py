@@ -1,11 +1,9 @@
 """Gives each rank its device, and sizes the thread pools."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 
 from ctrforge.engines import EngineSettings
@@ -18,7 +16,11 @@ from ctrforge.runtime.launch import Launch
 
 @dataclass(frozen=True)
 class Layout:
-    """A rank is one process on one device. This one has the first of `devices`, and starts the rest."""
+    """The assignment of ranks to devices, as one process sees it. A rank is one process on one device.
+
+    `size` counts the ranks on all machines. This process is the first rank in `devices`, and starts the
+    others there.
+    """
 
     size: int
     devices: dict[int, torch.device]
@@ -37,26 +39,34 @@ class Layout:
 def choose_layout(
     settings: EngineSettings, launch: Launch, all_gpus: bool, needs_gpus: bool = True
 ) -> Layout:
-    """A job that asks for a GPU never falls back to the CPU. `all_gpus` is for when --gpus is not given.
+    """Assigns ranks to devices, from --device, --gpus and the way in which this process was launched.
 
-    Without `needs_gpus`, as in a dry run, the layout may name GPUs that this machine lacks.
+    A job that asks for a GPU never falls back to the CPU. Without --gpus, `all_gpus` chooses between every
+    GPU and the first. Without `needs_gpus`, as in a dry run, the layout may name GPUs that this machine
+    lacks.
     """
     present = 0 if settings.device == "cpu" else torch.cuda.device_count()
     asked = f"--gpus {[list(node) for node in settings.gpus]}" if settings.gpus else "--device cuda"
     is_one_per_device = launch.by in ("torchrun", "mpirun")
     nodes = settings.gpus or [tuple(range(present if all_gpus and present else 1))] * launch.count
     gpus = [gpu for node in nodes for gpu in node]
+    # `local_gpus` maps each rank that this process runs or starts to its GPU.
     if is_one_per_device and not settings.gpus:
-        size, own = launch.count, {launch.index: launch.local_index}
+        size = launch.count
+        local_gpus = {launch.index: launch.local_index}
     elif is_one_per_device and len(gpus) == launch.count:
-        size, own = launch.count, {launch.index: gpus[launch.index]}
+        size = launch.count
+        local_gpus = {launch.index: gpus[launch.index]}
     elif len(nodes) == launch.count:
-        size, own = len(gpus), dict(enumerate(nodes[launch.index], sum(map(len, nodes[: launch.index]))))
+        size = len(gpus)
+        first_rank = sum(map(len, nodes[: launch.index]))
+        local_gpus = dict(enumerate(nodes[launch.index], first_rank))
     else:
         started = "this process was started alone" if launch.count == 1 else f"{launch.by} has {launch.count}"
         raise SettingsError(
             f"{asked} needs a process on each of {len(nodes)} machines, or one for each of {len(gpus)} "
-            f"GPUs, but {started}. Match them, under torchrun, mpirun or Vertex AI."
+            f"GPUs, but {started}.",
+            "Start that many processes with torchrun, mpirun or Vertex AI, or change --gpus.",
         )
 
     if is_one_per_device and not settings.gpus and launch.index == 0 and launch.local_count < present:
@@ -65,28 +75,26 @@ def choose_layout(
             f"so some of the {present} GPUs are idle."
         )
     wants_gpu = settings.device == "cuda" or (settings.device == "auto" and bool(present or settings.gpus))
-    if needs_gpus and wants_gpu and (highest := max(own.values())) >= present:
+    highest = max(local_gpus.values())
+    if needs_gpus and wants_gpu and highest >= present:
         check_build_fits_driver()
-        raise (SettingsError if present else NoGpuError)(
-            f"{asked if settings.gpus or not present else launch.by} needs GPU {highest}, but PyTorch sees "
-            f"{present or 'no'} GPU{'' if present == 1 else 's'} here. To use the CPU, pass --device cpu and "
-            "leave --gpus out."
+        requester = asked if settings.gpus or not present else launch.by
+        visible = "1 GPU" if present == 1 else f"{present or 'no'} GPUs"
+        error = SettingsError if present else NoGpuError
+        raise error(
+            f"{requester} needs GPU {highest}, but PyTorch sees {visible} here.",
+            "To use the CPU, pass --device cpu and leave --gpus out.",
         )
     devices = {
-        rank: torch.device("cuda", gpu) if wants_gpu else torch.device("cpu") for rank, gpu in own.items()
+        rank: torch.device("cuda", gpu) if wants_gpu else torch.device("cpu")
+        for rank, gpu in local_gpus.items()
     }
-    return Layout(
-        size, devices, size if launch.is_on_one_machine else launch.local_count * len(own), settings.threads
-    )
-
-
-def memory_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    ranks_on_machine = size if launch.is_on_one_machine else launch.local_count * len(local_gpus)
+    return Layout(size, devices, ranks_on_machine, settings.threads)
 
 
 def describe_device(device: torch.device) -> dict[str, Any]:
+    """Returns the library versions, the thread count and the GPU's name, for a run's log."""
     gpu = (
         {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda, "driver_cuda": driver_text()}
         if device.type == "cuda"
@@ -98,6 +106,7 @@ def describe_device(device: torch.device) -> dict[str, Any]:
 
 
 def first_device() -> torch.device:
+    """Prepares and returns the default device: the first GPU if there is one, and otherwise the CPU."""
     share_cores()
     device = choose_layout(EngineSettings(), Launch(), all_gpus=False).devices[0]
     if device.type == "cuda":
@@ -106,16 +115,13 @@ def first_device() -> torch.device:
 
 
 def share_cores(processes: int = 1, asked: int | None = None) -> None:
-    """Gives numba the threads that PyTorch has: by default, at most this process's part of the CPU quota."""
+    """Sets the count of threads of both PyTorch and numba.
+
+    Unless a count is `asked` for, it is at most this process's part of the cores, which `processes` share.
+    """
     cores = max(usable_cores() // processes, 1)
     threads = min(asked or min(torch.get_num_threads(), cores), numba.config.NUMBA_NUM_THREADS)
     if threads < (asked or 0):
         log.warning(f"--threads is {asked}, but this process can use {threads} cores, and takes that many.")
     numba.set_num_threads(threads)
     torch.set_num_threads(threads)
-
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """From pinned memory, a copy to a GPU doesn't make the host wait."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,4 +1,4 @@
-"""Checks of what the embedded engine needs from a machine."""
+"""The checks that `ctrforge doctor` makes of what the embedded engine needs from a machine."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,7 @@ from ctrforge.runtime.launch import Launch
 
 
 def findings(settings: EngineSettings, engine: Engine) -> Iterator[Finding]:
+    """Yields the outcome of each check that applies to this machine's devices."""
     devices = choose_layout(settings, Launch(), all_gpus=True).devices.values()
     if gpus := [device for device in devices if device.type == "cuda"]:
         yield check_gpus(gpus)
@@ -31,6 +32,7 @@ def findings(settings: EngineSettings, engine: Engine) -> Iterator[Finding]:
 
 
 def check_gpus(gpus: list[torch.device]) -> Finding:
+    """Checks that PyTorch can compute on each GPU."""
     try:
         for gpu in gpus:
             requirements.use_gpu(gpu, announce=False)
@@ -41,6 +43,7 @@ def check_gpus(gpus: list[torch.device]) -> Finding:
 
 
 def check_compiler() -> Finding:
+    """Checks that Triton has a C compiler and Python's headers."""
     try:
         requirements.check_compiler("--kernels triton", torch.device("cuda"))
     except CtrforgeError as error:
@@ -49,6 +52,7 @@ def check_compiler() -> Finding:
 
 
 def check_threading_layer() -> Finding:
+    """Checks that numba runs on OpenMP, and so shares its threads with PyTorch."""
     numba.get_num_threads()  # numba chooses its threading layer when it starts its threads
     if (layer := numba.threading_layer()) == "omp":
         return Finding("numba threads", "ok", "numba's threading layer is omp, as PyTorch's is")

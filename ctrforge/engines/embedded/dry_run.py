@@ -2,7 +2,7 @@
 
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded.devices import Layout
-from ctrforge.engines.embedded.engine import EmbeddedEngine, check_choices
+from ctrforge.engines.embedded.engine import EmbeddedEngine, check_settings
 from ctrforge.engines.interface import Engine, Learner, ScriptOptions, TrainConfig
 from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
@@ -10,16 +10,19 @@ from ctrforge.store.model import Model
 
 
 class DryRunEngine(Engine):
-    """Checks a job's settings, but not this machine, because the job may be meant for another one."""
+    """An engine that only checks a job's settings. It ignores this machine, as the job may run on another."""
 
     name = EmbeddedEngine.name
 
     def __init__(self, layout: Layout, kernels: str, may_use_gpu: bool) -> None:
-        self._ranks, self._kernels, self._may_use_gpu = layout.size, kernels, may_use_gpu
-        self.device, self.gpu_count, self.is_leader = str(layout), layout.size, layout.rank == 0
+        self._kernels = kernels
+        self._may_use_gpu = may_use_gpu
+        self.device = str(layout)
+        self.gpu_count = layout.size
+        self.is_leader = layout.rank == 0
 
     def follow(self) -> None:
-        """The first process makes all the checks."""
+        """Does nothing, because the first process makes all the checks."""
 
     def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> Learner:
         raise NotImplementedError("a dry run trains nothing")
@@ -27,5 +30,5 @@ class DryRunEngine(Engine):
     def load(self, model: Model) -> Scorer:
         raise NotImplementedError("a dry run scores nothing")
 
-    def dry_run(self, graph: Graph, schema: Schema, training: TrainConfig, course: ScriptOptions) -> None:
-        check_choices(self._kernels, self._may_use_gpu, training, self._ranks)
+    def dry_run(self, graph: Graph, schema: Schema, training: TrainConfig, options: ScriptOptions) -> None:
+        check_settings(self._kernels, self._may_use_gpu, training, self.gpu_count)

@@ -1,4 +1,4 @@
-"""One rank of the embedded engine. Alone, it is the whole engine."""
+"""The embedded engine on one device, and the choice of its kernels."""
 
 import importlib.util
 import os
@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from ctrforge.data.schema import Schema
-from ctrforge.engines.embedded import files as stored
+from ctrforge.engines.embedded import files as model_files
 from ctrforge.engines.embedded.communicator import Communicator
-from ctrforge.engines.embedded.devices import describe_device, memory_bytes, share_cores
-from ctrforge.engines.embedded.learner import EmbeddedLearner, naming_a_full_gpu, training_reader
-from ctrforge.engines.embedded.network import Kernels, usual_kernels
+from ctrforge.engines.embedded.devices import describe_device, share_cores
+from ctrforge.engines.embedded.learner import EmbeddedLearner, reporting_out_of_memory, training_reader
+from ctrforge.engines.embedded.memory import memory_bytes
+from ctrforge.engines.embedded.network import Kernels, default_kernels
 from ctrforge.engines.embedded.precision import Precision
-from ctrforge.engines.embedded.requirements import check_compiler, use_gpu, warn_of_a_second_thread_pool
+from ctrforge.engines.embedded.requirements import check_compiler, use_gpu, warn_of_competing_thread_pools
 from ctrforge.engines.embedded.scorer import EmbeddedScorer, load_scorer
 from ctrforge.engines.embedded.state import State, TableSpec
 from ctrforge.engines.interface import Engine, TrainConfig
@@ -25,6 +26,8 @@ from ctrforge.store.weights import Weights
 
 
 class EmbeddedEngine(Engine):
+    """An engine that trains and scores with PyTorch on one device: alone, or as one of several ranks."""
+
     name = "embedded"
 
     def __init__(
@@ -35,11 +38,12 @@ class EmbeddedEngine(Engine):
         threads: int | None = None,
     ) -> None:
         self._threads = threads
-        self._device, self._kernels, self._communicator = device, kernels, communicator or Communicator()
+        self._device = device
+        self._kernels = kernels
+        self._communicator = communicator or Communicator()
         self.device = str(device)
-        if (
-            device.type == "cuda" and communicator is None
-        ):  # each rank of a team has done so before connecting
+        # Each of several ranks has selected its GPU before it connected to the others.
+        if device.type == "cuda" and communicator is None:
             use_gpu(device)
 
     def __enter__(self) -> "EmbeddedEngine":
@@ -53,43 +57,27 @@ class EmbeddedEngine(Engine):
     def hardware(self) -> dict[str, Any]:
         return describe_device(self._device)
 
-    @naming_a_full_gpu()
+    @reporting_out_of_memory()
     def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> EmbeddedLearner:
         communicator, device = self._communicator, self._device
         kernels = choose_kernels(self._kernels, device, training, communicator.size)
         if communicator.is_leader:
-            warn_of_a_second_thread_pool()
-        needed = (
-            dense_bytes(graph, training.optimizer)
-            + activation_bytes(graph, training.pass_rows // communicator.size) // 4
-        )
-        if needed > (present := memory_bytes(device)):
-            raise SettingsError(
-                f"the dense layers need over {bytes_text(needed)} at this batch size, and {device} has "
-                f"{bytes_text(present)}. Use narrower layers or a smaller batch."
-            )
+            warn_of_competing_thread_pools()
+        _check_dense_layers_fit(graph, training, device, communicator.size)
         reader = training_reader(training, schema, device)
         if communicator.size == 1:
             reader.begin(training.order_seed, training.rows_done)
-        tables = [
-            TableSpec(
-                training.optimizer,
-                size.capacity,
-                (offsets, [s.size for s in slots]) if kernels == "triton" else None,
-            )
-            for size, offsets, slots in zip(
-                training.table_sizes(graph, schema, communicator.size),
-                schema.offsets,
-                schema.sparse,
-                strict=True,
-            )
-        ]
+        tables = []
+        sizes = training.table_sizes(graph, schema, communicator.size)
+        for size, offsets, slots in zip(sizes, schema.offsets, schema.sparse, strict=True):
+            slot_ranges = (offsets, [slot.size for slot in slots]) if kernels == "triton" else None
+            tables.append(TableSpec(training.optimizer, size.capacity, slot_ranges))
         state = State(graph, training.optimizer, training.seed, device, tables, communicator=communicator)
         state.precision = Precision(training.precision, training.loss_scale, device)
         if training.resume:
-            stored.load_state(state, training.resume)
+            model_files.load_state(state, training.resume)
         elif training.initial:
-            stored.load_weights(state, training.initial)
+            model_files.load_weights(state, training.initial)
         else:
             state.initialise_dense()
         return EmbeddedLearner(state, kernels, schema, training, reader)
@@ -97,25 +85,42 @@ class EmbeddedEngine(Engine):
     def load(self, model: Model) -> EmbeddedScorer:
         return self.scorer(model.graph, model.schema, model.weights(mapped=True))
 
-    @naming_a_full_gpu()
+    @reporting_out_of_memory()
     def scorer(self, graph: Graph, schema: Schema, weights: Weights) -> EmbeddedScorer:
+        """Returns a scorer for loaded weights. Of several ranks, only rank 0 needs the tables."""
         return load_scorer(graph, schema, weights, self._device, self._communicator, self._kernels)
 
-    def dry_run(self, graph: Graph, schema: Schema, training: TrainConfig, course: object) -> None:
+    def dry_run(self, graph: Graph, schema: Schema, training: TrainConfig, options: object) -> None:
         choose_kernels(self._kernels, self._device, training, self._communicator.size)
 
 
-def check_choices(kernels: str, has_gpu: bool, training: TrainConfig, ranks: int) -> None:
+def _check_dense_layers_fit(graph: Graph, training: TrainConfig, device: torch.device, ranks: int) -> None:
+    """Refuses a model whose dense weights and activations are sure to exceed the device's memory."""
+    needed = (
+        dense_bytes(graph, training.optimizer) + activation_bytes(graph, training.pass_rows // ranks) // 4
+    )
+    present = memory_bytes(device)
+    if needed > present:
+        raise SettingsError(
+            f"the dense layers need over {bytes_text(needed)} at this batch size, and {device} has "
+            f"{bytes_text(present)}.",
+            "Use narrower layers or a smaller batch.",
+        )
+
+
+def check_settings(kernels: str, has_gpu: bool, training: TrainConfig, ranks: int) -> None:
     """Refuses settings that contradict each other, the kind of device or the count of ranks."""
     no_gpu = SettingsError if torch.cuda.device_count() else NoGpuError
     if training.precision == "tf32" and not has_gpu:
-        raise no_gpu("--precision tf32 is a format of NVIDIA's GPUs. On a CPU, leave it out.")
+        raise no_gpu("--precision tf32 is a format of NVIDIA's GPUs.", "On a CPU, leave --precision out.")
     if training.compression != "none" and ranks == 1:
-        raise SettingsError("--compression applies between ranks, and there is only one. Leave it out.")
+        raise SettingsError(
+            "--compression applies between ranks, and there is only one.", "Leave --compression out."
+        )
     if kernels == "triton" and training.compiles:
-        raise SettingsError("--compile applies to the reference path. Leave it or --kernels out.")
+        raise SettingsError("--compile applies to the reference path.", "Leave --compile or --kernels out.")
     if kernels == "triton" and not has_gpu and not _is_triton_interpreted():
-        raise no_gpu("--kernels triton needs a GPU. On a CPU, leave it out.")
+        raise no_gpu("--kernels triton needs a GPU.", "On a CPU, leave --kernels out.")
 
 
 def _is_triton_interpreted() -> bool:
@@ -123,21 +128,25 @@ def _is_triton_interpreted() -> bool:
 
 
 def choose_kernels(asked: str, device: torch.device, training: TrainConfig, ranks: int) -> Kernels:
-    """Also refuses what this machine, device or count of ranks can't do."""
-    check_choices(asked, device.type == "cuda", training, ranks)
+    """Returns the kernels that a training job will use, given the value of --kernels.
+
+    It raises SettingsError for what this machine, device or count of ranks can't do.
+    """
+    check_settings(asked, device.type == "cuda", training, ranks)
     if training.compression == "powersgd" and device.type == "cpu" and torch.cuda.is_available():
         raise SettingsError(
-            "PyTorch's PowerSGD fails on a CPU beside a GPU. Set CUDA_VISIBLE_DEVICES to nothing."
+            "PyTorch's PowerSGD fails on a CPU beside a GPU.", "Set CUDA_VISIBLE_DEVICES to nothing."
         )
     if asked == "triton":
         if importlib.util.find_spec("triton") is None:
             raise SettingsError(
-                "--kernels triton needs Triton, which PyTorch's CUDA builds bring. Install one."
+                "--kernels triton needs Triton, which PyTorch's CUDA builds bring.",
+                "Install one of those builds.",
             )
         if not _is_triton_interpreted():
             check_compiler("--kernels triton", device)
         return "triton"
     if training.compiles:
         check_compiler("--compile", device)
-    is_plain = asked == "reference" or training.compiles or training.precision != "fp32"
-    return "reference" if is_plain else usual_kernels(device)
+    needs_reference = asked == "reference" or training.compiles or training.precision != "fp32"
+    return "reference" if needs_reference else default_kernels(device)

@@ -1,7 +1,7 @@
-"""A model's state to and from files. Rows pass through the leading rank a piece at a time.
+"""Saves and loads a model's weights and its checkpoint state. Table rows pass through rank 0 in chunks.
 
-A model's vectors have their deferred steps applied, which rounds differently from applying them later. So a
-checkpoint also holds the rows as they are, in the order of the model's keys.
+A saved model's vectors have their lazy updates applied, which rounds differently from applying them later. So
+a checkpoint also holds the rows as they are stored, in the order of the model's keys.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.tables.growing import Rows, pieces_of
+from ctrforge.engines.embedded.tables.interface import RowChunk, chunk_slices
 from ctrforge.engines.interface import Resume
 from ctrforge.store.checkpoint import STATE_FOLDER
 from ctrforge.store.weights import (
@@ -27,30 +27,33 @@ from ctrforge.store.weights import (
     write_array,
 )
 
-# A file, this rank's pieces of its content, and their type in the file.
-_Column = tuple[Path, Iterable[np.ndarray], str]
+# A file, this rank's chunks of its content, and their type in the file.
+_ShardedFile = tuple[Path, Iterable[np.ndarray], str]
 
 
 def save_weights(state: State, folder: Path, files: ModelFiles) -> None:
-    columns: list[_Column] = []
+    """Writes the dense weights and the tables as HugeCTR's files. Every rank must call it."""
+    columns: list[_ShardedFile] = []
     for position, (node, table) in enumerate(zip(state.graph.tables, state.tables, strict=True)):
-        home = folder / files.table(position)
-        columns.append((home / "key", table.pieces("keys"), "<i8"))
+        table_folder = folder / files.table(position)
+        columns.append((table_folder / "key", table.chunks("keys"), "<i8"))
         if node.layer.shard_by == "slot":
-            columns.append((home / "slot_id", table.pieces("slots"), "<u8"))
-        columns.append((home / "emb_vector", table.vectors(state.step), "<f4"))
-    _write_together(state, columns)
+            columns.append((table_folder / "slot_id", table.chunks("slots"), "<u8"))
+        columns.append((table_folder / "emb_vector", table.vectors(state.step), "<f4"))
+    _gather_and_write(state, columns)
     if state.communicator.is_leader:
         state.save_dense(folder, files)
 
 
 def save_state(state: State, folder: Path) -> None:
+    """Writes what a checkpoint needs beside the weights: optimizer states and the lazy updates' history."""
     folder = folder / STATE_FOLDER
-    columns: list[_Column] = []
+    columns: list[_ShardedFile] = []
     for position, table in enumerate(state.tables):
-        columns.append((folder / f"table{position}_rows", table.pieces("blocks"), "<f4"))
-        columns.append((folder / f"table{position}_settled_at", table.pieces("settled_at"), "<i4"))
-    _write_together(state, columns)
+        columns.append((folder / f"table{position}_rows", table.chunks("blocks"), "<f4"))
+        # "settled_at" is the name of `updated_at` in the checkpoint format.
+        columns.append((folder / f"table{position}_settled_at", table.chunks("updated_at"), "<i4"))
+    _gather_and_write(state, columns)
     if state.communicator.is_leader:
         folder.mkdir(exist_ok=True)
         for position, table in enumerate(state.tables):
@@ -58,35 +61,40 @@ def save_state(state: State, folder: Path) -> None:
         write_array(folder / "dense", [state.dense.cpu().numpy()], "<f4")
 
 
-def _write_together(state: State, columns: Iterable[_Column]) -> None:
-    """After a failed write, the leader still receives every piece, so that the ranks stay in step."""
+def _gather_and_write(state: State, columns: Iterable[_ShardedFile]) -> None:
+    """Gathers each file's chunks from all ranks, and writes them on the leader.
+
+    After a failed write, the leader still receives every chunk, so that the ranks stay in step.
+    """
     failure = None
-    for file, pieces, dtype in columns:
-        collected = state.communicator.gather(pieces)
+    for file, chunks, dtype in columns:
+        gathered = state.communicator.gather(chunks)
         if state.communicator.is_leader and failure is None:
             try:
                 file.parent.mkdir(exist_ok=True)
-                write_array(file, collected, dtype)
+                write_array(file, gathered, dtype)
             except OSError as error:
                 failure = error
-        for _ in collected:
+        for _ in gathered:  # the chunks move only while every rank iterates
             pass
     if failure:
         raise failure
 
 
 def load_weights(state: State, weights: Weights) -> None:
-    """Only the leader's `weights` need their tables."""
+    """Loads a saved model's weights into a new state. Only the leader's `weights` need their tables."""
     state.load_dense(weights.dense, weights.statistics)
     for position in range(len(state.tables)):
-        _deal(
-            state, position, _pieces(weights.tables[position]) if state.communicator.is_leader else iter(())
-        )
+        chunks = _chunks(weights.tables[position]) if state.communicator.is_leader else iter(())
+        _scatter_rows(state, position, chunks)
 
 
 def load_state(state: State, resume: Resume) -> None:
-    folder, graph, communicator = resume.folder / STATE_FOLDER, state.graph, state.communicator
-    state.step, shared = resume.step, None
+    """Restores the weights, the optimizer states and the step count from a checkpoint."""
+    folder = resume.folder / STATE_FOLDER
+    graph, communicator = state.graph, state.communicator
+    state.step = resume.step
+    shared = None
     if communicator.is_leader:
         dense = read_array(folder / "dense", "<f4", state.dense.numel()).reshape(state.dense.shape)
         statistics = (
@@ -101,40 +109,49 @@ def load_state(state: State, resume: Resume) -> None:
     state.dense[1:] = torch.from_numpy(dense[1:])
     for position, table in enumerate(state.tables):
         table.lazy_updates.restore(sums[position])
-        _deal(state, position, _stored_rows(state, resume, position) if communicator.is_leader else iter(()))
+        chunks = _stored_rows(state, resume, position) if communicator.is_leader else iter(())
+        _scatter_rows(state, position, chunks)
 
 
-def _stored_rows(state: State, resume: Resume, position: int) -> Iterator[Rows]:
-    folder, layer = resume.folder / STATE_FOLDER, state.graph.tables[position].layer
+def _stored_rows(state: State, resume: Resume, position: int) -> Iterator[RowChunk]:
+    """Yields the rows of one of a checkpoint's tables, a chunk at a time."""
+    folder = resume.folder / STATE_FOLDER
+    layer = state.graph.tables[position].layer
     keys, slots = read_keys(resume.folder.joinpath, resume.files.table(position), layer, map_array)
     shape = len(keys), *state.tables[position].blocks.shape[1:]
     blocks = map_array(folder / f"table{position}_rows", "<f4", math.prod(shape)).reshape(shape)
-    settled_at = map_array(folder / f"table{position}_settled_at", "<i4", len(keys))
-    return _pieces(TableRows(keys, slots, blocks), settled_at)
+    updated_at = map_array(folder / f"table{position}_settled_at", "<i4", len(keys))
+    return _chunks(TableRows(keys, slots, blocks), updated_at)
 
 
-def _pieces(rows: TableRows, settled_at: np.ndarray | None = None) -> Iterator[Rows]:
+def _chunks(rows: TableRows, updated_at: np.ndarray | None = None) -> Iterator[RowChunk]:
+    """Yields copies of memory-mapped rows a chunk at a time, and releases the pages that were read."""
     zeros = np.broadcast_to(np.int32(0), len(rows.keys))
     blocks = rows.vectors if rows.vectors.ndim == 3 else rows.vectors[:, None]
     columns = [
         rows.keys,
         zeros if rows.slots is None else rows.slots,
         blocks,
-        zeros if settled_at is None else settled_at,
+        zeros if updated_at is None else updated_at,
     ]
-    for piece in pieces_of(len(rows.keys), blocks):
-        yield Rows(*(np.array(column[piece]) for column in columns))
+    for chunk in chunk_slices(len(rows.keys), blocks):
+        yield RowChunk(*(np.array(column[chunk]) for column in columns))
         for column in columns:
             release_pages(column)
 
 
-def _deal(state: State, position: int, pieces: Iterator[Rows]) -> None:
+def _scatter_rows(state: State, position: int, chunks: Iterator[RowChunk]) -> None:
+    """Sends each row of the leader's chunks to the rank that holds its key, which adds it to the table."""
     communicator, shards = state.communicator, state.shards[position]
     while True:
-        parts: list[Rows | None] = [None] * communicator.size
-        if (rows := next(pieces, None)) is not None:
+        parts: list[RowChunk | None] = [None] * communicator.size
+        rows = next(chunks, None)
+        if rows is not None:
             owners = shards.owners(rows.keys, rows.slots)
-            parts = [Rows(*(column[owners == rank] for column in rows)) for rank in range(communicator.size)]
-        if (own := communicator.scatter(parts)) is None:
+            parts = [
+                RowChunk(*(column[owners == rank] for column in rows)) for rank in range(communicator.size)
+            ]
+        local_rows = communicator.scatter(parts)
+        if local_rows is None:
             return
-        state.tables[position].add(own, state.step)
+        state.tables[position].add(local_rows, state.step)

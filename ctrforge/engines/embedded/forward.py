@@ -14,7 +14,7 @@ from ctrforge.graph.layers.base import Layer
 
 @dataclass(frozen=True)
 class Context:
-    """What a layer may need beside its inputs and weights."""
+    """What a layer's forward pass may need beside its inputs and weights."""
 
     training: bool = False
     mask: DropoutMask = KEEP_ALL
@@ -28,6 +28,7 @@ def forward(
     weights: Sequence[torch.Tensor] = (),
     context: Context = Context(),
 ) -> list[torch.Tensor]:
+    """Computes a layer's outputs. A loss layer gives one loss for each row."""
     x = inputs[0]
     match layer:
         case dense.InnerProduct():
@@ -109,7 +110,7 @@ def forward(
 
 
 def scores(loss: losses.Loss, logits: torch.Tensor) -> torch.Tensor:
-    """One column for each of the loss's labels."""
+    """Turns a loss's logits into predictions, with one column for each of its labels."""
     if isinstance(loss, losses.SquaredErrorLoss):
         values = logits * loss.spread + loss.centre
         return values.expm1() if loss.log else values
@@ -117,6 +118,7 @@ def scores(loss: losses.Loss, logits: torch.Tensor) -> torch.Tensor:
 
 
 def _batch_norm(layer: dense.BatchNorm, x: torch.Tensor, context: Context) -> torch.Tensor:
+    """Normalises `x` without scale or shift. In training, it also updates the running statistics."""
     assert context.statistics is not None
     mean, variance = context.statistics
     if context.training:

@@ -1,102 +1,131 @@
-"""A model's state, and the path that computes with it."""
+"""A model that can train on a batch and score one, with the kernels chosen for its device."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
 
 from ctrforge.data.batch import Batch
-from ctrforge.engines.embedded.accumulation import GradientAccumulation
-from ctrforge.engines.embedded.cpu.embedder import Lookup
-from ctrforge.engines.embedded.cpu.path import TunedPath
+from ctrforge.engines.embedded.cpu.backend import NumbaBackend
+from ctrforge.engines.embedded.cpu.embedder import NumbaEmbedder
 from ctrforge.engines.embedded.distributed.sharded_embedder import ShardedEmbedder
-from ctrforge.engines.embedded.embedder import Embedder, ReferenceEmbedder
+from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.forward import forward, scores
-from ctrforge.engines.embedded.reference.path import ReferencePath
+from ctrforge.engines.embedded.reference.backend import ReferenceBackend
+from ctrforge.engines.embedded.reference.embedder import ReferenceEmbedder
 from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.step import Backend, StagedBatch, Step, StepOptions
+from ctrforge.engines.embedded.tables.interface import Table
+from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.metrics.stream import Scored
 
 Kernels = Literal["reference", "numba", "triton"]
 
 
-def usual_kernels(device: torch.device) -> Kernels:
-    """Triton's become the default on a GPU once `python -m benchmarks.gpu` has passed on one."""
+def default_kernels(device: torch.device) -> Kernels:
+    """Returns the kernels that a device uses unless others are asked for.
+
+    Triton's are not the default on a GPU, because `python -m benchmarks.gpu` has not yet passed on one.
+    """
     return "numba" if device.type == "cpu" else "reference"
 
 
+def _implementation(
+    kernels: Kernels,
+) -> tuple[
+    Callable[[State, StepOptions], Backend], Callable[[State, Table, Embedding], Embedder], type[Step]
+]:
+    """Returns the classes of the backend, the embedder and the step that use a kind of kernels."""
+    match kernels:
+        case "reference":
+            return ReferenceBackend, ReferenceEmbedder, Step
+        case "numba":
+            return NumbaBackend, NumbaEmbedder, Step
+        case "triton":  # imported here, because Triton may not be installed
+            from ctrforge.engines.embedded.cuda.backend import TritonBackend
+            from ctrforge.engines.embedded.cuda.embedder import TritonEmbedder
+            from ctrforge.engines.embedded.cuda.recording import RecordedStep
+
+            return TritonBackend, TritonEmbedder, RecordedStep
+
+
 class Network:
+    """A model's state together with the step that trains it and scores with it."""
+
     def __init__(
-        self, state: State, kernels: Kernels | None = None, passes: GradientAccumulation | None = None
+        self, state: State, kernels: Kernels | None = None, options: StepOptions | None = None
     ) -> None:
         self.state = state
-        # As in HugeCTR, they weigh the reported losses but not the gradients.
+        # As in HugeCTR, these weights scale the reported losses but not the gradients.
         self.loss_weights = np.ones(len(state.graph.losses))
-        kernels = kernels or usual_kernels(state.device)
-        make_path: Any
-        make_embedder: Any
-        if kernels == "triton":
-            from ctrforge.engines.embedded.cuda.embedder import TritonEmbedder as make_embedder
-            from ctrforge.engines.embedded.cuda.path import TritonPath as make_path
-        else:
-            make_path, make_embedder = (
-                (TunedPath, Lookup) if kernels == "numba" else (ReferencePath, ReferenceEmbedder)
-            )
+        options = options or StepOptions()
+        make_backend, make_embedder, make_step = _implementation(kernels or default_kernels(state.device))
         self._embedders: list[Embedder] = []
         for node, table, shards in zip(state.graph.tables, state.tables, state.shards, strict=True):
-            own = make_embedder(state, table, node.layer)
-            self._embedders.append(
-                own if state.communicator.size == 1 else ShardedEmbedder(state, node.layer, shards, own)
-            )
-        self._path = make_path(state, self._embedders, passes or GradientAccumulation())
+            embedder = make_embedder(state, table, node.layer)
+            if state.communicator.size > 1:
+                embedder = ShardedEmbedder(state, node.layer, shards, embedder)
+            self._embedders.append(embedder)
+        self._backend = make_backend(state, options)
+        self._step = make_step(state, self._backend, self._embedders, options)
 
-    def stage(self, batch: Batch) -> Any:
-        """What `step` takes. Another thread may call it."""
-        return self._path.stage(batch)
+    def stage(self, batch: Batch) -> StagedBatch:
+        """Puts a batch on the device, in the form that `step` takes. Any thread may call it."""
+        return self._backend.stage(batch)
 
-    def step(self, staged: Any, rate: float, table_rates: Sequence[float] | None = None) -> torch.Tensor:
-        """Returns each loss and then any penalty, without waiting for a GPU.
+    def step(
+        self, staged: StagedBatch, rate: float, table_rates: Sequence[float] | None = None
+    ) -> torch.Tensor:
+        """Takes one training step on a staged batch, without waiting for a GPU.
 
-        Tables share the dense layers' rate by default.
+        It returns each loss, followed by the penalty if there is one. Without `table_rates`, the tables use
+        the dense layers' learning rate.
         """
         sizes = self.state.step_sizes(rate, table_rates or [rate] * len(self.state.tables))
-        losses = self._path.train(staged, sizes)
+        losses = self._step.train(staged, sizes)
         self.state.finish_step(sizes)
         return losses
 
     def train(self, batch: Batch, rate: float, table_rates: Sequence[float] | None = None) -> float:
+        """Takes one training step on a batch, and returns its loss."""
         return self._reported_loss(self.step(self.stage(batch), rate, table_rates))
 
     def _reported_loss(self, terms: torch.Tensor) -> float:
+        """Returns the loss that HugeCTR reports: the weighted sum of the losses, plus any penalty."""
         losses, penalty = np.split(terms.cpu().numpy(), [len(self.loss_weights)])
         return float(losses @ self.loss_weights + penalty.sum())
 
     def accuracy(self) -> float | None:
-        """On this rank's training rows since the last call."""
-        return self._path.hits.take_share()
+        """Returns the accuracy on this rank's training rows since the last call."""
+        return self._backend.accuracy.compute_and_reset()
 
     def scores(self, batch: Batch) -> np.ndarray:
-        """A rank without rows still answers the others' keys."""
+        """Returns a batch's predictions, with one column for each label."""
         if len(batch):
-            return self._as_scores(self._path.logits(self.stage(batch)))
+            return self._as_scores(self._step.logits(self.stage(batch)))
+        # A rank without rows must still look up the keys that the other ranks send.
         for node, embedder, keys in zip(self.state.graph.tables, self._embedders, batch.sparse, strict=True):
             embedder.read(keys, self.state.dense.new_empty((0, node.layer.width)), False)
         return np.empty(batch.labels.shape, np.float32)
 
     def scores_and_loss(self, batch: Batch) -> tuple[np.ndarray, float]:
-        graph, logits = self.state.graph, self._path.logits(self.stage(batch))
-        labels = (
-            torch.from_numpy(batch.labels).to(self.state.device).split(list(graph.data.labels.values()), 1)
-        )
+        """Returns a batch's predictions and its loss, without training."""
+        graph = self.state.graph
+        logits = self._step.logits(self.stage(batch))
+        label_widths = list(graph.data.labels.values())
+        labels = torch.from_numpy(batch.labels).to(self.state.device).split(label_widths, 1)
         pairs = zip(graph.losses, logits, labels, strict=True)
         losses = torch.stack([forward(node.layer, [logit, label])[0].mean() for node, logit, label in pairs])
-        total = self._reported_loss(torch.cat([losses, self.state.penalties(len(batch))]))
+        total = self._reported_loss(torch.cat([losses, self.state.penalty(len(batch))]))
         return self._as_scores(logits), total
 
     def score(self, batches: Iterable[Batch]) -> Iterator[Scored]:
+        """Yields the labels and the predictions of each batch."""
         return ((batch.labels, self.scores(batch)) for batch in batches)
 
     def _as_scores(self, logits: Sequence[torch.Tensor]) -> np.ndarray:
         # In float32, PyTorch rounds a batch's last few rows differently, which would split equal rows' ties.
         pairs = zip(self.state.graph.losses, logits, strict=True)
-        return torch.cat([scores(node.layer, own.double()) for node, own in pairs], 1).float().cpu().numpy()
+        columns = [scores(node.layer, logit.double()) for node, logit in pairs]
+        return torch.cat(columns, 1).float().cpu().numpy()

@@ -14,10 +14,16 @@ _GOOD_STEPS_TO_DOUBLE = 2000
 
 
 class Precision:
-    """With fp16 the loss is scaled. That is decided on the device, so that no step waits for an answer."""
+    """The number format of training, with loss scaling for fp16.
+
+    Unlike PyTorch's GradScaler, it detects overflow on the device, so that no step waits for the host.
+    """
 
     def __init__(self, name: PrecisionName, loss_scale: float | None, device: torch.device) -> None:
-        self.name, self._device, self._is_dynamic = name, device, loss_scale is None
+        self.name = name
+        self.scales_loss = name == "fp16"
+        self._device = device
+        self._is_dynamic = loss_scale is None
         # The scale, the steps since it last changed, and the steps that overflowed.
         self.counters = torch.tensor([loss_scale or _FIRST_SCALE, 0, 0], device=device)
 
@@ -26,8 +32,8 @@ class Precision:
         return self.name in ("bf16", "fp16")
 
     @contextlib.contextmanager
-    def matrix_products(self) -> Iterator[None]:
-        """Around both passes."""
+    def matmul_precision(self) -> Iterator[None]:
+        """Lets matrix products use TF32 within a block, if that is the format. Wrap both passes in it."""
         previous = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("high" if self.name == "tf32" else "highest")
         try:
@@ -35,18 +41,23 @@ class Precision:
         finally:
             torch.set_float32_matmul_precision(previous)
 
-    def forward_pass(self) -> torch.autocast:
+    def autocast(self) -> torch.autocast:
+        """Returns the autocast context for the forward pass."""
         dtype = torch.float16 if self.name == "fp16" else torch.bfloat16
         return torch.autocast(self._device.type, dtype, enabled=self.is_mixed, cache_enabled=False)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss * self.counters[0] if self.name == "fp16" else loss
+        """Multiplies a loss by the loss scale, if the format is fp16."""
+        return loss * self.counters[0] if self.scales_loss else loss
 
     def unscaled(
         self, gradients: Sequence[torch.Tensor], communicator: Communicator
     ) -> Sequence[torch.Tensor]:
-        """If any overflowed, on any rank, all count as zero."""
-        if self.name != "fp16":
+        """Divides gradients by the loss scale, and adjusts a dynamic scale.
+
+        If any gradient has overflowed on any rank, all are returned as zeros.
+        """
+        if not self.scales_loss:
             return gradients
         scale, good_steps, overflows = self.counters
         is_finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
@@ -61,9 +72,11 @@ class Precision:
         return results
 
     def restore(self, counters: Sequence[float]) -> None:
+        """Restores the counters from a checkpoint. A fixed loss scale keeps this run's value."""
         start = 0 if self._is_dynamic else 1
         self.counters[start:] = torch.tensor(counters[start:])
 
     def statistics(self) -> dict[str, float]:
+        """Returns the loss scale and the count of overflowed steps, if the format is fp16."""
         scale, _, overflows = self.counters.tolist()
-        return {"loss_scale": scale, "overflowed_steps": int(overflows)} if self.name == "fp16" else {}
+        return {"loss_scale": scale, "overflowed_steps": int(overflows)} if self.scales_loss else {}

@@ -13,7 +13,8 @@ class Regularizer:
 
     def __init__(self, graph: Graph, device: torch.device, gpus: int = 1, ranks: int = 1) -> None:
         self._losses = [node.layer for node in graph.losses if node.layer.lambda_]
-        self._gpus, self._ranks = gpus, ranks
+        self._gpus = gpus
+        self._ranks = ranks
         # 1 for each value of the dense file that the penalties' gradient reaches, and 0 for the others.
         self._mask = torch.zeros(graph.dense_parameter_count if self._losses else 0, device=device)
         if self._losses:
@@ -22,10 +23,11 @@ class Regularizer:
                 part.fill_(weight.is_regularized)
 
     def penalty(self, weights: torch.Tensor, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
-        """The one value that is added to the reported loss. Its gradient is added to `gradient`."""
+        """Returns the penalty for a batch of `rows` as one value, and adds its gradient to `gradient`."""
         total = weights.new_zeros(1)
         for loss in self._losses:
-            strength, is_l2 = loss.lambda_ * self._gpus / rows, loss.regularizer_type == "L2"
+            strength = loss.lambda_ * self._gpus / rows
+            is_l2 = loss.regularizer_type == "L2"
             total += strength * (weights.square().sum() / 2 if is_l2 else weights.abs().sum())
             if gradient is not None:
                 # HugeCTR's L1 takes a weight of exactly 0 for a negative one.
@@ -36,19 +38,19 @@ class Regularizer:
 
 
 class ScriptRegularizer(Regularizer):
-    """The penalty in a HugeCTR script. Only the loss whose label's name sorts first has its regularizer."""
+    """The penalty as a HugeCTR script gets it: only that of the loss whose label's name sorts first."""
 
     def __init__(
         self, graph: Graph, device: torch.device, gpus: int, train_rows: int, eval_rows: int
     ) -> None:
         super().__init__(graph, device, gpus)
         first, *others = sorted(graph.losses, key=lambda node: node.bottoms[1])
-        self.first_loss, self.ignored_losses = (
-            first.name,
-            [node.name for node in others if node.layer.lambda_],
-        )
+        self.first_loss = first.name
+        self.ignored_losses = [node.name for node in others if node.layer.lambda_]
         self._losses = [first.layer] if first.layer.lambda_ else []
-        self._loss_count, self._train_rows, self._eval_rows = len(graph.losses), train_rows, eval_rows
+        self._loss_count = len(graph.losses)
+        self._train_rows = train_rows
+        self._eval_rows = eval_rows
 
     def penalty(self, weights: torch.Tensor, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
         # HugeCTR divides by the full batch size even in a short batch, and adds the penalty to every loss.

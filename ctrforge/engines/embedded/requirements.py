@@ -1,4 +1,4 @@
-"""Checks that this machine can run a job, made before training so that each fault gets its remedy."""
+"""Checks that this machine can run a job, made before training so that each error has a remedy."""
 
 import os
 import re
@@ -15,10 +15,12 @@ from ctrforge.log import log
 from ctrforge.runtime import cuda_driver
 
 # The CUDA 12.6 build runs on Pascal to Hopper with any CUDA 12 driver. Newer GPUs need the CUDA 13 build.
-_OLDER_BUILD, _NEWER_BUILD = "cu126", "cu130"
+_OLDER_BUILD = "cu126"
+_NEWER_BUILD = "cu130"
 
 
-def _install(build: str) -> str:
+def _build_text(build: str) -> str:
+    """Names a CUDA build of PyTorch and the commands that install it, for a message."""
     index = f"https://download.pytorch.org/whl/{build}"
     return (
         f"PyTorch's {build} build: `pip install --force-reinstall torch --index-url {index}`, "
@@ -27,7 +29,7 @@ def _install(build: str) -> str:
 
 
 def driver_text() -> str | None:
-    """The newest CUDA version that the driver supports, such as "12.2", or None without a driver."""
+    """Returns the newest CUDA version that the driver supports, such as "12.2", or None without a driver."""
     version = cuda_driver.driver_version()
     return None if version is None else "{}.{}".format(*version)
 
@@ -39,15 +41,16 @@ def check_build_fits_driver() -> None:
         return
     if torch.version.cuda is None:
         raise SettingsError(
-            f"this machine has a GPU, but PyTorch {torch.__version__} was built without CUDA. "
-            f"Install {_install(_NEWER_BUILD if version[0] >= 13 else _OLDER_BUILD)}."
+            f"this machine has a GPU, but PyTorch {torch.__version__} was built without CUDA.",
+            f"Install {_build_text(_NEWER_BUILD if version[0] >= 13 else _OLDER_BUILD)}.",
         )
     # A build runs on every driver of its major version.
     if version[0] < int(torch.version.cuda.partition(".")[0]):
-        other_build = f", or install {_install(_OLDER_BUILD)}" if version[0] == 12 else ""
+        other_build = f", or install {_build_text(_OLDER_BUILD)}" if version[0] == 12 else ""
         raise SettingsError(
             f"the GPU's driver supports CUDA {driver_text()}, but PyTorch was built for CUDA "
-            f"{torch.version.cuda}. Update the driver{other_build}."
+            f"{torch.version.cuda}.",
+            f"Update the driver{other_build}.",
         )
 
 
@@ -56,7 +59,8 @@ def use_gpu(device: torch.device, announce: bool = True) -> None:
     check_build_fits_driver()
     try:
         torch.cuda.set_device(device)
-        name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
+        name = torch.cuda.get_device_name(device)
+        capability = torch.cuda.get_device_capability(device)
         if announce:
             log.info(
                 f"{device} is {name}; its driver supports CUDA {driver_text()}, "
@@ -68,19 +72,20 @@ def use_gpu(device: torch.device, announce: bool = True) -> None:
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise EngineError(
-            f"{device} failed a small test computation: {cause}. Check with `nvidia-smi` that the GPU is "
-            f"free and healthy. If PyTorch has no kernels for an older GPU, install {_install(_OLDER_BUILD)}."
+            f"{device} failed a small test computation: {cause}.",
+            "Check with `nvidia-smi` that the GPU is free and healthy. "
+            f"If PyTorch has no kernels for an older GPU, install {_build_text(_OLDER_BUILD)}.",
         ) from error
 
 
 def _check_build_has_code(name: str, capability: tuple[int, int]) -> None:
-    """Machine code (sm_) runs on later GPUs of its major version, and PTX (compute_) on all later GPUs."""
+    """Raises SettingsError if PyTorch was not compiled for a GPU of this compute capability.
+
+    Machine code (sm_) runs on later GPUs of its major version, and PTX (compute_) on all later GPUs.
+    """
     architectures = torch.cuda.get_arch_list()
-    targets = [
-        (match[1], divmod(int(match[2]), 10))
-        for entry in architectures
-        if (match := re.match(r"(sm|compute)_(\d+)", entry))
-    ]
+    matches = (re.match(r"(sm|compute)_(\d+)", entry) for entry in architectures)
+    targets = [(match[1], divmod(int(match[2]), 10)) for match in matches if match]
     if not targets or any(
         target <= capability and (kind == "compute" or target[0] == capability[0]) for kind, target in targets
     ):
@@ -88,33 +93,40 @@ def _check_build_has_code(name: str, capability: tuple[int, int]) -> None:
     build = _OLDER_BUILD if capability < (10, 0) else _NEWER_BUILD
     raise SettingsError(
         f"PyTorch {torch.__version__} has no code for the {name} (sm_{capability[0]}{capability[1]}), "
-        f"only for {', '.join(architectures)}. Install {_install(build)}."
+        f"only for {', '.join(architectures)}.",
+        f"Install {_build_text(build)}.",
     )
 
 
 def check_compiler(flag: str, device: torch.device) -> None:
-    """Triton compiles C code at its first launch, and torch.compile on a CPU compiles C++."""
+    """Raises SettingsError if the compiler or the Python headers that a flag needs are missing.
+
+    Triton compiles C code at its first launch, and torch.compile on a CPU compiles C++.
+    """
     if device.type == "cuda":
-        language, variable, usual, packages = "C", "CC", ["gcc", "clang"], "gcc libc6-dev"
+        language, variable = "C", "CC"
+        packages = "gcc libc6-dev"
+        defaults = ["gcc", "clang"]
     else:
-        language, variable, packages = "C++", "CXX", "g++"
-        usual = ["clang++" if sys.platform == "darwin" else "g++"]
-    names = [os.environ[variable]] if variable in os.environ else usual
+        language, variable = "C++", "CXX"
+        packages = "g++"
+        defaults = ["clang++" if sys.platform == "darwin" else "g++"]
+    names = [os.environ[variable]] if variable in os.environ else defaults
     if not any(map(shutil.which, names)):
         raise SettingsError(
-            f"{flag} needs a {language} compiler, and {' or '.join(names)} was not found. Install one "
-            f"(`apt-get install {packages}`), name it in ${variable}, or leave {flag} out."
+            f"{flag} needs a {language} compiler, and {' or '.join(names)} was not found.",
+            f"Install one (`apt-get install {packages}`), name it in ${variable}, or leave {flag} out.",
         )
     header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
     if not header.exists():
         raise SettingsError(
-            f"{flag} needs Python's headers, and {header} is missing. "
-            f"Install them (`apt-get install python3-dev`), or leave {flag} out."
+            f"{flag} needs Python's headers, and {header} is missing.",
+            f"Install the headers (`apt-get install python3-dev`), or leave {flag} out.",
         )
 
 
-def warn_of_a_second_thread_pool() -> None:
-    """Without OpenMP, numba starts threads of its own, which compete with PyTorch's for the cores."""
+def warn_of_competing_thread_pools() -> None:
+    """Warns if numba runs without OpenMP, because its threads then compete with PyTorch's."""
     if numba.get_num_threads() > 1 and numba.threading_layer() == "workqueue":
         log.warning(
             "numba runs on its workqueue threads, which compete with PyTorch's and can slow training down. "

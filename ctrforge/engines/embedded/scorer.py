@@ -24,12 +24,16 @@ from ctrforge.store.weights import Weights
 
 
 def scored_rows(network: Network, reader: Reader, batch_size: int, max_rows: int | None) -> Iterator[Scored]:
-    if isinstance(communicator := network.state.communicator, ProcessGroup):
-        return batches.scored_together(communicator, network, reader, batch_size, max_rows)
+    """Yields the labels and predictions of a reader's rows, in order. Only rank 0 gets any."""
+    communicator = network.state.communicator
+    if isinstance(communicator, ProcessGroup):
+        return batches.score_on_all_ranks(communicator, network.scores, reader, batch_size, max_rows)
     return network.score(reader.once(batch_size, max_rows and max_rows // batch_size))
 
 
 class EmbeddedScorer(Scorer):
+    """A `Scorer` that runs a saved model on the embedded engine."""
+
     def __init__(self, network: Network, schema: Schema) -> None:
         self._network = network
         self.schema = schema
@@ -57,10 +61,14 @@ def load_scorer(
     communicator: Communicator,
     kernels: str,
 ) -> EmbeddedScorer:
+    """Builds a scorer from saved weights.
+
+    One rank reads the tables from their files as needed. Several ranks each load a shard into memory.
+    """
     if communicator.size == 1:
         state = State.for_scoring(graph, weights, device)
     else:
-        # Without offsets, a key can occur in several slots.
+        # With fixed offsets a key may occur in several slots, so its slot can't decide its rank.
         state = State(
             graph,
             Optimizer("sgd"),
@@ -70,6 +78,6 @@ def load_scorer(
             by_key=schema.fixed_offsets is not None,
         )
         load_weights(state, weights)
-    # Skipping zeros could hide a weight that is not a number.
-    is_plain = kernels == "reference" or not state.dense[0].isfinite().all()
-    return EmbeddedScorer(Network(state, "reference" if is_plain else None), schema)
+    # The numba kernels skip products with zero, which could hide a weight that is not a number.
+    needs_reference = kernels == "reference" or not state.dense[0].isfinite().all()
+    return EmbeddedScorer(Network(state, "reference" if needs_reference else None), schema)

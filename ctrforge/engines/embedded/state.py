@@ -1,9 +1,9 @@
-"""Everything that training changes. Both paths work on it."""
+"""The state of a model on one rank: everything that training changes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask, stream
 from ctrforge.engines.embedded.regularizer import Regularizer
 from ctrforge.engines.embedded.tables.direct import DirectTable
-from ctrforge.engines.embedded.tables.growing import Table
+from ctrforge.engines.embedded.tables.growing import GrowingTable
+from ctrforge.engines.embedded.tables.interface import Table
 from ctrforge.engines.embedded.tables.shards import Shards
 from ctrforge.engines.embedded.tables.stored import StoredTable
 from ctrforge.graph.graph import Graph
@@ -25,23 +26,28 @@ from ctrforge.store.weights import ModelFiles, Weights, write_dense
 
 @dataclass(frozen=True)
 class TableSpec:
+    """The choices from which one embedding table is built."""
+
     optimizer: Optimizer
-    capacity: int | None = None
+    capacity: int | None = None  # the most keys that the table may hold
     # Each slot's offset and size, for a table that reserves a row for every key.
-    declared: tuple[Sequence[int], Sequence[int]] | None = None
+    slot_ranges: tuple[Sequence[int], Sequence[int]] | None = None
 
 
 @dataclass(frozen=True)
 class StepSizes:
+    """One step's learning rates, with Adam's bias correction, for the dense layers and each table."""
+
     dense: float
     tables: Sequence[float]
 
 
 class State:
-    """`dense` is `[1 + states, parameters]`, with the weights in the order of HugeCTR's dense file.
+    """A model's dense weights, embedding tables, optimizer states and step count, on one rank.
 
-    `gpus` is how many this rank's batch would be split over, which a regulariser's strength depends on.
-    `by_key` splits every table over the team by key.
+    `dense` is `[1 + states, parameters]`, with the weights in the order of HugeCTR's dense file. `gpus` is
+    how many GPUs this rank's batch stands for, which sets a regularizer's strength. `by_key` shards every
+    table by key, whatever its layer says.
     """
 
     def __init__(
@@ -78,35 +84,49 @@ class State:
         self.shards = [
             Shards(self.communicator.size, n.layer.shard_by == "slot" and not by_key) for n in graph.tables
         ]
-        self.tables: list[Any] = []
-        for position, node in enumerate(graph.tables):
-            spec = tables[position] if tables else TableSpec(optimizer)
-            limits = node.layer.initial_limits(graph.shapes[node.name][1])
-            rows = stream(seed, "table", position)
-            shape_and_start = node.layer.width, spec.optimizer, limits, rows, spec.capacity, device
-            ranges = spec.declared and self.shards[position].ranges(self.communicator.rank, *spec.declared)
-            self.tables.append(DirectTable(*shape_and_start, ranges) if ranges else Table(*shape_and_start))
+        specs = tables or [TableSpec(optimizer)] * len(graph.tables)
+        self.tables: list[Table] = [self._new_table(position, spec) for position, spec in enumerate(specs)]
+
+    def _new_table(self, position: int, spec: TableSpec) -> Table:
+        node = self.graph.tables[position]
+        limits = node.layer.initial_limits(self.graph.shapes[node.name][1])
+        random_stream = stream(self._seed, "table", position)
+        arguments = node.layer.width, spec.optimizer, limits, random_stream, spec.capacity, self.device
+        if spec.slot_ranges is None:
+            return GrowingTable(*arguments)
+        return DirectTable(
+            *arguments, self.shards[position].ranges(self.communicator.rank, *spec.slot_ranges)
+        )
+
+    @property
+    def growing_tables(self) -> list[GrowingTable]:
+        """The tables of a state in which no `TableSpec` had `slot_ranges`, with their exact type."""
+        assert all(isinstance(table, GrowingTable) for table in self.tables)
+        return cast(list[GrowingTable], self.tables)
 
     @classmethod
     def for_scoring(cls, graph: Graph, weights: Weights, device: torch.device) -> "State":
+        """Returns a state that can only score, and whose tables stay in their files."""
         state = cls(graph, Optimizer("sgd"), 0, device)  # SGD keeps nothing beside the weights
         state.load_dense(weights.dense, weights.statistics)
         state.tables = [StoredTable(rows, device) for rows in weights.tables]
         return state
 
     def load_dense(self, weights: np.ndarray, statistics: Sequence[np.ndarray]) -> None:
+        """Sets the dense weights, and each BatchNorm layer's running mean and variance."""
         self.dense[0] = torch.from_numpy(weights)
-        for ours, values in zip(self.statistics.values(), statistics, strict=True):
-            ours.copy_(torch.from_numpy(values))
+        for running, values in zip(self.statistics.values(), statistics, strict=True):
+            running.copy_(torch.from_numpy(values))
 
     def initialise_dense(self) -> None:
+        """Draws the dense weights from their initialisers, with the state's seed."""
         weights = [weight for node in self.graph.nodes for weight in self.graph.weights(node)]
         for position, (weight, values) in enumerate(zip(weights, self._split(self.dense[0]), strict=True)):
             random = np.random.default_rng(stream(self._seed, "dense", position))
             values.copy_(torch.from_numpy(weight.initial.sample(random, weight.count)))
 
     def by_layer(self, flat: torch.Tensor) -> dict[str, list[torch.Tensor]]:
-        """Views of a vector that is laid out like the dense weights."""
+        """Splits a vector that is laid out like the dense weights into views of each layer's tensors."""
         parts = iter(self._split(flat))
         return {n.name: [next(parts).view(w.shape) for w in self.graph.weights(n)] for n in self.graph.nodes}
 
@@ -114,36 +134,39 @@ class State:
         return flat.split([weight.count for node in self.graph.nodes for weight in self.graph.weights(node)])
 
     def masks(self) -> dict[str, DropoutMask]:
-        """Each Dropout layer's, for the coming step."""
+        """Returns each Dropout layer's mask for the coming step."""
         return {
             name: DropoutMask.draw(rate, self._seed, self.step + 1, position, self.communicator.rank)
             for position, (name, rate) in enumerate(self._dropouts.items())
         }
 
     def contexts(self, training: bool) -> dict[str, Context]:
-        """Each layer's, for the coming step or for evaluation."""
+        """Returns each layer's `Context`, for the coming training step or for evaluation."""
         masks = self.masks() if training else {}
         return self._contexts[training] | {name: Context(True, mask) for name, mask in masks.items()}
 
-    def take_leaders_statistics(self) -> None:
-        """As in HugeCTR, each rank normalises its own rows, and the first one's running values count."""
+    def broadcast_statistics(self) -> None:
+        """Gives every rank the BatchNorm running statistics of rank 0, which are those HugeCTR saves."""
         for values in self.statistics.values():
             values.copy_(self.communicator.broadcast(values.cpu()))
 
-    def penalties(self, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
-        """The regularizers' share of the reported loss. Their gradient is added to `gradient`."""
+    def penalty(self, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the regularizers' part of the reported loss, and adds its gradient to `gradient`."""
         return self.regularizer.penalty(self.dense[0], rows, gradient)
 
     def step_sizes(self, dense_rate: float, table_rates: Sequence[float]) -> StepSizes:
+        """Turns learning rates into the coming step's step sizes."""
         pairs = zip(self.tables, table_rates, strict=True)
         tables = [table.optimizer.step_size(rate, self.step + 1) for table, rate in pairs]
         return StepSizes(self.optimizer.step_size(dense_rate, self.step + 1), tables)
 
     def finish_step(self, sizes: StepSizes) -> None:
+        """Counts a finished step, and records its step sizes for the lazy updates."""
         self.step += 1
         for table, size in zip(self.tables, sizes.tables, strict=True):
             table.lazy_updates.record(self.step, size)
 
     def save_dense(self, folder: Path, files: ModelFiles) -> None:
+        """Writes the dense weights and BatchNorm's statistics as HugeCTR's files."""
         statistics = [values.cpu().numpy() for values in self.statistics.values()]
         write_dense(folder, files, self.dense[0].cpu().numpy(), statistics)

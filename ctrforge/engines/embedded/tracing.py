@@ -1,4 +1,4 @@
-"""Named ranges of a step, and the profile that records them."""
+"""Profiling of training steps, and the named ranges that appear in a trace."""
 
 import contextlib
 from collections import Counter
@@ -16,12 +16,20 @@ from ctrforge.engines.embedded.state import State
 _UNTRACED = contextlib.nullcontext()
 
 
-class Profile:
-    active: "Profile | None" = None
+class StepProfiler:
+    """A running torch.profiler session that also measures how sparse the gradients are.
+
+    It starts when it is made, and is `StepProfiler.active` until it is stopped.
+    """
+
+    active: "StepProfiler | None" = None
 
     def __init__(self, state: State, schema: Schema) -> None:
-        self._state, self._schema, self.is_cuda = state, schema, state.device.type == "cuda"
-        self._zeros, self._steps = torch.zeros_like(state.dense[0]), 0
+        self._state = state
+        self._schema = schema
+        self.is_cuda = state.device.type == "cuda"
+        self._zeros = torch.zeros_like(state.dense[0])
+        self._steps = 0
         self._rows_touched: Counter[int] = Counter()
         kinds = torch.profiler.ProfilerActivity
         activities = [kinds.CPU, *([kinds.CUDA] if self.is_cuda else [])]
@@ -29,46 +37,48 @@ class Profile:
             activities=activities, profile_memory=True, record_shapes=True, acc_events=True
         )
         self._profiler.start()
-        Profile.active = self
+        StepProfiler.active = self
 
-    def note_keys(self, sparse: Sequence[Any]) -> None:
+    def count_keys(self, sparse: Sequence[Any]) -> None:
+        """Counts the distinct rows that one batch reads in each table."""
         with span("counting zeros"):
             for position, keys in enumerate(sparse):
                 values = keys.values if isinstance(keys, Keys) else keys.rows.cpu().numpy()
                 self._rows_touched[position] += len(np.unique(values))
 
-    def note_gradient(self, gradient: torch.Tensor) -> None:
+    def count_zeros(self, gradient: torch.Tensor) -> None:
+        """Counts the zeros in one step's dense gradient."""
         with span("counting zeros"):
             self._zeros += gradient == 0
             self._steps += 1
 
     def stop(self) -> None:
-        Profile.active = None
+        StepProfiler.active = None
         self._profiler.stop()
 
     def write(self, file: Path) -> None:
+        """Writes the profile as a Chrome trace."""
         self._profiler.export_chrome_trace(str(file))
 
     def sparsity(self) -> dict[str, float]:
-        """The mean share of zeros in each gradient. A table's has a row for every declared key."""
+        """Returns the mean share of zeros in each parameter's gradient.
+
+        A table's gradient counts as having a row for every key that the slot sizes allow.
+        """
         shares = {}
-        for position, (node, slots) in enumerate(
-            zip(self._state.graph.tables, self._schema.sparse, strict=True)
-        ):
-            shares[node.name] = 1 - self._rows_touched[position] / self._steps / sum(
-                slot.size for slot in slots
-            )
+        for position, node in enumerate(self._state.graph.tables):
+            rows = sum(slot.size for slot in self._schema.sparse[position])
+            shares[node.name] = 1 - self._rows_touched[position] / self._steps / rows
         for name, counts in self._state.by_layer(self._zeros).items():
             parts = ("weight", "bias") if len(counts) <= 2 else map(str, range(len(counts)))
-            shares |= {
-                f"{name}.{p}": float(c.mean()) / self._steps for p, c in zip(parts, counts, strict=False)
-            }
+            for part, zeros in zip(parts, counts, strict=False):
+                shares[f"{name}.{part}"] = float(zeros.mean()) / self._steps
         return shares
 
 
 def span(name: str) -> contextlib.AbstractContextManager[None]:
-    """Costs next to nothing outside a profile."""
-    return _traced(name, Profile.active.is_cuda) if Profile.active else _UNTRACED
+    """Returns a context that names a range in the running profile. Without one, it costs next to nothing."""
+    return _traced(name, StepProfiler.active.is_cuda) if StepProfiler.active else _UNTRACED
 
 
 @contextlib.contextmanager

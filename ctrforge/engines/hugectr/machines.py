@@ -103,7 +103,7 @@ class Machines:
             if unable := [rank for rank, sees in enumerate(self._world.gather(True)) if not sees]:
                 raise SettingsError(
                     f"MPI rank {unable[0]} can't see {folder}, and HugeCTR's machines must share files.",
-                    "Give a --scratch_dir, and data, on a file system that all of them mount."
+                    "Give a --scratch_dir, and data, on a file system that all of them mount.",
                 )
 
     def stop_followers(self) -> None:

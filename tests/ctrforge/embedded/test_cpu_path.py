@@ -15,7 +15,7 @@ from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.cpu.plan import Plan
 from ctrforge.engines.embedded.scorer import load_scorer
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.tables.growing import Table
+from ctrforge.engines.embedded.tables.growing import GrowingTable
 from ctrforge.graph.declare import declare
 from ctrforge.jit import decorators
 from ctrforge.models import deepfm, dlrm
@@ -66,7 +66,7 @@ def wide(x):
     return g.mlp(hidden, [130, 150, 1], dropout=0.7) + g.mlp(hidden, [49, 1])
 
 
-def tangle(x, seed):
+def random_graph(x, seed):
     """Any layer on any earlier tensor, so that many read views of one buffer and add to its gradient."""
     random = np.random.default_rng(seed)
     tensors = [g.flatten(g.embedding(x.sparse, int(random.choice([3, 16, 35])))), x.dense]
@@ -127,7 +127,7 @@ def test_wide_layers_equal_the_reference_path(rows, steps, fresh_memory_is_nan, 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_graph_equals_the_reference_path(seed, fresh_memory_is_nan, tmp_path):
     schema = make_schema(dense=5)
-    found = parameters_on_both_paths(declare(tangle, schema, seed=seed), schema, 37 + seed, 3, tmp_path)
+    found = parameters_on_both_paths(declare(random_graph, schema, seed=seed), schema, 37 + seed, 3, tmp_path)
     np.testing.assert_allclose(*found, atol=1e-5, equal_nan=False)
 
 
@@ -214,8 +214,8 @@ def test_skipping_hides_no_broken_weight_of_a_saved_model(small, data, tmp_path)
 
 
 def test_a_table_that_outgrows_the_memory_says_so_and_keeps_its_rows(monkeypatch):
-    table = Table(2, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu"))
-    table.admit(np.arange(5), np.zeros(5, int), 0)
+    table = GrowingTable(2, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu"))
+    table.find_or_add(np.arange(5), np.zeros(5, int), 0)
     before = table.blocks[:5].clone()
 
     def refuse(pages, size):
@@ -223,13 +223,13 @@ def test_a_table_that_outgrows_the_memory_says_so_and_keeps_its_rows(monkeypatch
 
     monkeypatch.setattr("ctrforge.engines.embedded.tables.growing.enlarged", refuse)
     with pytest.raises(EngineError, match="5 keys has outgrown the memory"):
-        table.admit(np.arange(50), np.zeros(50, int), 0)
+        table.find_or_add(np.arange(50), np.zeros(50, int), 0)
     assert torch.equal(table.blocks[: len(table)], before)
 
 
-def test_the_size_of_pieces_changes_no_file(monkeypatch, tmp_path):
+def test_the_size_of_chunks_changes_no_file(monkeypatch, tmp_path):
     trained("two tables", True, Optimizer(), tmp_path / "whole")
-    monkeypatch.setattr("ctrforge.engines.embedded.tables.growing._VALUES_PER_PIECE", 20)
+    monkeypatch.setattr("ctrforge.engines.embedded.tables.interface._VALUES_PER_CHUNK", 20)
     trained("two tables", True, Optimizer(), tmp_path / "cut")
     assert weight_files(tmp_path / "cut") == weight_files(tmp_path / "whole") != {}
 
@@ -239,9 +239,13 @@ def test_a_table_maps_any_key_and_keeps_its_rows_as_it_grows(is_viewed):
     """A view of the rows makes their memory be copied. Otherwise it is enlarged."""
     random, limits = np.random.default_rng(0), np.iinfo(np.int64)
     keys = np.concatenate([[0, -1, limits.min, limits.max], random.integers(limits.min, limits.max, 20_000)])
-    table, views, memories = Table(64, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu")), [], set()
+    table, views, memories = (
+        GrowingTable(64, Optimizer("sgd"), [0.05], 0, None, torch.device("cpu")),
+        [],
+        set(),
+    )
     for part in np.array_split(np.arange(len(keys)), 40):
-        rows = table.admit(keys[part], np.zeros(len(part), int), 0)
+        rows = table.find_or_add(keys[part], np.zeros(len(part), int), 0)
         table.blocks[rows, 0, 0] = torch.from_numpy(part).float()
         views += [table.blocks[0]] * is_viewed
         memories.add(table._pages)

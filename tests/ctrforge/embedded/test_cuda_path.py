@@ -28,7 +28,7 @@ from tests.support.launching import assert_same_weights
 from trainer import train
 
 pytest.importorskip("triton")
-from ctrforge.engines.embedded.cuda import embedder, path
+from ctrforge.engines.embedded.cuda import backend, embedder, recording
 
 
 def engine(kernels):
@@ -115,7 +115,7 @@ class Trace(TorchDispatchMode):
     ("name", "number_format"), [*((name, "fp32") for name in CASES), ("normalised", "fp16")]
 )
 def test_a_step_could_be_recorded_and_replayed(name, number_format, tmp_path, monkeypatch):
-    traces, real = [], path.TritonPath.device_step
+    traces, real = [], recording.RecordedStep.device_step
 
     def launch(kernel, count, per_program, *arguments, **constants):
         if traces:
@@ -126,8 +126,8 @@ def test_a_step_could_be_recorded_and_replayed(name, number_format, tmp_path, mo
         with traces[-1]:
             return real(*arguments)
 
-    monkeypatch.setattr(path.TritonPath, "device_step", traced)
-    for module in (embedder, path):
+    monkeypatch.setattr(recording.RecordedStep, "device_step", traced)
+    for module in (backend, embedder, recording):
         monkeypatch.setattr(module, "launch", launch)
     declared, schema = declared_case(name, 0.25)
     training = training_on(schema, tmp_path, precision=number_format)
@@ -194,7 +194,7 @@ def test_the_kernels_compile_for_an_h100(tmp_path, monkeypatch):
         taken = {name: value for name, value in constants.items() if name in kernel.arg_names}
         launches.add(json.dumps([kernel.fn.__name__, types, taken]))
 
-    for module in (embedder, path):
+    for module in (backend, embedder, recording):
         monkeypatch.setattr(module, "launch", launch)
     for number, (name, kind) in enumerate(
         [("deepfm, multi-hot", "adam"), ("dlrm", "sgd"), ("dlrm", "nesterov"), ("dlrm", "adagrad")]
@@ -203,7 +203,7 @@ def test_the_kernels_compile_for_an_h100(tmp_path, monkeypatch):
         training = training_on(schema, tmp_path / str(number), optimizer=Optimizer(kind))
         with contextlib.closing(engine("triton").start(declared.graph, declared.schema, training)) as learner:
             learner.train(1)
-            learner._network._path.logits(next(learner._batches))
+            learner._network._step.logits(next(learner._batches))
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     printed = subprocess.check_output(
         [sys.executable, "-c", COMPILE], input=f"[{','.join(launches)}]", env=environment, text=True, cwd=ROOT

@@ -28,7 +28,7 @@ def sharded(x, by, width=6):
     return g.mlp(g.concat(g.flatten(vectors), x.dense), [width, width, 1], dropout=0.2)
 
 
-def alone():
+def one_process():
     return choose_engine(EngineSettings(engine="embedded", device="cpu"))
 
 
@@ -38,10 +38,10 @@ def training(tmp_path):
     return TrainConfig(data, data, 24, schedule=Schedule(0.01))
 
 
-class AnyTeam:
+class SeveralRanks:
     @pytest.fixture(scope="class")
     @classmethod
-    def team(cls):
+    def ranks(cls):
         gpus = [list(range(cls.size))]
         with choose_engine(
             EngineSettings(engine="embedded", device="cpu", gpus=gpus, kernels=cls.kernels)
@@ -50,10 +50,10 @@ class AnyTeam:
 
     @pytest.mark.parametrize("kind", ["adam", "momentum"])
     @pytest.mark.parametrize("by", ["slot", "key"])
-    def test_it_gives_the_weights_of_one_process(self, by, kind, team, training, tmp_path):
+    def test_it_gives_the_weights_of_one_process(self, by, kind, ranks, training, tmp_path):
         declared, training = declare(sharded, SCHEMA, by=by), replace(training, optimizer=Optimizer(kind))
-        losses, metrics, weights, _ = fit(team, declared, training, tmp_path / "team")
-        expected = fit(alone(), declared, training, tmp_path / "alone")
+        losses, metrics, weights, _ = fit(ranks, declared, training, tmp_path / "ranks")
+        expected = fit(one_process(), declared, training, tmp_path / "one_process")
         assert losses == pytest.approx(expected[0], abs=1e-5)
         assert metrics == pytest.approx(expected[1], abs=1e-6)
         assert metrics["rows"] == 107
@@ -63,24 +63,24 @@ class AnyTeam:
         assert (np.diff(owners) >= 0).all()
 
     @pytest.mark.parametrize("by", ["slot", "key"])
-    def test_checkpoints_and_models_move_between_counts_of_ranks(self, by, team, training, tmp_path):
+    def test_checkpoints_and_models_move_between_counts_of_ranks(self, by, ranks, training, tmp_path):
         declared = declare(sharded, SCHEMA, by=by)
-        expected = fit(alone(), declared, training, tmp_path / "unbroken", 9)[2]
+        expected = fit(one_process(), declared, training, tmp_path / "unbroken", 9)[2]
         resume = None
-        for step, engine in [(3, team), (6, alone()), (9, team)]:
+        for step, engine in [(3, ranks), (6, one_process()), (9, ranks)]:
             weights = fit(engine, declared, replace(training, resume=resume), tmp_path / str(step), 3)[2]
             resume = Resume(step, tmp_path / str(step), FILES)
         assert_same_weights(weights, expected)
         continued = replace(training, initial=expected)
         assert_same_weights(
-            *(fit(e, declared, continued, tmp_path / e.device, 2)[2] for e in (team, alone()))
+            *(fit(e, declared, continued, tmp_path / e.device, 2)[2] for e in (ranks, one_process()))
         )
 
-    def test_checkpoints_change_nothing_even_if_their_writing_fails(self, team, training, tmp_path):
+    def test_checkpoints_change_nothing_even_if_their_writing_fails(self, ranks, training, tmp_path):
         declared = declare(sharded, SCHEMA, by="slot")
-        expected = fit(team, declared, training, tmp_path / "undisturbed", 5)[2]
+        expected = fit(ranks, declared, training, tmp_path / "undisturbed", 5)[2]
         blocked = [f"{FILES.table(0)}/key", FILES.dense, "state/table0_rows", "state/table0_sums"]
-        with contextlib.closing(team.start(declared.graph, declared.schema, training)) as learner:
+        with contextlib.closing(ranks.start(declared.graph, declared.schema, training)) as learner:
             learner.save_checkpoint(tmp_path, FILES)  # before the first step
             for number, name in enumerate(blocked):
                 learner.train(1)
@@ -92,26 +92,26 @@ class AnyTeam:
         assert_same_weights(Weights.read(tmp_path.joinpath, FILES, declared.graph), expected, 0)
 
 
-class TestTwoRanksOnTheReferencePath(AnyTeam):
+class TestTwoRanksOnTheReferencePath(SeveralRanks):
     size, kernels = 2, "reference"
 
-    def test_a_resumed_run_has_the_same_files(self, team, training, tmp_path):
+    def test_a_resumed_run_has_the_same_files(self, ranks, training, tmp_path):
         declared = declare(sharded, SCHEMA, by="key")
-        unbroken = fit(team, declared, training, tmp_path / "unbroken", 9)[3]
-        fit(team, declared, training, tmp_path / "first", 4)
+        unbroken = fit(ranks, declared, training, tmp_path / "unbroken", 9)[3]
+        fit(ranks, declared, training, tmp_path / "first", 4)
         resumed = replace(training, resume=Resume(4, tmp_path / "first", FILES))
-        statistics = fit(team, declared, resumed, tmp_path / "second", 5)[3]
+        statistics = fit(ranks, declared, resumed, tmp_path / "second", 5)[3]
         assert weight_files(tmp_path / "second") == weight_files(tmp_path / "unbroken")
         assert statistics["communication_bytes"] == unbroken["communication_bytes"]
 
     @pytest.mark.parametrize("compression", ["none", "fp16", "powersgd"])
-    def test_compression_sends_less_and_still_learns(self, compression, team, training, tmp_path):
+    def test_compression_sends_less_and_still_learns(self, compression, ranks, training, tmp_path):
         if compression == "powersgd" and torch.cuda.is_available():
             pytest.skip("PyTorch's PowerSGD fails on a CPU beside a GPU")
         declared = declare(lambda x: g.mlp(x.dense, [64, 64, 1]), SCHEMA)
         chosen = replace(training, compression=compression, compression_rank=2)
-        losses, _, weights, statistics = fit(team, declared, chosen, tmp_path / "team", 110)
-        expected = fit(alone(), declared, training, tmp_path / "alone", 110)
+        losses, _, weights, statistics = fit(ranks, declared, chosen, tmp_path / "ranks", 110)
+        expected = fit(one_process(), declared, training, tmp_path / "one_process", 110)
         count = len(weights.dense)
         # After ten steps, PowerSGD sends the 64 x 64 matrix as two of 64 x 2.
         sent = {"none": 440 * count, "fp16": 220 * count, "powersgd": 440 * count - 400 * (4096 - 256)}[
@@ -123,19 +123,21 @@ class TestTwoRanksOnTheReferencePath(AnyTeam):
         assert np.mean(losses[-18:]) == pytest.approx(np.mean(expected[0][-18:]), rel=0.05)
         assert np.allclose(weights.dense, expected[2].dense, atol=1e-4) == (compression == "none")
 
-    def test_an_overflow_is_skipped_on_every_rank(self, team, training, tmp_path):
+    def test_an_overflow_is_skipped_on_every_rank(self, ranks, training, tmp_path):
         declared, half = (
             declare(sharded, SCHEMA, by="slot"),
             replace(training, precision="fp16", loss_scale=2.0**30),
         )
-        *_, weights, statistics = fit(team, declared, half, tmp_path / "team")
+        *_, weights, statistics = fit(ranks, declared, half, tmp_path / "ranks")
         assert statistics["overflowed_steps"] == 12
         assert_same_weights(
-            weights, fit(alone(), declared, replace(training, schedule=Schedule(0)), tmp_path / "still")[2], 0
+            weights,
+            fit(one_process(), declared, replace(training, schedule=Schedule(0)), tmp_path / "still")[2],
+            0,
         )
 
 
-class TestTwoRanksOnTriton(AnyTeam):
+class TestTwoRanksOnTriton(SeveralRanks):
     size, kernels = 2, "triton"
 
     @pytest.fixture(scope="class", autouse=True)
@@ -144,43 +146,45 @@ class TestTwoRanksOnTriton(AnyTeam):
         pytest.importorskip("triton")
 
 
-class TestFourRanksOnTheTunedPath(AnyTeam):
+class TestFourRanksOnTheTunedPath(SeveralRanks):
     size, kernels = 4, "auto"
 
     @pytest.mark.parametrize("name", ["deepfm", "dlrm, no sparse", "two tables", "weightless", "two labels"])
-    def test_other_graphs_and_tiny_batches(self, name, team, tmp_path):
+    def test_other_graphs_and_tiny_batches(self, name, ranks, tmp_path):
         declared, schema = declared_case(name, 0.25)
         data = in_files(tmp_path, schema, 3, 0, 60)
         training = TrainConfig(data, data, 4, Optimizer("sgd"), Schedule(0.05), max_eval_batches=9)
         ours, theirs = (
-            fit(engine, declared, training, tmp_path / engine.device, 20) for engine in (team, alone())
+            fit(engine, declared, training, tmp_path / engine.device, 20) for engine in (ranks, one_process())
         )
         assert_same_weights(ours[2], theirs[2])
         assert ours[1] == pytest.approx(theirs[1], abs=1e-6)
         assert ours[1]["rows"] == 36
 
-    def test_each_rank_decodes_its_share_and_scores_keep_their_order(self, team, tmp_path, monkeypatch):
+    def test_each_rank_decodes_its_share_and_scores_keep_their_order(self, ranks, tmp_path, monkeypatch):
         schema = make_schema((7, 50, 3))
         data = in_files(tmp_path, schema, *[reader.WINDOW_ROWS] * 4, 5, 0, 1000)
         declared, decoded = declare(sharded, schema, by="key"), []
         training = TrainConfig(
             data, data, 65_536, Optimizer("sgd"), Schedule(0.1), max_eval_batches=1, shuffle=False
         )
-        expected = fit(alone(), declared, training, tmp_path / "alone", 9)[2]
-        model = BareModel(tmp_path / "alone", data)
-        scores = np.concatenate([scores for _, scores in alone().load(model).score(data, 50_000)])
+        expected = fit(one_process(), declared, training, tmp_path / "one_process", 9)[2]
+        model = BareModel(tmp_path / "one_process", data)
+        scores = np.concatenate([scores for _, scores in one_process().load(model).score(data, 50_000)])
 
         real = reader.Reader._decode
         monkeypatch.setattr(reader.Reader, "_decode", lambda *a: decoded.append(a[1].path.name) or real(*a))
-        together = np.concatenate([scores for _, scores in team.load(model).score(data, 50_000)])
+        together = np.concatenate([scores for _, scores in ranks.load(model).score(data, 50_000)])
         np.testing.assert_allclose(together, scores, atol=1e-6)
         assert decoded == ["0.parquet", "4.parquet"]
 
         del decoded[:]
-        with contextlib.closing(team.start(declared.graph, declared.schema, training)) as learner:
+        with contextlib.closing(ranks.start(declared.graph, declared.schema, training)) as learner:
             learner.train(6)
             assert decoded[0] == "0.parquet"
             assert not {"1.parquet", "2.parquet"} & set(decoded)
             learner.train(3)
-            learner.save(tmp_path / "alone", FILES)
-        assert_same_weights(Weights.read((tmp_path / "alone").joinpath, FILES, declared.graph), expected)
+            learner.save(tmp_path / "one_process", FILES)
+        assert_same_weights(
+            Weights.read((tmp_path / "one_process").joinpath, FILES, declared.graph), expected
+        )

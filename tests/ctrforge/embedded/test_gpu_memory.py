@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from ctrforge.engines import EngineSettings, choose_engine
-from ctrforge.engines.embedded.tables.growing import Rows, Table
+from ctrforge.engines.embedded.tables.growing import GrowingTable
+from ctrforge.engines.embedded.tables.interface import RowChunk
 from ctrforge.engines.interface import TrainConfig
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.key_index import StoredVectors
@@ -60,13 +61,13 @@ def gpu(monkeypatch):
 
 
 def test_a_growing_table_can_fill_the_gpu_and_keeps_its_rows_when_it_is_full(gpu):
-    table = Table(10, Optimizer("adam"), [1.0], 0, None, torch.device("cpu"))
+    table = GrowingTable(10, Optimizer("adam"), [1.0], 0, None, torch.device("cpu"))
     table.blocks = table.blocks.as_subclass(gpu.tensor)
     blocks, zeros = np.random.default_rng(0).random((9000, 3, 10), np.float32), np.zeros(50, np.int32)
 
     def fill():
         for keys in np.arange(len(blocks)).reshape(-1, 50):
-            table.add(Rows(keys, zeros, blocks[keys], zeros), 0)
+            table.add(RowChunk(keys, zeros, blocks[keys], zeros), 0)
             assert gpu.peak == table.blocks.nbytes  # never two copies
 
     with pytest.raises(torch.OutOfMemoryError):
@@ -106,7 +107,7 @@ def test_closing_a_learner_frees_its_model_at_once(kernels, compiles, no_collect
     learner.train(2)
     learner.validate()
     state = learner._network.state
-    held = [weakref.ref(part) for part in (learner._network._path, state, state.dense, state.tables[0])]
+    held = [weakref.ref(part) for part in (learner._network._step, state, state.dense, state.tables[0])]
     del state
     learner.close()
     assert [part() for part in held] == [None] * 4
@@ -128,14 +129,16 @@ def test_the_collector_is_paused_while_a_step_is_recorded(tmp_path, monkeypatch)
         engine.start(declared.graph, declared.schema, training_in(tmp_path, schema))
     ) as learner:
         learner.train(3)
-        path, enabled = learner._network._path, []
-        inputs, sizes = next(learner._batches), path._state.step_sizes(0.1, [0.1])
-        monkeypatch.setattr(path._state, "device", torch.device("cuda"))
-        monkeypatch.setattr("ctrforge.engines.embedded.cuda.path.to_device", lambda a, _: torch.from_numpy(a))
+        step, enabled = learner._network._step, []
+        inputs, sizes = next(learner._batches), step._state.step_sizes(0.1, [0.1])
+        monkeypatch.setattr(step._state, "device", torch.device("cuda"))
+        monkeypatch.setattr(
+            "ctrforge.engines.embedded.cuda.recording.to_device", lambda a, _: torch.from_numpy(a)
+        )
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
         monkeypatch.setattr(torch.cuda, "graph", lambda *a, **k: contextlib.nullcontext())
-        monkeypatch.setattr(path, "device_step", lambda _: enabled.append(gc.isenabled()) or torch.zeros(1))
-        path.train(inputs, sizes)
+        monkeypatch.setattr(step, "device_step", lambda _: enabled.append(gc.isenabled()) or torch.zeros(1))
+        step.train(inputs, sizes)
     assert (enabled, gc.isenabled()) == ([False], True)
 
 

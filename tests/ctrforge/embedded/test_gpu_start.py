@@ -25,13 +25,13 @@ CU126 = "12.6", ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]
 def start(install, monkeypatch):  # noqa: F811
     """Starts the engine on one GPU. `count` is how many GPUs PyTorch sees."""
 
-    def start(build, capability, driver_version, count=1, gpus=1, fault=None):
+    def start(build, capability, driver_version, count=1, gpus=1, error=None):
         install(gpus=gpus, capability="{}.{}".format(*capability), driver_version=driver_version)
         real_ones = torch.ones
 
         def ones(shape, device):
-            if fault:
-                raise RuntimeError(fault)
+            if error:
+                raise RuntimeError(error)
             return real_ones(shape)
 
         monkeypatch.setattr(torch, "ones", ones)

@@ -166,7 +166,7 @@ def test_a_rows_initial_value_follows_from_seed_and_key(init, limits):
 
     def vectors(keys, seed=0):
         table = make_network(declared, tuned=False, seed=seed).state.tables[0]
-        rows = table.admit(keys, (keys >= 100).astype(int), 0)
+        rows = table.find_or_add(keys, (keys >= 100).astype(int), 0)
         return table.blocks[rows, 0].numpy()
 
     keys = np.arange(2600)

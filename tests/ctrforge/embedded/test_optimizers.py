@@ -18,12 +18,12 @@ def logistic(x):
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])
 @pytest.mark.parametrize("update_type", ["global", "local"])
 @pytest.mark.parametrize("kind", ["adam", "adagrad", "sgd", "momentum", "nesterov"])
-def test_training_follows_the_literal_rule(kind, update_type, tuned, tmp_path):
+def test_training_follows_the_literal_formula(kind, update_type, tuned, tmp_path):
     """Most of the 300 keys wait for many steps between two batches."""
     schema, schedule = make_schema((300,), dense=2), Schedule(0.02, 20, 100, 250, 2.0, 0.002)
     declared = declare(logistic, schema)
     network = make_network(declared, tuned, Optimizer(kind, update_type))
-    network.state.tables[0].admit(np.arange(300), np.zeros(300, int), 0)
+    network.state.tables[0].find_or_add(np.arange(300), np.zeros(300, int), 0)
     start = Oracle(save_network(network, schema, tmp_path)).parameters
     w, state = start.copy(), np.zeros((2, len(start)))
 
@@ -45,7 +45,7 @@ def test_training_follows_the_literal_rule(kind, update_type, tuned, tmp_path):
 
 
 @pytest.mark.parametrize(("beta2", "bound"), [(0.999, 0.001), (0.99, 0.0014), (0.95, 0.04)])
-def test_deferred_adam_is_close_to_the_literal_movement(beta2, bound):
+def test_lazy_adam_is_close_to_the_literal_movement(beta2, bound):
     """Gradients from far below epsilon to far above it, waits of 1 to 1,500 steps, and a changing rate."""
     random, steps, cases = np.random.default_rng(0), 1500, 4000
     optimizer, schedule = Optimizer(beta2=beta2), Schedule(0.01, 100, 600, 800, 2.0, 1e-4)
@@ -75,6 +75,6 @@ def test_schedule_by_hand():
     assert Schedule(lr=0.5).rate(10**9) == 0.5
 
 
-def test_betas_that_never_settle_are_refused():
+def test_betas_under_which_absent_rows_never_stop_are_refused():
     with pytest.raises(SettingsError, match="square root"):
         Optimizer(beta1=0.99, beta2=0.9)

@@ -59,9 +59,9 @@ def test_one_process(kernels, kind, accumulation, tmp_path):
 
 
 def test_several_ranks_sum_their_penalties_gradients(tmp_path):
-    with choose_engine(EngineSettings(engine="embedded", device="cpu", gpus=[[0, 1]])) as team:
-        check_one_step(team, 2, "l1", tmp_path / "l1")
-        check_one_step(team, 2, "l2", tmp_path / "l2", accumulation=2)
+    with choose_engine(EngineSettings(engine="embedded", device="cpu", gpus=[[0, 1]])) as ranks:
+        check_one_step(ranks, 2, "l1", tmp_path / "l1")
+        check_one_step(ranks, 2, "l2", tmp_path / "l2", accumulation=2)
 
 
 def test_the_trainer_applies_a_second_losss_regularizer():

@@ -1,1 +1,1 @@
-"""The tuned path for NVIDIA's GPUs."""
+"""The backend for NVIDIA's GPUs: Triton kernels, and a step that is recorded as a CUDA graph."""

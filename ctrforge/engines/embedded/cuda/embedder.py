@@ -1,4 +1,4 @@
-"""The sparse part of a step in three launches, none of which depends on the batch's content."""
+"""The embedding lookup and update as three Triton launches, none of which depends on the batch's content."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,10 +9,11 @@ import torch
 from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.cpu.kernels.updates import KINDS
 from ctrforge.engines.embedded.cuda import kernels
-from ctrforge.engines.embedded.devices import to_device
+from ctrforge.engines.embedded.memory import to_device
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tables.direct import DirectTable
 from ctrforge.engines.embedded.tables.growing import power_of_two
+from ctrforge.engines.embedded.tables.interface import Table
 from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.optimizer import Optimizer
 
@@ -21,48 +22,58 @@ _FIRST_STEPS_RESERVED = 1 << 16
 
 
 class DeviceRows(NamedTuple):
-    """As `Keys`, but of rows. `rows` may be longer than the cells need."""
+    """A batch's keys as table rows on the device, laid out like `Keys`. `rows` may have spare entries."""
 
     rows: torch.Tensor
     offsets: torch.Tensor | None
 
 
-def rule_constants(optimizer: Optimizer) -> dict[str, Any]:
-    beta1 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum
+def optimizer_constants(optimizer: Optimizer) -> dict[str, Any]:
+    """Returns an optimizer as compile-time constants of the kernels. BETA1 also stands for the momentum."""
+    beta1 = optimizer.momentum if optimizer.kind in ("momentum", "nesterov") else optimizer.beta1
     numbers = {"BETA1": beta1, "BETA2": optimizer.beta2, "EPSILON": optimizer.epsilon}
     return {"KIND": KINDS[optimizer.kind], "DEPTH": 1 + optimizer.state_count, **numbers}
 
 
 def launch(kernel: Any, count: int, per_program: int, *arguments: Any, **constants: Any) -> None:
-    """Passes the kernel those of the constants that it takes."""
+    """Launches a kernel on `count` items, `per_program` in each program.
+
+    Of the `constants`, it passes only those that the kernel takes.
+    """
     taken = {name: value for name, value in constants.items() if name in kernel.arg_names}
     if count:
         kernel[(math.ceil(count / per_program),)](*arguments, **taken)
 
 
 class TritonEmbedder:
-    def __init__(self, state: State, table: DirectTable, layer: Embedding) -> None:
-        self._state, self._table = state, table
-        self._claims = torch.empty_like(table.settled_at)
+    """An `Embedder` that works on a `DirectTable` without the host, so that a CUDA graph can record it."""
+
+    def __init__(self, state: State, table: Table, layer: Embedding) -> None:
+        assert isinstance(table, DirectTable)  # the kernels address rows without a hash map
+        self._state = state
+        self._table = table
+        self._owners = torch.empty_like(table.updated_at)
         self._terms = to_device(table.lazy_updates.terms, state.device)
         self._distances = torch.arange(len(self._terms), 0, -1, device=state.device)
         self._step = torch.tensor([state.step], device=state.device)
         self._sums = self._terms.new_empty((0, 2))
-        self.reserve()
-        columns, rule = power_of_two(layer.width), rule_constants(table.optimizer)
+        self.reserve_sums()
+        columns = power_of_two(layer.width)
+        constants = optimizer_constants(table.optimizer)
         self._constants = {
-            **rule,
-            **{f"LOG_{name}": math.log(max(rule[name], 1e-30)) for name in ("BETA1", "BETA2")},
-            "DEFERS": table.optimizer.moves_absent_rows,
+            **constants,
+            **{f"LOG_{name}": math.log(max(constants[name], 1e-30)) for name in ("BETA1", "BETA2")},
+            "LAZY": table.optimizer.moves_absent_rows,
             "MEAN": layer.combiner == "mean",
             "WIDTH": layer.width,
             "COLUMNS": columns,
             "ROWS": max(VALUES_PER_PROGRAM // columns, 1),
         }
 
-    def reserve(self) -> bool:
-        """Makes room for the coming step's deferred sums. True if they have moved."""
-        if (step := self._state.step) < len(self._sums) - 1:
+    def reserve_sums(self) -> bool:
+        """Makes room for the coming step's lazy-update sums. Returns whether they were reallocated."""
+        step = self._state.step
+        if step < len(self._sums) - 1:
             return False
         self._sums = self._terms.new_zeros((max(2 * step + 2, _FIRST_STEPS_RESERVED), 2))
         past = self._table.lazy_updates.sums[: step + 1]
@@ -72,34 +83,39 @@ class TritonEmbedder:
     def read(
         self, keys: Keys | DeviceRows, pooled: torch.Tensor, training: bool, slots: np.ndarray | None = None
     ) -> None:
-        if isinstance(keys, Keys):  # asked by other ranks
+        if isinstance(keys, Keys):  # sent by the ranks that need them
             assert slots is not None
             keys = DeviceRows(to_device(self._table.rows_of(keys.values, slots), pooled.device), None)
-        self._rows, self._lists = keys.rows, keys.offsets is not None
+        self._rows = keys.rows
+        self._is_multi_hot = keys.offsets is not None
         self._offsets = keys.rows if keys.offsets is None else keys.offsets
-        self._launch(kernels.look_up, len(pooled), *self._arguments(), pooled, len(pooled), TRAINING=training)
+        self._launch(
+            kernels.look_up, len(pooled), *self._table_arguments(), pooled, len(pooled), TRAINING=training
+        )
 
     def update(self, gradients: torch.Tensor, step_size: torch.Tensor) -> None:
-        merged, cells = gradients.new_zeros((len(self._rows), gradients.shape[1])), len(gradients)
+        merged = gradients.new_zeros((len(self._rows), gradients.shape[1]))
+        bags = len(gradients)
         self._launch(
-            kernels.merge_gradients, cells, self._claims, self._rows, self._offsets, gradients, merged, cells
+            kernels.merge_gradients, bags, self._owners, self._rows, self._offsets, gradients, merged, bags
         )
-        self._launch(kernels.update_rows, len(self._rows), *self._arguments(), merged, step_size, cells)
+        self._launch(kernels.update_rows, len(self._rows), *self._table_arguments(), merged, step_size, bags)
 
     def finish_step(self, step_size: torch.Tensor) -> None:
-        """`DeferredSteps.record`, on the device."""
+        """Counts a finished step, and does on the device what `LazyUpdates.record` does on the host."""
         self._step += 1
         if self._table.optimizer.moves_absent_rows:
             steps = self._step - self._distances
             terms = self._terms * self._table.lazy_updates.factor(step_size) * (steps >= 0)[:, None]
             self._sums.index_add_(0, steps.clamp(min=0), terms)
 
-    def _arguments(self) -> list[torch.Tensor]:
+    def _table_arguments(self) -> list[torch.Tensor]:
+        """Returns the leading arguments of the `look_up` and `update_rows` kernels."""
         table = self._table
         return [
             table.blocks,
-            table.settled_at,
-            self._claims,
+            table.updated_at,
+            self._owners,
             self._sums,
             self._step,
             self._rows,
@@ -112,7 +128,7 @@ class TritonEmbedder:
             count,
             self._constants["ROWS"],
             *arguments,
-            LISTS=self._lists,
+            MULTI_HOT=self._is_multi_hot,
             **self._constants,
             **constants,
         )

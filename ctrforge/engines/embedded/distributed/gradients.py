@@ -17,7 +17,7 @@ _UNCOMPRESSED_STEPS = 10
 
 @dataclass(frozen=True)
 class _Bucket:
-    """What a hook asks of DDP's GradBucket, which Python can't construct. Here one holds all the weights."""
+    """A stand-in for DDP's GradBucket, which Python can't construct. It holds the whole dense gradient."""
 
     flat: torch.Tensor
     state: State
@@ -35,11 +35,16 @@ class _Bucket:
         return True
 
 
-class DenseAverage:
+class DenseAllReduce:
+    """A callable that replaces the dense gradient by its mean over all ranks, with optional compression."""
+
     def __init__(self, state: State, group: ProcessGroup, training: TrainConfig) -> None:
-        self._state, self._group, self._compression = state, group, training.compression
-        self._plain_bytes = self._sent_bytes = 0
-        group.traffic.bytes, group.traffic.seconds = 0, 0.0
+        self._state = state
+        self._group = group
+        self._compression = training.compression
+        self._uncompressed_bytes = self._sent_bytes = 0
+        group.traffic.bytes = 0
+        group.traffic.seconds = 0.0
         self._hook: Any = (
             default_hooks.fp16_compress_hook
             if training.compression == "fp16"
@@ -55,37 +60,42 @@ class DenseAverage:
     def __call__(self, gradient: torch.Tensor) -> None:
         if not len(gradient):
             return
-        spared_before = self._values_spared()
+        saved_before = self._values_saved()
         with self._group.traffic.exchanging(gradient.device):
             gradient.copy_(self._hook(self._hook_state, _Bucket(gradient, self._state)).wait())
-        values = len(gradient) - (self._values_spared() - spared_before)
+        values = len(gradient) - (self._values_saved() - saved_before)
         sent = values * (2 if self._compression == "fp16" else 4)
         self._group.traffic.sent(sent)
-        self._plain_bytes += gradient.nbytes
+        self._uncompressed_bytes += gradient.nbytes
         self._sent_bytes += sent
 
-    def _values_spared(self) -> int:
+    def _values_saved(self) -> int:
+        """Returns how many fewer values PowerSGD has sent so far than a plain all-reduce would have."""
         if self._compression != "powersgd":
             return 0
         _, before, after = self._hook_state.compression_stats()
         return before - after
 
     def totals(self) -> dict[str, Any]:
+        """Returns the traffic counters, for a checkpoint."""
         traffic = self._group.traffic
         return {
             "seconds": traffic.seconds,
             "bytes": traffic.bytes,
-            "dense": [self._plain_bytes, self._sent_bytes],
+            "dense": [self._uncompressed_bytes, self._sent_bytes],
         }
 
     def restore(self, totals: dict[str, Any]) -> None:
-        self._group.traffic.seconds, self._group.traffic.bytes = totals["seconds"], totals["bytes"]
-        self._plain_bytes, self._sent_bytes = totals["dense"]
+        """Restores the traffic counters from what `totals` returned."""
+        self._group.traffic.seconds = totals["seconds"]
+        self._group.traffic.bytes = totals["bytes"]
+        self._uncompressed_bytes, self._sent_bytes = totals["dense"]
 
     def statistics(self) -> Metrics:
+        """Returns the figures on communication that a run's result reports."""
         return {
             "ranks": self._group.size,
             "communication_seconds": self._group.traffic.seconds,
             "communication_bytes": self._group.traffic.bytes,
-            "compression_ratio": self._plain_bytes / self._sent_bytes if self._sent_bytes else 1.0,
+            "compression_ratio": self._uncompressed_bytes / self._sent_bytes if self._sent_bytes else 1.0,
         }

@@ -1,4 +1,4 @@
-"""A table that is split over the ranks. Each sends a batch's distinct keys to their owners, once each."""
+"""The lookup and update of an embedding table that is sharded over several ranks."""
 
 from typing import Any
 
@@ -6,40 +6,49 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Keys
-from ctrforge.engines.embedded.devices import to_device
 from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
 from ctrforge.engines.embedded.embedder import Bags, Embedder
+from ctrforge.engines.embedded.memory import to_device
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tables.shards import Shards
 from ctrforge.graph.layers.embedding import Embedding
 
 
 class ShardedEmbedder:
-    """`own` works on this rank's rows. To it, each key that arrives is a cell."""
+    """An `Embedder` that sends each of a batch's distinct keys to the rank that holds it, by all-to-all.
 
-    def __init__(self, state: State, layer: Embedding, shards: Shards, own: Embedder) -> None:
+    `local` is the embedder of this rank's shard. It treats each key that arrives as a bag of one key.
+    """
+
+    def __init__(self, state: State, layer: Embedding, shards: Shards, local: Embedder) -> None:
         assert isinstance(state.communicator, ProcessGroup)
-        self._group, self._layer, self._shards, self.own = state.communicator, layer, shards, own
+        self._group = state.communicator
+        self._layer = layer
+        self._shards = shards
+        self.local = local
 
     def read(self, keys: Keys, pooled: torch.Tensor, training: bool, slots: np.ndarray | None = None) -> None:
         group = self._group
-        self._cells = cells = Bags(keys, self._layer.combiner, pooled.device, slots)
-        owners = self._shards.owners(cells.keys, cells.slots)
-        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=group.size)
+        self._bags = bags = Bags(keys, self._layer.combiner, pooled.device, slots)
+        owners = self._shards.owners(bags.keys, bags.slots)
+        order = np.argsort(owners, kind="stable")
+        counts = np.bincount(owners, minlength=group.size)
         self._order = to_device(order, pooled.device)
-        self._asking, self._asked = counts.tolist(), group.all_to_all_counts(counts)
-        questions = torch.from_numpy(np.stack([cells.keys[order], cells.slots[order]], axis=1))
-        asked_keys, asked_slots = group.all_to_all(questions, self._asking, self._asked).numpy().T.copy()
+        self._send_counts = counts.tolist()
+        self._receive_counts = group.all_to_all_counts(counts)
+        requests = torch.from_numpy(np.stack([bags.keys[order], bags.slots[order]], axis=1))
+        received = group.all_to_all(requests, self._send_counts, self._receive_counts)
+        requested_keys, requested_slots = received.numpy().T.copy()
 
-        answers = pooled.new_empty((len(asked_keys), self._layer.width))
-        if len(answers):
-            self.own.read(Keys(asked_keys, 1), answers, training, asked_slots)
-        vectors = group.all_to_all(answers, self._asked, self._asking)
-        cells.pool(torch.empty_like(vectors).index_copy_(0, self._order, vectors), pooled)
+        replies = pooled.new_empty((len(requested_keys), self._layer.width))
+        if len(replies):
+            self.local.read(Keys(requested_keys, 1), replies, training, requested_slots)
+        vectors = group.all_to_all(replies, self._receive_counts, self._send_counts)
+        bags.pool(torch.empty_like(vectors).index_copy_(0, self._order, vectors), pooled)
 
     def update(self, gradients: torch.Tensor, step_size: Any) -> None:
-        # A rank's loss is the mean over its own rows.
-        merged = self._cells.merge(gradients).index_select(0, self._order) / self._group.size
-        received = self._group.all_to_all(merged, self._asking, self._asked)
+        # Each rank's loss is a mean over only that rank's rows, so the ranks' gradients are averaged.
+        merged = self._bags.key_gradients(gradients).index_select(0, self._order) / self._group.size
+        received = self._group.all_to_all(merged, self._send_counts, self._receive_counts)
         if len(received):
-            self.own.update(received, step_size)
+            self.local.update(received, step_size)

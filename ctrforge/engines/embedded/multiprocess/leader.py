@@ -30,7 +30,7 @@ from ctrforge.engines.embedded.multiprocess.watchdog import (
 from ctrforge.engines.interface import Engine, Learner, ScriptOptions, TrainConfig
 from ctrforge.engines.scorer import Scorer
 from ctrforge.graph.graph import Graph
-from ctrforge.metrics.stream_all import Metrics, Scored
+from ctrforge.metrics.stream import Metrics, Scored
 from ctrforge.runtime.launch import Launch
 from ctrforge.runtime.processes import deferring_sigterm
 from ctrforge.store.model import Model

@@ -1,1 +1,1 @@
-"""The reference path: plain PyTorch operations on any device."""
+"""The reference backend: plain PyTorch operations on any device."""

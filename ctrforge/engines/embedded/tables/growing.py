@@ -1,46 +1,27 @@
 """An embedding table that maps any int64 key to a row, and grows with the keys it sees."""
 
-import math
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from ctrforge.engines.embedded.devices import to_device
+from ctrforge.engines.embedded.memory import to_device
+from ctrforge.engines.embedded.tables.interface import FoundRows, RowChunk, RowField, Table, chunk_slices
 from ctrforge.engines.embedded.tables.key_kernels import draw_rows, find_rows, insert_keys
-from ctrforge.engines.embedded.tables.lazy_updates import LazyUpdates
 from ctrforge.engines.embedded.tables.pages import enlarged, new_pages
 from ctrforge.errors import EngineError, SettingsError
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import TableRows
 
-ROWS_PER_PIECE, _VALUES_PER_PIECE = 1 << 16, 1 << 21
-Column = Literal["keys", "slots", "blocks", "settled_at"]
-
-
-class Rows(NamedTuple):
-    """Optimizer states that `blocks` lacks are zero."""
-
-    keys: np.ndarray
-    slots: np.ndarray
-    blocks: np.ndarray
-    settled_at: np.ndarray
-
-
-def pieces_of(count: int, blocks: np.ndarray | torch.Tensor) -> Iterator[slice]:
-    """Cuts `count` rows, shaped as in `blocks`, into pieces that are small beside a table."""
-    step = min(ROWS_PER_PIECE, max(_VALUES_PER_PIECE // math.prod(blocks.shape[1:]), 1))
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
-
 
 def power_of_two(at_least: int) -> int:
+    """Returns the smallest power of two that is at least `at_least`, and at least 2."""
     return 1 << max(at_least - 1, 1).bit_length()
 
 
 class KeyIndex:
-    """Gives keys consecutive rows in the order of their arrival."""
+    """A hash map from keys to rows, which numbers the keys in the order in which they are added."""
 
     def __init__(self, keys: np.ndarray) -> None:
         self._keys = keys
@@ -55,14 +36,16 @@ class KeyIndex:
         return self._keys[: self._count]
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """Each key's row, or -1."""
+        """Returns each key's row, or -1 for an unknown key."""
         rows = np.empty(len(keys), np.int64)
         find_rows(self._buckets, keys, rows)
         return rows
 
     def append(self, new_keys: np.ndarray) -> None:
-        start, self._count = self._count, self._count + len(new_keys)
-        self._keys = grown(self._keys, start, self._count)
+        """Gives the next rows to keys that the index does not hold yet."""
+        start = self._count
+        self._count += len(new_keys)
+        self._keys = _with_capacity(self._keys, start, self._count)
         self._keys[start : self._count] = new_keys
         if 3 * self._count > 2 * len(self._buckets):
             self._rebuild()
@@ -70,12 +53,16 @@ class KeyIndex:
             insert_keys(self._buckets, new_keys, start)
 
     def _rebuild(self) -> None:
+        """Inserts all keys into new buckets, of which at least half stay free."""
         self._buckets = np.zeros((power_of_two(2 * self._count + 16), 2), np.int64)
         insert_keys(self._buckets, self.keys, 0)
 
 
-def grown(array: np.ndarray, used: int, needed: int) -> np.ndarray:
-    """An array with room for `needed` rows. Spare rows take no memory until they are written."""
+def _with_capacity(array: np.ndarray, used: int, needed: int) -> np.ndarray:
+    """Returns `array`, or a larger copy of its `used` rows if it has fewer than `needed`.
+
+    Spare rows take no memory until they are written.
+    """
     if needed <= len(array):
         return array
     larger = np.empty((2 * needed, *array.shape[1:]), array.dtype)
@@ -83,8 +70,12 @@ def grown(array: np.ndarray, used: int, needed: int) -> np.ndarray:
     return larger
 
 
-class Table:
-    """Row `r` has `blocks[r]`: its weights and the optimizer's states, as of step `settled_at[r]`."""
+class GrowingTable(Table):
+    """A table that holds only the keys that it has seen, in a hash map, as HugeCTR's tables do.
+
+    A new key's vector is uniform within its slot's entry of `initial_limits`, drawn from the random `stream`.
+    `capacity` is the most keys that the table may hold.
+    """
 
     def __init__(
         self,
@@ -95,12 +86,9 @@ class Table:
         capacity: int | None,
         device: torch.device,
     ) -> None:
-        self.optimizer = optimizer
-        self.lazy_updates = LazyUpdates(optimizer)
+        super().__init__(width, optimizer, device)
         self.index = KeyIndex(np.empty(0, np.int64))
-        self.blocks = torch.empty((0, 1 + optimizer.state_count, width), dtype=torch.float32, device=device)
         self._pages: mmap.mmap | None = None
-        self.settled_at = np.empty(0, np.int32)
         self.slots = np.empty(0, np.int32)
         self._initial_limits = np.array(initial_limits)
         self._stream = stream
@@ -110,81 +98,89 @@ class Table:
         return len(self.index)
 
     def load(self, rows: TableRows, step: int) -> None:
-        """Replaces all rows, and clears their optimizer state. Of equal keys, the last counts."""
-        self._check_room(len(rows.keys), step)
+        """Replaces all rows, and clears their optimizer state. If a key repeats, its last row is used."""
+        self._check_capacity(len(rows.keys), step)
         blocks = rows.vectors[:, None]
         if self.optimizer.state_count:
             blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
         self.index = KeyIndex(rows.keys)
-        self.blocks, self._pages = self.blocks.new_empty(0), None  # the old rows make room first
+        self.blocks = self.blocks.new_empty(0)  # frees the old rows first
+        self._pages = None
         self.blocks = torch.from_numpy(blocks).to(self.blocks.device)
-        self.settled_at = np.full(len(rows.keys), step, np.int32)
+        self.updated_at = np.full(len(rows.keys), step, np.int32)
         self.slots = np.zeros(len(rows.keys), np.int32) if rows.slots is None else rows.slots.astype(np.int32)
 
-    def pieces(self, column: Column) -> Iterator[np.ndarray]:
-        values = self.index.keys if column == "keys" else getattr(self, column)[: len(self)]
-        for rows in pieces_of(len(self), self.blocks):
-            piece = values[rows]
-            yield piece.cpu().numpy() if isinstance(piece, torch.Tensor) else piece
+    def chunks(self, field: RowField) -> Iterator[np.ndarray]:
+        values = self.index.keys if field == "keys" else getattr(self, field)[: len(self)]
+        for rows in chunk_slices(len(self), self.blocks):
+            chunk = values[rows]
+            yield chunk.cpu().numpy() if isinstance(chunk, torch.Tensor) else chunk
 
     def vectors(self, step: int) -> Iterator[np.ndarray]:
         return self.current_values(np.arange(len(self)), step)
 
-    def current_blocks(self, rows: np.ndarray, step: int) -> torch.Tensor:
-        """A copy of the rows as they stand after `step`."""
-        blocks = self.blocks.index_select(0, to_device(rows, self.blocks.device))
-        self.lazy_updates.catch_up(blocks, self.settled_at[rows], step)
-        return blocks
-
     def current_values(self, rows: np.ndarray, step: int, depth: int = 0) -> Iterator[np.ndarray]:
-        """The rows' weights, or at a `depth` one of their optimizer states, a piece at a time."""
-        for piece in pieces_of(len(rows), self.blocks):
-            yield self.current_blocks(rows[piece], step)[:, depth].cpu().numpy()
+        """Yields the rows' vectors as they stand after `step`, a chunk at a time.
 
-    def _check_room(self, count: int, step: int) -> None:
+        With a `depth` above 0, it yields that optimizer state instead of the vectors.
+        """
+        for chunk in chunk_slices(len(rows), self.blocks):
+            blocks = self.blocks.index_select(0, to_device(rows[chunk], self.blocks.device))
+            self.lazy_updates.catch_up(blocks, self.updated_at[rows[chunk]], step)
+            yield blocks[:, depth].cpu().numpy()
+
+    def _check_capacity(self, count: int, step: int) -> None:
         if self._capacity is not None and count > self._capacity:
             raise SettingsError(
                 f"step {step + 1} needs {count:,} keys in a table, but its workspace has room for "
-                f"{self._capacity:,}. Raise --workspace_size_per_gpu, "
-                "or a script's workspace_size_per_gpu_in_mb."
+                f"{self._capacity:,}.",
+                "Raise --workspace_size_per_gpu, or a script's workspace_size_per_gpu_in_mb.",
             )
 
-    def admit(self, keys: np.ndarray, slots: np.ndarray, step: int) -> np.ndarray:
-        """The rows of distinct keys, new ones being added as of `step`."""
+    def find(self, keys: np.ndarray) -> FoundRows:
+        return FoundRows(self.blocks, self.updated_at, self.index.find(keys))
+
+    def find_or_add(self, keys: np.ndarray, slots: np.ndarray, step: int) -> np.ndarray:
         rows = self.index.find(keys)
         new = np.flatnonzero(rows < 0)
         if len(new):
             rows[new] = np.arange(len(self), len(self) + len(new))
             vectors = np.empty((len(new), self.blocks.shape[2]), np.float32)
             draw_rows(keys[new], self._initial_limits[slots[new]], self._stream, vectors)
-            self.add(Rows(keys[new], slots[new], vectors[:, None], np.full(len(new), step, np.int32)), step)
+            updated_at = np.full(len(new), step, np.int32)
+            self.add(RowChunk(keys[new], slots[new], vectors[:, None], updated_at), step)
         return rows
 
-    def add(self, rows: Rows, step: int) -> None:
-        start, stop, depth = len(self), len(self) + len(rows.keys), rows.blocks.shape[1]
-        self._check_room(stop, step)
+    def add(self, rows: RowChunk, step: int) -> None:
+        start = len(self)
+        stop = start + len(rows.keys)
+        depth = rows.blocks.shape[1]
+        self._check_capacity(stop, step)
         self._reserve(start, stop)
         self.index.append(rows.keys)
-        self.slots = grown(self.slots, start, stop)
+        self.slots = _with_capacity(self.slots, start, stop)
         self.slots[start:stop] = rows.slots
-        self.settled_at = grown(self.settled_at, start, stop)
-        self.settled_at[start:stop] = rows.settled_at
+        self.updated_at = _with_capacity(self.updated_at, start, stop)
+        self.updated_at[start:stop] = rows.updated_at
         self.blocks[start:stop, :depth] = to_device(rows.blocks, self.blocks.device)
         self.blocks[start:stop, depth:] = 0
 
     def _reserve(self, used: int, needed: int) -> None:
+        """Makes `blocks` hold at least `needed` rows, and keeps the first `used` ones."""
         if needed <= len(self.blocks):
             return
         if self.blocks.is_cpu:
-            return self._enlarge(used, 2 * needed)
-        self._enlarge_on_gpu(used, needed)
+            self._enlarge_on_cpu(used, 2 * needed)
+        else:
+            self._enlarge_on_gpu(used, needed)
 
     def _enlarge_on_gpu(self, used: int, needed: int) -> None:
-        """The rows wait in the host's memory, so that the GPU never holds two copies of the table."""
-        shape, waiting = self.blocks.shape[1:], self.blocks[:used].cpu()
+        """Reallocates `blocks` by way of the host's memory, so that the GPU never holds two copies."""
+        shape = self.blocks.shape[1:]
+        on_host = self.blocks[:used].cpu()
         self.blocks = self.blocks.new_empty((0, *shape))
         torch.cuda.empty_cache()
-        room = torch.cuda.mem_get_info(self.blocks.device)[0] // (shape.numel() * waiting.element_size())
+        room = torch.cuda.mem_get_info(self.blocks.device)[0] // (shape.numel() * on_host.element_size())
         # Spare rows take at most half of the memory that is left, because a step needs memory too.
         spare = min(needed // 4, max(room - needed, 0) // 2)
         try:
@@ -193,20 +189,21 @@ class Table:
             self.blocks = self.blocks.new_empty((used, *shape))  # so that the model can still be saved
             raise
         finally:
-            self.blocks[:used] = waiting
+            self.blocks[:used] = on_host
 
-    def _enlarge(self, used: int, rows: int) -> None:
+    def _enlarge_on_cpu(self, used: int, rows: int) -> None:
+        """Enlarges `blocks` to `rows` rows in mapped memory, which Linux can resize without a copy."""
         shape = self.blocks.shape[1:]
         row_bytes = shape.numel() * self.blocks.element_size()
         try:
             if self._pages is None:
                 self._pages = new_pages(rows * row_bytes, self.blocks[:used].numpy())
             else:
-                self.blocks = self.blocks.new_empty((0, *shape))  # a view would keep them from moving
+                self.blocks = self.blocks.new_empty((0, *shape))  # a view would keep the pages from moving
                 self._pages = enlarged(self._pages, rows * row_bytes)
         except OSError as error:
             raise EngineError(
-                f"a table of {used:,} keys has outgrown the memory. Use fewer ids, or more machines."
+                f"a table of {used:,} keys has outgrown the memory.", "Use fewer ids, or more machines."
             ) from error
         finally:
             if self._pages is not None:

@@ -1,4 +1,4 @@
-"""Hashing of int64 keys: the key-to-row index, a batch's distinct keys, and initial rows."""
+"""Numba kernels that hash int64 keys: to find rows, to deduplicate a batch, and to initialise rows."""
 
 import numpy as np
 
@@ -7,26 +7,28 @@ from ctrforge.jit.intrinsics import prefetch
 
 # An index is a power-of-two count of [key, row + 1] buckets, probed linearly. Row + 1 of 0 marks a free one.
 
-# How many keys ahead a bucket is asked for.
-_AHEAD = 16
+# A loop prefetches the bucket of the key that is this many positions ahead.
+_LOOKAHEAD = 16
 
 
 @inline
 def _mix(bits: np.uint64) -> np.uint64:
-    """SplitMix64's finaliser."""
+    """Hashes 64 bits with SplitMix64's finaliser."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
 
 
 @inline
-def _home(key: int, bucket_count: int) -> int:
+def _first_bucket(key: int, bucket_count: int) -> int:
+    """Returns the bucket at which the search for a key starts."""
     return int(np.int64(_mix(np.uint64(key)) & np.uint64(bucket_count - 1)))
 
 
 @inline
 def _bucket_of(buckets: np.ndarray, key: int) -> int:
-    bucket = _home(key, len(buckets))
+    """Returns the bucket that holds a key, or else the free bucket where the key belongs."""
+    bucket = _first_bucket(key, len(buckets))
     while buckets[bucket, 1] != 0 and buckets[bucket, 0] != key:
         bucket = (bucket + 1) & (len(buckets) - 1)
     return bucket
@@ -34,16 +36,19 @@ def _bucket_of(buckets: np.ndarray, key: int) -> int:
 
 @parallel
 def find_rows(buckets: np.ndarray, keys: np.ndarray, rows: np.ndarray) -> None:
-    """An unknown key gets row -1."""
+    """Writes each key's row into `rows`, and -1 for a key that is not in the index."""
     for i in prange(len(keys)):
-        prefetch(buckets, 2 * _home(keys[min(int(np.int64(i)) + _AHEAD, len(keys) - 1)], len(buckets)))
+        prefetch(
+            buckets, 2 * _first_bucket(keys[min(int(np.int64(i)) + _LOOKAHEAD, len(keys) - 1)], len(buckets))
+        )
         rows[i] = buckets[_bucket_of(buckets, keys[i]), 1] - 1
 
 
 @serial
 def insert_keys(buckets: np.ndarray, keys: np.ndarray, first_row: int) -> None:
+    """Adds keys to an index, with consecutive rows from `first_row`."""
     for i in range(len(keys)):
-        prefetch(buckets, 2 * _home(keys[min(i + _AHEAD, len(keys) - 1)], len(buckets)))
+        prefetch(buckets, 2 * _first_bucket(keys[min(i + _LOOKAHEAD, len(keys) - 1)], len(buckets)))
         bucket = _bucket_of(buckets, keys[i])
         buckets[bucket, 0] = keys[i]
         buckets[bucket, 1] = first_row + i + 1
@@ -55,44 +60,51 @@ def number_keys(
     offsets: np.ndarray,
     seen: np.ndarray,
     distinct: np.ndarray,
-    first_cells: np.ndarray,
+    first_bags: np.ndarray,
     numbers: np.ndarray,
 ) -> int:
-    """Numbers the distinct keys in order of first sight, and returns their count. `seen` is scratch space."""
+    """Deduplicates a batch's keys in order of first occurrence, and returns how many are distinct.
+
+    It fills `distinct` with those keys, `first_bags` with the first bag that holds each, and `numbers` with
+    the position in `distinct` of every key in `keys`. `seen` is scratch space.
+    """
     seen[:] = -1
     count = 0
-    for cell in range(len(offsets) - 1):
-        for i in range(offsets[cell], offsets[cell + 1]):
+    for bag in range(len(offsets) - 1):
+        for i in range(offsets[bag], offsets[bag + 1]):
             key = keys[i]
-            bucket = _home(key, len(seen))
+            bucket = _first_bucket(key, len(seen))
             while seen[bucket] >= 0 and distinct[seen[bucket]] != key:
                 bucket = (bucket + 1) & (len(seen) - 1)
             if seen[bucket] < 0:
                 seen[bucket] = count
                 distinct[count] = key
-                first_cells[count] = cell
+                first_bags[count] = bag
                 count += 1
             numbers[i] = seen[bucket]
     return count
 
 
 @serial
-def group_bags(numbers: np.ndarray, offsets: np.ndarray, starts: np.ndarray, cells: np.ndarray) -> None:
-    """A counting sort: key `k` occurs in `cells[starts[k]:starts[k + 1]]`. `starts` has two spare entries."""
+def group_bags(numbers: np.ndarray, offsets: np.ndarray, starts: np.ndarray, bags: np.ndarray) -> None:
+    """Lists the bags in which each distinct key occurs, by a counting sort.
+
+    Key `k` occurs in `bags[starts[k]:starts[k + 1]]`. `starts` needs two more entries than there are keys.
+    """
     starts[:] = 0
     for i in range(len(numbers)):
         starts[numbers[i] + 2] += 1
     for k in range(2, len(starts)):
         starts[k] += starts[k - 1]
-    for cell in range(len(offsets) - 1):
-        for i in range(offsets[cell], offsets[cell + 1]):
-            cells[starts[numbers[i] + 1]] = cell
+    for bag in range(len(offsets) - 1):
+        for i in range(offsets[bag], offsets[bag + 1]):
+            bags[starts[numbers[i] + 1]] = bag
             starts[numbers[i] + 1] += 1
 
 
 @serial
 def draw_rows(keys: np.ndarray, limits: np.ndarray, stream: int, vectors: np.ndarray) -> None:
-    """Uniform values within each key's limit, which depend on the stream and the key alone."""
+    """Fills `vectors` with uniform values within each key's limit, set by the stream and the key alone."""
     for i in range(len(keys)):
         state = _mix(_mix(np.uint64(keys[i])) ^ np.uint64(stream))
         for j in range(vectors.shape[1]):

@@ -1,4 +1,4 @@
-"""Which rank holds which of a table's keys. As in HugeCTR, that is slot or key modulo the count of ranks."""
+"""The division of an embedding table's keys among the ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,14 +8,17 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Shards:
+    """The rule for which of `count` ranks holds a key: as in HugeCTR, its slot or itself modulo `count`."""
+
     count: int
     by_slot: bool
 
     def owners(self, keys: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Returns the rank that holds each key."""
         return (slots if self.by_slot else keys) % self.count
 
     def ranges(self, rank: int, offsets: Sequence[int], sizes: Sequence[int]) -> list[range]:
-        """For each slot, every key that the rank could hold."""
+        """Returns for each slot the range of all keys that a rank could hold."""
         whole = [range(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)]
         if self.by_slot:
             return [keys if slot % self.count == rank else keys[:0] for slot, keys in enumerate(whole)]

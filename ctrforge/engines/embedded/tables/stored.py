@@ -1,28 +1,41 @@
-"""A saved model's table, which stays in its files. Only a batch's rows ever reach the device."""
+"""A read-only embedding table that stays in a saved model's files."""
 
-import weakref
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from ctrforge.engines.embedded.tables.growing import Table
+from ctrforge.engines.embedded.tables.interface import FoundRows, RowChunk, RowField, Table
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.weights import TableRows
 
+_ONLY_FOR_SCORING = "a stored table is only for scoring"
+
 
 class StoredTable(Table):
-    """To an embedder, it is a small table that holds just the keys that were last looked for."""
+    """A saved model's table, memory-mapped for scoring. Only the rows of one batch reach the device."""
 
     def __init__(self, rows: TableRows, device: torch.device) -> None:
-        super().__init__(rows.vectors.shape[1], Optimizer("sgd"), (), 0, 0, device)
-        self.stored = StoredVectors(rows)
-        self.index = weakref.proxy(self)  # a cycle would keep the files mapped until the collector runs
+        super().__init__(rows.vectors.shape[1], Optimizer("sgd"), device)  # SGD has no states
+        self._vectors = StoredVectors(rows)
 
-    def __len__(self) -> int:
-        return len(self.blocks)
+    def find(self, keys: np.ndarray) -> FoundRows:
+        blocks = torch.from_numpy(self._vectors.of(keys)[:, None]).to(self.blocks.device)
+        return FoundRows(blocks, np.zeros(len(keys), np.int32), np.arange(len(keys)))
 
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        self.blocks = torch.from_numpy(self.stored.of(keys)[:, None]).to(self.blocks.device)
-        self.settled_at = np.zeros(len(keys), np.int32)
-        return np.arange(len(keys))
+    def try_copy_vectors(self, keys: np.ndarray, output: np.ndarray) -> bool:
+        self._vectors.of(keys, output)
+        return True
+
+    def find_or_add(self, keys: np.ndarray, slots: np.ndarray, step: int) -> np.ndarray:
+        raise NotImplementedError(_ONLY_FOR_SCORING)
+
+    def add(self, rows: RowChunk, step: int) -> None:
+        raise NotImplementedError(_ONLY_FOR_SCORING)
+
+    def chunks(self, field: RowField) -> Iterator[np.ndarray]:
+        raise NotImplementedError(_ONLY_FOR_SCORING)
+
+    def vectors(self, step: int) -> Iterator[np.ndarray]:
+        raise NotImplementedError(_ONLY_FOR_SCORING)

@@ -1,0 +1,37 @@
+"""Accuracy on the training rows, counted during the steps."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ctrforge.graph.graph import Graph
+from ctrforge.graph.layers.losses import CrossEntropyLoss, SquaredErrorLoss
+
+
+class TrainAccuracy:
+    """A running count of the training labels that were predicted correctly.
+
+    `counts` is two zeros, as an array or as a tensor, and `add` takes values of the same kind. On a GPU the
+    counts stay on the device, so that no step waits for them.
+    """
+
+    def __init__(self, graph: Graph, counts: Any) -> None:
+        self._losses = [node.layer for node in graph.losses]
+        self._is_regression = any(isinstance(loss, SquaredErrorLoss) for loss in self._losses)
+        self._correct = counts[:1]
+        self._total = counts[1:]
+
+    def add(self, logits: Sequence[Any], labels: Sequence[Any]) -> None:
+        """Counts one batch, given the logits and the labels of each loss."""
+        if self._is_regression:
+            return
+        for loss, logit, label in zip(self._losses, logits, labels, strict=True):
+            predicted = logit[:, 1:] > logit[:, :1] if isinstance(loss, CrossEntropyLoss) else logit > 0
+            self._correct += (predicted == label).sum()
+            self._total += math.prod(label.shape)
+
+    def compute_and_reset(self) -> float | None:
+        """Returns the accuracy since the last call, or None if no label was counted."""
+        correct, total = int(self._correct[0]), int(self._total[0])
+        self._correct[:] = self._total[:] = 0
+        return correct / total if total else None

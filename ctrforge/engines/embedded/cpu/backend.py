@@ -1,0 +1,74 @@
+"""The dense layers on a CPU, as numba kernels that follow a plan made for each batch size."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.accuracy import TrainAccuracy
+from ctrforge.engines.embedded.cpu.buffers import Parameters, floats
+from ctrforge.engines.embedded.cpu.kernels.updates import rule_for, update_dense
+from ctrforge.engines.embedded.cpu.plan import Plan
+from ctrforge.engines.embedded.forward import Context
+from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.step import Backend, LossesAndGradients, StepOptions
+
+# Enough for the training batch, the evaluation batch and its remainder.
+_PLANS_KEPT = 3
+
+
+class NumbaBackend(Backend):
+    """A backend that runs the dense layers as numba kernels, on buffers that every step reuses."""
+
+    def __init__(self, state: State, options: StepOptions) -> None:
+        self._state = state
+        self._micro_batches = options.micro_batches
+        self.accuracy = TrainAccuracy(state.graph, np.zeros(2, np.int64))
+        self._is_regularized = any(loss.layer.lambda_ for loss in state.graph.losses)
+        self._gradient = torch.zeros_like(state.dense[0])
+        weights = state.by_layer(state.dense[0])
+        gradients = state.by_layer(self._gradient)
+        self._parameters = {name: Parameters(weights[name], gradients[name]) for name in weights}
+        self._plans: dict[tuple[int, int], Plan] = {}
+
+    def stage(self, batch: Batch) -> Batch:
+        return batch
+
+    def embedding_buffers(self, rows: int, training: bool) -> list[torch.Tensor]:
+        """Selects the plan for the next pass, and returns its input buffers if they hold the whole batch."""
+        if training and self._micro_batches > 1:
+            self._select_plan(rows // self._micro_batches)
+            return [floats(rows, buffer.value.shape[1]) for buffer in self._plan.embedded]
+        self._select_plan(rows)
+        return [buffer.value for buffer in self._plan.embedded]
+
+    def forward_backward(
+        self, batch: Batch, embedded: Sequence[torch.Tensor], contexts: Mapping[str, Context]
+    ) -> LossesAndGradients:
+        plan = self._plan
+        if self._micro_batches > 1:
+            for buffer, pooled in zip(plan.embedded, embedded, strict=True):
+                buffer.value.copy_(pooled)
+        if self._is_regularized:
+            self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
+        plan.run(batch, contexts, training=True)
+        self.accuracy.add(plan.logits, plan.labels)
+        return plan.losses(), self._gradient, [buffer.gradient for buffer in plan.embedded]
+
+    def logits(self, batch: Batch, embedded: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        self._plan.run(batch, self._state.contexts(training=False), training=False)
+        return list(map(torch.from_numpy, self._plan.logits))
+
+    def update_dense(self, gradient: torch.Tensor, step_size: float) -> None:
+        update_dense(rule_for(self._state.optimizer, step_size), self._state.dense.numpy(), gradient.numpy())
+
+    def _select_plan(self, rows: int) -> None:
+        """Makes `_plan` the plan for a count of rows, and drops the least recently used one if needed."""
+        threads = torch.get_num_threads()
+        plan = self._plans.pop((rows, threads), None)
+        if plan is None:
+            plan = Plan(self._state.graph, rows, self._parameters, threads, 1 / self._micro_batches)
+        self._plan = self._plans[rows, threads] = plan
+        if len(self._plans) > _PLANS_KEPT:
+            del self._plans[next(iter(self._plans))]
