@@ -1,4 +1,4 @@
-"""What `import hugectr` gives a script under `ctrforge run`."""
+"""The module that `import hugectr` gives a script under `ctrforge run`."""
 
 from types import SimpleNamespace
 from typing import Any

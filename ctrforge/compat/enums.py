@@ -1,4 +1,4 @@
-"""HugeCTR 23.08's enums. A member's presence doesn't mean that it is supported."""
+"""The enums of HugeCTR 23.08. They include members that `ctrforge run` does not support."""
 
 from enum import Enum
 
@@ -37,5 +37,6 @@ ENUMS = {
 
 
 def member(path: str) -> Enum:
+    """Looks up an enum member by a dotted name, such as `Optimizer_t.Adam`."""
     enum, name = path.split(".")
     return ENUMS[enum][name]

@@ -1,4 +1,4 @@
-"""Faults as a HugeCTR script expects to catch them."""
+"""The errors that a HugeCTR script sees, with the exception types that it expects to catch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,24 +7,29 @@ from ctrforge.errors import CtrforgeError
 
 
 class ScriptError(CtrforgeError, RuntimeError):
-    """HugeCTR raises RuntimeError for everything."""
+    """An error in a call to HugeCTR's API. It is a RuntimeError, as all of HugeCTR's errors are."""
 
 
 class UnsupportedError(ScriptError, AttributeError):
-    """Also an AttributeError, so that `hasattr` can probe for a feature."""
+    """A script uses a HugeCTR feature that `ctrforge run` lacks.
+
+    It is also an AttributeError, so that `hasattr` can probe for the feature.
+    """
 
 
 def unsupported(feature: str) -> UnsupportedError:
+    """The error for a HugeCTR feature that `ctrforge run` lacks."""
     return UnsupportedError(f"{feature} is not supported by `ctrforge run`. See docs/scripts.md for what is.")
 
 
 @contextlib.contextmanager
 def as_script_errors() -> Iterator[None]:
+    """Re-raises any other ctrforge error as a ScriptError, with the same message and exit code."""
     try:
         yield
     except ScriptError:
         raise
     except CtrforgeError as error:
-        fault = ScriptError(str(error))
-        fault.exit_code = error.exit_code
-        raise fault from error
+        script_error = ScriptError(str(error))
+        script_error.exit_code = error.exit_code
+        raise script_error from error

@@ -1,4 +1,4 @@
-"""HugeCTR's metrics over the batches evaluated since they were last asked for."""
+"""Computes HugeCTR's evaluation metrics: AUC, AverageLoss and HitRate."""
 
 import math
 from collections.abc import Iterable
@@ -11,11 +11,15 @@ from ctrforge.metrics.binary import measure
 from ctrforge.metrics.stream import Scored
 
 SUPPORTED_METRICS = ("AUC", "AverageLoss", "HitRate")
+# HugeCTR's HitRate is the share of positives among the rows that score above this value.
 _HIT_THRESHOLD = 0.8
 
 
 def mean_auc(scored: list[Scored]) -> float:
-    """NaN where it is undefined, because HugeCTR carries on."""
+    """The AUC of scored batches, averaged over the labels.
+
+    An undefined AUC gives NaN instead of an error, because HugeCTR carries on too.
+    """
     if not scored:
         return math.nan
     try:
@@ -25,7 +29,9 @@ def mean_auc(scored: list[Scored]) -> float:
         return math.nan
 
 
-class Evaluation:
+class MetricAccumulator:
+    """Collects the labels, scores and losses of evaluated batches, to compute metrics over all of them."""
+
     def __init__(self) -> None:
         self._scored: list[Scored] = []
         self._losses: list[float] = []
@@ -34,7 +40,8 @@ class Evaluation:
         self._scored.append((labels.copy(), scores))
         self._losses.append(loss)
 
-    def metrics(self, names: Iterable[str]) -> list[tuple[str, float]]:
+    def compute(self, names: Iterable[str]) -> list[tuple[str, float]]:
+        """The name and value of each metric in `names`, in HugeCTR's order."""
         hits = np.concatenate([[], *(labels[scores > _HIT_THRESHOLD] for labels, scores in self._scored)])
         values = {
             "AUC": mean_auc(self._scored),

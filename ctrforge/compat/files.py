@@ -1,5 +1,6 @@
-"""A script's weight and optimizer files, laid out as HugeCTR's GPUs would write them."""
+"""Saves and loads a script's weight and optimizer files, in the layout that HugeCTR's GPUs write."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,17 +26,25 @@ from ctrforge.store.weights import (
 
 
 class ScriptFiles:
+    """Saves and loads the state of a script's model. Tables are identified by their position in the graph."""
+
     def __init__(self, state: State, sizes: Sequence[TableSize], key_spaces: Sequence[int]) -> None:
-        self._state, self._sizes, self._key_spaces = state, sizes, key_spaces
+        self._state = state
+        self._tables = state.growing_tables
+        self._sizes = sizes
+        self._key_spaces = key_spaces
 
     def save(self, prefix: str, iteration: int) -> None:
+        """Writes all weights and optimizer states, under HugeCTR's names for `prefix` and `iteration`."""
         folder, name = os.path.split(prefix)
-        root, files, state = local_path(folder or "."), ModelFiles(name, iteration), self._state
+        root = local_path(folder or ".")
+        files = ModelFiles(name, iteration)
+        state = self._state
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
             state.save_dense(root, files)
             write_dense_states(root / files.dense_optimizer, state.dense[1:].cpu().numpy())
-            for position, table in enumerate(state.tables):
+            for position, table in enumerate(self._tables):
                 keys, by_gpu = self._keys_and_rows(position)
                 rows = np.concatenate(by_gpu)
                 slots = table.slots[rows] if state.graph.tables[position].layer.shard_by == "slot" else None
@@ -48,21 +57,24 @@ class ScriptFiles:
                 mirror.publish(root / written)
 
     def _keys_and_rows(self, position: int) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The table's keys as the script knows them, and which rows each GPU would hold."""
-        table, gpus = self._state.tables[position], self._sizes[position].gpus
+        """Returns a table's keys as the script knows them, and the rows that each GPU would hold."""
+        table = self._tables[position]
+        gpus = self._sizes[position].gpus
         slots = table.slots[: len(table)]
         keys = table.index.keys - key_layout.space_offsets(slots, self._key_spaces[position])
-        homes = (slots if self._state.graph.tables[position].layer.shard_by == "slot" else keys) % gpus
-        return keys, [np.flatnonzero(homes == gpu) for gpu in range(gpus)]
+        gpu_of_row = (slots if self._state.graph.tables[position].layer.shard_by == "slot" else keys) % gpus
+        return keys, [np.flatnonzero(gpu_of_row == gpu) for gpu in range(gpus)]
 
     def _save_table_states(self, file: Path, position: int, by_gpu: list[np.ndarray]) -> None:
-        """State by state and GPU by GPU, each as long as the capacity. Unused rows are left as holes."""
-        table = self._state.tables[position]
+        """Writes a table's optimizer states, as one block for each state and GPU.
+
+        Each block is as long as the table's capacity. Unused rows are left as holes in the file.
+        """
+        table = self._tables[position]
         block_bytes = 4 * table.blocks.shape[2] * max(self._sizes[position].capacity, *map(len, by_gpu))
+        depths = range(1, table.optimizer.state_count + 1)  # depth 0 holds the weights
         with open(file, "wb") as stream:
-            for number, (depth, rows) in enumerate(
-                (d + 1, r) for d in range(table.optimizer.state_count) for r in by_gpu
-            ):
+            for number, (depth, rows) in enumerate(itertools.product(depths, by_gpu)):
                 stream.seek(number * block_bytes)
                 for piece in table.current_values(rows, self._state.step, depth):
                     stream.write(piece.astype("<f4").tobytes())
@@ -77,13 +89,16 @@ class ScriptFiles:
 
     def load_table(self, position: int, folder: Path) -> None:
         rows = read_table(Path, str(folder), self._state.graph.tables[position].layer)
-        self._state.tables[position].load(
+        self._tables[position].load(
             key_layout.in_key_spaces(rows, self._key_spaces[position]), self._state.step
         )
 
     def load_table_states(self, position: int, file: Path) -> None:
-        table, (_, by_gpu) = self._state.tables[position], self._keys_and_rows(position)
-        depth, width = table.optimizer.state_count, table.blocks.shape[2]
+        """Loads a table's optimizer states, whose rows must be in the order of its loaded weights."""
+        table = self._tables[position]
+        _, by_gpu = self._keys_and_rows(position)
+        depth = table.optimizer.state_count
+        width = table.blocks.shape[2]
         if not depth:
             return
         if not len(table):

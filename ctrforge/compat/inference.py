@@ -1,4 +1,4 @@
-"""`hugectr.inference` on the embedded engine."""
+"""HugeCTR's `hugectr.inference` module, implemented on the embedded engine."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import mean_auc
 from ctrforge.compat.limits import LIMITS, warn_once
 from ctrforge.compat.parameters import InferenceParams, VolatileDatabaseParams
-from ctrforge.compat.source import KeyRules, Source, check_reader
+from ctrforge.compat.source import FileListReader, KeyRules, check_reader
 from ctrforge.data.batch import Batch, Keys, offsets_of, spans
 from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
@@ -38,13 +38,15 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(name) if name.startswith("_") else unsupported(f"hugectr.inference.{name}")
 
 
-def _read_weights(graph: Graph, given: InferenceParams) -> Weights:
-    if len(given.sparse_model_files) != len(graph.tables):
+def _read_weights(graph: Graph, params: InferenceParams) -> Weights:
+    """Reads the weight files that `params` names."""
+    if len(params.sparse_model_files) != len(graph.tables):
         raise ScriptError(
-            f"the graph has {len(graph.tables)} tables, but sparse_model_files has another count."
+            f"the graph has {len(graph.tables)} tables, "
+            f"but sparse_model_files lists {len(params.sparse_model_files)}."
         )
     tables = []
-    for node, folder in zip(graph.tables, map(local_path, given.sparse_model_files), strict=True):
+    for node, folder in zip(graph.tables, map(local_path, params.sparse_model_files), strict=True):
         has_slots = (folder / "slot_id").exists()  # inference can do without them
         tables.append(
             read_table(Path, str(folder), node.layer if has_slots else replace(node.layer, shard_by="key"))
@@ -52,34 +54,41 @@ def _read_weights(graph: Graph, given: InferenceParams) -> Weights:
     statistics = [
         np.array([[0], [1]], np.float32).repeat(graph.shapes[n.name][1], 1) for n in graph.batch_norms
     ]
-    if statistics and given.non_trainable_params_file:
-        statistics = read_statistics(local_path(given.non_trainable_params_file), graph)
+    if statistics and params.non_trainable_params_file:
+        statistics = read_statistics(local_path(params.non_trainable_params_file), graph)
     elif statistics:
         warn_once("without non_trainable_params_file, BatchNorm scores without its trained statistics.")
     return Weights(
-        read_array(local_path(given.dense_model_file), "<f4", graph.dense_parameter_count), statistics, tables
+        read_array(local_path(params.dense_model_file), "<f4", graph.dense_parameter_count),
+        statistics,
+        tables,
     )
 
 
-class _Predictor:
+class _InferenceBase:
+    """The loading of a saved model and the scoring of file lists, for both inference classes."""
+
     @as_script_errors()
     def __init__(self, model_config_path: str, inference_params: InferenceParams) -> None:
-        given = self._given = inference_params
-        if any(given.default_value_for_each_table):
+        params = self._params = inference_params
+        if any(params.default_value_for_each_table):
             raise unsupported("A default_value_for_each_table other than 0")
-        if given.use_gpu_embedding_cache and given.hit_rate_threshold < 1 and given.cache_size_percentage < 1:
+        if (
+            params.use_gpu_embedding_cache
+            and params.hit_rate_threshold < 1
+            and params.cache_size_percentage < 1
+        ):
             warn_once(
-                "on HugeCTR, a hit_rate_threshold below 1 lets trained keys that miss the GPU cache be "
-                "read as "
-                "zeros. Here every key is found."
+                "on HugeCTR, a hit_rate_threshold below 1 lets trained keys that miss the GPU cache "
+                "be read as zeros. Here every key is found."
             )
-        if not re.fullmatch(r"[a-zA-Z0-9_-]{1,120}", given.model_name):
+        if not re.fullmatch(r"[a-zA-Z0-9_-]{1,120}", params.model_name):
             warn_once(
-                f"on HugeCTR, inference aborts on the model_name {given.model_name!r}. "
+                f"on HugeCTR, inference aborts on the model_name {params.model_name!r}. "
                 "Use 1 to 120 ASCII letters, digits, underscores and hyphens."
             )
         self._graph = read_graph(local_path(model_config_path))
-        weights = _read_weights(self._graph, given)
+        weights = _read_weights(self._graph, params)
         self._tables: Sequence[TableRows] = weights.tables
         self._network = Network(State.for_scoring(self._graph, weights, first_device()))
 
@@ -90,39 +99,47 @@ class _Predictor:
     def _score(
         self, batches: int, file_list: str, reader_type: Any, slot_sizes: Sequence[int], source_params: Any
     ) -> list[Scored]:
+        """Returns the labels and scores of `batches` batches, repeating the file list if it is shorter."""
         check_reader(reader_type, source_params)
-        data, size = self._graph.data, self._given.max_batchsize
-        rules = KeyRules(list(slot_sizes), self._given.i64_input_key, [1] * len(data.sparse))
-        self._warn_of_other_offsets(rules)
-        with contextlib.closing(Source(file_list, data, rules, size, repeat=True)) as source:
+        data = self._graph.data
+        size = self._params.max_batchsize
+        rules = KeyRules(list(slot_sizes), self._params.i64_input_key, [1] * len(data.sparse))
+        self._warn_of_mismatched_offsets(rules)
+        with contextlib.closing(FileListReader(file_list, data, rules, size, repeat=True)) as source:
             if batches * size >= source.rows + size:
                 warn_once(
                     f"{batches} batches of {size} go round the {source.rows:,} rows of {file_list} again."
                 )
             return list(self._network.score(filter(None, (source.read() for _ in range(batches)))))
 
-    def _warn_of_other_offsets(self, rules: KeyRules) -> None:
-        counts, sizes = self._graph.data.slot_counts, list(rules.slot_sizes)
+    def _warn_of_mismatched_offsets(self, rules: KeyRules) -> None:
+        """Warns if the tables' keys show that the model was trained with other slot offsets."""
+        counts = self._graph.data.slot_counts
+        sizes = list(rules.slot_sizes)
         for rows, offsets in zip(self._tables, rules.offsets(counts), strict=True):
-            own, sizes = sizes[: len(offsets)], sizes[len(offsets) :]
-            if len(own) == len(offsets) and not key_layout.has_offsets(rows, own, offsets):
+            table_sizes, sizes = sizes[: len(offsets)], sizes[len(offsets) :]
+            if len(table_sizes) == len(offsets) and not key_layout.has_offsets(rows, table_sizes, offsets):
                 warn_once(
                     "slot_size_array is given to evaluation, "
-                    "but the model was not trained with those offsets. Most "
-                    "keys will be unknown and read as zeros. "
+                    "but the model was not trained with those offsets. "
+                    "Most keys will be unknown and read as zeros. "
                     "Give the training reader the same slot_size_array."
                 )
             elif (
-                not own and len(offsets) > 1 and rows.slots is not None and not key_layout.lacks_offsets(rows)
+                not table_sizes
+                and len(offsets) > 1
+                and rows.slots is not None
+                and not key_layout.lacks_offsets(rows)
             ):
                 warn_once(
                     "the model's keys include slot offsets, but evaluation has no slot_size_array. "
-                    "That is right "
-                    "only if the ids in the data include them too."
+                    "Give slot_size_array, unless the ids in the data already include the offsets."
                 )
 
 
-class InferenceSession(_Predictor):
+class InferenceSession(_InferenceBase):
+    """HugeCTR's `InferenceSession`, which scores file lists or rows in memory with a saved model."""
+
     def evaluate(
         self,
         num_batches: int,
@@ -133,11 +150,12 @@ class InferenceSession(_Predictor):
         num_samples: int = 0,
         data_source_params: Any = None,
     ) -> float:
+        """Returns the AUC over `num_batches` batches of the file list `source`."""
         batches = LIMITS.eval_batches(num_batches)
         return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
 
     def predict(self, *positional: Any, **named: Any) -> Any:
-        """From a file list, or from `dense_feature`, `embeddingcolumns` and `row_ptrs`."""
+        """Returns scores for a file list, or for `dense_feature`, `embeddingcolumns` and `row_ptrs`."""
         from_memory = "row_ptrs" in named or (len(positional) == 3 and not named)
         return (self._predict_rows if from_memory else self._predict_files)(*positional, **named)
 
@@ -158,13 +176,19 @@ class InferenceSession(_Predictor):
     def _predict_rows(
         self, dense_feature: Sequence[float], embeddingcolumns: Sequence[int], row_ptrs: Sequence[int]
     ) -> list[float]:
-        """`row_ptrs` go table by table, each from 0. The keys go by row, and by table within a row."""
-        data, keys = self._graph.data, np.asarray(embeddingcolumns, np.int64)
-        counts, pointers = data.slot_counts, np.asarray(row_ptrs, np.int64)
+        """Scores rows that are given as flat lists.
+
+        `row_ptrs` holds CSR offsets for one table after another, each starting from 0. The keys in
+        `embeddingcolumns` are ordered by row, and by table within a row.
+        """
+        data = self._graph.data
+        keys = np.asarray(embeddingcolumns, np.int64)
+        counts = data.slot_counts
+        pointers = np.asarray(row_ptrs, np.int64)
         rows, extra = divmod(len(pointers) - len(counts), sum(counts))
         offsets = np.split(pointers, np.cumsum([rows * count + 1 for count in counts])[:-1])
         fits = (
-            0 < rows <= self._given.max_batchsize
+            0 < rows <= self._params.max_batchsize
             and not extra
             and len(dense_feature) == rows * data.dense_width
         )
@@ -175,9 +199,8 @@ class InferenceSession(_Predictor):
         ):
             raise ScriptError(
                 f"predict takes up to max_batchsize rows, each with {data.dense_width} dense values, "
-                "and for each "
-                "table rows * slots + 1 row_ptrs that rise from 0 to its count of keys; "
-                f"the slots are {counts}."
+                "and row_ptrs that rise from 0 to the number of keys, table by table. "
+                f"Each table needs rows * slots + 1 row_ptrs, and the tables have {counts} slots."
             )
         lengths = np.stack([np.diff(o[::count]) for o, count in zip(offsets, counts, strict=True)], axis=1)
         starts = offsets_of(lengths)[:-1].reshape(lengths.shape)
@@ -190,10 +213,12 @@ class InferenceSession(_Predictor):
         return self._network.scores(batch).reshape(-1).tolist()
 
     def refresh_embedding_cache(self) -> None:
-        """There is no cache to refresh."""
+        """Does nothing, because the embedded engine has no embedding cache."""
 
 
-class InferenceModel(_Predictor):
+class InferenceModel(_InferenceBase):
+    """HugeCTR's `InferenceModel`, which scores file lists with a saved model."""
+
     def predict(
         self,
         num_batches: int,
@@ -204,6 +229,7 @@ class InferenceModel(_Predictor):
         data_source_params: Any = None,
         reading_file_sequentially: bool = True,
     ) -> np.ndarray:
+        """Returns a [rows, labels] array of scores for `num_batches` batches of the file list `source`."""
         scored = self._score(num_batches, source, data_reader_type, slot_size_array, data_source_params)
         return np.concatenate([scores for _, scores in scored])
 
@@ -217,6 +243,7 @@ class InferenceModel(_Predictor):
         data_source_params: Any = None,
         reading_file_sequentially: bool = True,
     ) -> float:
+        """Returns the AUC over `num_batches` batches of the file list `source`."""
         batches = LIMITS.eval_batches(num_batches)
         return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
 

@@ -1,4 +1,4 @@
-"""The limits of a trial run, and HugeCTR's log."""
+"""The caps that `ctrforge run` puts on a script, and the log lines and warnings of its run."""
 
 import functools
 from dataclasses import dataclass
@@ -8,19 +8,23 @@ from ctrforge.log import log
 
 
 class LimitReached(BaseException):
-    """Ends a script's own training loop. It passes through `except Exception`."""
+    """Raised to end a script's own training loop at --max_iter. `except Exception` does not catch it."""
 
 
 @dataclass
 class RunLimits:
+    """The caps that --max_iter and --max_eval_batches put on the running script, and its latest loss."""
+
     max_iter: int | None = None
     max_eval_batches: int | None = None
     last_loss: float | None = None
 
     def steps(self, wanted: int) -> int:
+        """Caps a number of training iterations at `max_iter`."""
         return min(wanted, self.max_iter or wanted)
 
     def eval_batches(self, wanted: int) -> int:
+        """Caps a number of evaluation batches at `max_eval_batches`."""
         return min(wanted, self.max_eval_batches or wanted)
 
 
@@ -28,11 +32,12 @@ class RunLimits:
 LIMITS = RunLimits()
 
 
-def report(message: str) -> None:
-    """In HugeCTR's form, on standard output, where scripts that parse its log look for it."""
+def hugectr_log(message: str) -> None:
+    """Prints a line in HugeCTR's log format to standard output, where tools that parse its log read it."""
     print(f"[HCTR][{datetime.now().strftime('%H:%M:%S.%f')[:-3]}][INFO][RK0][main]: {message}", flush=True)
 
 
 @functools.cache
 def warn_once(message: str) -> None:
+    """Logs a warning, unless the same one was already logged in this run."""
     log.warning(message)

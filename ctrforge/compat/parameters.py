@@ -1,11 +1,13 @@
 """HugeCTR 23.08's parameter objects, with their arguments in order and their defaults."""
 
-from ctrforge.compat.arguments import NEEDED, Arguments
+from ctrforge.compat.arguments import REQUIRED, Arguments
 from ctrforge.compat.enums import member
 
 
 # fmt: off
 class CreateSolver(Arguments):
+    """The settings of a training run: learning rate schedule, batch sizes, GPUs and metrics."""
+
     signatures = (
         {
             "model_name": "", "seed": 0, "lr_policy": member("LrPolicy_t.fixed"), "lr": 0.001,
@@ -29,6 +31,8 @@ class CreateSolver(Arguments):
 
 
 class CreateOptimizer(Arguments):
+    """An optimizer's type and hyperparameters."""
+
     signatures = (
         {
             "optimizer_type": member("Optimizer_t.Adam"), "update_type": member("Update_t.Global"),
@@ -39,11 +43,14 @@ class CreateOptimizer(Arguments):
 
 
 class DataReaderParams(Arguments):
-    """`check_type` is optional here, because one of NVIDIA's own samples leaves it out."""
+    """The locations and format of the training and evaluation data.
+
+    `check_type` is optional here, because one of NVIDIA's own samples leaves it out.
+    """
 
     signatures = (
         {
-            "data_reader_type": NEEDED, "source": NEEDED, "keyset": "", "eval_source": NEEDED,
+            "data_reader_type": REQUIRED, "source": REQUIRED, "keyset": "", "eval_source": REQUIRED,
             "check_type": member("Check_t.Non"), "cache_eval_data": 0, "num_samples": 0,
             "eval_num_samples": 0, "float_label_dense": False, "read_file_sequentially": False,
             "num_workers": 12, "slot_size_array": [], "data_source_params": None, "async_param": None,
@@ -52,44 +59,53 @@ class DataReaderParams(Arguments):
 
 
 class DataReaderSparseParam(Arguments):
+    """One sparse input: its name, its number of slots, and the most keys in a slot."""
+
     signatures = (
         {
-            "top_name": NEEDED, "nnz_per_slot": NEEDED, "is_fixed_length": NEEDED, "slot_num": NEEDED,
+            "top_name": REQUIRED, "nnz_per_slot": REQUIRED, "is_fixed_length": REQUIRED, "slot_num": REQUIRED,
         },
     )
 
 
 class Input(Arguments):
+    """The data layer: the names and widths of the labels, the dense features and the sparse inputs."""
+
     signatures = (
         {
-            "label_dim": NEEDED, "label_name": NEEDED, "dense_dim": NEEDED, "dense_name": NEEDED,
-            "data_reader_sparse_param_array": NEEDED,
+            "label_dim": REQUIRED, "label_name": REQUIRED, "dense_dim": REQUIRED, "dense_name": REQUIRED,
+            "data_reader_sparse_param_array": REQUIRED,
         },
         {
-            "label_dims": NEEDED, "label_names": NEEDED, "dense_dim": NEEDED, "dense_name": NEEDED,
-            "data_reader_sparse_param_array": NEEDED,
+            "label_dims": REQUIRED, "label_names": REQUIRED, "dense_dim": REQUIRED, "dense_name": REQUIRED,
+            "data_reader_sparse_param_array": REQUIRED,
         },
         {
-            "label_dims": NEEDED, "label_names": NEEDED, "label_weights": NEEDED, "dense_dim": NEEDED,
-            "dense_name": NEEDED, "data_reader_sparse_param_array": NEEDED,
+            "label_dims": REQUIRED, "label_names": REQUIRED, "label_weights": REQUIRED, "dense_dim": REQUIRED,
+            "dense_name": REQUIRED, "data_reader_sparse_param_array": REQUIRED,
         },
     )
 
 
 class SparseEmbedding(Arguments):
+    """An embedding table, and the lookup of one sparse input in it."""
+
     signatures = (
         {
-            "embedding_type": NEEDED, "workspace_size_per_gpu_in_mb": 0, "embedding_vec_size": NEEDED,
-            "combiner": NEEDED, "sparse_embedding_name": NEEDED, "bottom_name": NEEDED, "slot_size_array": [],
-            "optimizer": None, "hybrid_embedding_param": None,
+            "embedding_type": REQUIRED, "workspace_size_per_gpu_in_mb": 0, "embedding_vec_size": REQUIRED,
+            "combiner": REQUIRED, "sparse_embedding_name": REQUIRED, "bottom_name": REQUIRED,
+            "slot_size_array": [], "optimizer": None, "hybrid_embedding_param": None,
         },
     )
 
 
 class DenseLayer(Arguments):
+    """One layer of the dense network. `layer_type` decides which other arguments apply."""
+
     signatures = (
         {
-            "layer_type": NEEDED, "bottom_names": NEEDED, "top_names": NEEDED, "factor": 1.0, "eps": 1e-05,
+            "layer_type": REQUIRED, "bottom_names": REQUIRED, "top_names": REQUIRED,
+            "factor": 1.0, "eps": 1e-05,
             "gamma_init_type": member("Initializer_t.Default"),
             "beta_init_type": member("Initializer_t.Default"), "dropout_rate": 0.5, "elu_alpha": 1.0,
             "num_output": 1, "weight_init_type": member("Initializer_t.Default"),
@@ -107,6 +123,8 @@ class DenseLayer(Arguments):
 
 
 class DenseLayerComputeConfig(Arguments):
+    """Speed options of HugeCTR's MLP layer, which have no effect on the embedded engine."""
+
     signatures = (
         {
             "async_wgrad": False, "fuse_wb": False,
@@ -115,9 +133,11 @@ class DenseLayerComputeConfig(Arguments):
 
 
 class DataSourceParams(Arguments):
+    """The file system that holds the data. Only the local one is supported."""
+
     signatures = (
         {
-            "source": NEEDED, "server": NEEDED, "port": NEEDED,
+            "source": REQUIRED, "server": REQUIRED, "port": REQUIRED,
         },
     )
     tolerated = (
@@ -126,7 +146,7 @@ class DataSourceParams(Arguments):
 
 
 class VolatileDatabaseParams(Arguments):
-    """Sets up the host memory of HugeCTR's parameter server. It has no effect on the embedded engine."""
+    """The host memory of HugeCTR's parameter server, which has no effect on the embedded engine."""
 
     tolerated = ("algorithm", "max_get_batch_size", "max_set_batch_size", "refresh_time_after_fetch")
     signatures = (
@@ -145,11 +165,13 @@ class VolatileDatabaseParams(Arguments):
 
 
 class InferenceParams(Arguments):
+    """The weight files and the batch size of a model that is loaded for inference."""
+
     signatures = (
         {
-            "model_name": NEEDED, "max_batchsize": NEEDED, "hit_rate_threshold": NEEDED,
-            "dense_model_file": NEEDED, "sparse_model_files": NEEDED, "device_id": 0,
-            "use_gpu_embedding_cache": NEEDED, "cache_size_percentage": NEEDED, "i64_input_key": NEEDED,
+            "model_name": REQUIRED, "max_batchsize": REQUIRED, "hit_rate_threshold": REQUIRED,
+            "dense_model_file": REQUIRED, "sparse_model_files": REQUIRED, "device_id": 0,
+            "use_gpu_embedding_cache": REQUIRED, "cache_size_percentage": REQUIRED, "i64_input_key": REQUIRED,
             "use_mixed_precision": False, "scaler": 1.0, "use_algorithm_search": True, "use_cuda_graph": True,
             "number_of_worker_buffers_in_pool": 2, "number_of_refresh_buffers_in_pool": 1,
             "thread_pool_size": 16, "cache_refresh_percentage_per_iteration": 0.0, "deployed_devices": [0],

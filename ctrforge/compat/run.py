@@ -1,4 +1,4 @@
-"""`ctrforge run`: a HugeCTR script, unchanged, on the embedded engine."""
+"""The `ctrforge run` command, which runs a HugeCTR script unchanged on the embedded engine."""
 
 import contextlib
 import importlib
@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,32 +18,46 @@ from ctrforge.errors import CtrforgeError, SettingsError
 from ctrforge.runtime.user_code import python_file
 from ctrforge.settings import Settings, setting, takes
 
+_script_setting = partial(setting, group="Script")
+_limit_setting = partial(setting, group="Limits for a trial run")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Settings):
-    script: str = setting(help="the script's path", python_only=True)
-    arguments: Sequence[str] = setting((), help="its own command line", python_only=True)
-    max_iter: int | None = setting(
-        None, help="caps each fit, or ends the script's own training loop", minimum=1
+    """The settings of `ctrforge run`."""
+
+    script: str = _script_setting(help="path of the HugeCTR script to run", python_only=True)
+    arguments: Sequence[str] = _script_setting(
+        (), help="command-line arguments for the script", python_only=True
     )
-    max_eval_batches: int | None = setting(None, help="caps each evaluation", minimum=1)
+    max_iter: int | None = _limit_setting(
+        None,
+        help="most iterations to run in each call of fit(), or in the script's own training loop",
+        minimum=1,
+    )
+    max_eval_batches: int | None = _limit_setting(
+        None, help="most batches to read in each evaluation", minimum=1
+    )
 
 
 @takes(RunSettings)
 def run(**settings: Any) -> dict[str, Any]:
-    """Runs `script` as `__main__`, with our `hugectr`. Returns its `last_loss`."""
+    """Runs a HugeCTR script as `__main__`, with the embedded engine in place of the `hugectr` package.
+
+    Returns a dict whose `last_loss` is the loss of the last training step, or None if there was none. Raises
+    SettingsError if the script does not exist. The script's own exceptions pass through.
+    """
     chosen = RunSettings.from_values(settings)
     path = python_file(chosen.script)
     if not path.is_file():
         raise SettingsError(f"{path} does not exist. Name a Python script.")
     require_torch()
-    LIMITS.max_iter, LIMITS.max_eval_batches, LIMITS.last_loss = (
-        chosen.max_iter,
-        chosen.max_eval_batches,
-        None,
-    )
+    LIMITS.max_iter = chosen.max_iter
+    LIMITS.max_eval_batches = chosen.max_eval_batches
+    LIMITS.last_loss = None
     warn_once.cache_clear()
-    argv, search_path = sys.argv, list(sys.path)
+    argv = sys.argv
+    search_path = list(sys.path)
     sys.argv = [str(path), *chosen.arguments]
     sys.path.insert(0, str(path.resolve().parent))
     try:
@@ -52,18 +67,24 @@ def run(**settings: Any) -> dict[str, Any]:
         if ending.code:
             raise
     except CtrforgeError as error:
-        if lines := [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        if lines:
             error.args = (f"{path}, line {lines[-1]}: {error}",)
         raise
     finally:
-        sys.argv, sys.path[:] = argv, search_path
+        sys.argv = argv
+        sys.path[:] = search_path
         LIMITS.max_iter = LIMITS.max_eval_batches = None
     return {"last_loss": LIMITS.last_loss}
 
 
 @contextlib.contextmanager
 def standing_in() -> Iterator[None]:
-    """For the while, and in this process only. No `hugectr` package is ever installed."""
+    """Makes `import hugectr` give ctrforge's implementation, within the context and this process only.
+
+    If mpi4py can't be imported, it is replaced too.
+    """
     from ctrforge.compat import api
 
     modules: dict[str, Any] = {"hugectr": api, "hugectr.inference": api.inference, "hugectr.data": api.data}
@@ -82,8 +103,12 @@ def standing_in() -> Iterator[None]:
 
 
 def _single_process_mpi() -> dict[str, ModuleType]:
-    """Scripts import mpi4py for HugeCTR's sake, and at most ask for their rank."""
-    package, mpi = ModuleType("mpi4py"), ModuleType("mpi4py.MPI")
+    """Modules that replace mpi4py with a world of one process.
+
+    Scripts import mpi4py because HugeCTR needs it, and at most ask for their rank.
+    """
+    package = ModuleType("mpi4py")
+    mpi = ModuleType("mpi4py.MPI")
     world = SimpleNamespace(rank=0, size=1, Get_rank=lambda: 0, Get_size=lambda: 1)
     world.Barrier = world.barrier = lambda: None
     vars(mpi).update(COMM_WORLD=world)
@@ -92,8 +117,10 @@ def _single_process_mpi() -> dict[str, ModuleType]:
 
 
 class _RunCommand(Command):
+    """The `run` command, whose command line ends with a script and that script's arguments."""
+
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        """Our flags come before the script, and everything after it is the script's."""
+        """Parses the flags before the script's path. Everything after the path goes to the script."""
         start = 0
         while start < len(argv) and argv[start].startswith("-"):
             start += 1 if "=" in argv[start] or argv[start] in ("--json", "-h", "--help") else 2
@@ -104,5 +131,9 @@ class _RunCommand(Command):
 
 
 command = _RunCommand(
-    "run", "Run a HugeCTR script unchanged: ctrforge run [FLAG...] SCRIPT.py [ARG...]", RunSettings, run
+    "run",
+    "Run a HugeCTR script unchanged: ctrforge run [FLAG...] SCRIPT.py [ARG...]",
+    RunSettings,
+    run,
+    example="ctrforge run --max_iter 100 train_dcn.py",
 )

@@ -1,3 +1,5 @@
+"""HugeCTR's Python API on the embedded engine, and `ctrforge run`."""
+
 import importlib.util
 import inspect
 import json
@@ -10,7 +12,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from ctrforge.compat import api as hugectr
-from ctrforge.compat.arguments import NEEDED
+from ctrforge.compat.arguments import REQUIRED
 from ctrforge.compat.enums import ENUMS
 from ctrforge.compat.limits import warn_once
 from ctrforge.store.weights import dense_optimizer_count
@@ -75,7 +77,7 @@ def test_constructors_have_hugectrs_arguments_order_and_defaults(name):
             if isinstance(default, Enum) and argument["name"] != "check_type":
                 assert str(default) == argument["default"]
             elif "default_kind" not in argument and argument["name"] not in ("check_type", "keyset"):
-                assert default == argument.get("default", NEEDED)
+                assert default == argument.get("default", REQUIRED)
     accepted = {*ours.tolerated, *(name for signature in ours.signatures for name in signature)}
     for release in RELEASES:
         assert {
@@ -121,14 +123,12 @@ def test_predict_takes_rows_from_memory(tmp_path):
         network.state.tables[position].admit(np.arange(count) + 60 * position, np.zeros(count, int), 0)
     save_network(network, declared.schema, tmp_path)
     rows = table.to_pylist()
-    cells = [
+    bags = [
         [[[r["c0"]], [7 + k for k in r["c1"]], [57 + r["c2"]]], [[60 + r["c2"]], [63 + k for k in r["c1"]]]]
         for r in rows
     ]
-    keys = [key for row in cells for group in row for cell in group for key in cell]
-    pointers = [
-        int(p) for n in (0, 1) for p in np.cumsum([0, *(len(cell) for row in cells for cell in row[n])])
-    ]
+    keys = [key for row in bags for group in row for bag in group for key in bag]
+    pointers = [int(p) for n in (0, 1) for p in np.cumsum([0, *(len(bag) for row in bags for bag in row[n])])]
     dense = [row[name] for row in rows for name in schema.dense]
     expected = Oracle(tmp_path).run(table, declared.schema)[0][:, 0]
     np.testing.assert_allclose(
@@ -403,7 +403,7 @@ print("AUC", cached.evaluate(10**6, source, slot_size_array=SIZES, **PARQUET))
 """
 
 
-def test_run_caps_a_script_and_warns_of_its_traps(cli, source, tmp_path):
+def test_run_caps_a_script_and_warns_of_its_pitfalls(cli, source, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
 
     def run(mode):
