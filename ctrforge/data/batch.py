@@ -1,4 +1,4 @@
-"""Rows in the layout that the engines read."""
+"""The in-memory batch that the engines read: labels, dense features and each table's keys."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,22 +7,24 @@ import numpy as np
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """The CSR offsets for the given lengths: 0, followed by their running sums."""
     offsets = np.zeros(lengths.size + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The positions start, start + 1, ... of each span, end to end."""
+    """The concatenation of `range(start, start + length)` for each start and length."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 
 
 @dataclass(frozen=True)
 class Keys:
-    """One table's keys, row by row and slot by slot. A cell is one slot of one row.
+    """One embedding table's keys for a batch, row by row and slot by slot.
 
-    Cell `c` holds `values[offsets[c]:offsets[c + 1]]`. Without `offsets`, every cell holds one key.
+    A bag is the keys of one slot in one row, as in `torch.nn.EmbeddingBag`. Bag `b` holds
+    `values[offsets[b]:offsets[b + 1]]`. Without `offsets`, every bag holds one key.
     """
 
     values: np.ndarray
@@ -30,9 +32,11 @@ class Keys:
     offsets: np.ndarray | None = None
 
     def cell_offsets(self) -> np.ndarray:
+        """The start of each bag in `values`, and the end of the last, even where `offsets` is None."""
         return np.arange(len(self.values) + 1) if self.offsets is None else self.offsets
 
     def take(self, rows: np.ndarray) -> "Keys":
+        """The keys of the rows with the given numbers, in that order."""
         width = self.slot_count
         if self.offsets is None:
             return Keys(self.values.reshape(-1, width).take(rows, axis=0).reshape(-1), width)
@@ -41,6 +45,7 @@ class Keys:
         return Keys(self.values[positions], width, offsets_of(lengths))
 
     def slice(self, start: int, stop: int) -> "Keys":
+        """The keys of the rows from `start` up to `stop`."""
         width = self.slot_count
         if self.offsets is None:
             return Keys(self.values[start * width : stop * width], width)
@@ -49,6 +54,7 @@ class Keys:
 
     @staticmethod
     def join(parts: Sequence["Keys"]) -> "Keys":
+        """Concatenates the keys of several batches."""
         values = np.concatenate([part.values for part in parts])
         if all(part.offsets is None for part in parts):
             return Keys(values, parts[0].slot_count)
@@ -58,7 +64,10 @@ class Keys:
 
 @dataclass(frozen=True)
 class Batch:
-    """`labels` and `dense` are float32 matrices; `sparse` has int64 keys, offsets added, for each table."""
+    """A batch of rows, as a model reads them.
+
+    `labels` and `dense` are float32 matrices. `sparse` has each table's int64 keys, with slot offsets added.
+    """
 
     labels: np.ndarray
     dense: np.ndarray
@@ -68,15 +77,18 @@ class Batch:
         return len(self.labels)
 
     def take(self, rows: np.ndarray) -> "Batch":
+        """A copy of the rows with the given numbers, in that order."""
         sparse = tuple(keys.take(rows) for keys in self.sparse)
         return Batch(self.labels.take(rows, axis=0), self.dense.take(rows, axis=0), sparse)
 
     def slice(self, start: int, stop: int) -> "Batch":
+        """A view of the rows from `start` up to `stop`."""
         sparse = tuple(keys.slice(start, stop) for keys in self.sparse)
         return Batch(self.labels[start:stop], self.dense[start:stop], sparse)
 
     @staticmethod
     def join(parts: Sequence["Batch"]) -> "Batch":
+        """Concatenates the rows of several batches."""
         if len(parts) == 1:
             return parts[0]
         return Batch(
@@ -87,7 +99,7 @@ class Batch:
 
 
 def rebatched(blocks: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """The same rows in batches of `size`. Only the last can be shorter."""
+    """Regroups a stream of batches into batches of `size` rows. Only the last can be shorter."""
     parts: list[Batch] = []
     wanted = size
     for block in blocks:

@@ -1,4 +1,4 @@
-"""A dataset folder in NVTabular's layout, whether ctrforge or NVTabular wrote it."""
+"""Opens a dataset folder in NVTabular's layout, whether ctrforge or NVTabular wrote it."""
 
 import hashlib
 import os
@@ -31,7 +31,7 @@ _ROLE_TAGS = {"labels": "target", "conts": "continuous", "cats": "categorical"}
 
 @dataclass(frozen=True)
 class Part:
-    """What a Parquet file's footer says."""
+    """One Parquet file of a dataset, as its footer describes it. `row_groups` has each group's row count."""
 
     path: Path
     row_groups: tuple[int, ...]
@@ -60,15 +60,17 @@ class Part:
 
 
 def stamped_fingerprint(fields: pa.Schema) -> str | None:
-    """That of the workflow which transformed these rows, if ctrforge wrote them."""
+    """The workflow fingerprint in a Parquet file's metadata, or None if ctrforge didn't write the file."""
     return (fields.metadata or {}).get(FINGERPRINT_KEY, b"").decode(errors="replace") or None
 
 
 def _integer_ranges(groups: Sequence[pq.RowGroupMetaData]) -> dict[str, tuple[int, int]]:
+    """The smallest and largest value of each integer column, from the row groups' statistics."""
     ranges: dict[str, tuple[int, int]] = {}
     for group in groups:
         for chunk in map(group.column, range(group.num_columns)):
-            found, name = chunk.statistics, re.sub(r"\.list\.(element|item)$", "", chunk.path_in_schema)
+            found = chunk.statistics
+            name = re.sub(r"\.list\.(element|item)$", "", chunk.path_in_schema)
             if found is not None and found.has_min_max and isinstance(found.min, int):
                 low, high = ranges.get(name, (found.min, found.max))
                 ranges[name] = min(low, found.min), max(high, found.max)
@@ -77,6 +79,8 @@ def _integer_ranges(groups: Sequence[pq.RowGroupMetaData]) -> dict[str, tuple[in
 
 @dataclass(frozen=True)
 class Dataset:
+    """A preprocessed dataset on disk: its Parquet files, its columns by role, and its workflow's identity."""
+
     source: Path
     folder: StoredFolder
     parts: tuple[Part, ...]
@@ -87,7 +91,10 @@ class Dataset:
 
     @classmethod
     def open(cls, source: Path, schema_file: Path | None = None) -> "Dataset":
-        """`source` is a dataset's folder or a file list. `schema_file` replaces its own schema.pbtxt."""
+        """Opens a dataset's folder or file list, reading only its metadata and Parquet footers.
+
+        `schema_file` replaces the dataset's own schema.pbtxt.
+        """
         if not os.path.exists(source):
             raise DataError(f"{source} does not exist. Give a dataset folder or its file list.")
         root, list_name = (source, FILE_LIST) if source.is_dir() else (source.parent, source.name)
@@ -98,15 +105,15 @@ class Dataset:
             remedy = f"Name one of {listing(choices)}" if choices else "Run `ctrforge preprocess` to make one"
             raise DataError(f"{source} has no {FILE_LIST}, so it is not a finished dataset. {remedy}.")
         paths = read_file_list(folder, list_name)
-        # As in HugeCTR, the description lies beside the first data file.
+        # As in HugeCTR, the metadata files lie beside the first data file.
         if paths[0] != folder.path(paths[0].name):
             folder = StoredFolder.open(paths[0].parent, DATASET_FORMAT)
         parts = tuple(map(Part.open, paths))
         if not any(part.rows for part in parts):
             raise DataError(f"{source} has no rows. Preprocess files that have some.")
 
-        own_schemas = [file for file in (folder.path(SCHEMA_FILE), root / SCHEMA_FILE) if file.exists()]
-        schema_file = schema_file or next(iter(own_schemas), None)
+        stored_schemas = [file for file in (folder.path(SCHEMA_FILE), root / SCHEMA_FILE) if file.exists()]
+        schema_file = schema_file or next(iter(stored_schemas), None)
         features = read_features(schema_file) if schema_file else []
         labels, dense, categorical = _read_roles(folder, parts, features)
         sizes = {f.name: f.cardinality for f in features if f.cardinality and f.name in categorical}
@@ -129,30 +136,33 @@ class Dataset:
         return self.folder.manifest.get("task", "binary")
 
     def digest(self) -> str:
-        """Tells one dataset from another, wherever they lie.
+        """A hash of the data files that identifies the dataset, wherever it is stored.
 
-        Of large data it reads the end of each file, whose footer has each column chunk's size and range.
+        Of a large dataset, only the end of each file is hashed. Its footer has each column chunk's size and
+        range.
         """
-        digest, share = hashlib.sha256(), _DIGEST_BYTES // len(self.parts)
+        digest = hashlib.sha256()
+        bytes_per_file = _DIGEST_BYTES // len(self.parts)
         is_small = sum(part.path.stat().st_size for part in self.parts) <= _DIGEST_BYTES
         for part in self.parts:
             with open(part.path, "rb") as stream:
                 size = stream.seek(-8, os.SEEK_END) + 8
                 footer = int.from_bytes(stream.read(4), "little") + 8
-                stream.seek(0 if is_small else max(size - max(share, footer), 0))
+                stream.seek(0 if is_small else max(size - max(bytes_per_file, footer), 0))
                 while block := stream.read(1 << 20):
                     digest.update(block)
         return digest.hexdigest()
 
     def schema(self, slot_sizes: Sequence[int] = ()) -> Schema:
-        """The dataset's columns. `slot_sizes`, if given, replace the recorded ones."""
+        """The dataset's columns as a Schema. `slot_sizes`, if given, replace the recorded cardinalities."""
         if slot_sizes and len(slot_sizes) != len(self.categorical):
             raise SettingsError(
                 f"--slot_size_array has {len(slot_sizes)} sizes, but {self.source} has "
                 f"{len(self.categorical)} categorical columns. Give one for each, or leave the flag out."
             )
         sizes = dict(zip(self.categorical, slot_sizes, strict=False)) or self.provenance.cardinalities
-        if unsized := [name for name in self.categorical if name not in sizes]:
+        unsized = [name for name in self.categorical if name not in sizes]
+        if unsized:
             raise DataError(
                 f"{self.source}, column {unsized[0]!r}: no {SCHEMA_FILE} gives its cardinality, so it may "
                 "hold raw ids. Run `ctrforge preprocess` first, or give --schema or --slot_size_array."
@@ -166,7 +176,7 @@ class Dataset:
         return Schema(self.labels, self.dense, (slots,), task=self.task)
 
     def max_keys(self, column: str) -> int:
-        """The length of the column's longest list, and at least 1."""
+        """The length of a categorical column's longest list, and at least 1."""
         is_described = all(part.path == self.folder.path(part.path.name) for part in self.parts)
         if is_described and column in self.folder.manifest.get("max_keys", {}):
             return self.folder.manifest["max_keys"][column]
@@ -179,14 +189,19 @@ class Dataset:
         return longest
 
     def check_fits(self, schema: Schema) -> None:
-        """Finds from the footers alone what would otherwise stop a run hours in."""
+        """Checks that every file has the schema's columns, and ids within the slot sizes.
+
+        It reads only the footers, and so finds at the start what would otherwise stop a run hours later.
+        """
         for part in self.parts:
             origin = Origin(str(part.path))
             for name in schema.columns:
                 if part.columns.count(name) != 1:
                     problem = f"the model needs one such column, and the file has {listing(part.columns)}."
                     raise origin.error(name, f"{problem} Use data made like the training data.")
-            for slot in schema.slots if schema.fixed_offsets is None else ():
+            if schema.fixed_offsets is not None:  # as in HugeCTR, ids are then not checked
+                continue
+            for slot in schema.slots:
                 for value in part.integer_ranges.get(slot.name, ()):
                     if not 0 <= value < slot.size:
                         raise origin.error(slot.name, outside_slot(value, slot))
@@ -195,8 +210,9 @@ class Dataset:
 def _read_roles(
     folder: StoredFolder, parts: Sequence[Part], features: Sequence[Feature]
 ) -> tuple[tuple[str, ...], ...]:
-    """The label, continuous and categorical columns, each in the order of the file."""
-    file, columns = folder.path(METADATA_FILE), parts[0].columns
+    """Reads the names of the label, continuous and categorical columns, each in the file's order."""
+    file = folder.path(METADATA_FILE)
+    columns = parts[0].columns
     metadata = read_json(file, DataError) if file.exists() else {}
     try:
         recorded_rows = {

@@ -11,22 +11,26 @@ from ctrforge.data.batch import Batch, Keys, offsets_of, spans
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import DataError
 
-# Columns that lie a power of two apart would push each other out of the cache as they are interleaved.
+# Extra elements between columns. Columns a power of two apart would evict each other from the CPU's cache.
 _PADDING = 24
 _PREPROCESS = "Run `ctrforge preprocess` on the raw files, and use its output."
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a block of rows came from: its row `i` is `unit` number `first + i` of `source`."""
+    """The place in a file that a block of rows came from, for error messages.
+
+    Row `i` of the block is `unit` number `first + i` of `source`, such as line 1,001 of a CSV file.
+    """
 
     source: str
     first: int = 1
     unit: str = "row"
-    # The rows that remain, where blank ones were dropped.
+    # If blank rows were dropped, the original position of each row that remains.
     kept: np.ndarray | None = None
 
     def error(self, column: str, problem: str, row: int | None = None) -> DataError:
+        """A DataError that names the file, the column and, if given, the row of a problem."""
         place = ""
         if row is not None:
             place = f", {self.unit} {self.first + int(row if self.kept is None else self.kept[row])}"
@@ -42,17 +46,19 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def one_array(table: pa.Table, name: str) -> pa.Array:
-    """`combine_chunks` would copy even a single chunk."""
+    """A table's column as one array. Unlike `combine_chunks`, it doesn't copy a single chunk."""
     column = table[name]
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def first_true(mask: np.ndarray | pa.Array) -> int | None:
+    """The position of the first true value in a mask, or None."""
     flags = mask if isinstance(mask, np.ndarray) else mask.fill_null(False).to_numpy(zero_copy_only=False)
     return int(flags.argmax()) if flags.any() else None
 
 
 def outside_slot(value: object, slot: Slot) -> str:
+    """The message for an id that is negative or not below its slot's size."""
     return (
         f"id {value} is outside the slot, whose size {slot.size} allows 0 to {slot.size - 1}. Raw ids need "
         "`ctrforge preprocess` first; otherwise correct --slot_size_array."
@@ -60,6 +66,7 @@ def outside_slot(value: object, slot: Slot) -> str:
 
 
 def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
+    """Converts an Arrow table to a Batch of the schema's columns. A bad value raises DataError."""
     labels = _matrix(table, schema.labels, origin)
     for name, values in zip(schema.labels, labels.T, strict=True):
         if not schema.any_labels and schema.task != "regression":
@@ -70,7 +77,9 @@ def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
 
 
 def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:
-    if (row := first_true((values != 0) & (values != 1))) is not None:
+    """Raises DataError at the first label that is neither 0 nor 1."""
+    row = first_true((values != 0) & (values != 1))
+    if row is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
         remedy = "Correct or drop the row; to predict a quantity, train with --regression."
         raise origin.error(name, f"the label is {found}, but must be 0 or 1. {remedy}", row)
@@ -92,24 +101,29 @@ def _numbers(column: pa.Array, name: str, origin: Origin) -> np.ndarray:
 
 
 def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
+    """The named columns as a float32 matrix of shape `[rows, columns]`, checked to be finite."""
     columns = np.empty((len(names), table.num_rows + _PADDING), np.float32)[:, : table.num_rows]
     for name, column in zip(names, columns, strict=True):
         values = _numbers(_without_nulls(table, name, origin), name, origin)
         with np.errstate(over="ignore"):
             column[:] = values
-        if (row := first_true(~np.isfinite(column))) is not None:
+        row = first_true(~np.isfinite(column))
+        if row is not None:
             problem = f"{values[row]} is not a finite float32 number. Correct or drop the row."
             raise origin.error(name, problem, row)
     return np.ascontiguousarray(columns.T)
 
 
 def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[np.ndarray, np.ndarray | None]:
-    """A column's ids end to end and, for a list column, how many each row has."""
-    column, lengths = _without_nulls(table, slot.name, origin), None
+    """A categorical column's checked ids, flattened, and each row's list length if it is a list column."""
+    column = _without_nulls(table, slot.name, origin)
+    lengths = None
     if is_list(column.type):
         limit = schema.key_limit
-        column, lengths = column.flatten(), pc.list_value_length(column).to_numpy().astype(np.int64)
-        if limit is not None and (row := first_true(lengths > limit)) is not None:
+        lengths = pc.list_value_length(column).to_numpy().astype(np.int64)
+        column = column.flatten()
+        row = None if limit is None else first_true(lengths > limit)
+        if row is not None:
             problem = (
                 f"the list has {lengths[row]} keys, but --nnz_per_slot allows {limit}. "
                 "Train with a larger value, or without that flag."
@@ -119,7 +133,8 @@ def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[n
     wrong = (ids < 0) | (ids >= slot.size) if schema.fixed_offsets is None else np.zeros(len(ids), bool)
     if ids.dtype.kind == "f":
         wrong |= ids != np.floor(ids)
-    if (position := first_true(wrong)) is not None:
+    position = first_true(wrong)
+    if position is not None:
         row = position if lengths is None else int(np.searchsorted(lengths.cumsum(), position, "right"))
         value = ids[position]
         problem = (
@@ -132,6 +147,7 @@ def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[n
 def _keys(
     table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], schema: Schema, origin: Origin
 ) -> Keys:
+    """One table's Keys, made by interleaving its slots' ids row by row and adding the slot offsets."""
     columns = [_ids(table, slot, schema, origin) for slot in slots]
     if all(lengths is None for _, lengths in columns):
         by_slot = np.empty((len(slots), table.num_rows + _PADDING), np.int64)[:, : table.num_rows]

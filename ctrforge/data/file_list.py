@@ -1,4 +1,4 @@
-"""HugeCTR's file list: a count, then one path a line."""
+"""Reads and writes HugeCTR's file list: the number of data files, then one path on each line."""
 
 import glob
 import os
@@ -18,7 +18,10 @@ def write_file_list(file: Path, paths: Sequence[Path]) -> None:
 
 
 def is_dataset(path: Path) -> bool:
-    """Whether the path is meant as one. A pattern, or a folder without a file list, is raw data."""
+    """Whether a path is meant as a preprocessed dataset, and not as raw data.
+
+    A pattern, a folder without a file list, and a file that is no file list are raw data.
+    """
     if os.path.isdir(path):
         return any(path.glob("*file_list*.txt")) or any(path.glob(f"*/{FILE_LIST}"))
     return is_file_list(path) if os.path.isfile(path) else not glob.has_magic(str(path))
@@ -36,7 +39,7 @@ def is_file_list(path: Path) -> bool:
 
 
 def read_file_list(folder: StoredFolder, name: str) -> list[Path]:
-    """The listed files, found again if the dataset has been moved or copied."""
+    """The paths in the file list `name` of a folder, corrected if the dataset has been moved or copied."""
     file = folder.path(name)
     if not is_file_list(file):
         raise DataError(
@@ -50,20 +53,24 @@ def read_file_list(folder: StoredFolder, name: str) -> list[Path]:
         raise DataError(f"{file} lists no files. Preprocess again.")
 
     # A folder's own list means the folder's own files, even while the original of a copy still exists.
-    if name == FILE_LIST and len(homes := {Path(entry).parent for entry in entries}) == 1:
-        beside, (home,) = [folder.path(os.path.basename(entry)) for entry in entries], homes
+    listed_folders = {Path(entry).parent for entry in entries}
+    if name == FILE_LIST and len(listed_folders) == 1:
+        original = listed_folders.pop() / name
+        beside = [folder.path(os.path.basename(entry)) for entry in entries]
         if folder.manifest and folder.manifest["files"].get(name, {}).get("sha256") == checksum(file):
             return beside
-        if not folder.manifest and any(map(os.path.exists, beside)) and _is_copy_of(file, home / name):
+        if not folder.manifest and any(map(os.path.exists, beside)) and _is_copy_of(file, original):
             return beside
     return [_locate(entry, file) for entry in entries]
 
 
 def _is_copy_of(file: Path, original: Path) -> bool:
+    """Whether a file list came from `original`: that file has the same content, or its folder is gone."""
     return not os.path.isdir(original.parent) or (original.is_file() and checksum(original) == checksum(file))
 
 
 def _locate(entry: str, file_list: Path) -> Path:
+    """Finds a listed file at its listed path, or else at any tail of that path below the list's folder."""
     if entry.startswith("/gcs/") and not os.path.exists(entry) and mirror.object_name(file_list):
         entry = entry.replace("/gcs/", "gs://", 1)
     parts = Path(entry).relative_to(Path(entry).anchor).parts

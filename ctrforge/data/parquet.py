@@ -12,14 +12,21 @@ from ctrforge.io import mirror
 
 
 def check_pyarrow() -> None:
-    """NVIDIA's image has an older one, and is installed into without the dependencies' bounds."""
+    """Refuses a pyarrow older than 15.
+
+    NVIDIA's image comes with an older one, and ctrforge is installed there without a check of its
+    dependencies.
+    """
     if int(pa.__version__.split(".")[0]) < 15:
         raise SettingsError(f"pyarrow {pa.__version__} is too old. Run `pip install 'pyarrow>=15'`.")
 
 
 @contextlib.contextmanager
 def open_parquet(path: Path, buffer_size: int = 0) -> Iterator[pq.ParquetFile]:
-    """Without a `buffer_size`, each column of a row group is read at once."""
+    """Opens a Parquet file, and turns any failure to read it into a DataError.
+
+    Without a `buffer_size`, each column of a row group is read at once.
+    """
     check_pyarrow()
     try:
         with pq.ParquetFile(

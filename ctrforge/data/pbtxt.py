@@ -1,4 +1,4 @@
-"""The part of NVTabular's `schema.pbtxt` that matters here: names, tags and id ranges.
+"""Reads and writes the column names, tags and id ranges in NVTabular's `schema.pbtxt`.
 
 protobuf is not used because NVIDIA's image pins a release that conflicts with most others.
 """
@@ -19,6 +19,8 @@ _TOKEN = re.compile(r"""#[^\n]*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[{}]|[^\s{}:
 
 @dataclass(frozen=True)
 class Feature:
+    """One column's entry in a schema.pbtxt."""
+
     name: str
     tags: tuple[str, ...]
     cardinality: int | None
@@ -35,6 +37,7 @@ def read_features(file: Path) -> list[Feature]:
 
 
 def _parse(text: str) -> dict[str, list[Any]]:
+    """Parses protobuf's text format into nested dicts, which map each field's name to a list of values."""
     open_blocks: list[dict[str, list[Any]]] = [defaultdict(list)]
     tokens = (token for token in _TOKEN.findall(text) if not token.startswith("#"))
     for key in tokens:
@@ -65,6 +68,8 @@ def _quote(name: str) -> str:
 
 
 def schema_text(schema: Schema) -> str:
+    """The content of the schema.pbtxt that describes a schema's columns."""
+
     def feature(name: str, lines: list[str]) -> str:
         return "".join(["feature {\n", *(f"  {line}\n" for line in [f"name: {_quote(name)}", *lines]), "}\n"])
 

@@ -1,7 +1,8 @@
 """Streams a dataset as batches, decoding and shuffling ahead in the background.
 
-An epoch visits the files' pieces in a random order, a window of several pieces at a time, and mixes the rows
-within each window. The order depends on the random seed and the epoch alone.
+A piece is a few consecutive row groups of one file. An epoch visits the pieces in a random order, a window of
+several pieces at a time, and shuffles the rows within each window. The order depends on the seed and the
+epoch alone, so reading can resume at any row.
 """
 
 import itertools
@@ -26,7 +27,7 @@ WINDOW_ROWS = 131_072
 
 @dataclass(frozen=True)
 class Piece:
-    """Consecutive row groups of one file."""
+    """Consecutive row groups of one Parquet file, which are read and decoded as a unit."""
 
     path: Path
     row_groups: Sequence[int]
@@ -36,11 +37,14 @@ class Piece:
 
 @dataclass(frozen=True)
 class Window:
-    """`rows` of some pieces, from `start` on, once the seed `mixing` has mixed them."""
+    """A shuffle buffer: several pieces whose rows are shuffled together.
+
+    After shuffling with `shuffle_seed`, if there is one, `rows` rows from position `start` on are used.
+    """
 
     pieces: Sequence[Piece]
     epoch: int
-    mixing: tuple[int, int, int] | None
+    shuffle_seed: tuple[int, int, int] | None
     start: int
     rows: int
 
@@ -56,6 +60,8 @@ def _runs(sizes: Sequence[int], at_least: int) -> Iterator[range]:
 
 
 class Reader:
+    """Reads the schema's columns of a dataset as batches, decoding on `workers` threads."""
+
     def __init__(self, dataset: Dataset, schema: Schema, workers: int = 1) -> None:
         dataset.check_fits(schema)
         self._schema = schema
@@ -67,29 +73,31 @@ class Reader:
             for run in _runs(part.row_groups, PIECE_ROWS):
                 rows = starts[run.stop] - starts[run.start]
                 self._pieces.append(Piece(part.path, list(run), starts[run.start], rows))
-        self._begun: tuple[Window, Future[Batch]] | None = None
+        self._first_window: tuple[Window, Future[Batch]] | None = None
         self._decoded: dict[tuple[Path, int], Batch] = {}
 
     def once(self, batch_size: int, max_batches: int | None = None) -> Generator[Batch, None, None]:
-        """Every row once, in the order of the files. The last batch can be short."""
+        """Yields one pass over the dataset in batches, unshuffled. The last batch can be short."""
         with closing(prefetched(map(self.decode, self._pieces))) as blocks:
             yield from itertools.islice(rebatched(blocks, batch_size), max_batches)
 
     def begin(self, seed: int | None, start: int) -> None:
-        """Reads the first window of `forever` in the background, while the caller gets ready."""
-        pool, window = (
-            ThreadPoolExecutor(1, thread_name_prefix="ctrforge-begin"),
-            next(self.windows(seed, start)),
-        )
-        self._begun = window, pool.submit(self._read, window)
+        """Starts reading the first window of `forever` in the background, while the caller sets up."""
+        pool = ThreadPoolExecutor(1, thread_name_prefix="ctrforge-begin")
+        window = next(self.windows(seed, start))
+        self._first_window = window, pool.submit(self._read, window)
         pool.shutdown(wait=False)
 
     def forever(self, batch_size: int, seed: int | None, start: int = 0) -> Generator[Batch, None, None]:
-        """Full batches, epoch after epoch, from row `start` of that stream. No seed, no shuffling."""
+        """Yields full batches endlessly, epoch after epoch, skipping the first `start` rows of that stream.
+
+        A `seed` of None turns shuffling off.
+        """
         with closing(prefetched(map(self.read, self.windows(seed, start)))) as windows:
             yield from rebatched(windows, batch_size)
 
     def windows(self, seed: int | None, start: int) -> Iterator[Window]:
+        """Yields the windows of epoch after epoch, skipping the first `start` rows. It reads no data."""
         first_epoch, skip = divmod(start, self._rows)
         for epoch in itertools.count(first_epoch):
             pieces = self._pieces
@@ -99,13 +107,12 @@ class Reader:
                 chosen = pieces[run.start : run.stop]
                 rows = sum(piece.rows for piece in chosen)
                 if skip < rows:
-                    yield Window(
-                        chosen, epoch, None if seed is None else (seed, epoch, number), skip, rows - skip
-                    )
+                    shuffle_seed = None if seed is None else (seed, epoch, number)
+                    yield Window(chosen, epoch, shuffle_seed, skip, rows - skip)
                 skip = max(0, skip - rows)
 
-    def stretch(self, seed: int | None, epoch: int, start: int, rows: int) -> Iterator[Window]:
-        """Those rows of one epoch."""
+    def windows_of_range(self, seed: int | None, epoch: int, start: int, rows: int) -> Iterator[Window]:
+        """Yields the windows that cover `rows` rows of one epoch, from its row `start` on."""
         windows = self.windows(seed, epoch * self._rows + start)
         while rows > 0:
             window = next(windows)
@@ -113,21 +120,30 @@ class Reader:
             rows -= window.rows
 
     def read(self, window: Window) -> Batch:
-        begun, self._begun = self._begun, None
-        return begun[1].result() if begun and begun[0] == window else self._read(window)
+        """Decodes and shuffles a window's rows, or takes the result that `begin` has prefetched."""
+        if self._first_window is not None:
+            prefetched_window, future = self._first_window
+            self._first_window = None
+            if prefetched_window == window:
+                return future.result()
+        return self._read(window)
 
     def _read(self, window: Window) -> Batch:
         with ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool:
-            rows = Batch.join(list(pool.map(self._in_epoch, window.pieces, itertools.repeat(window.epoch))))
-        if window.mixing:
-            rows = rows.take(np.random.default_rng(window.mixing).permutation(len(rows)))
+            blocks = pool.map(self._rows_in_epoch, window.pieces, itertools.repeat(window.epoch))
+            rows = Batch.join(list(blocks))
+        if window.shuffle_seed:
+            rows = rows.take(np.random.default_rng(window.shuffle_seed).permutation(len(rows)))
         return rows.slice(window.start, window.start + window.rows)
 
-    def _in_epoch(self, piece: Piece, epoch: int) -> Batch:
+    def _rows_in_epoch(self, piece: Piece, epoch: int) -> Batch:
+        """A piece's rows in a given epoch. A subclass may make them differ between epochs."""
         return self.decode(piece)
 
     def first_pieces(self, max_rows: int | None) -> list[Piece]:
-        pieces, left = [], max_rows or self._rows
+        """The pieces that hold the dataset's first `max_rows` rows, or all rows, in the files' order."""
+        pieces = []
+        left = max_rows or self._rows
         for piece in self._pieces:
             if left > 0:
                 pieces.append(replace(piece, rows=min(piece.rows, left)))
@@ -135,9 +151,11 @@ class Reader:
         return pieces
 
     def no_rows(self) -> Batch:
+        """An empty batch with the schema's columns."""
         return self._decode(replace(self._pieces[0], row_groups=[]))
 
     def decode(self, piece: Piece) -> Batch:
+        """Reads one piece as a batch. The pieces of a small dataset are cached."""
         batch = self._decoded.get((piece.path, piece.first_row)) or self._decode(piece)
         if self._rows <= WINDOW_ROWS:  # a small dataset is read many times, and fits in memory
             self._decoded[piece.path, piece.first_row] = batch

@@ -1,4 +1,4 @@
-"""Which columns a dataset has, or a model reads."""
+"""Describes the columns that a dataset has or a model reads, and the workflow that made their ids."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ NULL_ID = 1
 UNKNOWN_ID = 2
 FIRST_ID = 3
 
-_STORED = ("name", "size", "is_list", "max_keys")
+_STORED_SLOT_FIELDS = ("name", "size", "is_list", "max_keys")
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,23 @@ class Slot:
 
 @dataclass(frozen=True)
 class Schema:
-    """`sparse` has one group of slots per embedding table; a dataset's own schema has a single group."""
+    """The label, dense and categorical columns of a dataset or of a model's input.
+
+    `sparse` has one group of slots for each embedding table. A dataset's own schema has a single group.
+    """
 
     labels: tuple[str, ...]
     dense: tuple[str, ...]
     sparse: tuple[tuple[Slot, ...], ...]
     # The most keys that the user allows a slot to hold in one row.
     key_limit: int | None = None
-    # For HugeCTR's own scripts and models, and never stored. Its reader adds what it is told to, checks no
-    # id against a slot size, and takes any number for a label.
+    # The next two copy HugeCTR's reader, for its own scripts and models, and are never stored.
+    # Offsets to add in place of those that follow from the slot sizes. Ids are then not checked.
     fixed_offsets: Sequence[Sequence[int]] | None = None
+    # Whether a label may be any number.
     any_labels: bool = False
     task: Task = "binary"
-    # How far down its list a ranked item still counts as a hit.
+    # For ranking, the k of the top-k metrics: a held-out item among the first k counts as a hit.
     topk: int = 10
 
     @property
@@ -56,7 +60,10 @@ class Schema:
 
     @property
     def offsets(self) -> list[list[int]]:
-        """What is added to each slot's ids to make keys: the sizes of all earlier slots, of any group."""
+        """For each table, the number added to each slot's ids to make its keys.
+
+        A slot's offset is the total size of all earlier slots, in any table.
+        """
         if self.fixed_offsets is not None:
             return [list(group) for group in self.fixed_offsets]
         starts = itertools.accumulate((slot.size for slot in self.slots), initial=0)
@@ -67,7 +74,8 @@ class Schema:
             "labels": list(self.labels),
             "dense": list(self.dense),
             "sparse": [
-                [{name: getattr(slot, name) for name in _STORED} for slot in group] for group in self.sparse
+                [{name: getattr(slot, name) for name in _STORED_SLOT_FIELDS} for slot in group]
+                for group in self.sparse
             ],
             "key_limit": self.key_limit,
             **({} if self.task == "binary" else {"task": self.task}),
@@ -77,7 +85,8 @@ class Schema:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":
         sparse = tuple(
-            tuple(Slot(*(slot[name] for name in _STORED)) for slot in group) for group in content["sparse"]
+            tuple(Slot(*(slot[name] for name in _STORED_SLOT_FIELDS)) for slot in group)
+            for group in content["sparse"]
         )
         task = {name: content[name] for name in ("task", "topk") if name in content}
         return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"], **task)
@@ -85,15 +94,18 @@ class Schema:
 
 @dataclass(frozen=True)
 class Provenance:
-    """What is known of the workflow that gave a dataset its ids. NVTabular records cardinalities only."""
+    """Identifies the workflow that gave a dataset its ids. NVTabular records only the cardinalities."""
 
     fingerprint: str | None = None
     cardinalities: dict[str, int] = field(default_factory=dict)
-    # The fingerprints of the workflows that it extends.
+    # The fingerprints of the earlier workflows that this one extends.
     ancestors: Sequence[str] = ()
 
     def check_same(self, other: "Provenance", name: str, other_name: str) -> None:
-        """Ids from two workflows look alike and mean different things."""
+        """Raises WorkflowMismatchError if `other` comes from a different workflow.
+
+        Ids from two workflows look alike but mean different things. The names are for the message.
+        """
         differences = [
             f"column {column!r} has {other.cardinalities[column]:,} ids against {size:,}"
             for column, size in self.cardinalities.items()
@@ -102,12 +114,13 @@ class Provenance:
         if self.fingerprint and other.fingerprint and self.fingerprint != other.fingerprint:
             differences.append(f"fingerprint {other.fingerprint[:12]} against {self.fingerprint[:12]}")
         if differences:
-            is_newer = self.fingerprint in other.ancestors
+            remedy = "Use datasets from one `ctrforge preprocess` run"
+            if self.fingerprint in other.ancestors:
+                remedy += ", or carry the model over with `train --init_from`"
             raise WorkflowMismatchError(
                 f"{other_name} was made with another workflow than {name} ({differences[0]}), so its values "
                 "mean other things.",
-                "Use datasets from one `ctrforge preprocess` run"
-                f"{', or carry the model over with `train --init_from`' if is_newer else ''}.",
+                f"{remedy}.",
             )
 
     def to_json(self) -> dict[str, Any]:

@@ -33,13 +33,16 @@ _PARQUET_OPTIONS = {
 
 
 def arrow_schema(schema: Schema) -> pa.Schema:
-    """The types that HugeCTR's reader needs. It would silently misread any others."""
+    """The Arrow schema of a dataset's files: int64 ids, and float32 dense columns and labels.
+
+    HugeCTR's reader would silently misread any other types.
+    """
     keys = [(slot.name, pa.list_(pa.int64()) if slot.is_list else pa.int64()) for slot in schema.slots]
     return pa.schema([*keys, *((name, pa.float32()) for name in (*schema.dense, *schema.labels))])
 
 
 def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The same rows in tables of exactly `rows`. Only the last can be shorter."""
+    """Regroups a stream of tables into tables of exactly `rows` rows. Only the last can be shorter."""
     pending = None
     for table in tables:
         pending = table if pending is None else pa.concat_tables([pending, table])
@@ -50,17 +53,21 @@ def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
         yield pending
 
 
-def _in_files(tables: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[tuple[int, pa.Table]]:
-    """Row groups, each with the number of its file."""
-    groups, pending = regrouped(tables, ROW_GROUP_ROWS), None
+def _row_groups_by_file(tables: Iterable[pa.Table], sizes: Iterable[int]) -> Iterator[tuple[int, pa.Table]]:
+    """Splits tables into row groups for files of `sizes` rows, and yields each with its file's number."""
+    groups = regrouped(tables, ROW_GROUP_ROWS)
+    pending = None
     for number, left in enumerate(sizes):
         while left:
-            if not pending and (pending := next(groups, None)) is None:
+            if not pending:
+                pending = next(groups, None)
+            if pending is None:
                 return
-            group, pending = pending.slice(0, left), pending.slice(min(left, len(pending)))
+            group = pending.slice(0, left)
+            pending = pending.slice(len(group))
             left -= len(group)
             yield number, group
-    next(groups, None)  # lets their source finish
+    next(groups, None)  # lets the generator behind `tables` run to its end
 
 
 def write_dataset(
@@ -71,30 +78,30 @@ def write_dataset(
     file_sizes: Iterable[int] | None = None,
     kept: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Stages the rows and their description. Returns the entries to commit in the manifest.
+    """Writes a dataset's Parquet and metadata files into `staging`, and returns its manifest's entries.
 
-    `file_sizes` are counts of rows, and `kept` are further columns.
+    `file_sizes` gives the number of rows in each file. `kept` names columns to write beside the schema's.
     """
     check_pyarrow()
     max_keys = {slot.name: 1 for slot in schema.slots if slot.is_list}
     file_rows: dict[str, int] = {}
     fields = arrow_schema(schema)
-    groups = _in_files(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
-    # The first can take a whole pass over the rows, which a signal can end only on this thread.
+    groups = _row_groups_by_file(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
+    # The first group can take a whole pass over the rows. Only on this thread can a signal interrupt that.
     first = list(itertools.islice(groups, 1))
     fields = pa.schema([*fields, *(group.schema.field(name) for _, group in first for name in kept)])
-    if fingerprint:  # in every file, so that none can pass for another workflow's
+    if fingerprint:  # stamped on every file, so that a file from another workflow is detected
         fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})
     typed = (
         (n, group.select(fields.names).combine_chunks().cast(fields))
         for n, group in itertools.chain(first, groups)
     )
     with closing(prefetched(typed)) as ready:
-        for number, own in itertools.groupby(ready, lambda pair: pair[0]):
+        for number, file_groups in itertools.groupby(ready, lambda pair: pair[0]):
             name = f"part_{number}.parquet"
             file_rows[name] = 0
             with pq.ParquetWriter(staging.path / name, fields, **_PARQUET_OPTIONS) as writer:
-                for _, group in own:
+                for _, group in file_groups:
                     writer.write_table(group)
                     file_rows[name] += len(group)
                     for column, longest in max_keys.items():
@@ -113,9 +120,12 @@ def write_dataset(
 
 
 def write_description(
-    folder: Path, home: Path, file_rows: Mapping[str, int], schema: Schema, columns: Sequence[str]
+    folder: Path, final_folder: Path, file_rows: Mapping[str, int], schema: Schema, columns: Sequence[str]
 ) -> None:
-    """What HugeCTR's reader needs, for files with these `columns` that will lie in `home`."""
+    """Writes into `folder` the `_metadata.json` and the file list that HugeCTR's reader needs.
+
+    They describe data files that have these `columns`, and that will end up in `final_folder`.
+    """
 
     def described(names: Iterable[str]) -> list[dict[str, Any]]:
         return [{"col_name": name, "index": columns.index(name)} for name in names]
@@ -127,4 +137,4 @@ def write_description(
         "labels": described(schema.labels),
     }
     write_json(folder / METADATA_FILE, metadata)
-    write_file_list(folder / FILE_LIST, [mounted_path(home) / name for name in file_rows])
+    write_file_list(folder / FILE_LIST, [mounted_path(final_folder) / name for name in file_rows])

@@ -1,4 +1,4 @@
-"""Cloud Storage objects, through gcsfs. Names are `bucket/path`."""
+"""Lists, reads and writes Cloud Storage objects through gcsfs. An object's name is `bucket/path`."""
 
 import contextlib
 import functools
@@ -14,22 +14,24 @@ from ctrforge.errors import CtrforgeError, DataError, OutputError, missing_extra
 
 
 @functools.cache
-def _storage(emulator: str | None) -> Any:
+def _file_system(emulator: str | None) -> Any:
+    """The gcsfs file system. With an emulator, it looks for no credentials."""
     try:
         from gcsfs.core import GCSFileSystem
     except ImportError:
         raise missing_extra("gs:// without a mounted bucket", "gcs") from None
-    logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # it logs a traceback for what it raises
+    logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # gcsfs logs tracebacks for its errors
     return GCSFileSystem(token="anon" if emulator else None, use_listings_cache=False)
 
 
 @contextlib.contextmanager
-def _reaching(name: str, action: str, error_type: type[CtrforgeError]) -> Iterator[Any]:
+def _accessing(name: str, action: str, error_type: type[CtrforgeError]) -> Iterator[Any]:
+    """Yields the gcsfs file system, and turns any failure into "gs://NAME can't be ACTION"."""
     try:
-        yield _storage(os.environ.get("STORAGE_EMULATOR_HOST"))
+        yield _file_system(os.environ.get("STORAGE_EMULATOR_HOST"))
     except CtrforgeError:
         raise
-    except Exception as error:  # gcsfs passes on those of aiohttp and google-auth
+    except Exception as error:  # gcsfs lets the errors of aiohttp and google-auth through
         is_absent = isinstance(error, FileNotFoundError)
         cause = "there is no such bucket or object" if is_absent else " ".join(str(error).split()).rstrip(".")
         raise error_type(
@@ -39,25 +41,26 @@ def _reaching(name: str, action: str, error_type: type[CtrforgeError]) -> Iterat
 
 
 def versions(name: str) -> dict[str, str]:
-    """The object of that name and all below it, each with a text that changes when its content does."""
+    """Maps each object at or below `name` to its version, a text that changes with its content."""
     return {key: _version(details) for key, details in _objects(name).items()}
 
 
 def sizes(name: str) -> dict[str, int]:
-    """The object of that name and all below it, each with its size in bytes."""
+    """Maps each object at or below `name` to its size in bytes."""
     return {key: int(details["size"]) for key, details in _objects(name).items()}
 
 
 def location(bucket: str) -> str | None:
-    """A bucket's region or multi-region, such as us-central1 or us. None without the right to know."""
-    with _reaching(bucket, "read", DataError) as storage:
+    """A bucket's region or multi-region, such as us-central1 or us. None without permission to read it."""
+    with _accessing(bucket, "read", DataError) as storage:
         return storage.info(bucket).get("location", "").lower() or None
 
 
 def _objects(name: str) -> dict[str, dict[str, Any]]:
+    """Maps each object at or below `name` to the metadata that gcsfs gives for it."""
     bucket, _, path = name.partition("/")
     found = {}
-    with _reaching(name, "read", DataError) as storage, contextlib.suppress(FileNotFoundError):
+    with _accessing(name, "read", DataError) as storage, contextlib.suppress(FileNotFoundError):
         try:
             # Given a file's or a missing name as its path, gcsfs would list every name that starts with it.
             found = storage.find(bucket, prefix=path and f"{path}/", detail=True)
@@ -80,7 +83,7 @@ def download(name: str, file: Path) -> None:
     """Replaces the file with the object's content. A failed download leaves the file as it was."""
     # gcsfs deletes the target of a download that fails.
     with (
-        _reaching(name, "read", DataError) as storage,
+        _accessing(name, "read", DataError) as storage,
         tempfile.TemporaryDirectory(prefix="ctrforge-gs-") as folder,
     ):
         draft = os.path.join(folder, "draft")
@@ -90,18 +93,20 @@ def download(name: str, file: Path) -> None:
 
 
 def upload(file: Path, name: str) -> str:
-    """Returns the new version."""
-    with _reaching(name, "written", OutputError) as storage:
+    """Uploads a file as the object `name`, and returns the object's new version."""
+    with _accessing(name, "written", OutputError) as storage:
         storage.put_file(str(file), name)
         return _version(storage.info(name))
 
 
 def copy(name: str, target: str) -> str:
-    with _reaching(target, "written", OutputError) as storage:
+    """Copies an object within Cloud Storage, and returns the copy's version."""
+    with _accessing(target, "written", OutputError) as storage:
         storage.cp_file(name, target)
         return _version(storage.info(target))
 
 
 def delete(name: str) -> None:
-    with _reaching(name, "removed", OutputError) as storage, contextlib.suppress(FileNotFoundError):
+    """Deletes an object, if it exists."""
+    with _accessing(name, "removed", OutputError) as storage, contextlib.suppress(FileNotFoundError):
         storage.rm_file(name)

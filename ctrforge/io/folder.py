@@ -1,4 +1,7 @@
-"""Reads a stored folder as its last commit left it. staging.py writes them, and explains the protocol."""
+"""Reads a stored folder: a dataset, workflow or model whose files are listed in a manifest.
+
+staging.py writes such folders, and explains how a commit works.
+"""
 
 import contextlib
 import hashlib
@@ -17,45 +20,54 @@ STAGING_PREFIX = ".incoming-"
 
 
 class NewerFormatError(DataError, ModelError):
-    """Not damage: a later release can read it."""
+    """A stored folder was written by a later release of ctrforge, and is not damaged."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """One kind of stored folder."""
+    """One kind of stored folder, such as a model, with its newest version and its manifest's file name."""
 
     name: str
     version: int
     manifest_name: str
+    # The error to raise for a damaged folder.
     error_type: type[CtrforgeError]
-    # Files too large to checksum, which must guard themselves.
+    # The suffix of files that are too large to checksum, and that carry checksums of their own.
     unchecked_suffix: str | None = None
 
 
 @dataclass(frozen=True)
 class StoredFolder:
-    """A folder as its last commit left it. `manifest` is empty if ctrforge didn't write it."""
+    """A read-only view of a folder as its last commit left it.
+
+    `manifest` is empty if ctrforge didn't write the folder.
+    """
 
     root: Path
     format: Format
     manifest: dict[str, Any]
+    # The staging folder of a commit whose files have not all moved into `root` yet.
     staging: Path | None = None
 
     @classmethod
     def open(cls, root: Path, format: Format) -> "StoredFolder":
-        for staging in reversed(committed_stagings(mirror.sync_listing(root), format)):
+        committed = committed_stagings(mirror.sync_listing(root), format)
+        if committed:
+            staging = committed[-1]
             return cls(root, format, read_manifest(staging / format.manifest_name, format), staging)
         file = root / format.manifest_name
         return cls(root, format, read_manifest(file, format) if os.path.exists(file) else {})
 
     def path(self, name: str) -> Path:
+        """The path of one of the folder's files, which an unfinished commit may have left in staging."""
         if self.staging and (self.staging / name).is_file():
             return self.staging / name
         return self.root / name
 
     def verified(self, name: str) -> Path:
-        """The file's path, once its size and checksum match the manifest."""
-        path, recorded = mirror.fetch(self.path(name)), self.manifest["files"].get(name)
+        """Checks a file's size and checksum against the manifest, and returns its path."""
+        path = mirror.fetch(self.path(name))
+        recorded = self.manifest["files"].get(name)
         try:
             if recorded is None:
                 problem = f"is not listed in {self.format.manifest_name}"
@@ -72,20 +84,22 @@ class StoredFolder:
         )
 
     def verified_files(self) -> dict[str, Path]:
+        """Checks every file that the manifest lists, and returns their paths by name."""
         return for_each_file(self.verified, self.manifest["files"])
 
     def subfolder(self, name: str, format: Format) -> "StoredFolder":
-        """Another stored folder, which was committed as a part of this one."""
+        """Opens a stored folder that was committed inside this one, such as a model's workflow."""
         manifest = read_manifest(self.verified(f"{name}/{format.manifest_name}"), format)
         return StoredFolder(self.root / name, format, manifest, self.staging and self.staging / name)
 
     def copy_to(self, target: Path) -> None:
+        """Verifies the folder's files, and copies them and the manifest into `target`."""
         files = {**self.verified_files(), self.format.manifest_name: self.path(self.format.manifest_name)}
         for_each_file(lambda name: copy_file(mirror.fetch(files[name]), target / name), files)
 
     @contextlib.contextmanager
     def reading_manifest(self) -> Iterator[dict[str, Any]]:
-        """Reports a missing or mistyped entry as damage."""
+        """Yields the manifest, and reports a missing or mistyped entry as a damaged file."""
         try:
             yield self.manifest
         except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -96,18 +110,19 @@ class StoredFolder:
 
 
 def stagings(root: Path) -> list[Path]:
+    """The staging folders in `root`, oldest first, whether or not they are committed."""
     return sorted(root.glob(f"{STAGING_PREFIX}*-*-*")) if os.path.isdir(root) else []
 
 
 def hold_marker(staging: Path) -> Path:
-    """While this file exists, a staging is not committed, whatever its manifest says."""
+    """The path of the marker file that keeps a staging folder uncommitted for as long as it exists."""
     return staging.parent.parent / f"{staging.name}.hold"
 
 
 def is_committed(staging: Path, format: Format) -> bool:
-    return os.path.exists(staging / format.manifest_name) and not os.path.exists(
-        mirror.sync_listing(hold_marker(staging))
-    )
+    """Whether a staging folder has its manifest and no hold marker, and so is the current content."""
+    has_manifest = os.path.exists(staging / format.manifest_name)
+    return has_manifest and not os.path.exists(mirror.sync_listing(hold_marker(staging)))
 
 
 def committed_stagings(root: Path, format: Format) -> list[Path]:
@@ -121,6 +136,7 @@ def holds_other_files(root: Path, format: Format) -> bool:
 
 
 def check_version(file: Path, version: Any, format: Format) -> None:
+    """Raises NewerFormatError if a file's format version is newer than this release reads."""
     if isinstance(version, int) and version > format.version:
         raise NewerFormatError(
             f"{file} has format version {version}, and this ctrforge reads up to {format.version}. "
@@ -129,6 +145,7 @@ def check_version(file: Path, version: Any, format: Format) -> None:
 
 
 def read_manifest(file: Path, format: Format) -> dict[str, Any]:
+    """Reads a manifest, and checks its format, its version and the shape of its file list."""
     manifest = read_json(file, format.error_type)
     version, files = manifest.get("format_version"), manifest.get("files")
     check_version(file, version, format)
@@ -139,12 +156,14 @@ def read_manifest(file: Path, format: Format) -> dict[str, Any]:
 
 
 def _is_file_entry(name: str, entry: Any) -> bool:
+    """Whether a manifest's entry gives a size, and names a path that stays inside the folder."""
     path = PurePosixPath(name)
     inside = bool(path.parts) and not path.is_absolute() and ".." not in path.parts
     return inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int)
 
 
 def checksum(path: Path) -> str:
+    """The SHA-256 of a file's content, in hex."""
     digest = hashlib.sha256()
     with open(mirror.fetch(path), "rb") as stream:
         while block := stream.read(1 << 20):

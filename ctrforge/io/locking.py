@@ -12,7 +12,10 @@ from ctrforge.io.staging import check_writable, removed_if_left_empty
 
 @contextlib.contextmanager
 def exclusive(folder: Path, flags: str) -> Iterator[None]:
-    """Makes the folder, and proves that it can be written."""
+    """Creates a folder, checks that it is writable, and locks it against other runs until the block ends.
+
+    `flags` names the flags that choose the folder, for the message if another run holds the lock.
+    """
     with removed_if_left_empty(folder):
         check_writable(folder)
         descriptor = os.open(folder, os.O_RDONLY)
@@ -23,7 +26,7 @@ def exclusive(folder: Path, flags: str) -> Iterator[None]:
                 raise OutputError(
                     f"another run is using {folder}. Wait for it to end, or give this one its own {flags}."
                 ) from None
-            except OSError:
+            except OSError:  # the file system has no locks
                 pass
             yield
         finally:

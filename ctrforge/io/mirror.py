@@ -1,9 +1,9 @@
-"""Lets code written for local files work on a bucket that isn't mounted.
+"""A local cache of buckets that are not mounted, so that code written for local files works on them.
 
-Such a `gs://` path has a twin in a temporary folder.
-`sync_listing` gives every object an empty file there, which
-is enough to list folders and test for files, and `fetch` fills one in before it is read. The functions that
-change files change the bucket too. On any other path, each does only its local part.
+Each such `gs://` path has a cache path in a temporary folder. `sync_listing` puts an empty placeholder there
+for every object, which is enough to list folders and test for files. `fetch` downloads an object into its
+placeholder before it is read. The functions that change cached files change the bucket too. On a path outside
+the cache, each function does only its local part.
 """
 
 import atexit
@@ -19,6 +19,7 @@ from ctrforge.errors import PATH_ALIASES, CtrforgeError
 from ctrforge.io import bucket
 
 _PREFIX = "ctrforge-gs-"
+# The object version that each cached file stands for, and the files that are still empty placeholders.
 _versions: dict[Path, str] = {}
 _unfetched: set[Path] = set()
 _fetching = threading.Lock()
@@ -26,39 +27,44 @@ _fetching = threading.Lock()
 
 @functools.cache
 def _root() -> Path:
+    """The temporary folder that holds this process's cache, created on first use."""
     root = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
-    (root / ".keep").touch()  # stops the removal of empty folders here
+    (root / ".keep").touch()  # so that os.removedirs never removes the root
     atexit.register(clean_up)
     PATH_ALIASES[f"{root}/"] = "gs://"
     return root
 
 
 def clean_up() -> None:
+    """Removes the cache's temporary folder, if it was ever created."""
     if _root.cache_info().currsize:
         shutil.rmtree(_root(), ignore_errors=True)
 
 
 def cache_path(name: str) -> Path:
-    """Of the object or folder `bucket/path`."""
+    """The local path that stands for the object or folder `bucket/path`."""
     return _root() / name
 
 
 def object_name(path: Path) -> str | None:
-    """None unless the path is a twin."""
-    is_twin = _PREFIX in str(path) and _root() in path.parents
-    return path.relative_to(_root()).as_posix() if is_twin else None
+    """The `bucket/path` that a path in the cache stands for, or None for any other path."""
+    is_cached = _PREFIX in str(path) and _root() in path.parents
+    return path.relative_to(_root()).as_posix() if is_cached else None
 
 
 def sync_listing(path: Path) -> Path:
-    """Makes the twin at `path`, and all below it, agree with the bucket."""
+    """Updates the cache at and below `path` to match the bucket's listing, and returns `path`.
+
+    New and changed objects get empty placeholders. Nothing is downloaded.
+    """
     if (name := object_name(path)) is None:
         return path
     listed = bucket.versions(name)
-    # Tools mark folders with empty objects, and a name such as `a/../b` has no place here.
+    # Skips the empty objects with which tools mark folders, and names such as `a/../b`.
     found = {cache_path(key): listed[key] for key in listed if not {"", ".", ".."} & set(key.split("/"))}
     for folder in {parent for file in found for parent in file.parents}:
         found.pop(folder, None)
-    for file in _known_at(path):
+    for file in _cached_files_at(path):
         if found.get(file) != _versions[file]:
             _forget(file)
             file.unlink(missing_ok=True)
@@ -74,7 +80,10 @@ def sync_listing(path: Path) -> Path:
 
 
 def fetch(file: Path) -> Path:
-    """Call it before reading a file."""
+    """Downloads a cached file's content if it is still a placeholder, and returns the path.
+
+    Call it before reading any file that may lie in a bucket.
+    """
     with _fetching:
         if file in _unfetched:
             bucket.download(str(object_name(file)), file)
@@ -83,7 +92,7 @@ def fetch(file: Path) -> Path:
 
 
 def publish(path: Path) -> None:
-    """Makes a written file, or a folder's files, outlast this machine."""
+    """Makes a file, or a folder's files, durable: uploads those in the cache, and fsyncs any others."""
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         if not file.is_file():
             continue
@@ -96,7 +105,7 @@ def publish(path: Path) -> None:
 
 
 def move(file: Path, target: Path) -> None:
-    """A crash can leave both, but never neither."""
+    """Renames a file, and its object if it has one. A crash can leave both names, but never neither."""
     if file in _versions:
         version = bucket.copy(str(object_name(file)), str(object_name(target)))
         bucket.delete(str(object_name(file)))
@@ -109,6 +118,7 @@ def move(file: Path, target: Path) -> None:
 
 
 def remove(file: Path) -> None:
+    """Deletes a file if it exists, and its object if it has one."""
     if file in _versions:
         bucket.delete(str(object_name(file)))
         _forget(file)
@@ -116,14 +126,14 @@ def remove(file: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Removes what it can of a folder that nobody needs."""
+    """Deletes a folder and its objects as far as possible, ignoring failures."""
     with contextlib.suppress(CtrforgeError):
-        for file in _known_at(folder):
+        for file in _cached_files_at(folder):
             remove(file)
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _known_at(path: Path) -> list[Path]:
+def _cached_files_at(path: Path) -> list[Path]:
     known = list(_versions)  # another thread may be publishing
     return [file for file in known if file == path or str(file).startswith(f"{path}/")]
 

@@ -21,11 +21,11 @@ _PREFIX = "ctrforge-scratch-"
 
 @contextlib.contextmanager
 def local_scratch() -> Iterator[Path]:
-    """A temporary folder under $TMPDIR. Making one removes those that killed processes have left."""
+    """Yields a temporary folder under $TMPDIR, after removing any that killed processes have left."""
     parent = Path(tempfile.gettempdir())
     for folder in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
-            # An empty one may be so new that its owner has not locked it yet.
+            # An empty folder may be so new that its owner has not locked it yet.
             if any(folder.iterdir()):
                 with _locked(folder):
                     shutil.rmtree(folder)
@@ -47,6 +47,7 @@ def local_scratch() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
+    """Holds an exclusive lock on a folder. Raises OSError if another process has it."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -40,7 +40,10 @@ Entries = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Staging:
-    """New content for `root`. Write files under `path`, or `add` them, and then `commit`."""
+    """A hidden folder that collects new content for `root`.
+
+    Write files under `path`, or `add` them, and then `commit`.
+    """
 
     root: Path
     format: Format
@@ -59,18 +62,25 @@ class Staging:
         self._stored.update(for_each_file(store, file_names(source)))
 
     def keep(self, files: Entries) -> None:
-        """Lets the files of the last commit stay, except those that a later `add` replaces."""
+        """Carries the last commit's files over into this commit, except any that `add` later replaces."""
         if StoredFolder.open(self.root, self.format).manifest.get("files") != files:
             raise OutputError(f"another process has replaced {self.root}. Give each run its own folder.")
         self._stored.update(files)
 
     def commit(self, content: dict[str, Any]) -> Entries:
+        """Makes the staged files the content of `root`, and returns their manifest entries.
+
+        `content` holds the manifest's other entries.
+        """
         files = self.seal(content)
         _finish_commits(self.root, self.format)
         return files
 
     def seal(self, content: dict[str, Any]) -> Entries:
-        """Writes the manifest. A new folder that is its own `root` needs nothing more."""
+        """Writes the manifest, which commits the staged files, without moving them into `root`.
+
+        A new folder that is its own `root`, as a checkpoint is, needs nothing more.
+        """
         written = [name for name in file_names(self.path) if name not in self._stored]
         entries = {**self._stored, **for_each_file(lambda name: self._entry(self.path / name), written)}
         files = {name: entries[name] for name in sorted(entries, key=Path)}
@@ -80,7 +90,7 @@ class Staging:
             **content,
             "files": files,
         }
-        _check_room(self.root, manifest)
+        _check_no_path_conflicts(self.root, manifest)
         draft = self.path / f"{self.format.manifest_name}.draft"
         write_json(draft, manifest)
         for_each_file(lambda name: mirror.publish(self.path / name), [*written, draft.name])
@@ -93,13 +103,14 @@ class Staging:
 
 
 def _staging_name(owner: str | None) -> str:
+    """A unique name for a staging folder, made of the time, process id, host and a hash of `owner`."""
     tag = f"+{hashlib.sha256(os.fsencode(owner)).hexdigest()[:12]}" if owner else ""
     return f"{STAGING_PREFIX}{time.time_ns()}-{os.getpid()}-{socket.gethostname()}{tag}"
 
 
 def check_writable(folder: Path) -> None:
-    """Making a folder proves nothing on a bucket."""
-    probe = folder / ".probe"  # always that name, so that the next run clears one that a kill has left
+    """Creates a folder, and writes a probe file, because creating a folder in a bucket never fails."""
+    probe = folder / ".probe"  # a fixed name, so that the next run removes one that a killed run left
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -111,9 +122,10 @@ def check_writable(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(root: Path, format: Format, owner: str | None = None) -> Iterator[Staging]:
-    """Stages new content for `root`. Leaving without a commit leaves `root` as it was.
+    """Yields a Staging for new content of `root`. Leaving without a commit leaves `root` as it was.
 
-    An `owner` is a task that runs once at a time. What it staged before, on any machine, is dropped.
+    `owner` names a task that never runs twice at once, such as a Vertex AI job. Anything that the same owner
+    staged earlier and did not commit, on any machine, is deleted.
     """
     with _staged(root, format, _staging_name(owner)) as staging:
         yield staging
@@ -121,6 +133,7 @@ def replacing(root: Path, format: Format, owner: str | None = None) -> Iterator[
 
 @contextlib.contextmanager
 def _staged(root: Path, format: Format, name: str) -> Iterator[Staging]:
+    """Creates the staging folder `name` in `root`, after cleaning up what earlier crashes left."""
     path = mirror.sync_listing(root) / name
     with removed_if_left_empty(root):
         try:
@@ -138,7 +151,7 @@ def _staged(root: Path, format: Format, name: str) -> Iterator[Staging]:
 
 @contextlib.contextmanager
 def removed_if_left_empty(root: Path) -> Iterator[None]:
-    """Applies to `root` and its parents, if they don't exist yet."""
+    """On exit, removes `root` and any of its parents that were created meanwhile and are empty."""
     created = [folder for folder in [root, *root.parents] if not os.path.exists(folder)]
     try:
         yield
@@ -152,7 +165,7 @@ def removed_if_left_empty(root: Path) -> Iterator[None]:
 def replacing_together(
     parent: Path, formats: Mapping[str, Format], owner: str | None = None
 ) -> Iterator[dict[str, Staging]]:
-    """Stages the named folders in `parent`, for `commit_together`."""
+    """Yields a Staging for each named folder in `parent`, to be committed by `commit_together`."""
     name = _staging_name(owner)
     with contextlib.ExitStack() as stack:
         yield {
@@ -161,6 +174,7 @@ def replacing_together(
 
 
 def commit_together(siblings: Mapping[str, Staging], contents: Mapping[str, dict[str, Any]]) -> None:
+    """Commits several sibling folders atomically. `contents` has each one's manifest entries."""
     hold = hold_marker(next(iter(siblings.values())).path)
     hold.touch()
     mirror.publish(hold)
@@ -172,7 +186,10 @@ def commit_together(siblings: Mapping[str, Staging], contents: Mapping[str, dict
 
 
 def _finish_commits(root: Path, format: Format) -> None:
-    """Ours, and any that a crash interrupted. Where locks exist, one keeps two writers' moves apart."""
+    """Moves the files of every committed staging folder into `root`, including any that a crash left.
+
+    Where the file system has locks, a lock keeps the moves of two writers apart.
+    """
     descriptor = os.open(root, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):
@@ -183,25 +200,27 @@ def _finish_commits(root: Path, format: Format) -> None:
         os.close(descriptor)
 
 
-def _drop_abandoned(root: Path, format: Format, own_tag: str) -> None:
+def _drop_abandoned(root: Path, format: Format, owner_tag: str) -> None:
+    """Deletes the uncommitted staging folders of dead processes on this host, and of the same owner."""
     for staging in stagings(root):
         name, _, tag = staging.name.partition("+")
         _, _, process, host = name.split("-", 3)
         has_died = host == socket.gethostname() and process.isdigit() and not _is_running(int(process))
-        if has_died or (tag and tag == own_tag):
+        if has_died or (tag and tag == owner_tag):
             _drop_unless_committed(staging, format)
 
 
 def _drop_unless_committed(staging: Path, format: Format) -> None:
+    """Deletes an uncommitted staging folder, and its hold marker once no sibling needs that."""
     if not is_committed(staging, format):
-        if os.path.exists(staging / format.manifest_name):  # or it would count once its hold is gone
+        if os.path.exists(staging / format.manifest_name):  # it would commit once the hold marker is gone
             mirror.remove(staging / format.manifest_name)
         mirror.discard(staging)
     hold = hold_marker(staging)
-    if os.path.exists(hold) and not any(
-        (sibling / staging.name).exists() for sibling in hold.parent.iterdir()
-    ):
-        mirror.remove(hold)
+    if os.path.exists(hold):
+        is_needed = any((sibling / staging.name).exists() for sibling in hold.parent.iterdir())
+        if not is_needed:
+            mirror.remove(hold)
 
 
 def _is_running(process: int) -> bool:
@@ -213,6 +232,7 @@ def _is_running(process: int) -> bool:
 
 
 def _check_manifest_is_ours(root: Path, format: Format) -> None:
+    """Refuses to overwrite another program's JSON file that has the manifest's name."""
     file = root / format.manifest_name
     try:
         content = json.loads(mirror.fetch(file).read_bytes())
@@ -222,8 +242,8 @@ def _check_manifest_is_ours(root: Path, format: Format) -> None:
         raise OutputError(f"{file} is not a {format.name}'s manifest and would be lost. Use another folder.")
 
 
-def _check_room(root: Path, manifest: dict[str, Any]) -> None:
-    """A commit must be able to finish, so nothing may stand where its files and folders go."""
+def _check_no_path_conflicts(root: Path, manifest: dict[str, Any]) -> None:
+    """Refuses a commit that could not finish, because a folder stands where a file goes or the reverse."""
     for name in manifest["files"]:
         if (root / name).is_dir():
             raise OutputError(f"{root / name} is a folder, but a file goes there. Move it away.")
@@ -233,6 +253,9 @@ def _check_room(root: Path, manifest: dict[str, Any]) -> None:
 
 
 def _promote(staging: Path, root: Path, format: Format) -> None:
+    """Moves a committed staging folder's files into `root`, deletes outdated ones, and moves the manifest
+    last.
+    """
     new_files = read_manifest(staging / format.manifest_name, format)["files"]
     try:
         old_files = read_manifest(root / format.manifest_name, format)["files"]

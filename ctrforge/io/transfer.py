@@ -12,7 +12,10 @@ _FILES_AT_ONCE = 16
 
 
 def for_each_file(function: Callable[[str], _T], names: Iterable[str]) -> dict[str, _T]:
-    """The function's result for each file name. Of several failures, the first name's is raised."""
+    """Calls `function` on each file name in a thread pool, and returns the results by name.
+
+    If several calls fail, the error of the earliest name is raised.
+    """
     names = list(names)
     with ThreadPoolExecutor(_FILES_AT_ONCE, thread_name_prefix="ctrforge-files") as pool:
         return dict(zip(names, pool.map(function, names), strict=True))
@@ -24,7 +27,7 @@ def file_names(folder: Path) -> list[str]:
 
 
 def copy_file(source: Path, target: Path) -> None:
-    """Copies the content alone, because a bucket mount may refuse to set modes and times."""
+    """Copies a file's content without its mode and times, which a bucket mount may refuse to set."""
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
 

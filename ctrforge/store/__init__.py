@@ -1,1 +1,1 @@
-"""Folders on disk: safe replacement, manifests and model files."""
+"""Saved models and checkpoints: their folders, HugeCTR's weight files, and key lookup in them."""

@@ -1,4 +1,4 @@
-"""A folder of HugeCTR's own files. They name no columns, so a dataset supplies them in order."""
+"""Opens a model folder that HugeCTR itself wrote, which has no ctrforge manifest."""
 
 import itertools
 import re
@@ -23,10 +23,16 @@ _BATCHES_SAMPLED = 20
 
 
 class BareModel(Model):
-    """`gpu_counts` is None for a model with slot offsets, and otherwise has one for each table."""
+    """A model in HugeCTR's own files, without a manifest.
+
+    Those files name no columns, so the dataset `data` supplies them in order. They also don't say whether
+    slot offsets were added to the ids, so that is inferred from the stored keys. For a model with offsets,
+    `gpu_counts` is None. Otherwise it has, for each table, the number of GPUs that trained it.
+    """
 
     def __init__(self, root: Path, data: Dataset, slot_sizes: Sequence[int] = ()) -> None:
-        self.root, self.provenance = root, Provenance()
+        self.root = root
+        self.provenance = Provenance()
         self.files = _find_files(root)
         if (root / METRICS_FILE).exists():
             log.warning(
@@ -43,7 +49,7 @@ class BareModel(Model):
                     f"{root / self.files.table(position)}/slot_id names a slot that the graph lacks."
                 )
 
-        # Sizes only make offsets, so a model that evidently has none needs none.
+        # Slot sizes serve only to compute offsets, so a model that evidently has no offsets needs no sizes.
         self.gpu_counts: list[int] | None = None
         is_raw = any(map(key_layout.lacks_offsets, self._stored.tables))
         sizes = slot_sizes or ([1] * len(data.categorical) if is_raw else ())
@@ -54,7 +60,10 @@ class BareModel(Model):
             self._drop_offsets()
 
     def _check_no_slot_has_offsets(self, data: Dataset, slot_sizes: Sequence[int]) -> None:
-        """A reader's slot_size_array that is too short gives only the first slots their offsets."""
+        """Refuses a model in which only the first slots have offsets.
+
+        HugeCTR trains such a model when its reader's `slot_size_array` is too short.
+        """
         sizes = list(slot_sizes) or [data.provenance.cardinalities.get(name, 0) for name in data.categorical]
         rows = self._stored.tables[0]
         keys = rows.keys[:0] if rows.slots is None else rows.keys[rows.slots == 1]
@@ -65,11 +74,12 @@ class BareModel(Model):
             )
 
     def _fits_offsets(self, data: Dataset) -> bool:
+        """Whether the stored keys are best explained as ids plus the schema's slot offsets."""
         fits = True
         tables = zip(self._stored.tables, self.schema.sparse, self.schema.offsets, strict=True)
         for position, (rows, slots, offsets) in enumerate(tables):
             sizes = [slot.size for slot in slots]
-            # Each slot's keys lying above the last one's means offsets, unless the ids lie so themselves.
+            # Keys that ascend from slot to slot imply offsets, unless the data's own ids ascend in that way.
             may_be_ids = rows.slots is None or _ids_ascend(data, [slot.name for slot in slots])
             may_be_ids = may_be_ids and rows.keys.max(initial=0) < max(sizes)
             if key_layout.has_offsets(rows, sizes, offsets):
@@ -82,7 +92,7 @@ class BareModel(Model):
                     f"the keys in {self.root / self.files.table(position)} don't fit the slot sizes of "
                     f"{data.source}. Give the --slot_size_array that the model was trained with."
                 )
-        # The keys allow both readings, so the data decides.
+        # The keys fit both layouts, so choose the one that finds more of the data's keys in the tables.
         plain = replace(self.schema, fixed_offsets=[[0] * len(group) for group in self.schema.sparse])
         shares = [
             key_layout.share_of_keys_found(self._stored, data, s, _BATCHES_SAMPLED)
@@ -91,6 +101,7 @@ class BareModel(Model):
         return fits and shares[0] >= shares[1]
 
     def _drop_offsets(self) -> None:
+        """Changes the schema to make keys as HugeCTR does without slot offsets, and warns of that."""
         tables = list(zip(self._stored.tables, map(len, self.schema.sparse), strict=True))
         self.gpu_counts = [key_layout.gpu_count(rows, slot_count) for rows, slot_count in tables]
         offsets = [
@@ -100,11 +111,11 @@ class BareModel(Model):
         self.schema = replace(self.schema, fixed_offsets=offsets)
         gpus = max(self.gpu_counts)
         is_certain = any(rows.slots is not None for rows in self._stored.tables)
+        on_gpus = f" on {gpus} GPUs" if gpus > 1 else ""
+        remedy = "" if is_certain else " If it did have offsets, give its --slot_size_array."
         log.warning(
-            f"{self.root} was trained without slot offsets{f' on {gpus} GPUs' if gpus > 1 else ''}, "
-            "so equal ids "
-            "in different columns share rows. It is read as it was trained."
-            + ("" if is_certain else " If it did have offsets, give its --slot_size_array.")
+            f"{self.root} was trained without slot offsets{on_gpus}, so equal ids in different columns "
+            f"share rows. It is read as it was trained.{remedy}"
         )
 
     def weights(self, mapped: bool = False) -> Weights:
@@ -117,7 +128,7 @@ class BareModel(Model):
     def weights_with_offsets(
         self, sizes: Sequence[Sequence[int]], offsets: Sequence[Sequence[int]]
     ) -> Weights:
-        """The same function, with the keys that these slots make."""
+        """The weights, rekeyed if need be for the given slot sizes and offsets. Scores stay the same."""
         if self.gpu_counts is None:
             return self._stored
         tables = map(key_layout.with_offsets, self._stored.tables, sizes, offsets, self.gpu_counts)
@@ -125,12 +136,13 @@ class BareModel(Model):
 
 
 def _ids_ascend(data: Dataset, columns: Sequence[str]) -> bool:
+    """Whether, in the first data file, each column's ids all lie above those of the column before it."""
     ranges = [data.parts[0].integer_ranges.get(name, (0, 0)) for name in columns]
     return all(high < low for (_, high), (low, _) in itertools.pairwise(ranges))
 
 
 def _find_files(root: Path) -> ModelFiles:
-    """Iteration 0 is what a script saves at its end. Failing that, the latest snapshot."""
+    """Finds the model's weight files: iteration 0, which a script saves at its end, or else the latest."""
     matches = (re.fullmatch(r"(.*?)(?<!_opt)_dense_(\d+)\.model", file.name) for file in root.iterdir())
     found = [ModelFiles(match[1], int(match[2])) for match in matches if match]
     names = sorted({files.name for files in found})
@@ -148,6 +160,7 @@ def _find_files(root: Path) -> ModelFiles:
 
 
 def _find_graph(root: Path, files: ModelFiles) -> Path:
+    """Finds the model's graph: NAME.json, or else the only graph among the folder's JSON files."""
     if (root / files.graph).exists():
         return root / files.graph
     graphs = [file for file in sorted(root.glob("*.json")) if _is_graph(file)]
@@ -166,12 +179,15 @@ def _is_graph(file: Path) -> bool:
 
 
 def _with_projection(graph: Graph, dense_file: Path) -> Graph:
-    """`graph_to_json` drops `projection_dim`. For a single MultiCross, the dense file's size tells it."""
+    """Restores the `projection_dim` of a graph's only MultiCross layer from the dense file's size.
+
+    HugeCTR's `graph_to_json` leaves that field out.
+    """
     crosses = [(node, node.layer) for node in graph.nodes if isinstance(node.layer, MultiCross)]
     extra = check_count(dense_file, "<f4") - graph.dense_parameter_count
     if len(crosses) != 1 or crosses[0][1].projection_dim or extra <= 0:
         return graph
-    ((node, layer),) = crosses
+    node, layer = crosses[0]
     vector_weights = layer.num_layers * graph.shapes[node.name][1]
     rank, remainder = divmod(extra + vector_weights, 2 * vector_weights)
     if remainder:

@@ -1,4 +1,7 @@
-"""A folder of checkpoints. Each is a model folder with more files, and counts once it has its manifest."""
+"""Lists, adds and prunes a run's checkpoints.
+
+A checkpoint is a model folder that also holds the training state. It is committed once it has its manifest.
+"""
 
 import contextlib
 import os
@@ -19,14 +22,16 @@ from ctrforge.store.model import MODEL_FORMAT
 CHECKPOINT_FORMAT = Format("checkpoint", 1, "checkpoint.json", ModelError)
 STATE_FOLDER = "state"
 BEST_FOLDER = "best"
-# The second is there in case the first is damaged.
-_KEPT = 2
+# The second newest is kept in case the newest is damaged.
+_CHECKPOINTS_KEPT = 2
 
 
 @dataclass(frozen=True, order=True)
 class Checkpoint:
+    """The folder of one checkpoint, taken after `step` steps. Checkpoints sort by step."""
+
     step: int
-    # Asked for by the user, and so never pruned.
+    # A snapshot is a checkpoint that the user asked for. It is never pruned.
     is_snapshot: bool
     path: Path
 
@@ -35,14 +40,18 @@ class Checkpoint:
         return os.path.exists(self.path / MODEL_FORMAT.manifest_name)
 
     def record(self) -> dict[str, Any]:
-        """What the trainer stored beside the model."""
+        """Reads checkpoint.json, in which the trainer stored its own state beside the model."""
         file = StoredFolder.open(self.path, MODEL_FORMAT).verified(CHECKPOINT_FORMAT.manifest_name)
         record = read_json(file, ModelError)
         check_version(file, record.get("format_version"), CHECKPOINT_FORMAT)
         return record
 
     def remove(self) -> None:
-        """In such an order that what a crash leaves is uncommitted, and still known to be ours."""
+        """Deletes the checkpoint.
+
+        The manifest goes first and checkpoint.json last, so what a crash leaves is uncommitted but
+        recognisable.
+        """
         marker = self.path / CHECKPOINT_FORMAT.manifest_name
         with writing(self.path):
             mirror.remove(self.path / MODEL_FORMAT.manifest_name)
@@ -53,18 +62,27 @@ class Checkpoint:
 
 
 class CheckpointFolder:
+    """The folder that holds a run's checkpoints, one subfolder for each."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
     def all(self) -> list[Checkpoint]:
-        """Newest first, unfinished ones included. Another program's folders are passed over."""
+        """Lists the checkpoints, newest first, including uncommitted ones. Other folders are ignored."""
+        if not os.path.isdir(self.root):
+            return []
         found = []
-        for path in self.root.iterdir() if os.path.isdir(self.root) else ():
-            if (match := re.fullmatch(r"(step|snapshot)-(\d{8,})", path.name)) and _is_ours(path):
+        for path in self.root.iterdir():
+            match = re.fullmatch(r"(step|snapshot)-(\d{8,})", path.name)
+            if match and _is_ours(path):
                 found.append(Checkpoint(int(match[2]), match[1] == "snapshot", path))
         return sorted(found, reverse=True)
 
     def newest_whole(self) -> Checkpoint | None:
+        """The newest checkpoint whose files all pass verification, or None if none is committed.
+
+        Raises ModelError if every committed checkpoint is damaged.
+        """
         committed = [checkpoint for checkpoint in self.all() if checkpoint.is_committed]
         for checkpoint in committed:
             try:
@@ -81,10 +99,13 @@ class CheckpointFolder:
 
     @contextlib.contextmanager
     def adding(self, step: int, is_snapshot: bool, record: dict[str, Any]) -> Iterator[Staging]:
-        """Write the files, then `seal`. A failure leaves the other checkpoints as they were."""
+        """Yields a Staging for a new checkpoint, and afterwards prunes old checkpoints.
+
+        The caller writes the files and calls `seal`. A failure leaves the other checkpoints as they were.
+        """
         new = Checkpoint(step, is_snapshot, self.root / f"{'snapshot' if is_snapshot else 'step'}-{step:08}")
         marker = new.path / CHECKPOINT_FORMAT.manifest_name
-        if new in self.all():  # a damaged one
+        if new in self.all():  # a damaged checkpoint of the same step
             new.remove()
         if os.path.exists(new.path):
             raise OutputError(f"{new.path} is in the way, and is no checkpoint of ctrforge's. Move it away.")
@@ -97,14 +118,15 @@ class CheckpointFolder:
                 yield Staging(new.path, MODEL_FORMAT, new.path)
             finally:
                 if not new.is_committed:
-                    with contextlib.suppress(OutputError):  # the next start finishes it
+                    with contextlib.suppress(OutputError):  # the next run removes what is left
                         new.remove()
-        for old in [checkpoint for checkpoint in self.all() if checkpoint.step <= step][_KEPT:]:
+        for old in [checkpoint for checkpoint in self.all() if checkpoint.step <= step][_CHECKPOINTS_KEPT:]:
             if not old.is_snapshot:
                 old.remove()
 
 
 def _is_ours(path: Path) -> bool:
+    """Whether a folder is a whole or partial checkpoint of ctrforge's, or holds no files at all."""
     if os.path.exists(path / CHECKPOINT_FORMAT.manifest_name):
         return True
     with contextlib.suppress(ModelError):

@@ -1,4 +1,4 @@
-"""A model folder: HugeCTR's graph and weight files, and a manifest that says how to feed them."""
+"""Opens a model folder: HugeCTR's graph and weight files, and a manifest that names the columns."""
 
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ WORKFLOW_FOLDER = "workflow"
 def describe_model(
     name: str, schema: Schema, provenance: Provenance, settings: dict[str, Any]
 ) -> dict[str, Any]:
-    """The manifest's entries that `SavedModel` reads back."""
+    """The entries of a model's manifest, which `SavedModel` reads back."""
     return {
         "name": name,
         "schema": schema.to_json(),
@@ -32,6 +32,7 @@ def describe_model(
 
 
 def read_graph(file: Path) -> Graph:
+    """Reads a model's graph from HugeCTR's JSON. A damaged file raises ModelError."""
     try:
         return graph_from_json(read_json(file, ModelError))
     except GraphError as error:
@@ -39,7 +40,7 @@ def read_graph(file: Path) -> Graph:
 
 
 class Model:
-    """A trained model's files, and the columns that feed it."""
+    """The base class of a trained model on disk: its files, its graph and the columns that it reads."""
 
     root: Path
     files: ModelFiles
@@ -49,27 +50,32 @@ class Model:
     provenance: Provenance
 
     def locate(self, name: str) -> Path:
+        """The path of the model's file `name`."""
         return self.root / name
 
     def weights(self, mapped: bool = False) -> Weights:
-        """With the keys that `schema` makes."""
+        """Reads the weights, keyed as `schema` makes keys. With `mapped`, the tables stay on disk."""
         return Weights.read(self.locate, self.files, self.graph, mapped)
 
 
 class FreshModel(Model):
-    """Files that an engine has just written, and that no manifest describes yet."""
+    """A model whose files an engine has just written, and which has no manifest yet."""
 
     def __init__(self, root: Path, files: ModelFiles, schema: Schema, provenance: Provenance) -> None:
-        self.root, self.files, self.schema, self.provenance = root, files, schema, provenance
+        self.root = root
+        self.files = files
+        self.schema = schema
+        self.provenance = provenance
         self.graph_file = root / files.graph
         self.graph = read_graph(self.graph_file)
 
 
 class SavedModel(Model):
-    """A folder that ctrforge wrote. Every file is checked against the manifest before it is used."""
+    """A model folder that ctrforge wrote. Every file is checked against the manifest before it is used."""
 
     def __init__(self, folder: StoredFolder) -> None:
-        self.folder, self.root = folder, folder.root
+        self.folder = folder
+        self.root = folder.root
         self._verified: dict[str, Path] = {}
         with folder.reading_manifest() as manifest:
             self.files = ModelFiles(manifest["name"])
@@ -84,7 +90,7 @@ class SavedModel(Model):
 
     @classmethod
     def find(cls, root: Path) -> "SavedModel | None":
-        """None for a folder without a manifest."""
+        """Opens the model in `root`, or returns None if that folder has no manifest."""
         if not root.is_dir():
             raise ModelError(f"{root} is not a folder. Give the folder of a saved model.")
         folder = StoredFolder.open(root, MODEL_FORMAT)
@@ -100,4 +106,5 @@ class SavedModel(Model):
         return any(name.startswith(f"{WORKFLOW_FOLDER}/") for name in self.folder.manifest["files"])
 
     def workflow_folder(self, format: Format) -> StoredFolder:
+        """The copy of the preprocessing workflow that is stored inside the model's folder."""
         return self.folder.subfolder(WORKFLOW_FOLDER, format)

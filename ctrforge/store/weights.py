@@ -1,4 +1,4 @@
-"""HugeCTR's weight files, which have no headers: reading checks every size against the graph."""
+"""Reads and writes HugeCTR's weight files, which have no headers. Sizes are checked against the graph."""
 
 import json
 import mmap
@@ -56,7 +56,10 @@ class ModelFiles:
 
 @dataclass(frozen=True)
 class TableRows:
-    """`slots` gives each key's slot within its table. A Distributed table's files don't record it."""
+    """The rows of one saved embedding table: each key, with its slot and its vector.
+
+    `slots` is None for a Distributed table, whose files don't record slots.
+    """
 
     keys: np.ndarray
     slots: np.ndarray | None
@@ -65,6 +68,9 @@ class TableRows:
 
 @dataclass(frozen=True)
 class Weights:
+    """All of a model's trained values: dense parameters, BatchNorm statistics and embedding tables."""
+
+    # All dense layers' parameters as one vector, in HugeCTR's order.
     dense: np.ndarray
     # Each BatchNorm layer's running mean and variance, as [2, width].
     statistics: Sequence[np.ndarray]
@@ -74,7 +80,11 @@ class Weights:
     def read(
         cls, locate: Callable[[str], Path], files: ModelFiles, graph: Graph, mapped: bool = False
     ) -> "Weights":
-        """`locate` turns a file's name into its path. `mapped` tables stay on disk."""
+        """Reads a model's weight files.
+
+        `locate` turns a file's name into its path. With `mapped`, the tables are memory-mapped and stay on
+        disk.
+        """
         read = map_array if mapped else read_array
         tables = [
             read_table(locate, files.table(n), table.layer, read) for n, table in enumerate(graph.tables)
@@ -89,11 +99,12 @@ class Weights:
 
 
 def check_count(file: Path, dtype: str, count: int | None = None) -> int:
-    """How many values the file holds."""
+    """Returns the number of `dtype` values in a file, after checking that it equals `count` if given."""
     try:
-        size, width = mirror.fetch(file).stat().st_size, np.dtype(dtype).itemsize
+        size = mirror.fetch(file).stat().st_size
     except OSError as error:
         raise ModelError(f"{file} can't be read: {error.strerror}.", _REMEDY) from None
+    width = np.dtype(dtype).itemsize
     if size % width or count not in (None, size // width):
         needed = f"a multiple of {width}" if count is None else f"{count * width:,}"
         raise ModelError(f"{file} has {size:,} bytes, but the model needs {needed}.", _REMEDY)
@@ -101,6 +112,7 @@ def check_count(file: Path, dtype: str, count: int | None = None) -> int:
 
 
 def read_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
+    """Reads a headerless binary file into memory. It must hold `count` values, if that is given."""
     check_count(file, dtype, count)
     try:
         return np.fromfile(file, dtype)
@@ -109,6 +121,7 @@ def read_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
 
 
 def map_array(file: Path, dtype: str, count: int | None = None) -> np.ndarray:
+    """Memory-maps a headerless binary file, read-only. It must hold `count` values, if that is given."""
     if not check_count(file, dtype, count):
         return np.empty(0, dtype)
     try:
@@ -126,6 +139,7 @@ def mapped_file(array: np.ndarray) -> Path | None:
 
 
 def _advise(array: np.ndarray, advice: int) -> None:
+    """Calls `madvise` on the memory map behind an array. For any other array it does nothing."""
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
@@ -134,12 +148,15 @@ def _advise(array: np.ndarray, advice: int) -> None:
 
 
 def release_pages(array: np.ndarray) -> None:
-    """Lets go of what has been read of a mapped array."""
+    """Drops a memory-mapped array's pages from this process's memory. They are read again on demand."""
     _advise(array, mmap.MADV_DONTNEED)
 
 
 def expect_scattered_reads(array: np.ndarray) -> np.ndarray:
-    """Reading ahead of each row of a mapped array would push the rows that are needed out of memory."""
+    """Turns off read-ahead for a memory-mapped array, and returns the array.
+
+    With random lookups, reading ahead would push the rows that are needed out of memory.
+    """
     _advise(array, mmap.MADV_RANDOM)
     return array
 
@@ -147,7 +164,7 @@ def expect_scattered_reads(array: np.ndarray) -> np.ndarray:
 def read_keys(
     locate: Callable[[str], Path], folder: str, layer: Embedding, read: Callable[..., np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """And their slots, if the table records them."""
+    """Reads a saved table's keys, and their slots if the table records them."""
     keys = read(locate(f"{folder}/key"), "<i8")
     slots = read(locate(f"{folder}/slot_id"), "<i8", len(keys)) if layer.shard_by == "slot" else None
     return keys, slots
@@ -156,12 +173,14 @@ def read_keys(
 def read_table(
     locate: Callable[[str], Path], folder: str, layer: Embedding, read: Callable[..., np.ndarray] = read_array
 ) -> TableRows:
+    """Reads the saved embedding table in `folder`. `read` is `read_array` or `map_array`."""
     keys, slots = read_keys(locate, folder, layer, read)
     vectors = read(locate(f"{folder}/emb_vector"), "<f4", len(keys) * layer.width)
     return TableRows(keys, slots, vectors.reshape(-1, layer.width))
 
 
 def read_statistics(file: Path, graph: Graph) -> list[np.ndarray]:
+    """Reads each BatchNorm layer's running mean and variance, as an array of shape `[2, width]`."""
     try:
         found = [np.array([e["mean"], e["var"]], np.float32) for e in read_json(file, ModelError)["layers"]]
     except (KeyError, TypeError, ValueError):
@@ -183,7 +202,7 @@ def dense_optimizer_count(parameters: int, states: int) -> int:
 
 
 def read_dense_states(file: Path, parameters: int, states: int) -> np.ndarray:
-    """A dense optimizer dump as `[states, parameters]`. Dumps without the gap between states load too."""
+    """Reads a dense optimizer dump as `[states, parameters]`, with or without a gap between states."""
     if check_count(file, "<f4") == states * parameters:
         return read_array(file, "<f4").reshape(states, parameters)
     values = read_array(file, "<f4", dense_optimizer_count(parameters, states))
@@ -200,12 +219,14 @@ def write_dense_states(file: Path, values: np.ndarray) -> None:
 
 
 def write_array(file: Path, pieces: Iterable[np.ndarray], dtype: str) -> None:
+    """Writes arrays one after another into a headerless binary file."""
     with open(file, "wb") as stream:
         for piece in pieces:
             stream.write(np.ascontiguousarray(piece, dtype).reshape(-1).data)
 
 
 def write_dense(folder: Path, files: ModelFiles, dense: np.ndarray, statistics: Sequence[np.ndarray]) -> None:
+    """Writes the dense parameters and, if there are any, the BatchNorm statistics."""
     write_array(folder / files.dense, [dense], "<f4")
     if statistics:
         layers = [
@@ -217,7 +238,7 @@ def write_dense(folder: Path, files: ModelFiles, dense: np.ndarray, statistics: 
 def write_table(
     folder: Path, keys: np.ndarray, slots: np.ndarray | None, vectors: Iterable[np.ndarray]
 ) -> None:
-    """`vectors` come in pieces, so that saving needs no second copy of the table."""
+    """Writes an embedding table's files. `vectors` come in pieces, so saving needs no copy of the table."""
     folder.mkdir(exist_ok=True)
     write_array(folder / "key", [keys], "<i8")
     if slots is not None:

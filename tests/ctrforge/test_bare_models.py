@@ -1,4 +1,4 @@
-"""Folders that HugeCTR itself wrote, here through its API on the embedded engine."""
+"""Model folders without ctrforge's manifest, as a HugeCTR script writes them."""
 
 import json
 
@@ -33,7 +33,7 @@ def rows(tmp_path):
 
 
 def trained_by_a_script(rows, folder, kind=LOCALIZED, **settings):
-    """The AUC that its own evaluation gives."""
+    """Trains and saves a model as a script would, and returns the AUC of the script's own evaluation."""
     model = small_model(str(rows / "_file_list.txt"), kind, batchsize_eval=ROWS, **settings)
     model.fit(max_iter=12)
     save(model, folder)

@@ -50,17 +50,18 @@ def gate(bucket, offline, monkeypatch):
 
 
 def test_a_failed_download_leaves_the_file_as_it_was_and_can_be_repeated(gate, bucket, tmp_path):
-    twin, own = local_path(bucket / "logs/day_1"), tmp_path / "own"
-    own.write_text("earlier")
+    cached = local_path(bucket / "logs/day_1")
+    local = tmp_path / "local"
+    local.write_text("earlier")
     gate.denied = {"download"}
     with pytest.raises(DataError, match="no right to download"):
-        objects.download(f"{bucket.name}/logs/day_1", own)
+        objects.download(f"{bucket.name}/logs/day_1", local)
     with pytest.raises(DataError, match="no right to download"):
-        mirror.fetch(twin)
-    assert own.read_text() == "earlier"
+        mirror.fetch(cached)
+    assert local.read_text() == "earlier"
     assert local_path(bucket / "logs/day_1").exists()
     gate.denied = set()
-    assert mirror.fetch(twin).read_bytes() == b"rows"
+    assert mirror.fetch(cached).read_bytes() == b"rows"
 
 
 def test_one_object_is_read_without_the_right_to_list_and_a_folder_is_not_taken_for_empty(gate, bucket):

@@ -84,8 +84,8 @@ def test_each_epoch_is_a_new_permutation_with_rows_kept_whole(dataset, table):
     assert np.mean(np.diff(first) == 1) < 0.05
 
     keys, source = rows.sparse[0], table.take(numbers(rows)).to_pylist()
-    cells = [keys.values[start:stop].tolist() for start, stop in itertools.pairwise(keys.offsets)]
-    assert cells == [cell for r in source for cell in ([r["c0"]], [7 + k for k in r["c1"]], [57 + r["c2"]])]
+    bags = [keys.values[start:stop].tolist() for start, stop in itertools.pairwise(keys.offsets)]
+    assert bags == [bag for r in source for bag in ([r["c0"]], [7 + k for k in r["c1"]], [57 + r["c2"]])]
     assert rows.labels[:, 0].tolist() == [row["label"] for row in source]
 
 
