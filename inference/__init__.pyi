@@ -1,0 +1,71 @@
+# Generated from the settings classes by `python -m tools.write_stubs`. Don't edit this file.
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Literal, Protocol, TypeAlias
+
+from inference.scoring.predictor import Predictor
+
+__all__ = ["Predictor", "evaluate", "export", "predict"]
+
+_Path: TypeAlias = str | PathLike[str]
+
+class _DataFrame(Protocol):
+    @property
+    def columns(self) -> Any: ...
+
+class _ArrowStream(Protocol):
+    def __arrow_c_stream__(self, requested_schema: Any = ...) -> Any: ...
+
+_Table: TypeAlias = _Path | _DataFrame | _ArrowStream
+
+def evaluate(
+    *,
+    group_by: str | None = None,
+    slice_by: str | Sequence[str] = (),
+    baseline: _Path | None = None,
+    min_auc: float | None = None,
+    max_auc_drop: float | None = None,
+    report: _Path | None = None,
+    compare_engines: bool = False,
+    model_dir: _Path,
+    data: _Table | Sequence[_Table],
+    batch_size: int = 2048,
+    slot_size_array: Sequence[int] = (),
+    names: str | Sequence[str] = (),
+    separator: str | None = None,
+    decimal: Literal["auto", "point", "comma"] | None = None,
+    on_bad_rows: Literal["error", "skip"] = "error",
+    engine: Literal["auto", "hugectr", "embedded"] = "auto",
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    gpus: Sequence[Sequence[int]] | None = None,
+    kernels: Literal["auto", "reference", "triton"] = "auto",
+    threads: int | None = None,
+    inference_gpu: int | None = None,
+    cache_size_percentage: float | None = None,
+    hit_rate_threshold: float | None = None,
+    scratch_dir: _Path | None = None,
+) -> dict[str, Any]: ...
+def export(*, model_dir: _Path, output: _Path) -> dict[str, Any]: ...
+def predict(
+    *,
+    output: _Path,
+    keep_columns: str | Sequence[str] = (),
+    model_dir: _Path,
+    data: _Table | Sequence[_Table],
+    batch_size: int = 2048,
+    slot_size_array: Sequence[int] = (),
+    names: str | Sequence[str] = (),
+    separator: str | None = None,
+    decimal: Literal["auto", "point", "comma"] | None = None,
+    on_bad_rows: Literal["error", "skip"] = "error",
+    engine: Literal["auto", "hugectr", "embedded"] = "auto",
+    device: Literal["auto", "cpu", "cuda"] = "auto",
+    gpus: Sequence[Sequence[int]] | None = None,
+    kernels: Literal["auto", "reference", "triton"] = "auto",
+    threads: int | None = None,
+    inference_gpu: int | None = None,
+    cache_size_percentage: float | None = None,
+    hit_rate_threshold: float | None = None,
+    scratch_dir: _Path | None = None,
+) -> dict[str, Any]: ...
