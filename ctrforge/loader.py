@@ -1,4 +1,4 @@
-"""Feeds a dataset to a PyTorch model of your own. See docs/loader.md."""
+"""A PyTorch IterableDataset that feeds a preprocessed dataset to a model of your own."""
 
 import itertools
 import math
@@ -23,9 +23,10 @@ Columns = dict[str, torch.Tensor | tuple[torch.Tensor, torch.Tensor]]
 
 
 class Batches(IterableDataset[Columns]):
-    """One epoch of batches, each a tensor for every chosen column. A list column gives ids and offsets.
+    """An IterableDataset over one epoch of a dataset, in batches that map column names to tensors.
 
-    Columns default to all of their kind. `rank` and `world_size` default to those of `torch.distributed`.
+    A list column gives a pair of ids and offsets. `categorical`, `continuous` and `labels` default to all
+    columns of that kind. `rank` and `world_size` default to those of `torch.distributed`.
     """
 
     def __init__(
@@ -43,9 +44,9 @@ class Batches(IterableDataset[Columns]):
         world_size: int | None = None,
     ) -> None:
         dataset = Dataset.open(local_path(data))
-        self.categorical = _chosen(categorical, dataset.categorical, "categorical")
-        self.continuous = _chosen(continuous, dataset.dense, "continuous")
-        self.labels = _chosen(labels, dataset.labels, "label")
+        self.categorical = _select_columns(categorical, dataset.categorical, "categorical")
+        self.continuous = _select_columns(continuous, dataset.dense, "continuous")
+        self.labels = _select_columns(labels, dataset.labels, "label")
         if not self.categorical and not self.continuous:
             raise SettingsError("no feature column is chosen. Name one in `categorical` or `continuous`.")
         has_group = distributed.is_available() and distributed.is_initialized()
@@ -58,17 +59,17 @@ class Batches(IterableDataset[Columns]):
 
         slots = replace(dataset, categorical=self.categorical).schema().slots
         self.cardinalities = {slot.name: slot.size for slot in slots}
-        # A group for each slot, so that every column's ids come apart.
+        # A group for each slot, so that each column's ids are decoded into their own array.
         self._schema = Schema(self.labels, self.continuous, tuple((slot,) for slot in slots), any_labels=True)
         self._reader = Reader(dataset, self._schema)
         self._first_row = dataset.rows * rank // world_size
         self._sizes = _batch_sizes(dataset.rows, batch_size, drop_last, rank, world_size)
         self._seed = seed if shuffle else None
-        # Shared, so that a DataLoader's persistent workers see it change.
+        # In shared memory, so that a DataLoader's persistent workers see it change.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch, for a new order of rows."""
+        """Selects the epoch, and with it the shuffled order of the rows. Call it before each epoch."""
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:
@@ -78,19 +79,19 @@ class Batches(IterableDataset[Columns]):
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         first, last = (len(self) * part // workers for part in (number, number + 1))
-        sizes, start = self._sizes[first:last], self._first_row + sum(self._sizes[:first])
-        windows = prefetched(
-            map(self._reader.read, self._reader.stretch(self._seed, int(self._epoch), start, sum(sizes)))
-        )
+        sizes = self._sizes[first:last]
+        start = self._first_row + sum(self._sizes[:first])
+        windows = self._reader.windows_of_range(self._seed, int(self._epoch), start, sum(sizes))
+        blocks = prefetched(map(self._reader.read, windows))
         parts: list[Batch] = []
         for size in sizes:
             while sum(map(len, parts)) < size:
-                parts.append(next(windows))
+                parts.append(next(blocks))
             rows = Batch.join(parts)
             parts = [rows.slice(size, len(rows))]
-            yield self._named(rows.slice(0, size))
+            yield self._as_columns(rows.slice(0, size))
 
-    def _named(self, batch: Batch) -> Columns:
+    def _as_columns(self, batch: Batch) -> Columns:
         columns: Columns = {}
         for (slot,), (offset,), keys in zip(
             self._schema.sparse, self._schema.offsets, batch.sparse, strict=True
@@ -102,14 +103,11 @@ class Batches(IterableDataset[Columns]):
         return columns
 
 
-def _chosen(names: Sequence[str] | None, present: Sequence[str], kind: str) -> tuple[str, ...]:
-    chosen = (
-        tuple(present)
-        if names is None
-        else (names,)
-        if isinstance(names, str)
-        else tuple(dict.fromkeys(names))
-    )
+def _select_columns(names: Sequence[str] | None, present: Sequence[str], kind: str) -> tuple[str, ...]:
+    """Checks the requested column names against those `present`. None selects all of them."""
+    if names is None:
+        return tuple(present)
+    chosen = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
     for name in chosen:
         if name not in present:
             raise SettingsError(
@@ -119,8 +117,12 @@ def _chosen(names: Sequence[str] | None, present: Sequence[str], kind: str) -> t
 
 
 def _batch_sizes(rows: int, batch_size: int, drop_last: bool, rank: int, world_size: int) -> list[int]:
-    """Every rank gets as many batches, or one would wait for ever for the others' gradients."""
-    fewest, own = rows // world_size, rows * (rank + 1) // world_size - rows * rank // world_size
+    """The size of each batch that one rank reads in an epoch.
+
+    All ranks get the same number of batches, or one would wait for ever for the others' gradients.
+    """
+    fewest = rows // world_size
+    rank_rows = rows * (rank + 1) // world_size - rows * rank // world_size
     if drop_last:
         return [batch_size] * (fewest // batch_size)
     count = math.ceil(math.ceil(rows / world_size) / batch_size)
@@ -128,5 +130,6 @@ def _batch_sizes(rows: int, batch_size: int, drop_last: bool, rank: int, world_s
         raise SettingsError(
             f"{rows} rows don't give {world_size} ranks as many batches each. Pass drop_last=True."
         )
-    ends = [min(number * batch_size, own - (count - number)) for number in range(count + 1)]
+    # Each batch leaves at least one row for every later batch.
+    ends = [min(number * batch_size, rank_rows - (count - number)) for number in range(count + 1)]
     return [stop - max(start, 0) for start, stop in itertools.pairwise(ends)]

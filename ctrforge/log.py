@@ -1,4 +1,4 @@
-"""Progress, warnings and errors go to stderr through the `ctrforge` logger."""
+"""The `ctrforge` logger, which writes progress, warnings and errors to stderr."""
 
 import json
 import logging
@@ -11,6 +11,8 @@ _PREFIXES = {logging.WARNING: "warning: ", logging.ERROR: "error: "}
 
 
 class _StderrHandler(logging.Handler):
+    """Prints each record to stderr, as plain text or, in a Vertex AI job, as a line of JSON."""
+
     def emit(self, record: logging.LogRecord) -> None:
         text = as_typed(self.format(record))
         if job_id():  # Cloud Logging takes any other line on stderr for an error
@@ -30,7 +32,7 @@ if log.level == logging.NOTSET:
 
 
 def log_python_faults() -> None:
-    """Makes each of Python's warnings, and a crash, one entry with its severity."""
+    """Sends Python's warnings and uncaught exceptions to the logger, so each is one Cloud Logging entry."""
     logging.captureWarnings(True)
     logging.getLogger("py.warnings").handlers = log.handlers
     sys.excepthook = lambda kind, error, frames: log.critical("crashed", exc_info=(kind, error, frames))

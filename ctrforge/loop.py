@@ -1,4 +1,4 @@
-"""The one training loop. It drives an engine in short stretches; callbacks decide the rest."""
+"""The training loop of every engine. It trains a few steps at a time, and calls callbacks in between."""
 
 import math
 import time
@@ -9,41 +9,48 @@ from ctrforge.engines.interface import Steppable
 from ctrforge.errors import DivergedError
 from ctrforge.metrics.stream import Metrics, NonFiniteScoresError
 
-# Adam's steps are bounded, so a ruined run can keep a finite loss for ever.
+# Adam's steps are bounded, so a diverged run can keep a finite loss for ever.
 _DIVERGENCE_FACTOR = 1000
 
 
 @dataclass
 class Progress:
+    """The state of a training run, which the loop updates and its callbacks read."""
+
     step: int = 0
-    # Of the latest stretch.
+    # The losses and the duration of the latest call to the learner's `train`.
     losses: Sequence[float] = ()
     call_seconds: float = 0.0
-    # Spent in training steps alone.
+    # The total time in training steps, without evaluations and callbacks.
     training_seconds: float = 0.0
-    # Follows from the first step's loss.
+    # A loss above this counts as divergence. It is a multiple of the first step's loss.
     loss_limit: float | None = None
-    # A callback sets it to end the run.
+    # Why the run ends. A callback sets this to stop the run.
     stop_reason: str | None = None
 
 
 class Callback:
-    # Stretches end at every multiple of it; 0 for no such need.
+    """The base of the training loop's hooks, such as logging, checkpointing and early stopping."""
+
+    # The loop calls `after_steps` at least at every multiple of this many steps. 0 asks for no such call.
     interval: int = 0
 
     def after_steps(self, progress: Progress) -> None:
-        pass
+        """Called after each call to the learner's `train`, which runs one or more steps."""
 
     def before_evaluation(self, progress: Progress) -> None:
-        pass
+        """Called before each evaluation on the validation data."""
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        pass
+        """Called with the metrics of each evaluation on the validation data."""
 
 
 @dataclass
 class Loop:
-    """Evaluates every `eval_interval` steps from `eval_start` on and, with `evaluate_last`, at the end."""
+    """Trains a learner until `max_steps`, or until a callback sets `progress.stop_reason`.
+
+    It evaluates every `eval_interval` steps from `eval_start` on and, with `evaluate_last`, at the end.
+    """
 
     learner: Steppable
     max_steps: int | None
@@ -65,6 +72,7 @@ class Loop:
         return progress
 
     def _conclude_step(self) -> None:
+        """Marks the run as finished if this is its last step, and evaluates if an evaluation is due."""
         progress = self.progress
         if progress.step == self.max_steps:
             progress.stop_reason = "reached the last step"
@@ -73,8 +81,9 @@ class Loop:
             self._evaluate()
 
     def _steps_in_next_call(self) -> int:
+        """The number of steps to train before the next evaluation, callback interval or the end."""
         step = self.progress.step
-        if step == 0:  # an engine may report only a stretch's last loss, and the first one sets the limit
+        if step == 0:  # the first loss sets `loss_limit`, and an engine may report only a call's last loss
             return 1
         intervals = [
             self.learner.steps_per_call,
@@ -85,7 +94,9 @@ class Loop:
         return steps if self.max_steps is None else min(steps, self.max_steps - step)
 
     def _train(self, steps: int) -> None:
-        progress, started = self.progress, time.perf_counter()
+        """Trains for `steps` steps and updates the progress. Raises DivergedError if the loss diverges."""
+        progress = self.progress
+        started = time.perf_counter()
         progress.losses = self.learner.train(steps)
         progress.call_seconds = time.perf_counter() - started
         progress.training_seconds += progress.call_seconds

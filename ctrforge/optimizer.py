@@ -20,7 +20,11 @@ KIND_NAMES: dict[OptimizerKind, str] = {
 
 @dataclass(frozen=True)
 class Optimizer:
-    """With `update_type` "global", momentum keeps moving the rows that a batch doesn't touch."""
+    """An optimizer's kind and hyperparameters.
+
+    With `update_type` "global", momentum keeps moving the embedding rows that are absent from a batch. With
+    "local", only the batch's rows are updated.
+    """
 
     kind: OptimizerKind = "adam"
     update_type: UpdateType = "global"
@@ -46,6 +50,7 @@ class Optimizer:
 
     @property
     def moves_absent_rows(self) -> bool:
+        """Whether a step also changes the embedding rows that its batch does not look up."""
         return self.update_type == "global" and self.kind in ("adam", "momentum", "nesterov")
 
     def step_size(self, rate: float, step: int) -> float:
@@ -55,42 +60,65 @@ class Optimizer:
         return rate * math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
 
     def to_arguments(self) -> dict[str, Any]:
-        """Those of `hugectr.CreateOptimizer`, with enum members as their names."""
+        """The keyword arguments of `hugectr.CreateOptimizer`, with enum members given by name."""
         by_kind: dict[str, dict[str, Any]] = {
             "adam": {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon},
             "adagrad": {"initial_accu_value": 0.0, "epsilon": self.epsilon},
             "sgd": {"atomic_update": False},
         }
-        own = by_kind.get(self.kind, {"momentum_factor": self.momentum})
-        return {"optimizer_type": KIND_NAMES[self.kind], "update_type": self.update_type.title(), **own}
+        hyperparameters = by_kind.get(self.kind, {"momentum_factor": self.momentum})
+        return {
+            "optimizer_type": KIND_NAMES[self.kind],
+            "update_type": self.update_type.title(),
+            **hyperparameters,
+        }
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Optimizer":
+        """The optimizer that keyword arguments of `hugectr.CreateOptimizer` describe."""
         kind = {name: kind for kind, name in KIND_NAMES.items()}[arguments["optimizer_type"]]
-        own = {name: arguments[name] for name in ("beta1", "beta2", "epsilon") if name in arguments}
+        adam_arguments = {
+            name: arguments[name] for name in ("beta1", "beta2", "epsilon") if name in arguments
+        }
         return cls(
-            kind, arguments["update_type"].lower(), momentum=arguments.get("momentum_factor", 0.0), **own
+            kind,
+            arguments["update_type"].lower(),
+            momentum=arguments.get("momentum_factor", 0.0),
+            **adam_arguments,
         )
 
     def to_json(self) -> dict[str, Any]:
-        own = self.to_arguments()
+        """The optimizer as an embedding layer's "optimizer" entry in HugeCTR's graph JSON."""
+        arguments = self.to_arguments()
         block = "momentum_sgd_hparam" if self.kind == "momentum" else f"{self.kind}_hparam"
-        return {"type": own.pop("optimizer_type"), "update_type": own.pop("update_type"), block: own}
+        return {
+            "type": arguments.pop("optimizer_type"),
+            "update_type": arguments.pop("update_type"),
+            block: arguments,
+        }
 
     @staticmethod
     def arguments_in_json(entry: Mapping[str, Any]) -> dict[str, Any]:
-        own = {
+        """The keyword arguments of `hugectr.CreateOptimizer` for an "optimizer" entry in a graph's JSON."""
+        hyperparameters = {
             name: value
             for key, block in entry.items()
             if key.endswith("_hparam")
             for name, value in block.items()
         }
-        return {"optimizer_type": entry["type"], "update_type": entry.get("update_type", "Local"), **own}
+        return {
+            "optimizer_type": entry["type"],
+            "update_type": entry.get("update_type", "Local"),
+            **hyperparameters,
+        }
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear warm-up, a plateau, then polynomial decay. A `decay_start` of 0 means no decay."""
+    """A learning-rate schedule: a linear warm-up, a plateau, then polynomial decay to `end_lr`.
+
+    A `decay_start` of 0 means no decay.
+    """
 
     lr: float = 0.001
     warmup_steps: int = 0
@@ -104,6 +132,7 @@ class Schedule:
             raise SettingsError("decay_power and decay_steps must be at least 1.")
 
     def rate(self, step: int) -> float:
+        """The learning rate at a step. Steps count from 1."""
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
         if self.decay_start == 0 or step <= self.decay_start:

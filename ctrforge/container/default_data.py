@@ -15,7 +15,7 @@ _CRITEO_FILE_LISTS = (
     "/criteo/criteo_processed_parquet_1/_train_file_list.txt",
     "/criteo/criteo_processed_parquet_1/_test_file_list.txt",
 )
-# The trainer's options that decide the defaults. Its other flags are passed over.
+# The trainer's options that decide the defaults. Its other flags are ignored here.
 _OPTIONS = (
     Option("train_data", str, short="t"),
     Option("valid_data", str, short="v"),
@@ -25,7 +25,7 @@ _OPTIONS = (
 
 
 def with_default_data(flags: Sequence[str]) -> list[str]:
-    """The trainer's flags, after those for the default data if neither they nor --config name any data."""
+    """Prepends flags for the default data to the trainer's flags, unless those or --config name data."""
     if {"-h", "--help"} & set(flags):
         return list(flags)
     config, given = read_layers(_OPTIONS, flags, "ctrforge train", strict=False)

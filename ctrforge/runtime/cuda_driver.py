@@ -1,4 +1,4 @@
-"""What NVIDIA's driver reports about this machine. It is asked directly, so PyTorch is not needed."""
+"""Queries NVIDIA's driver for its version and this machine's GPUs, without PyTorch."""
 
 import ctypes
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ _CAPABILITY_MINOR = 76
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as NVIDIA's driver describes it."""
+
     name: str
     capability: tuple[int, int]  # the compute capability, such as (8, 0) for an A100
     memory: int  # in bytes
@@ -19,6 +21,7 @@ class Gpu:
 
 
 def _library() -> ctypes.CDLL | None:
+    """The driver's shared library, or None if it is not installed."""
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -13,18 +13,20 @@ _entrypoint_arguments: Sequence[str] | None = None
 
 
 def remember_arguments(words: Sequence[str]) -> None:
-    """Tells this module that the process is the image's entrypoint, and what followed the image's name."""
+    """Records that this process is the image's entrypoint, and the words that followed the image's name."""
     global _entrypoint_arguments
     _entrypoint_arguments = words
 
 
 def command_line(words: Sequence[str], with_gpus: bool = True) -> str:
+    """The `docker run` command that runs the image with `words`, and with the current folder mounted."""
     image = os.environ.get("CTRFORGE_IMAGE") or "trainer"
-    return " ".join(["docker run", *[_GPU_FLAGS] * with_gpus, _MOUNT, shlex.join([image, *words])])
+    docker_flags = f"{_GPU_FLAGS} {_MOUNT}" if with_gpus else _MOUNT
+    return f"docker run {docker_flags} {shlex.join([image, *words])}"
 
 
 def advice_for_a_missing_gpu() -> str | None:
-    """None unless this process is the entrypoint of a container that the user started."""
+    """Advice on giving the container a GPU, or None outside a container that the user started."""
     if _entrypoint_arguments is None or job_id():
         return None
     return (

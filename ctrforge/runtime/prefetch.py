@@ -1,4 +1,4 @@
-"""Overlaps producing a stream with consuming it."""
+"""Prefetches an iterator's next item on a background thread."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
-    """The same items, each made on a background thread while the one before it is in use."""
+    """Yields an iterator's items, producing the next one on a background thread while one is in use."""
     pool = ThreadPoolExecutor(1, thread_name_prefix="ctrforge-prefetch")
     try:
         pending = pool.submit(next, items, None)
@@ -17,6 +17,6 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
             pending = pool.submit(next, items, None)
             yield item
     finally:
-        # The collector may close an abandoned stream on that very thread, which can't wait for itself.
+        # The garbage collector may close this generator on the pool's thread, which can't join itself.
         with contextlib.suppress(RuntimeError):
             pool.shutdown()

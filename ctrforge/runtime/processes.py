@@ -1,4 +1,4 @@
-"""Signals, for processes that work together."""
+"""Helpers for starting child processes and for handling SIGTERM."""
 
 import contextlib
 import ctypes
@@ -15,13 +15,19 @@ _libc = ctypes.CDLL(None)
 
 
 def end_with_parent(number: int = signal.SIGTERM) -> None:
-    """For `preexec_fn`. On Linux the child then gets that signal, even if its parent got SIGKILL."""
+    """Asks Linux to send this process the signal `number` when its parent dies, even of SIGKILL.
+
+    Pass it as a subprocess's `preexec_fn`. On other systems it does nothing.
+    """
     if sys.platform == "linux":
         _libc.prctl(_PR_SET_PDEATHSIG, int(number))
 
 
 def python_command(module: str, function: str) -> list[str]:
-    """Leaves the current folder off the path, where a user's trainer/ or preprocess.py would shadow ours."""
+    """The command line that calls `module.function()` in a new Python process.
+
+    The current folder is left off its path, where a user's trainer/ or preprocess.py would shadow ours.
+    """
     path = [entry for entry in sys.path if entry and entry != os.getcwd()]
     if not any(Path(entry, "ctrforge") == Path(__file__).parents[1] for entry in path):
         path.append(str(Path(__file__).parents[2]))
@@ -30,7 +36,10 @@ def python_command(module: str, function: str) -> list[str]:
 
 @contextlib.contextmanager
 def on_sigterm(action: Callable[[], Any]) -> Iterator[None]:
-    """Does nothing outside the main thread, which alone may handle signals."""
+    """Calls `action` if SIGTERM arrives during the block.
+
+    It does nothing outside the main thread, because only that thread may handle signals.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -43,6 +52,7 @@ def on_sigterm(action: Callable[[], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferring_sigterm() -> Iterator[None]:
+    """Holds back a SIGTERM that arrives during the block, and raises the signal again afterwards."""
     arrived = threading.Event()
     with on_sigterm(arrived.set):
         yield

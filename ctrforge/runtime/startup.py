@@ -1,4 +1,7 @@
-"""Shortens the start. numba and pyarrow make imports only to see what is installed, half a second each."""
+"""Shortcuts that shorten start-up.
+
+numba and pyarrow each spend half a second importing libraries only to see whether they are installed.
+"""
 
 import contextlib
 import gc
@@ -10,7 +13,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def hiding(module: str) -> Iterator[None]:
-    """Meanwhile this thread can't import the module, unless it already has been."""
+    """Makes importing `module` fail on this thread during the block, unless it is already imported."""
     thread = threading.get_ident()
 
     class Finder:
@@ -27,7 +30,10 @@ def hiding(module: str) -> Iterator[None]:
 
 
 def skip_pandas() -> None:
-    """For a process of our own: afterwards, pyarrow doesn't recognise a DataFrame."""
+    """Makes pyarrow conclude that pandas is absent, which saves importing it.
+
+    Afterwards pyarrow doesn't recognise a DataFrame, so call this only in a process that ctrforge owns.
+    """
     if pyarrow := sys.modules.get("pyarrow"):
         with hiding("pandas"):
             pyarrow.array([0])
@@ -35,7 +41,7 @@ def skip_pandas() -> None:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For a large import, whose objects all last, and would be walked again and again."""
+    """Pauses the garbage collector during a large import, which creates many objects and no garbage."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Imports the Python files and modules that flags name."""
+"""Imports the user's own Python files and modules, as named by flags such as --model."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from ctrforge.io import mirror
 from ctrforge.io.paths import local_path
 
 PACKAGES = ("ctrforge", "inference", "preprocess", "trainer", "vertex")
-_NOT_THE_USERS = (
+_LIBRARY_PATHS = (
     *(os.path.join(Path(__file__).parents[2], package, "") for package in PACKAGES),
     os.path.join(os.path.dirname(importlib.__file__), ""),
     contextlib.__file__,
@@ -25,13 +25,13 @@ _NOT_THE_USERS = (
 
 
 def split(given: str, default_name: str = "") -> tuple[str, str]:
-    """The two parts of `location:name`."""
+    """Splits `location:name` into its two parts. Without a name, the second is `default_name`."""
     location, _, name = given.rpartition(":")
     return (location, name) if location and name.isidentifier() else (given, default_name)
 
 
 def python_file(location: str) -> Path:
-    """From a bucket, the modules beside it come too."""
+    """The local path of a Python file. From a bucket, the modules beside it are downloaded too."""
     path = local_path(location).absolute()
     if mirror.object_name(path):
         for file in mirror.sync_listing(path.parent).rglob("*.py"):
@@ -39,21 +39,25 @@ def python_file(location: str) -> Path:
     return mirror.fetch(path)
 
 
-def load(location: str, flag: str, fault: type[CtrforgeError]) -> ModuleType:
-    """`location` is `file.py` or `package.module`."""
+def load(location: str, flag: str, error_type: type[CtrforgeError]) -> ModuleType:
+    """Imports the user's `file.py` or `package.module`. `flag` names the flag that gave it, for messages."""
     path = python_file(location) if location.endswith(".py") else None
     if path and not path.is_file():
         raise SettingsError(f"{flag}: {location} does not exist. Check the path.")
-    # As under `python file.py` or `python -m`, but last, so that nothing installed is shadowed.
-    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
+    # The folder joins the path as under `python file.py` or `python -m`, but last, so it shadows nothing.
+    folder = str(path.parent if path else Path.cwd())
+    if folder not in sys.path:
         sys.path.append(folder)
-    with reporting(location, fault):
+    with reporting(location, error_type):
         return _run_file(path, path.stat().st_mtime_ns) if path else importlib.import_module(location)
 
 
 @functools.cache
 def _run_file(path: Path, modified: int) -> ModuleType:
-    """Cached, because both the flags and the job ask for a model."""
+    """Runs a Python file as a module, once for each modification time.
+
+    The result is cached because both the flag parser and the job load the model's file.
+    """
     spec = importlib.util.spec_from_file_location(f"_ctrforge_user_{path.stem}", path)
     assert spec is not None
     assert spec.loader is not None
@@ -63,13 +67,13 @@ def _run_file(path: Path, modified: int) -> ModuleType:
 
 
 @contextlib.contextmanager
-def reporting(name: str, fault: type[CtrforgeError]) -> Iterator[None]:
-    """Reports a fault with the user's own file and line."""
+def reporting(name: str, error_type: type[CtrforgeError]) -> Iterator[None]:
+    """Turns any exception from the user's code into an `error_type` that gives the user's file and line."""
     try:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
-        theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        place = f"{theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else name
+        user_frames = [frame for frame in frames if not frame.filename.startswith(_LIBRARY_PATHS)]
+        place = f"{user_frames[-1].filename}, line {user_frames[-1].lineno}" if user_frames else name
         cause = str(error) if isinstance(error, CtrforgeError) else f"{type(error).__name__}: {error}"
-        raise fault(f"{place}: {cause}") from error
+        raise error_type(f"{place}: {cause}") from error

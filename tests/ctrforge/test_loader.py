@@ -29,7 +29,7 @@ def as_rows(batches):
         ids, offsets = batch.pop("c1")
         lists = [part.tolist() for part in ids.split(offsets.diff().tolist())]
         rows += [
-            {"c1": own, **{name: batch[name][n].item() for name in batch}} for n, own in enumerate(lists)
+            {"c1": ids, **{name: batch[name][n].item() for name in batch}} for n, ids in enumerate(lists)
         ]
     return rows
 

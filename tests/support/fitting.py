@@ -14,7 +14,7 @@ FILES = ModelFiles("m")
 
 
 def in_files(folder, schema, *sizes):
-    """A dataset with files of those lengths."""
+    """Returns a dataset of random rows, with one file of each size."""
     table, parts = random_table(schema, sum(sizes)), []
     whole = make_dataset(folder / "data", table, schema)
     for number, (start, size) in enumerate(zip(np.cumsum([0, *sizes]), sizes, strict=False)):
@@ -24,7 +24,7 @@ def in_files(folder, schema, *sizes):
 
 
 def fit(engine, declared, training, folder, steps=12):
-    """Returns the losses, the validation metrics, the weights and the statistics."""
+    """Trains, validates and saves a checkpoint. Returns the losses, metrics, weights and statistics."""
     folder.mkdir()
     with contextlib.closing(engine.start(declared.graph, declared.schema, training)) as learner:
         losses = learner.train(steps)

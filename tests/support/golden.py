@@ -18,6 +18,7 @@ from tests.support.helpers import GOLDEN
 
 
 def golden_recipe(case):
+    """Our workflow for the recipe that NVTabular ran in `case`: criteo or multihot."""
     if case == "criteo":
         continuous = criteo.CONTINUOUS >> FillMissing() >> Clip(min_value=0) >> Normalize()
         features = (criteo.CATEGORICAL >> Categorify(max_size=100)) + continuous + ["label"]
@@ -30,10 +31,12 @@ def golden_recipe(case):
 
 
 def golden_files(case):
+    """The raw training and validation files of `case`, as arguments for `preprocess`."""
     return {name: next(GOLDEN.glob(f"{case}/raw/{name}.*")) for name in ("train", "valid")}
 
 
 def assert_same_rows(ours, theirs):
+    """Asserts that two dataset folders hold the same rows in the same order."""
     ours, theirs = (pa.concat_tables(map(pq.read_table, sorted(f.glob("part_*")))) for f in (ours, theirs))
     assert sorted(ours.column_names) == sorted(theirs.column_names)
     for name in ours.column_names:

@@ -1,3 +1,5 @@
+"""Small schemas, datasets and networks that many tests build, and readers of what a run wrote."""
+
 import json
 from pathlib import Path
 
@@ -10,10 +12,10 @@ from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import write_dataset
-from ctrforge.engines.embedded.accumulation import GradientAccumulation
 from ctrforge.engines.embedded.files import save_weights
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.step import StepOptions
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
 from ctrforge.io.staging import replacing
@@ -25,11 +27,13 @@ GOLDEN = ROOT / "tests/data/nvtabular-golden"
 
 
 def make_schema(sizes=(7, 50, 3), dense=2, lists=(), labels=("label",)):
+    """Returns a schema with a slot for each size. The slots at the positions in `lists` are multi-hot."""
     slots = tuple(Slot(f"c{i}", size, i in lists, 4 if i in lists else 1) for i, size in enumerate(sizes))
     return Schema(tuple(labels), tuple(f"d{i}" for i in range(dense)), (slots,))
 
 
 def random_table(schema, rows, seed=0):
+    """Returns random rows for a schema, with small ids more frequent than large ones."""
     random = np.random.default_rng(seed)
     columns = {}
     for slot in schema.slots:
@@ -56,12 +60,14 @@ def make_dataset(folder, table, schema):
 
 
 def make_network(declared, tuned, optimizer=None, seed=0, accumulation=1):
+    """Returns an initialised network on the CPU: with the numba kernels if `tuned`, else the reference."""
     state = State(declared.graph, optimizer or Optimizer(), seed, torch.device("cpu"))
     state.initialise_dense()
-    return Network(state, {True: "numba", False: "reference"}[tuned], GradientAccumulation(accumulation))
+    return Network(state, {True: "numba", False: "reference"}[tuned], StepOptions(accumulation))
 
 
 def save_network(network, schema, folder):
+    """Writes a network's graph and weights into a folder as the model `m`, and returns the folder."""
     state = network.state
     folder.mkdir(exist_ok=True)
     sizes = table_sizes(state.graph, schema, state.optimizer)
@@ -78,23 +84,28 @@ def rewrite_column(file, name, change):
 
 
 def with_last(value):
+    """Returns a change for `rewrite_column` that replaces the last value."""
     return lambda values: [*values[:-1], value]
 
 
 def contents(folder, pattern="*"):
+    """Returns the bytes of each file under a folder, by relative path."""
     return {
         str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob(pattern) if file.is_file()
     }
 
 
 def without_live_log(folder):
+    """Returns a folder's `contents` without the event log that every run appends to."""
     return {name: content for name, content in contents(folder).items() if name != "checkpoints/events.jsonl"}
 
 
 def weight_files(folder):
+    """Returns the `contents` of only a folder's weight files."""
     return {name: content for name, content in contents(folder).items() if ".model" in name}
 
 
 def events(model, kind):
+    """Returns the events of one kind from a model folder's log."""
     lines = map(json.loads, (model / "events.jsonl").read_text().splitlines())
     return [event for event in lines if event["event"] == kind]
