@@ -1,4 +1,4 @@
-"""Raw tables to datasets and a fitted workflow. See docs/preprocessing.md."""
+"""Turns raw tables into datasets and a fitted workflow. See docs/preprocessing.md."""
 
 from preprocess.job import preprocess
 from preprocess.recipes import get_embedding_sizes
@@ -7,6 +7,7 @@ from preprocess.workflow.operators import (
     Bucketize,
     Categorify,
     Clip,
+    Columns,
     FillMedian,
     FillMissing,
     HashBucket,
@@ -19,6 +20,7 @@ __all__ = [
     "Bucketize",
     "Categorify",
     "Clip",
+    "Columns",
     "FillMedian",
     "FillMissing",
     "HashBucket",

@@ -31,41 +31,56 @@ from preprocess.execution.shuffle import shuffled
 from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
-from preprocess.execution.workers import Workers, workers
+from preprocess.execution.workers import Workers, start_workers
 from preprocess.memory import Budget, parse_limit, release_memory
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
 from preprocess.ranking import ranking_sources
 from preprocess.readers.block import matches
 from preprocess.readers.sources import Source, as_sources
-from preprocess.recipes import adjusted, find_recipe, is_for_ranking
+from preprocess.recipes import find_recipe, is_for_ranking, with_overrides
 from preprocess.settings import PreprocessSettings
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.storage import fingerprint, write_workflow
 
-_MOST_IN_A_CLUSTER = 256
+# How many partitions a Dask cluster works on at a time, at most, unless --num_workers says otherwise.
+_MAX_DASK_PARTITIONS = 256
 
 
 @takes(PreprocessSettings)
 def preprocess(**settings: Any) -> dict[str, Any]:
-    """Takes the settings of `ctrforge preprocess`, with DataFrames allowed for files.
+    """Fits a workflow on raw training data, and writes the transformed datasets and the fitted workflow.
 
-    Returns the folders written (`train`, `valid`, `workflow`), the counts of rows and keys, and `columns`.
+    This is `ctrforge preprocess` in Python. `train` and `valid` may also be DataFrames or Arrow tables, and
+    `workflow` may be a `Workflow`. Earlier output is replaced only once all new output is complete.
+
+    Returns:
+        A dict with the folders written (`train`, `valid`, `workflow`), their sizes (`train_rows`,
+            `valid_rows`), the total number of categorical ids (`keys`), and a summary of each feature
+            (`columns`). With `on_bad_rows="skip"`, the dict also has `skipped_rows`.
+
+    Raises:
+        SettingsError: If a setting or the workflow's definition is wrong.
+        DataError: If a raw file or one of its values can't be used.
+        OutputError: If the output can't be written.
     """
     chosen = PreprocessSettings.from_values(settings)
-    recipe, output = find_recipe(chosen), local_path(chosen.output)
+    recipe = find_recipe(chosen)
+    output = local_path(chosen.output)
     sources = {
         name: as_sources(getattr(chosen, name), name) for name in ("train", "valid") if getattr(chosen, name)
     }
     if is_for_ranking(chosen, recipe):
         known = recipe.workflow if isinstance(recipe, FittedWorkflow) else None
         workflow, sources = ranking_sources(chosen, sources, known)
-        recipe, chosen = recipe or workflow, replace(chosen, names=(), separator=None, split_by=None)
+        recipe = recipe or workflow
+        # The pairs have been read and split, so these settings have done their work.
+        chosen = replace(chosen, names=(), separator=None, split_by=None)
     datasets = [*sources, *(["valid"] if chosen.valid_fraction else [])]
     formats = {"workflow": WORKFLOW_FORMAT, **dict.fromkeys(datasets, DATASET_FORMAT)}
     _check_output(output, formats)
-    count = chosen.num_workers or (_MOST_IN_A_CLUSTER if chosen.scheduler else usable_cores())
+    count = chosen.num_workers or (_MAX_DASK_PARTITIONS if chosen.scheduler else usable_cores())
     budget = Budget.of(parse_limit(chosen.memory_limit) if chosen.memory_limit else None, count)
     scheduler = chosen.scheduler if chosen.engine == "embedded" else None
 
@@ -74,22 +89,23 @@ def preprocess(**settings: Any) -> dict[str, Any]:
 
     with (
         replacing_together(output, formats, owner) as stagings,
-        workers(budget.workers, scheduler) as pool,
+        start_workers(budget.workers, scheduler) as pool,
     ):
-        entries, result = _run(chosen, recipe, sources, stagings, pool, budget)
+        entries, result = _fit_and_write(chosen, recipe, sources, stagings, pool, budget)
         commit_together(stagings, entries)
 
     if chosen.split_by and chosen.valid_fraction:
-        share = result["valid_rows"] / (result["train_rows"] + result["valid_rows"])
-        if share > 1.5 * chosen.valid_fraction:
-            log.warning(f"{share:.0%} of the rows are held out, because those of one time stay together.")
+        fraction = result["valid_rows"] / (result["train_rows"] + result["valid_rows"])
+        if fraction > 1.5 * chosen.valid_fraction:
+            log.warning(f"{fraction:.0%} of the rows are held out, because those of one time stay together.")
+    has_new_workflow = chosen.extend or not isinstance(recipe, FittedWorkflow)
     for name in {"train", "valid"} - set(datasets):
-        if (output / name).exists() and not (isinstance(recipe, FittedWorkflow) and not chosen.extend):
+        if has_new_workflow and (output / name).exists():
             log.warning("%s is left from an earlier run, and fits only that run's workflow.", output / name)
     return {**{name: as_typed(output / name) for name in [*datasets, "workflow"]}, **result}
 
 
-def _run(
+def _fit_and_write(
     settings: PreprocessSettings,
     recipe: Workflow | FittedWorkflow | None,
     sources: Mapping[str, list[Source]],
@@ -97,105 +113,118 @@ def _run(
     pool: Workers,
     budget: Budget,
 ) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
-    """Returns each folder's manifest, and what the result says of them."""
-    with _scratch(settings, stagings["workflow"]) as scratch:
+    """Fits the workflow, and writes it and the datasets into their staging folders.
+
+    Returns the entries of each folder's manifest, and the counts for the result of `preprocess`.
+    """
+    with _scratch_folder(settings, stagings["workflow"]) as scratch:
         workflow = recipe.workflow if isinstance(recipe, FittedWorkflow) else recipe
-        workflow = adjusted(workflow or infer_workflow(settings, sources["train"], pool), settings)
-        rows = _rows(settings, workflow, sources, pool, scratch)
-        fitted = _fit(settings, recipe, workflow, rows, budget, scratch)
+        workflow = with_overrides(workflow or infer_workflow(settings, sources["train"], pool), settings)
+        datasets = _raw_datasets(settings, workflow, sources, pool, scratch)
+        fitted = _fit(settings, recipe, workflow, datasets, budget, scratch)
         entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
-        for number, name in enumerate(rows):
+        workflow_fingerprint = entries["workflow"]["fingerprint"]
+        for number, (name, dataset) in enumerate(datasets.items()):
             release_memory()
             log.info("writing %s", stagings[name].root)
-            tables = transformed(fitted, rows[name], budget, scratch)
-            # A ranking's candidates must stay behind their held-out item.
+            tables = transformed(fitted, dataset, budget, scratch)
+            # In validation data for ranking, each held-out item must stay in front of its negatives.
             if settings.shuffle and (workflow.task, name) != ("ranking", "valid"):
-                tables = shuffled(
-                    tables, np.random.default_rng([settings.seed, number]), scratch, fitted.schema.columns
-                )
+                random = np.random.default_rng([settings.seed, number])
+                tables = shuffled(tables, random, scratch, fitted.schema.columns)
             file_rows = None
             if settings.output_files:
-                tables, file_rows = _counted(tables, settings.output_files, scratch / f"{name}.arrow")
-            stamp = entries["workflow"]["fingerprint"]
+                tables, file_rows = _rows_per_file(tables, settings.output_files, scratch / f"{name}.arrow")
             entries[name] = write_dataset(
-                stagings[name], tables, fitted.schema, stamp, file_rows, workflow.kept_columns
+                stagings[name], tables, fitted.schema, workflow_fingerprint, file_rows, workflow.kept_columns
             )
             entries[name]["workflow_ancestors"] = list(fitted.ancestors)
-        columns = summary.describe_columns(fitted, {name: each.stats for name, each in rows.items()})
-        if "valid" in entries:
-            shares = {name: column["unseen"] for name, column in columns.items()}
-            entries["valid"]["unseen"] = {name: share for name, share in shares.items() if share is not None}
-        read_once = [each for each in rows.values() if not each.parser.takes_held_out]
-        return entries, {
-            **{f"{name}_rows": entries[name]["rows"] for name in rows},
-            **(
-                {"skipped_rows": sum(each.stats.skipped for each in read_once)}
-                if settings.on_bad_rows == "skip"
-                else {}
-            ),
-            "keys": sum(slot.size for slot in fitted.schema.slots),
-            "columns": columns,
+
+    columns = summary.describe_columns(fitted, {name: dataset.stats for name, dataset in datasets.items()})
+    if "valid" in entries:
+        entries["valid"]["unseen"] = {
+            name: column["unseen"] for name, column in columns.items() if column["unseen"] is not None
         }
+    result = {f"{name}_rows": entries[name]["rows"] for name in datasets}
+    if settings.on_bad_rows == "skip":
+        # Both sides of a split read the same files, so only the training side's skipped rows count.
+        result["skipped_rows"] = sum(
+            dataset.stats.skipped for dataset in datasets.values() if not dataset.parser.selects_holdout
+        )
+    result["keys"] = sum(slot.size for slot in fitted.schema.slots)
+    result["columns"] = columns
+    return entries, result
 
 
 @contextlib.contextmanager
-def _scratch(settings: PreprocessSettings, staging: Staging) -> Iterator[Path]:
-    """A folder for parsed blocks, the shuffle's piles and other spills. They can outweigh the output."""
-    # NVTabular's workers on other machines read their input from it.
+def _scratch_folder(settings: PreprocessSettings, staging: Staging) -> Iterator[Path]:
+    """Yields a temporary folder for cached blocks and spilled rows, which can be larger than the output."""
+    # NVTabular's workers on other machines read their input from this folder.
     is_shared = settings.engine == "nvtabular" and settings.scheduler
     if is_on_mount(staging.path) and not is_shared:
         with local_scratch() as folder:
             yield folder
     else:
-        # Inside a staging folder, so that what a killed run leaves is cleared away with that.
+        # Inside the staging folder, which the next run clears if this run is killed.
         with tempfile.TemporaryDirectory(dir=staging.path) as name:
             yield Path(name).absolute()
 
 
-def _rows(
+def _raw_datasets(
     settings: PreprocessSettings,
     workflow: Workflow,
     sources: Mapping[str, list[Source]],
     pool: Workers,
     scratch: Path,
 ) -> dict[str, RawDataset]:
+    """The raw training and validation data by name, after the split if --valid_fraction asks for one."""
     time_column = settings.split_by
-    for position in matches(workflow.columns, time_column) if time_column else ():
-        time_column = workflow.columns[position]
-    reading = read_options_for(workflow, settings.on_bad_rows == "skip", time_column)
-    rows: dict[str, RawDataset] = {}
-    for name, own in sources.items():
-        rows[name] = RawDataset(own, BlockParser(reading, workflow, time_column), pool, rows.get("train"))
+    if time_column:
+        positions = matches(workflow.columns, time_column)
+        if positions:  # the time is also a column of the workflow, which may spell it in another case
+            time_column = workflow.columns[positions[-1]]
+    options = read_options_for(workflow, settings.on_bad_rows == "skip", time_column)
+    parser = BlockParser(options, workflow, time_column)
+    datasets: dict[str, RawDataset] = {}
+    for name in sources:
+        datasets[name] = RawDataset(sources[name], parser, pool, training=datasets.get("train"))
     if settings.valid_fraction:
-        rows["train"], rows["valid"] = split(rows["train"], settings.valid_fraction, settings.seed, scratch)
-    return rows
+        datasets["train"], datasets["valid"] = split(
+            datasets["train"], settings.valid_fraction, settings.seed, scratch
+        )
+    return datasets
 
 
 def _fit(
     settings: PreprocessSettings,
     recipe: Workflow | FittedWorkflow | None,
     workflow: Workflow,
-    rows: Mapping[str, RawDataset],
+    datasets: Mapping[str, RawDataset],
     budget: Budget,
     scratch: Path,
 ) -> FittedWorkflow:
+    """Fits or extends the workflow as the settings say. An already fitted one is otherwise used as it is."""
     if isinstance(recipe, FittedWorkflow) and not settings.extend:
         return replace(recipe, workflow=workflow)
-    log.info("fitting on %s", rows["train"].name)
+    log.info("fitting on %s", datasets["train"].name)
     if isinstance(recipe, FittedWorkflow):
-        return extend(replace(recipe, workflow=workflow), fingerprint(recipe), rows["train"], budget, scratch)
+        return extend(
+            replace(recipe, workflow=workflow), fingerprint(recipe), datasets["train"], budget, scratch
+        )
     if settings.engine == "nvtabular":
-        return fit_on_nvtabular(workflow, rows["train"], settings, scratch)
+        return fit_on_nvtabular(workflow, datasets["train"], settings, scratch)
     start = (
         with_vocabularies(workflow, local_path(settings.vocabularies))
         if settings.vocabularies
         else FittedWorkflow(workflow, {})
     )
-    return fit(start, rows["train"], budget, scratch)
+    return fit(start, datasets["train"], budget, scratch)
 
 
-def _counted(tables: Iterator[pa.Table], files: int, spill: Path) -> tuple[Iterator[pa.Table], list[int]]:
-    """The same rows, and how many go into each file."""
+def _rows_per_file(
+    tables: Iterator[pa.Table], files: int, spill: Path
+) -> tuple[Iterator[pa.Table], list[int]]:
+    """Counts the rows by spilling them to a file, and returns them with an even division among `files`."""
     total = 0
     with write_tables([spill]) as write:
         for table in tables:
@@ -207,6 +236,7 @@ def _counted(tables: Iterator[pa.Table], files: int, spill: Path) -> tuple[Itera
 
 
 def _check_output(output: Path, formats: Mapping[str, Format]) -> None:
+    """Raises OutputError if writing to `output` would destroy a model's workflow or a user's files."""
     if os.path.exists(output / MODEL_FORMAT.manifest_name) and os.path.exists(output / "workflow"):
         raise OutputError(f"{output} holds a model, whose workflow would be lost. Choose another --output.")
     for name, format in formats.items():
@@ -218,9 +248,17 @@ def _check_output(output: Path, formats: Mapping[str, Format]) -> None:
 
 
 class _PreprocessCommand(Command):
+    """The `preprocess` command, which prints a table of the columns before the rest of its result."""
+
     def render(self, result: Mapping[str, Any]) -> str:
         rest = {name: value for name, value in result.items() if name != "columns"}
-        return f"{summary.table(result['columns'])}\n\n{super().render(rest)}"
+        return f"{summary.format_columns(result['columns'])}\n\n{super().render(rest)}"
 
 
-command = _PreprocessCommand("preprocess", "Turn raw tables into datasets.", PreprocessSettings, preprocess)
+command = _PreprocessCommand(
+    "preprocess",
+    "Turn raw tables into datasets.",
+    PreprocessSettings,
+    preprocess,
+    example="ctrforge preprocess --train clicks.csv --label clicked --valid_fraction 0.1 --output data",
+)

@@ -1,4 +1,7 @@
-"""Finds the workflow that --preset or --workflow names, and applies the flags that adjust one."""
+"""Loads the workflow that --preset or --workflow names, and applies the flags that override its options.
+
+A recipe is a workflow's definition as the user gives it: a preset, a Python or YAML file, or a `Workflow`.
+"""
 
 import os
 from dataclasses import fields, replace
@@ -23,19 +26,21 @@ _RECIPE_FIELDS = ("features", "label", "positive", "regression", "keep", "names"
 
 
 def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | None:
-    """None where the columns follow from the files."""
+    """Loads the workflow that the settings name, and checks that the other settings suit it.
+
+    Returns None for --label and --preset ncf, whose workflows are derived from the files.
+    """
     given = PRESETS.get(settings.preset) if settings.preset else settings.workflow
-    found = _load(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+    found = _load_recipe(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
     if not isinstance(found, Workflow | FittedWorkflow | None):
         raise SettingsError(f"--workflow must be a file, a folder or a Workflow, not {type(found).__name__}.")
     if isinstance(found, FittedWorkflow):
-        changing = [
-            "vocabularies",
-            "regression",
-            *([] if settings.extend else ["max_size", "freq_threshold"]),
-        ]
-        for name in (name for name in changing if getattr(settings, name) is not None):
-            raise SettingsError(f"--{name} can't change a workflow that is already fitted. Leave it out.")
+        refused = ["vocabularies", "regression"]
+        if not settings.extend:
+            refused += ["max_size", "freq_threshold"]
+        for name in refused:
+            if getattr(settings, name) is not None:
+                raise SettingsError(f"--{name} can't change a workflow that is already fitted. Leave it out.")
     elif settings.extend:
         raise SettingsError("--extend needs a fitted workflow. Give its folder as --workflow.")
     if settings.engine == "nvtabular" and (isinstance(found, FittedWorkflow) or settings.vocabularies):
@@ -50,12 +55,14 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
 
 
 def is_for_ranking(settings: PreprocessSettings, recipe: Workflow | FittedWorkflow | None) -> bool:
+    """Whether the run prepares user-item pairs for ranking, by --preset ncf or by a fitted workflow."""
     return settings.preset == "ncf" or (
         isinstance(recipe, FittedWorkflow) and recipe.workflow.task == "ranking"
     )
 
 
-def adjusted(workflow: Workflow, settings: PreprocessSettings) -> Workflow:
+def with_overrides(workflow: Workflow, settings: PreprocessSettings) -> Workflow:
+    """A copy of the workflow in which flags such as --max_size and --separator override its options."""
     limits = {
         name: getattr(settings, name)
         for name in ("max_size", "freq_threshold")
@@ -68,6 +75,7 @@ def adjusted(workflow: Workflow, settings: PreprocessSettings) -> Workflow:
     changes = {
         name: getattr(settings, name) for name in ("positive", "regression", "names", "separator", "decimal")
     }
+    # With --label, the inferred workflow already has the kept columns, spelled as in the header.
     changes["keep"] = () if settings.label else settings.keep_columns
     return workflow.with_changes(
         features=Columns(chains), **{name: value for name, value in changes.items() if value}
@@ -75,9 +83,10 @@ def adjusted(workflow: Workflow, settings: PreprocessSettings) -> Workflow:
 
 
 def open_workflow(path: Path) -> StoredFolder:
-    """`path` is a workflow's folder, or that of a model or of preprocessing's output."""
+    """Opens a fitted workflow, given its folder, a model's folder or the output folder of preprocessing."""
     for root in (path, path / WORKFLOW_FOLDER):
-        if (folder := StoredFolder.open(root, WORKFLOW_FORMAT)).manifest:
+        folder = StoredFolder.open(root, WORKFLOW_FORMAT)
+        if folder.manifest:
             return folder
     raise DataError(
         f"{path} has no {WORKFLOW_FORMAT.manifest_name}. Give a folder that `ctrforge preprocess` wrote; "
@@ -86,12 +95,24 @@ def open_workflow(path: Path) -> StoredFolder:
 
 
 def get_embedding_sizes(workflow: str | os.PathLike[str]) -> dict[str, tuple[int, int]]:
-    """Each categorical column's cardinality in a fitted workflow, and NVTabular's width for that."""
+    """Suggests an embedding size for each categorical column of a fitted workflow, by NVTabular's rule.
+
+    Args:
+        workflow: The folder of a fitted workflow, of preprocessing's output, or of a saved model.
+
+    Returns:
+        A pair (cardinality, width) for each categorical column, including the multi-hot ones. The width is
+            1.6 * cardinality ** 0.56, rounded and kept between 16 and 512.
+
+    Raises:
+        DataError: If the folder holds no fitted workflow.
+    """
     slots = read_workflow(open_workflow(local_path(workflow))).schema.slots
     return {slot.name: (slot.size, usual_width(slot.size)) for slot in slots}
 
 
-def _load(given: str) -> Workflow | FittedWorkflow:
+def _load_recipe(given: str) -> Workflow | FittedWorkflow:
+    """Loads the value of --workflow: a Python file, a YAML file, or a fitted workflow."""
     location, name = user_code.split(given, "workflow")
     if location.endswith(".py"):
         recipe = getattr(user_code.load(location, "--workflow", SettingsError), name, None)
@@ -99,12 +120,11 @@ def _load(given: str) -> Workflow | FittedWorkflow:
             raise SettingsError(f"--workflow: {location} has no recipe. Add `{name} = Workflow(...)` to it.")
         return recipe
     path = local_path(given)
-    if path.is_dir() or (
-        path.name == WORKFLOW_FORMAT.manifest_name
-        and "format_version" in read_mapping(given, "hold a recipe")
-    ):
-        return read_workflow(open_workflow(path if path.is_dir() else path.parent))
+    if path.is_dir():
+        return read_workflow(open_workflow(path))
     content = read_mapping(given, "hold a recipe, with `label` and `features`")
+    if path.name == WORKFLOW_FORMAT.manifest_name and "format_version" in content:
+        return read_workflow(open_workflow(path.parent))
     try:
         return _from_mapping(content)
     except SettingsError as error:
@@ -112,10 +132,12 @@ def _load(given: str) -> Workflow | FittedWorkflow:
 
 
 def _from_mapping(content: dict[Any, Any]) -> Workflow:
-    for name in content.keys() - _RECIPE_FIELDS:
-        raise SettingsError(f"a recipe has no field {name!r}.{suggestion(str(name), _RECIPE_FIELDS)}")
+    """Builds a workflow from the content of a YAML recipe."""
+    for name in content:
+        if name not in _RECIPE_FIELDS:
+            raise SettingsError(f"a recipe has no field {name!r}.{suggestion(str(name), _RECIPE_FIELDS)}")
     groups = content.get("features")
-    if not content.get("label") or not isinstance(groups, list) or not all(map(_is_group, groups)):
+    if not content.get("label") or not isinstance(groups, list) or not all(map(_is_feature_group, groups)):
         raise SettingsError(
             "a recipe needs `label`, and `features`: a list of items with `columns` and `operators`."
         )
@@ -124,7 +146,7 @@ def _from_mapping(content: dict[Any, Any]) -> Workflow:
             "YAML reads an unquoted yes, no, on or off as true or false. Put `positive` in quotes."
         )
     chains = [
-        (name, tuple(map(_operator, _as_list(group.get("operators")))))
+        (name, tuple(map(_parse_operator, _as_list(group.get("operators")))))
         for group in groups
         for name in map(str, _as_list(group["columns"]))
     ]
@@ -137,7 +159,7 @@ def _from_mapping(content: dict[Any, Any]) -> Workflow:
     return Workflow(**{**content, **names, **separator, "features": Columns(tuple(chains))})
 
 
-def _is_group(group: Any) -> bool:
+def _is_feature_group(group: Any) -> bool:
     return isinstance(group, dict) and "columns" in group and group.keys() <= {"columns", "operators"}
 
 
@@ -145,15 +167,17 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _operator(step: Any) -> Operator:
-    """`Normalize`, or `Clip: {min_value: 0}`."""
-    name, arguments = (
-        next(iter(step.items())) if isinstance(step, dict) and len(step) == 1 else (str(step), None)
-    )
+def _parse_operator(step: Any) -> Operator:
+    """Builds an operator from its YAML form, such as `Normalize` or `Clip: {min_value: 0}`."""
+    if isinstance(step, dict) and len(step) == 1:
+        name, arguments = next(iter(step.items()))
+    else:
+        name = str(step)
+        arguments = None
     if name not in OPERATORS:
         raise SettingsError(
-            f"there is no operator {name!r}.{suggestion(str(name), OPERATORS)} Choose from "
-            f"{listing(OPERATORS)}."
+            f"there is no operator {name!r}.{suggestion(str(name), OPERATORS)}",
+            f"Choose from {listing(OPERATORS)}.",
         )
     try:
         return OPERATORS[name](**arguments or {})

@@ -1,8 +1,9 @@
-"""The settings of `ctrforge preprocess`."""
+"""The settings of `ctrforge preprocess`, and those of any command that reads raw files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, ClassVar, Literal
 
 from ctrforge.errors import SettingsError, listing
 from ctrforge.settings import Settings, setting
@@ -10,78 +11,176 @@ from preprocess.memory import parse_limit
 from preprocess.readers.values import Decimal
 from preprocess.workflow.presets import PRESETS
 
-_WITH_LABEL_ONLY = ("categorical", "continuous", "multi_hot", "drop", "list_separator")
-_NVTABULAR_ONLY = ("nvtabular_python", "part_mem_fraction", "device_limit_frac", "device_pool_frac")
-_NAME_LISTS = ("label", "names", "keep_columns", *_WITH_LABEL_ONLY[:4])
+_ROLE_FLAGS = ("categorical", "continuous", "multi_hot", "drop")
+_MEMORY_FRACTIONS = ("part_mem_fraction", "device_limit_frac", "device_pool_frac")
+
+_raw_files = partial(setting, group="Reading raw files")
+_data = partial(setting, group="Input and output")
+_validation = partial(setting, group="Validation split")
+_recipe = partial(setting, group="Workflow (give one of --label, --preset and --workflow)")
+_roles = partial(setting, group="Column roles (with --label)")
+_vocabulary = partial(setting, group="Vocabularies")
+_resources = partial(setting, group="Resources")
+_nvtabular = partial(setting, group="NVTabular")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreprocessSettings(Settings):
-    train: Sequence[Any] = setting((), help="the files, folders or patterns to fit on and transform")
-    valid: Sequence[Any] = setting((), help="those to transform only")
-    output: str = setting(help="the folder that gets train/, valid/ and workflow/")
-    valid_fraction: float | None = setting(None, help="in place of --valid: the share of rows to hold out")
-    split_by: str | None = setting(None, help="holds out the latest rows by this column, not random ones")
+class RawFileSettings(Settings):
+    """How to read raw files. `preprocess`, `evaluate` and `predict` share these settings."""
 
-    valid_negatives: int | None = setting(
-        None, help="--preset ncf: how many to draw for each held-out item (default: 99)", minimum=1
-    )
+    # The settings that list column names. Only commas divide them, because a name may hold spaces.
+    _NAME_LISTS: ClassVar[tuple[str, ...]] = ("names",)
+    # The settings that list files, DataFrames or values. Their items are never divided.
+    _VALUE_LISTS: ClassVar[tuple[str, ...]] = ()
 
-    label: Sequence[Any] = setting((), help="the label columns; the others' roles are inferred")
-    preset: Literal["criteo", "criteo-classic", "ncf"] | None = setting(
-        None, help="in its place: a ready recipe"
+    names: Sequence[Any] = _raw_files(
+        (),
+        metavar="COLUMN",
+        help="all column names, in order, of raw files without a header (default: the workflow's)",
     )
-    workflow: Any = setting(
-        None, help="in its place: a recipe in Python or YAML, or a fitted workflow's folder"
+    separator: str | None = _raw_files(
+        None,
+        metavar="CHAR",
+        help="character between the fields of text files, or tab or space "
+        "(default: the workflow's, or detected)",
     )
-    extend: bool = setting(False, help="keeps a fitted workflow's ids, and gives new values further ones")
-    positive: Sequence[Any] = setting((), help="the label's value that counts as 1")
-    regression: bool | None = setting(None, help="the labels are quantities, not 0 or 1")
-    categorical: Sequence[Any] = setting((), help="columns of categories or ids")
-    continuous: Sequence[Any] = setting((), help="columns of quantities")
-    multi_hot: Sequence[Any] = setting((), help="columns of lists of categories")
-    drop: Sequence[Any] = setting((), help="columns to leave out")
-    keep_columns: Sequence[Any] = setting((), help="columns to pass on untouched")
-    max_size: int | None = setting(None, help="the most ids that a column gets; 0 for no limit", minimum=0)
-    freq_threshold: int | None = setting(None, help="rarer values share an id", minimum=0)
-    vocabularies: str | None = setting(None, help="NVTabular's categories/ folder, whose ids to take over")
-
-    names: Sequence[Any] = setting((), help="the columns of files without a header")
-    separator: str | None = setting(None, help="between fields (default: detected)")
-    list_separator: str | None = setting(None, help="between a list's items (default: detected)")
-    decimal: Decimal | None = setting(None, help="the decimal mark, where numbers leave it open")
-    on_bad_rows: Literal["error", "skip"] = setting("error", help="for ragged and unparsable rows")
-
-    shuffle: bool = setting(True, help="mix the rows of each dataset")
-    seed: int = setting(0, help="decides the split and the order of the shuffled rows", minimum=0)
-    output_files: int | None = setting(None, help="in each dataset (default: one a million rows)", minimum=1)
-    num_workers: int | None = setting(
-        None, help="partitions at work at a time (default: the cores)", minimum=1
+    decimal: Decimal | None = _raw_files(
+        None,
+        help="decimal mark of numbers in text files, needed for ones like 1,234 "
+        "(default: the workflow's, or auto)",
     )
-    memory_limit: str | None = setting(None, help="such as 8GB (default: half of the machine's)")
-    scheduler: str | None = setting(None, help="a Dask scheduler's address, whose workers do the work")
-
-    engine: Literal["embedded", "nvtabular"] = setting("embedded", help="what learns the statistics")
-    nvtabular_python: str | None = setting(
-        None, help="the Python that has NVTabular (default: this one or python3)"
-    )
-    part_mem_fraction: float | None = setting(
-        None, help="NVTabular: a partition's share of a GPU (default: 0.1)"
-    )
-    device_limit_frac: float | None = setting(
-        None, help="NVTabular: the share at which a GPU spills (default: 0.6)"
-    )
-    device_pool_frac: float | None = setting(
-        None, help="NVTabular: the share in the memory pool (default: 0.9)"
+    on_bad_rows: Literal["error", "skip"] = _raw_files(
+        "error",
+        help="whether a raw row with missing fields or an unreadable value stops the run, or is skipped",
     )
 
     def __post_init__(self) -> None:
-        for name in ("train", "valid", "positive", *_NAME_LISTS):
+        for name in (*self._VALUE_LISTS, *self._NAME_LISTS):
             given = getattr(self, name)
-            given = given if isinstance(given, list | tuple) else [given]
-            if name in _NAME_LISTS:  # a name may hold spaces, so only commas divide
-                given = [part.strip() for item in given for part in str(item).split(",") if part.strip()]
-            object.__setattr__(self, name, given)
+            items = given if isinstance(given, list | tuple) else [given]
+            if name in self._NAME_LISTS:
+                items = [part.strip() for item in items for part in str(item).split(",") if part.strip()]
+            object.__setattr__(self, name, items)
+        super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessSettings(RawFileSettings):
+    """The flags of `ctrforge preprocess`, which are also the arguments of `preprocess()`."""
+
+    _NAME_LISTS = ("label", "names", "keep_columns", *_ROLE_FLAGS)
+    _VALUE_LISTS = ("train", "valid", "positive")
+
+    train: Sequence[Any] = _data(
+        (),
+        metavar="PATH",
+        help="raw training files, folders or patterns, which the workflow is fitted on and transforms",
+    )
+    valid: Sequence[Any] = _data(
+        (),
+        metavar="PATH",
+        help="raw validation files, folders or patterns, which are transformed but not fitted on",
+    )
+    output: str = _data(metavar="DIR", help="folder in which to write train/, valid/ and workflow/")
+    keep_columns: Sequence[Any] = _data(
+        (), metavar="COLUMN", help="columns to copy to the datasets unchanged, without using them as features"
+    )
+    shuffle: bool = _data(True, help="shuffle the rows of each dataset across all of its files")
+    seed: int = _data(0, help="random seed of the validation split and the shuffle", minimum=0)
+    output_files: int | None = _data(
+        None, help="number of Parquet files in each dataset (default: one for each million rows)", minimum=1
+    )
+
+    label: Sequence[Any] = _recipe(
+        (),
+        metavar="COLUMN",
+        help="label columns; the role of every other column is inferred from the training data",
+    )
+    preset: Literal["criteo", "criteo-classic", "ncf"] | None = _recipe(
+        None, help="ready-made workflow for Criteo's click logs, or for user-item pairs (ncf)"
+    )
+    workflow: Any = _recipe(
+        None,
+        metavar="PATH",
+        help="Python or YAML file that defines a workflow, or the folder of a fitted workflow",
+    )
+    positive: Sequence[Any] = _recipe((), help="value of the label that counts as 1; give one for each label")
+    regression: bool | None = _recipe(None, help="treat the labels as quantities, and not as 0 or 1")
+
+    valid_fraction: float | None = _validation(
+        None, help="fraction of the training rows to hold out for validation, in place of --valid"
+    )
+    split_by: str | None = _validation(
+        None,
+        metavar="COLUMN",
+        help="time column by which to hold out the latest rows, in place of random ones",
+    )
+    valid_negatives: int | None = _validation(
+        None,
+        help="with --preset ncf, number of negative items to sample for each held-out item (default: 99)",
+        minimum=1,
+    )
+
+    categorical: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to treat as categories or ids")
+    continuous: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to treat as numeric quantities")
+    multi_hot: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to treat as lists of categories")
+    drop: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to leave out of the datasets")
+    list_separator: str | None = _roles(
+        None, metavar="TEXT", help="text between the items of a multi-hot column's lists (default: detected)"
+    )
+
+    max_size: int | None = _vocabulary(
+        None,
+        help="largest number of ids in each categorical column, or 0 for no limit (default: the workflow's)",
+        minimum=0,
+    )
+    freq_threshold: int | None = _vocabulary(
+        None,
+        help="categorical values seen fewer times than this all share one id (default: the workflow's)",
+        minimum=0,
+    )
+    extend: bool = _vocabulary(
+        False, help="add new values to the vocabularies of the fitted --workflow, keeping all existing ids"
+    )
+    vocabularies: str | None = _vocabulary(
+        None,
+        metavar="DIR",
+        help="NVTabular's categories/ folder, from which to import the ids of categorical values",
+    )
+
+    num_workers: int | None = _resources(
+        None,
+        help="number of partitions of the data to process in parallel (default: the number of cores)",
+        minimum=1,
+    )
+    memory_limit: str | None = _resources(
+        None,
+        metavar="SIZE",
+        help="memory that preprocessing may use, such as 8GB (default: half of the machine's)",
+    )
+    scheduler: str | None = _resources(
+        None, metavar="ADDRESS", help="address of a Dask scheduler whose workers process the partitions"
+    )
+
+    engine: Literal["embedded", "nvtabular"] = _nvtabular(
+        "embedded", help="whether ctrforge itself (embedded) or NVTabular learns the workflow's statistics"
+    )
+    nvtabular_python: str | None = _nvtabular(
+        None,
+        metavar="FILE",
+        help="Python interpreter that has NVTabular (default: the running one if it has, or python3)",
+    )
+    part_mem_fraction: float | None = _nvtabular(
+        None, help="size of an NVTabular partition, as a fraction of a GPU's memory (default: 0.1)"
+    )
+    device_limit_frac: float | None = _nvtabular(
+        None, help="fraction of a GPU's memory above which NVTabular spills to the host (default: 0.6)"
+    )
+    device_pool_frac: float | None = _nvtabular(
+        None, help="fraction of a GPU's memory that NVTabular reserves as its memory pool (default: 0.9)"
+    )
+
+    def __post_init__(self) -> None:
         super().__post_init__()
         if sum(map(bool, (self.label, self.preset, self.workflow is not None))) != 1:
             raise SettingsError(
@@ -89,17 +188,21 @@ class PreprocessSettings(Settings):
             )
         if not (self.train or self.valid):
             raise SettingsError("--train must be given. See --help.")
-        self._only_with(_WITH_LABEL_ONLY, bool(self.label), "--label")
-        self._only_with(_NVTABULAR_ONLY, self.engine == "nvtabular", "--engine nvtabular")
+        self._only_with((*_ROLE_FLAGS, "list_separator"), bool(self.label), "--label")
+        self._only_with(
+            ("nvtabular_python", *_MEMORY_FRACTIONS), self.engine == "nvtabular", "--engine nvtabular"
+        )
         if self.valid_fraction is not None and self.valid:
             raise SettingsError("--valid_fraction takes the place of --valid. Give one of them.")
-        for name in ("valid_fraction", *_NVTABULAR_ONLY[1:]):
-            if (share := getattr(self, name)) is not None and not 0 < share < 1:
-                raise SettingsError(f"--{name} must be a share between 0 and 1, not {share:g}.")
+        for name in ("valid_fraction", *_MEMORY_FRACTIONS):
+            fraction = getattr(self, name)
+            if fraction is not None and not 0 < fraction < 1:
+                raise SettingsError(f"--{name} must be a share between 0 and 1, not {fraction:g}.")
         if self.memory_limit:
             parse_limit(self.memory_limit)
 
     def _only_with(self, names: Sequence[str], is_met: bool, condition: str) -> None:
+        """Refuses the settings in `names` if any is given although `condition` is not met."""
         for name in names:
             if not is_met and getattr(self, name) not in (None, ()):
                 raise SettingsError(f"--{name} applies with {condition} only. Leave it out.")

@@ -1,4 +1,4 @@
-"""Blocks that a pass has parsed and checked, kept on disk so that the next needn't do that again."""
+"""A disk cache of parsed and checked blocks, so that the next pass needn't parse the raw files again."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,18 +12,20 @@ from preprocess.vocabulary.dictionary import dictionary_encode
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.operators import Categorify
 
-# Holds `Origin.kept`, under a name that no file has.
+# The column for `Origin.kept`. The NUL character keeps its name apart from every column of a user's file.
 _KEPT_COLUMN = "\0kept"
 
 
 @dataclass(frozen=True)
-class ParsedBlock:
+class CachedBlock:
+    """A parsed block that is stored in a temporary Arrow file."""
+
     file: Path
     origin: Origin
-    size: int
+    nbytes: int
 
     @classmethod
-    def write(cls, block: Block, file: Path) -> "ParsedBlock":
+    def write(cls, block: Block, file: Path) -> "CachedBlock":
         kept = block.origin.kept
         table = block.table if kept is None else block.table.append_column(_KEPT_COLUMN, [kept])
         with pa.OSFile(str(file), "wb") as sink:
@@ -31,10 +33,11 @@ class ParsedBlock:
                 writer.write_table(table)
             return cls(file, replace(block.origin, kept=None), sink.tell())
 
-    def read(self, for_the_last_time: bool) -> Block:
+    def read(self, delete: bool) -> Block:
+        """Loads the block. With `delete`, its file is removed afterwards."""
         with pa.OSFile(str(self.file)) as source:
             table = pa.ipc.open_stream(source).read_all()
-        if for_the_last_time:
+        if delete:
             self.file.unlink()
         if _KEPT_COLUMN not in table.column_names:
             return Block(table, self.origin)
@@ -43,8 +46,8 @@ class ParsedBlock:
         )
 
 
-def compacted(block: Block, workflow: Workflow) -> Block:
-    """With each string once, in the columns that go straight into Categorify."""
+def encode_categoricals(block: Block, workflow: Workflow) -> Block:
+    """Dictionary-encodes the text columns whose first operator is Categorify, to save disk and lookups."""
     columns = {name: one_array(block.table, name) for name in block.table.column_names}
     for name, chain in workflow.chains.items():
         if chain and isinstance(chain[0], Categorify) and columns[name].type == TEXT:

@@ -1,4 +1,4 @@
-"""Signs, over a whole pass, that valid rows may not mean what their owner thinks."""
+"""Checks, after a whole pass, for values that are valid one by one but may have been misread."""
 
 from collections.abc import Iterator
 
@@ -12,38 +12,50 @@ from preprocess.readers.labels import check_label_signs
 from preprocess.readers.values import TEXT, bytes_of, matching
 from preprocess.workflow.definition import Workflow
 
+# A number in which a point could separate thousands, such as 12 or 1.234.
 _GROUPED_BY_POINTS = r"^-?(0|[1-9]\d{0,2}(\.\d{3})?)$"
 
 
-def note_number_signs(raw: pa.Array, values: np.ndarray, name: str, stats: ReadStats) -> None:
-    content, counters = bytes_of(raw) if raw.type == TEXT else b"", stats.counters
+def count_number_formats(raw: pa.Array, values: np.ndarray, name: str, stats: ReadStats) -> None:
+    """Records in `stats` how one block writes the numbers of column `name`.
+
+    `raw` is the column as it was read, and `values` its numbers. Each counter rises if the block has:
+
+    - "whole": a number without a point or comma
+    - "ungrouped": a number that shows that points don't separate thousands, such as 1234 or 1.5
+    - "point", "comma": a number with that mark, read as its decimal mark
+    - "point or thousands": a number such as 1.234
+    """
+    counters = stats.counters
+    content = bytes_of(raw) if raw.type == TEXT else b""
     if b"." not in content and b"," not in content:
         counters[name, "whole"] += not np.isnan(values).all()
         counters[name, "ungrouped"] += bool((np.abs(values) >= 1000).any())
         return
-    words = pc.unique(raw).drop_null()
-    counters[name, "whole"] += bool(matching(words, r"^[^.,]*$").any())
-    counters[name, "ungrouped"] += not matching(words, _GROUPED_BY_POINTS).all()
-    counters[name, "point"] += bool(matching(words, r"^[^,]*\.[^,]*$").any())
-    counters[name, "point or thousands"] += bool(matching(words, r"^[-+]?[1-9]\d{0,2}\.\d{3}$").any())
-    counters[name, "comma"] += bool(matching(words, r"^[^,]*,\d*$").any())
+    distinct = pc.unique(raw).drop_null()
+    counters[name, "whole"] += bool(matching(distinct, r"^[^.,]*$").any())
+    counters[name, "ungrouped"] += not matching(distinct, _GROUPED_BY_POINTS).all()
+    counters[name, "point"] += bool(matching(distinct, r"^[^,]*\.[^,]*$").any())
+    counters[name, "point or thousands"] += bool(matching(distinct, r"^[-+]?[1-9]\d{0,2}\.\d{3}$").any())
+    counters[name, "comma"] += bool(matching(distinct, r"^[^,]*,\d*$").any())
 
 
-def check_signs(
-    workflow: Workflow, time_column: str | None, stats: ReadStats, source: str, earlier: ReadStats
+def check_consistency(
+    workflow: Workflow, time_column: str | None, stats: ReadStats, source: str, training_stats: ReadStats
 ) -> None:
+    """Raises DataError if a pass found labels, decimal marks or times written in conflicting ways."""
     for name, positive in workflow.positives.items():
         check_label_signs(name, positive, stats, source)
     has_commas = any(
-        stats.counters[name, "comma"] or earlier.counters[name, "comma"] for name in workflow.columns
+        stats.counters[name, "comma"] or training_stats.counters[name, "comma"] for name in workflow.columns
     )
-    for name in workflow.columns if workflow.decimal == "auto" else ():
-        if has_commas and stats.counters[name, "point or thousands"]:
-            raise DataError(
-                f"{source}, column {name!r}: there are decimal commas, "
-                "so a point as in 1.234 may mark thousands. "
-                "Pass --decimal comma if it does."
-            )
+    if has_commas and workflow.decimal == "auto":
+        for name in workflow.columns:
+            if stats.counters[name, "point or thousands"]:
+                raise DataError(
+                    f"{source}, column {name!r}: there are decimal commas, so a point as in 1.234 may mark "
+                    "thousands. Pass --decimal comma if it does."
+                )
     if time_column and stats.counters[time_column, "date"] and stats.counters[time_column, "not a date"]:
         raise DataError(
             f"{source}, column {time_column!r}: it mixes dates and numbers. Write all of them one way."
@@ -51,6 +63,7 @@ def check_signs(
 
 
 def data_quality_warnings(workflow: Workflow, stats: ReadStats) -> Iterator[str]:
+    """Yields warnings about features without any value, and about points that may separate thousands."""
     counters = stats.counters
     if blank := [name for name in workflow.chains if not counters[name, "present"]]:
         yield f"no row has a value for {listing(blank)}."

@@ -1,48 +1,60 @@
 """Learns a workflow's statistics. Workers summarise blocks, and the summaries are merged in order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ctrforge.data.decode import Origin, one_array
-from ctrforge.errors import DataError
 from preprocess.execution.raw_dataset import RawDataset, error_context
+from preprocess.execution.transformation import Transformation
 from preprocess.execution.workers import Workers
 from preprocess.memory import Budget
 from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.values import item_by_item, items_of
 from preprocess.vocabulary.counting import ValueCounts
 from preprocess.vocabulary.vocabulary import Vocabulary
-from preprocess.workflow.fitted import FittedWorkflow, Transformation
-from preprocess.workflow.operators import LearningOperator, Statistic
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.operators import Categorify, LearningOperator, Statistic
 
-# By column: a position in its chain, and the operator there.
-_Learners = Mapping[str, tuple[int, LearningOperator]]
+# For each column, the first operator that has not learned yet, with its position in the chain.
+_PendingOperators = Mapping[str, tuple[int, LearningOperator]]
 
 
-def fit(start: FittedWorkflow, rows: RawDataset, budget: Budget, scratch: Path) -> FittedWorkflow:
-    """Learns what `start` lacks, in one pass and one more for each further learning operator in a chain."""
+def fit(start: FittedWorkflow, dataset: RawDataset, budget: Budget, scratch: Path) -> FittedWorkflow:
+    """Learns the statistics that `start` lacks, and returns the fitted workflow.
+
+    Fitting takes one pass over the data, and one more for each further learning operator in a chain.
+    """
     fitted = replace(start, statistics=dict(start.statistics))
-    while True:
-        _learn(fitted, _unfitted(fitted), rows, budget, scratch, {})
-        if not _unfitted(fitted):
-            return replace(
-                fitted, lists=frozenset(n for n in fitted.workflow.chains if rows.stats.counters[n, "list"])
-            )
+    # The first pass is made even with nothing to learn, because it finds the columns that hold lists.
+    _fit_pass(fitted, dataset, budget, scratch, known={})
+    while _pending_operators(fitted):
+        _fit_pass(fitted, dataset, budget, scratch, known={})
+    return replace(fitted, lists=list_columns(fitted.workflow, dataset))
+
+
+def list_columns(workflow: Workflow, dataset: RawDataset) -> frozenset[str]:
+    """The workflow's features in which the latest pass over `dataset` found lists."""
+    return frozenset(name for name in workflow.chains if dataset.stats.counters[name, "list"])
 
 
 def extend(
-    old: FittedWorkflow, fingerprint: str, rows: RawDataset, budget: Budget, scratch: Path
+    old: FittedWorkflow, fingerprint: str, dataset: RawDataset, budget: Budget, scratch: Path
 ) -> FittedWorkflow:
-    """Keeps every id and statistic, and gives new values the ids that follow."""
-    fitted = replace(old, statistics=old.small_statistics)
-    _learn(fitted, _unfitted(fitted), rows, budget, scratch, old.vocabularies)
+    """Appends the new values in `dataset` to a fitted workflow's vocabularies.
+
+    Every existing id and statistic stays. `fingerprint` is that of `old`, and is recorded as an ancestor.
+    """
+    fitted = replace(old, statistics=old.numeric_statistics)
+    _fit_pass(fitted, dataset, budget, scratch, known=old.vocabularies)
     return replace(fitted, ancestors=tuple(dict.fromkeys([*old.ancestors, fingerprint])))
 
 
-def _unfitted(fitted: FittedWorkflow) -> _Learners:
+def _pending_operators(fitted: FittedWorkflow) -> _PendingOperators:
+    """Finds in each chain the first learning operator that has no statistic yet."""
     pending: dict[str, tuple[int, LearningOperator]] = {}
     for name, chain in fitted.workflow.chains.items():
         for position, operator in enumerate(chain):
@@ -53,77 +65,72 @@ def _unfitted(fitted: FittedWorkflow) -> _Learners:
 
 @dataclass(frozen=True)
 class _FitTask:
-    so_far: Transformation
-    learners: _Learners
+    """What a worker needs to summarise a block for the operators that learn in this pass."""
+
+    # Applies the operators that come before the pending one in each chain.
+    transformation: Transformation
+    pending: _PendingOperators
 
     def summarise(self, block: Block, stats: ReadStats) -> tuple[int, dict[str, Any]]:
+        """Returns the block's number of rows, and the pending operator's summary for each column."""
         summaries = {}
-        for name, (position, operator) in self.learners.items():
+        for name, (position, operator) in self.pending.items():
             with error_context(block.origin, name):
-                earlier = partial(self.so_far.through, name=name, stop=position)
-                summaries[name] = operator.summarise(
-                    items_of(item_by_item(one_array(block.table, name), earlier))
-                )
+                earlier_operators = partial(self.transformation.apply_chain, name=name, stop=position)
+                column = item_by_item(one_array(block.table, name), earlier_operators)
+                summaries[name] = operator.summarise(items_of(column))
         return len(block.table), summaries
 
 
-def _learn(
+def _fit_pass(
     fitted: FittedWorkflow,
-    learners: _Learners,
-    rows: RawDataset,
+    dataset: RawDataset,
     budget: Budget,
     scratch: Path,
     known: Mapping[str, Vocabulary],
 ) -> None:
-    totals = {
+    """Makes one pass, and adds the statistic of each column's pending operator to `fitted.statistics`.
+
+    A column's vocabulary in `known` is extended, and not learned from scratch.
+    """
+    pending = _pending_operators(fitted)
+    accumulators = {
         name: operator.new_accumulator(scratch / f"column{number}.{len(fitted.statistics)}", budget)
-        for number, (name, (_, operator)) in enumerate(learners.items())
+        for number, (name, (_, operator)) in enumerate(pending.items())
     }
-    counters = [total for total in totals.values() if isinstance(total, ValueCounts)]
-    count = 0
-    for block_rows, summaries in rows.map(
-        _FitTask.summarise,
-        _FitTask(Transformation(fitted.workflow, fitted.small_statistics), learners),
-        scratch,
-    ):
-        count += block_rows
+    counters = [each for each in accumulators.values() if isinstance(each, ValueCounts)]
+    task = _FitTask(Transformation(fitted.workflow, fitted.numeric_statistics), pending)
+    row_count = 0
+    for block_rows, summaries in dataset.map(_FitTask.summarise, task, scratch):
+        row_count += block_rows
         for name, summary in summaries.items():
-            totals[name].add(summary)
-        while sum(counter.nbytes for counter in counters) > budget.counts and any(
-            counter.nbytes for counter in counters
-        ):
+            accumulators[name].add(summary)
+        while _total_bytes(counters) > max(budget.counts, 0):
             max(counters, key=lambda counter: counter.nbytes).spill()
-    if not count:
-        raise no_rows_error(rows)
-    if any(counter.spills for counter in counters):  # merging needs the room
-        for counter in (
-            counter for counter in counters if counter.nbytes > budget.counts // (8 * len(counters))
-        ):
-            counter.spill()
+    if not row_count:
+        raise dataset.no_rows_error()
+
+    has_spilled = any(counter.spills for counter in counters)
+    if has_spilled:  # free the memory for DuckDB's merge
+        for counter in counters:
+            if counter.nbytes > budget.counts // (8 * len(counters)):
+                counter.spill()
 
     def finish(_: None, name: str) -> Statistic:
-        with error_context(Origin(rows.name), name):
-            return learners[name][1].finish(totals.pop(name), *([known[name]] if name in known else []))
+        operator = pending[name][1]
+        with error_context(Origin(dataset.name), name):
+            if isinstance(operator, Categorify):
+                return operator.finish(accumulators.pop(name), known.get(name))
+            return operator.finish(accumulators.pop(name))
 
-    is_small = (
-        not known
-        and not any(c.spills for c in counters)
-        and sum(c.nbytes for c in counters) < budget.counts // 4
-    )
-    # DuckDB's merge takes all the memory, and must stay on the thread that a signal reaches.
-    finished = (
-        Workers(budget.workers).map(finish, None, learners)
-        if is_small
-        else (finish(None, n) for n in learners)
-    )
-    for (name, (position, _)), statistic in zip(learners.items(), finished, strict=True):
+    if known or has_spilled or _total_bytes(counters) >= budget.counts // 4:
+        # DuckDB's merge takes all the memory, and must stay on the thread that receives signals.
+        statistics: Iterator[Statistic] = (finish(None, name) for name in pending)
+    else:
+        statistics = Workers(budget.workers).map(finish, None, pending)
+    for (name, (position, _)), statistic in zip(pending.items(), statistics, strict=True):
         fitted.statistics[name, position] = statistic
 
 
-def no_rows_error(rows: RawDataset) -> DataError:
-    if rows.parser.cut:
-        return DataError(
-            f"{rows.name}: the split leaves one side without rows. Change --valid_fraction, "
-            "or give more rows."
-        )
-    return DataError(f"every row of {rows.name} was skipped. The first: {''.join(rows.stats.examples[:1])}")
+def _total_bytes(counters: Iterable[ValueCounts]) -> int:
+    return sum(counter.nbytes for counter in counters)

@@ -1,4 +1,4 @@
-"""Looks values up in a vocabulary that doesn't fit in memory. Both are cut by hash into shares that do."""
+"""Looks values up in a vocabulary that doesn't fit in memory, by a partitioned hash join on disk."""
 
 import contextlib
 import math
@@ -9,70 +9,70 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from preprocess.execution.spill import read_tables, write_tables
+from preprocess.execution.spill import partition_table, read_tables, write_tables
 from preprocess.memory import release_memory
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import StringIndex
 from preprocess.vocabulary.vocabulary import Vocabulary
 
 
-def positions_in(vocabulary: Vocabulary, blocks: Iterable[pa.Array], most_bytes: int, folder: Path) -> None:
-    """Leaves in `folder` what `read_positions` gives."""
+def look_up_on_disk(vocabulary: Vocabulary, blocks: Iterable[pa.Array], max_bytes: int, folder: Path) -> None:
+    """Finds each string of `blocks` in the vocabulary, with hash tables of about `max_bytes` at most.
+
+    The results are written to the new `folder`, from which `read_positions` reads them.
+    """
     folder.mkdir()
-    count = max(math.ceil(vocabulary.index_bytes / most_bytes), 1)
-    known, asked = ([folder / f"{kind}{share}" for share in range(count)] for kind in ("known", "asked"))
-    with write_tables(known) as write:
+    count = max(math.ceil(vocabulary.index_bytes / max_bytes), 1)
+    vocabulary_files = [folder / f"vocabulary{number}" for number in range(count)]
+    query_files = [folder / f"queries{number}" for number in range(count)]
+    with write_tables(vocabulary_files) as write:
         first = 0
         for values in vocabulary.values():
-            write(
-                _shares(
-                    pa.table([values, np.arange(first, first + len(values))], ["value", "position"]), count
-                )[1]
-            )
+            table = pa.table({"value": values, "position": np.arange(first, first + len(values))})
+            _, parts = _partition_by_hash(table, count)
+            write(parts)
             first += len(values)
-    with write_tables([folder / "order", *asked]) as write:
+    with write_tables([folder / "order", *query_files]) as write:
         for text in blocks:
-            order, shares = _shares(pa.table([text], ["value"]), count)
-            write([pa.table({"order": order}), *shares])
-    for share, (values_file, text_file) in enumerate(zip(known, asked, strict=True)):
-        _answer(values_file, text_file, folder / f"found{share}")
-        values_file.unlink()
-        text_file.unlink()
+            order, parts = _partition_by_hash(pa.table({"value": text}), count)
+            write([pa.table({"order": order}), *parts])
+    for number, (vocabulary_file, query_file) in enumerate(zip(vocabulary_files, query_files, strict=True)):
+        _join_partition(vocabulary_file, query_file, folder / f"results{number}")
+        vocabulary_file.unlink()
+        query_file.unlink()
         release_memory()
 
 
-def _shares(table: pa.Table, count: int) -> tuple[np.ndarray, list[pa.Table]]:
-    owners = text_hashes(table["value"].combine_chunks()) % count
-    order, sizes = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=count)
-    dealt = table.take(order)
-    return order, [dealt.slice(stop - size, size) for stop, size in zip(sizes.cumsum(), sizes, strict=True)]
+def _partition_by_hash(table: pa.Table, count: int) -> tuple[np.ndarray, list[pa.Table]]:
+    return partition_table(table, text_hashes(table["value"].combine_chunks()) % count, count)
 
 
-def _answer(values_file: Path, text_file: Path, found_file: Path) -> None:
-    index, sizes = (
-        StringIndex(),
-        [
-            (len(table), pc.sum(pc.binary_length(table["value"])).as_py() or 0)
-            for table in read_tables(values_file)
-        ],
-    )
-    index.reserve(sum(count for count, _ in sizes), sum(size for _, size in sizes))
-    for table in read_tables(values_file):  # each value's count holds its position
+def _join_partition(vocabulary_file: Path, query_file: Path, result_file: Path) -> None:
+    """Looks one partition's strings up in the same partition of the vocabulary, and writes the positions."""
+    length = text_bytes = 0
+    for table in read_tables(vocabulary_file):
+        length += len(table)
+        text_bytes += pc.sum(pc.binary_length(table["value"])).as_py() or 0
+    index = StringIndex()
+    index.reserve(length, text_bytes)
+    # Each value is added once, so its count in the index can store its position in the whole vocabulary.
+    for table in read_tables(vocabulary_file):
         index.add(table["value"].combine_chunks(), table["position"].to_numpy())
-    with write_tables([found_file]) as write:
-        for table in read_tables(text_file):
-            numbers = index.find(table["value"].combine_chunks())
-            numbers[numbers >= 0] = index.counts[numbers[numbers >= 0]]
-            write([pa.table({"position": numbers})])
+    with write_tables([result_file]) as write:
+        for table in read_tables(query_file):
+            codes = index.find(table["value"].combine_chunks())
+            is_found = codes >= 0
+            codes[is_found] = index.counts[codes[is_found]]
+            write([pa.table({"position": codes})])
 
 
 def read_positions(folder: Path) -> Iterator[np.ndarray]:
-    """For each block, what `StringIndex.find` would give."""
-    count = len(list(folder.glob("found*")))
-    files = [folder / "order", *(folder / f"found{share}" for share in range(count))]
+    """Yields, for each block given to `look_up_on_disk`, what `StringIndex.find` would have returned."""
+    count = len(list(folder.glob("results*")))
+    files = [folder / "order", *(folder / f"results{number}" for number in range(count))]
     with contextlib.ExitStack() as stack:
         streams = [stack.enter_context(contextlib.closing(read_tables(file))) for file in files]
-        for order, *shares in zip(*streams, strict=True):
+        for order, *parts in zip(*streams, strict=True):
             positions = np.empty(len(order), np.int64)
-            positions[order[0].to_numpy()] = np.concatenate([share[0].to_numpy() for share in shares])
+            positions[order[0].to_numpy()] = np.concatenate([part[0].to_numpy() for part in parts])
             yield positions

@@ -1,4 +1,4 @@
-"""Passes over raw rows: each partition is read, checked, typed and split, and then given to a function."""
+"""Makes passes over raw data: each partition is read, checked and converted, then given to a function."""
 
 import contextlib
 import itertools
@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import Origin, is_list, one_array
-from ctrforge.errors import listing
-from preprocess.execution.block_cache import ParsedBlock, compacted
-from preprocess.execution.data_quality import check_signs, note_number_signs
+from ctrforge.errors import DataError, listing
+from preprocess.execution.block_cache import CachedBlock, encode_categoricals
+from preprocess.execution.data_quality import check_consistency, count_number_formats
 from preprocess.execution.workers import Workers
 from preprocess.readers.block import Block, ReadOptions, ReadStats
 from preprocess.readers.labels import as_labels, as_quantities
@@ -26,12 +26,13 @@ from preprocess.vocabulary.hashing import uniform_by_row
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.operators import Split
 
-# Holds the times of --split_by, under a name that no file has.
+# The column for the times of --split_by. The NUL character keeps it apart from every column of a user's file.
 TIME_COLUMN = "\0time"
 
 
 @contextlib.contextmanager
 def error_context(origin: Origin, column: str) -> Iterator[None]:
+    """Turns a BadValueError into a DataError that names the file, the row and `column`."""
     try:
         yield
     except BadValueError as error:
@@ -40,15 +41,17 @@ def error_context(origin: Origin, column: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class HoldoutSplit:
-    """Which rows are held out: those from a time on, or else a seeded share of the positions."""
+    """The rule that holds rows out for validation: those from a time on, or a seeded random fraction."""
 
     fraction: float
     seed: int
     # The position of each partition's first row.
     starts: Sequence[int]
+    # For a split by time: the earliest time that is held out.
     time: float | None = None
 
-    def holds_out(self, block: Block, number: int) -> np.ndarray:
+    def is_held_out(self, block: Block, number: int) -> np.ndarray:
+        """For each row of the block from partition `number`, whether the row goes to validation."""
         if self.time is not None:
             return block.table[TIME_COLUMN].to_numpy() >= self.time
         return uniform_by_row(self.starts[number], len(block.table), self.seed) < self.fraction
@@ -56,117 +59,141 @@ class HoldoutSplit:
 
 @dataclass(frozen=True)
 class BlockParser:
-    """Without a workflow, blocks stay as they were read."""
+    """Reads a partition into a block whose columns have the types that a workflow needs.
 
-    reading: ReadOptions
+    Without a workflow, the block stays as it was read.
+    """
+
+    options: ReadOptions
     workflow: Workflow | None = None
     time_column: str | None = None
-    cut: HoldoutSplit | None = None
-    takes_held_out: bool = False
+    holdout: HoldoutSplit | None = None
+    # Whether to keep the rows that `holdout` holds out, or else the others.
+    selects_holdout: bool = False
 
-    def prepare(self, partition: Partition, number: int, stats: ReadStats) -> Block:
-        block = partition.read(self.reading, stats)
+    def parse(self, partition: Partition, number: int, stats: ReadStats) -> Block:
+        """Reads, converts and splits one partition. `number` is the partition's position in the pass."""
+        block = partition.read(self.options, stats)
         stats.rows[block.origin.source] += len(block.table)
         if self.workflow is None:
             return block
-        block = self._typed(block, self.workflow, stats)
-        return block.only(self.cut.holds_out(block, number) == self.takes_held_out) if self.cut else block
+        block = self._convert(block, self.workflow, stats)
+        if self.holdout is None:
+            return block
+        return block.only(self.holdout.is_held_out(block, number) == self.selects_holdout)
 
-    def _typed(self, block: Block, workflow: Workflow, stats: ReadStats) -> Block:
-        """Every pass drops the same rows, because all that can be skipped is found here."""
+    def _convert(self, block: Block, workflow: Workflow, stats: ReadStats) -> Block:
+        """Converts each column to the type that its role needs, and skips or refuses the bad rows.
+
+        Every row that can be skipped is found here, so every pass drops the same rows.
+        """
         while True:
-            columns, counters, name = {}, ReadStats(), ""
+            # An attempt that meets a bad row starts again without it, so its counters must be discarded.
+            attempt = ReadStats()
+            columns = {}
+            name = ""
             try:
                 for name in workflow.columns:
-                    columns[name] = _typed(one_array(block.table, name), name, workflow, counters)
-                if name := self.time_column or "":
-                    columns[TIME_COLUMN] = as_times(one_array(block.table, name), name, counters)
-            except BadValueError as error:
-                fault = block.origin.error(name, error.problem, error.row)
-                if error.rows is None or not self.reading.skips_bad_rows:
-                    raise fault from None
-                stats.skip(fault, int(error.rows.sum()))
-                block = block.only(~error.rows)
+                    columns[name] = _convert_column(one_array(block.table, name), name, workflow, attempt)
+                if self.time_column:
+                    name = self.time_column
+                    columns[TIME_COLUMN] = as_times(one_array(block.table, name), name, attempt)
+            except BadValueError as bad_value:
+                error = block.origin.error(name, bad_value.problem, bad_value.row)
+                if bad_value.rows is None or not self.options.skips_bad_rows:
+                    raise error from None
+                stats.skip(error, int(bad_value.rows.sum()))
+                block = block.only(~bad_value.rows)
                 continue
-            stats.add(counters)
-            for label in workflow.labels:  # one file may write -1 where another writes 0
-                stats.counters.update(
-                    {
-                        (label, f"{sign} in {block.origin.source}"): counters.counters[label, sign]
-                        for sign in ("-1", "0")
-                    }
-                )
+            stats.add(attempt)
+            # Count negative labels by source too, because one file may write -1 where another writes 0.
+            for label, value in itertools.product(workflow.labels, ("-1", "0")):
+                stats.counters[label, f"{value} in {block.origin.source}"] += attempt.counters[label, value]
             return Block(pa.table(columns), block.origin)
 
 
-def _typed(column: pa.Array, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
+def _convert_column(column: pa.Array, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
+    """Converts a label to float32, and a feature to the lists, text or numbers that its operators take."""
     if name in workflow.positives and workflow.task == "regression":
         values = as_quantities(column, workflow.decimal)
-        note_number_signs(column, values, name, stats)
+        count_number_formats(column, values, name, stats)
         return pa.array(values.astype(np.float32))
     if name in workflow.positives:
         labels = as_labels(column, name, workflow.positives[name], stats)
         stats.counters.update({(name, str(value)): int((labels == value).sum()) for value in (-1, 0, 1)})
         return pa.array(np.maximum(labels, 0).astype(np.float32))
-    if (chain := workflow.chains.get(name)) is None:
+    chain = workflow.chains.get(name)
+    if chain is None:  # a kept column
         return column
     if chain and isinstance(chain[0], Split):
-        column, chain = as_lists(column, chain[0].separator), chain[1:]
+        column = as_lists(column, chain[0].separator)
+        chain = chain[1:]
     stats.counters[name, "list"] += is_list(column.type)
 
     def read(items: pa.Array) -> pa.Array:
         if chain and chain[0].reads_text:
             return items
         values = as_numbers(items, workflow.decimal)
-        note_number_signs(items, values, name, stats)
+        count_number_formats(items, values, name, stats)
         return items if items.type == pa.float64() else pa.array(values)
 
     return item_by_item(column, read)
 
 
 @dataclass(frozen=True)
-class _Task:
+class _MapTask:
+    """What a worker needs to run one call of `RawDataset.map` on a partition."""
+
     parser: BlockParser
     function: Callable[[Any, Block, ReadStats], Any]
     context: Any
-    # Where to keep the parsed blocks.
-    folder: Path | None
+    # The folder in which to cache the parsed blocks, or None if no later pass needs them.
+    cache_folder: Path | None
 
 
-def _run(task: _Task, item: tuple[int, Partition]) -> tuple[Any, ReadStats, ParsedBlock | None]:
-    stats, parsed = ReadStats(), None
-    block = task.parser.prepare(item[1], item[0], stats)
-    if task.folder and task.parser.workflow:
-        block = compacted(block, task.parser.workflow)
-        with contextlib.suppress(OSError):  # the folder has gone, or the disk is full: the next pass parses
-            parsed = ParsedBlock.write(block, task.folder / str(item[0]))
-    return task.function(task.context, block, stats), stats, parsed
-
-
-def _run_again(task: _Task, parsed: ParsedBlock) -> tuple[Any, ReadStats]:
+def _parse_and_run(task: _MapTask, item: tuple[int, Partition]) -> tuple[Any, ReadStats, CachedBlock | None]:
+    """Parses a numbered partition, caches the block if the task asks for that, and runs the function."""
+    number, partition = item
     stats = ReadStats()
-    return task.function(task.context, parsed.read(for_the_last_time=not task.folder), stats), stats
+    block = task.parser.parse(partition, number, stats)
+    cached = None
+    if task.cache_folder and task.parser.workflow:
+        block = encode_categoricals(block, task.parser.workflow)
+        with contextlib.suppress(OSError):  # the folder has gone, or the disk is full: the next pass parses
+            cached = CachedBlock.write(block, task.cache_folder / str(number))
+    return task.function(task.context, block, stats), stats, cached
+
+
+def _run_on_cached(task: _MapTask, cached: CachedBlock) -> tuple[Any, ReadStats]:
+    stats = ReadStats()
+    block = cached.read(delete=not task.cache_folder)
+    return task.function(task.context, block, stats), stats
 
 
 @dataclass
 class RawDataset:
-    """`stats` are those of the latest pass."""
+    """Raw files or DataFrames, over whose blocks `map` runs a function in parallel.
+
+    `stats` holds the counters of the latest pass.
+    """
 
     sources: Sequence[Source]
     parser: BlockParser
     workers: Workers
-    # The rows that the workflow was fitted on, if these are others.
+    # For validation data: the training data, whose decimal marks it must agree with.
     training: "RawDataset | None" = None
 
     def __post_init__(self) -> None:
         self.stats = ReadStats()
-        self._parsed: tuple[list[ParsedBlock], ReadStats] | None = None
+        self._cache: tuple[list[CachedBlock], ReadStats] | None = None
 
     @property
     def name(self) -> str:
+        """The names of the sources, for messages."""
         return listing(dict.fromkeys(source.name for source in self.sources))
 
-    def with_(self, **changes: Any) -> "RawDataset":
+    def with_parser(self, **changes: Any) -> "RawDataset":
+        """A dataset of the same sources, with `changes` made to the fields of its parser."""
         return replace(self, parser=replace(self.parser, **changes))
 
     def map(
@@ -175,52 +202,72 @@ class RawDataset:
         context: Any = None,
         scratch: Path | None = None,
     ) -> Iterator[Any]:
-        """Given `scratch`, the function may add no notes, and the next pass finds the blocks there."""
+        """Makes one pass over the rows, and yields `function(context, block, stats)` for each block in order.
+
+        With `scratch`, the parsed blocks are cached in that folder for the next pass. The function must then
+        leave `stats` alone, because the next pass starts from this pass's counters.
+        """
         self.stats = ReadStats()
-        task = _Task(self.parser, function, context, scratch if self.workers.are_local else None)
-        if self._parsed is None:
-            yield from self._parse(task)
-            return self._check()
-        blocks, reading_stats = self._parsed
-        self._parsed = self._parsed if scratch else None
-        self.stats.add(reading_stats)
-        for result, stats in self.workers.map(_run_again, task, blocks):
+        task = _MapTask(self.parser, function, context, scratch if self.workers.are_local else None)
+        if self._cache is None:
+            yield from self._map_raw(task)
+            self._check()
+            return
+        blocks, parsing_stats = self._cache
+        if not scratch:
+            self._cache = None
+        self.stats.add(parsing_stats)
+        for result, stats in self.workers.map(_run_on_cached, task, blocks):
             self.stats.add(stats)
             yield result
 
-    def _parse(self, task: _Task) -> Iterator[Any]:
-        folder, room, blocks = None, 0, []
-        if task.folder:
-            folder, room = Path(tempfile.mkdtemp(dir=task.folder)), shutil.disk_usage(task.folder).free // 4
-        items = zip(itertools.count(), partitions(self.sources, self.parser.reading), strict=False)
-        for result, stats, parsed in self.workers.map(_run, replace(task, folder=folder), items):
+    def _map_raw(self, task: _MapTask) -> Iterator[Any]:
+        """Runs a task on the raw files. Caching stops if it would take over a quarter of the free disk."""
+        folder = None
+        bytes_left = 0
+        if task.cache_folder:
+            folder = Path(tempfile.mkdtemp(dir=task.cache_folder))
+            bytes_left = shutil.disk_usage(task.cache_folder).free // 4
+        task = replace(task, cache_folder=folder)
+        items = enumerate(partitions(self.sources, self.parser.options))
+        blocks = []
+        for result, stats, cached in self.workers.map(_parse_and_run, task, items):
             self.stats.add(stats)
-            if folder and parsed and (room := room - parsed.size) > 0:
-                blocks.append(parsed)
+            if folder and cached and cached.nbytes < bytes_left:
+                bytes_left -= cached.nbytes
+                blocks.append(cached)
             elif folder:
                 shutil.rmtree(folder, ignore_errors=True)
                 folder = None
             yield result
-        self._parsed = (blocks, self.stats) if folder else None
+        self._cache = (blocks, self.stats) if folder else None
 
     def _check(self) -> None:
-        parser = self.parser
+        """Raises DataError for problems that show only after a whole pass, such as an empty file."""
         for source in self.sources:
             if not self.stats.rows[source.name] and not self.stats.skipped:
                 raise empty_error(source)
+        parser = self.parser
         if parser.workflow:
-            check_signs(
-                parser.workflow,
-                parser.time_column,
-                self.stats,
-                self.name,
-                self.training.stats if self.training else ReadStats(),
+            training_stats = self.training.stats if self.training else ReadStats()
+            check_consistency(parser.workflow, parser.time_column, self.stats, self.name, training_stats)
+
+    def no_rows_error(self) -> DataError:
+        """The error to raise when a pass ended without a row, because of the split or of skipping."""
+        if self.parser.holdout:
+            return DataError(
+                f"{self.name}: the split leaves one side without rows.",
+                "Change --valid_fraction, or give more rows.",
             )
+        return DataError(
+            f"every row of {self.name} was skipped. The first: {''.join(self.stats.examples[:1])}"
+        )
 
 
 def read_options_for(
     workflow: Workflow, skips_bad_rows: bool = False, time_column: str | None = None
 ) -> ReadOptions:
+    """The options with which to read the columns of `workflow`, and `time_column`, from raw files."""
     columns = list(dict.fromkeys([*workflow.columns, *([time_column] if time_column else [])]))
     numeric = {name for name, positive in workflow.positives.items() if positive is None}
     numeric |= {name for name, chain in workflow.chains.items() if not (chain and chain[0].reads_text)}

@@ -1,4 +1,4 @@
-"""What a run found in each column."""
+"""Summarises what preprocessing found in each column, as data and as a text table."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,33 +8,40 @@ from preprocess.workflow.fitted import FittedWorkflow
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Formats rows of strings as a text table with left-aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def describe_columns(fitted: FittedWorkflow, stats: Mapping[str, ReadStats]) -> dict[str, dict[str, Any]]:
-    """`missing` is a share of the first dataset's values, and `unseen` of those in validation."""
-    counters, columns = next(iter(stats.values())).counters, {}
+    """Each feature's role, cardinality, and fractions of missing and unseen values.
+
+    `stats` has the counters of each dataset by name. `missing` is measured on the first dataset, and `unseen`
+    on the validation data, if there is any.
+    """
+    counters = next(iter(stats.values())).counters
+    columns = {}
     for name in fitted.workflow.chains:
-        size, unseen = fitted.cardinality(name), None
+        cardinality = fitted.cardinality(name)
+        unseen = None
         if "valid" in stats and name in fitted.vocabularies:
-            unseen = stats["valid"].counters[name, "unseen"] / max(
-                stats["valid"].counters[name, "present"], 1
-            )
+            valid = stats["valid"].counters
+            unseen = valid[name, "unseen"] / max(valid[name, "present"], 1)
+        missing = counters[name, "missing"]
         columns[name] = {
-            "role": "multi_hot" if name in fitted.lists else "categorical" if size else "continuous",
-            "cardinality": size,
-            "missing": counters[name, "missing"]
-            / max(counters[name, "missing"] + counters[name, "present"], 1),
+            "role": "multi_hot" if name in fitted.lists else "categorical" if cardinality else "continuous",
+            "cardinality": cardinality,
+            "missing": missing / max(missing + counters[name, "present"], 1),
             "unseen": unseen,
         }
     return columns
 
 
-def table(columns: Mapping[str, Mapping[str, Any]]) -> str:
+def format_columns(columns: Mapping[str, Mapping[str, Any]]) -> str:
+    """Formats the result of `describe_columns` as a text table."""
     formats = {"role": "", "cardinality": ",", "missing": ".1%", "unseen": ".1%"}
     rows = [
-        [name, *("" if found[key] is None else format(found[key], form) for key, form in formats.items())]
-        for name, found in columns.items()
+        [name, *("" if column[key] is None else format(column[key], spec) for key, spec in formats.items())]
+        for name, column in columns.items()
     ]
     return aligned([["column", "role", "cardinality", "missing", "unseen in validation"], *rows])

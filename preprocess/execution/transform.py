@@ -1,7 +1,7 @@
-"""Applies a fitted workflow to raw rows. A vocabulary too large for memory is applied on disk."""
+"""Applies a fitted workflow to a whole raw dataset. A vocabulary too large for memory is applied on disk."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,47 +12,65 @@ from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
 from preprocess.execution.data_quality import data_quality_warnings
-from preprocess.execution.fit import no_rows_error
-from preprocess.execution.large_lookup import positions_in, read_positions
+from preprocess.execution.large_lookup import look_up_on_disk, read_positions
 from preprocess.execution.raw_dataset import RawDataset
 from preprocess.execution.spill import read_tables, write_tables
+from preprocess.execution.transformation import Transformation
 from preprocess.memory import Budget
 from preprocess.readers.values import in_lists, items_of, lengths_of
 from preprocess.vocabulary.string_index import StringIndex
-from preprocess.workflow.fitted import FittedWorkflow, Transformation
+from preprocess.vocabulary.vocabulary import Vocabulary
+from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.operators import Categorify
 
-# Fewer rows may all be rare by chance.
-_ENOUGH_ROWS = 100
+# In fewer rows than this, all of a column's values may be unseen by chance.
+_MIN_ROWS_TO_WARN = 100
 
 
 def transformed(
-    fitted: FittedWorkflow, rows: RawDataset, budget: Budget, scratch: Path
+    fitted: FittedWorkflow, dataset: RawDataset, budget: Budget, scratch: Path
 ) -> Iterator[pa.Table]:
-    """In the order of the raw rows. Afterwards, `rows.notes` has each column's missing and unseen values."""
-    vocabularies, room = fitted.vocabularies, budget.indexes
-    if sum(vocabulary.index_bytes for vocabulary in vocabularies.values()) > room:
-        room //= 4
-    indexes: dict[str, StringIndex] = {}
-    for name in sorted(vocabularies, key=lambda name: vocabularies[name].index_bytes):
-        if (room := room - vocabularies[name].index_bytes) >= 0:
-            indexes[name] = vocabularies[name].index()
-    work = Transformation(fitted.workflow, fitted.small_statistics, indexes, fitted.schema)
-    tables = _with_kept_types(rows.map(Transformation.transform, work), fitted, rows.name)
-    if oversized := [name for name in vocabularies if name not in indexes]:
-        tables = _encoded_on_disk(tables, fitted, oversized, 3 * budget.indexes // 4, scratch)
+    """Yields the dataset's transformed rows in their order, and then logs any warnings about them.
 
-    unseen, count = dict.fromkeys(vocabularies, 0), 0
+    Afterwards, `dataset.stats` has the counts of each column's missing, present and unseen values.
+    """
+    indexes = _indexes_that_fit(fitted.vocabularies, budget.indexes)
+    transformation = Transformation(fitted.workflow, fitted.numeric_statistics, indexes, fitted.schema)
+    tables = _unify_kept_types(dataset.map(Transformation.transform, transformation), fitted, dataset.name)
+    oversized = [name for name in fitted.vocabularies if name not in indexes]
+    if oversized:
+        tables = _categorify_on_disk(tables, fitted, oversized, 3 * budget.indexes // 4, scratch)
+
+    first_ids = fitted.first_ids
+    unseen = dict.fromkeys(first_ids, 0)
+    row_count = 0
     for table in tables:
-        count += len(table)
-        for name in unseen:
-            ids = items_of(one_array(table, name)).to_numpy()
-            unseen[name] += int(((ids >= UNKNOWN_ID) & (ids < _categorify(fitted, name).first_id)).sum())
+        row_count += len(table)
+        for name, first_id in first_ids.items():
+            unseen[name] += count_unseen(items_of(one_array(table, name)).to_numpy(), first_id)
         yield table
-    if not count:
-        raise no_rows_error(rows)
-    rows.stats.counters.update({(name, "unseen"): number for name, number in unseen.items()})
-    _warn(fitted, rows, count)
+    if not row_count:
+        raise dataset.no_rows_error()
+    dataset.stats.counters.update({(name, "unseen"): count for name, count in unseen.items()})
+    _log_warnings(fitted, dataset, row_count)
+
+
+def count_unseen(ids: np.ndarray, first_id: int) -> int:
+    """How many of Categorify's `ids` stand for a value that is present, but not in the vocabulary."""
+    return int(((ids >= UNKNOWN_ID) & (ids < first_id)).sum())
+
+
+def _indexes_that_fit(vocabularies: Mapping[str, Vocabulary], max_bytes: int) -> dict[str, StringIndex]:
+    """Builds hash tables for as many vocabularies as fit in `max_bytes`, smallest first."""
+    bytes_left = max_bytes
+    if sum(vocabulary.index_bytes for vocabulary in vocabularies.values()) > max_bytes:
+        bytes_left //= 4  # the lookup on disk needs the other three quarters
+    indexes = {}
+    for name in sorted(vocabularies, key=lambda name: vocabularies[name].index_bytes):
+        bytes_left -= vocabularies[name].index_bytes
+        if bytes_left >= 0:
+            indexes[name] = vocabularies[name].index()
+    return indexes
 
 
 def _categorify(fitted: FittedWorkflow, name: str) -> Categorify:
@@ -61,26 +79,35 @@ def _categorify(fitted: FittedWorkflow, name: str) -> Categorify:
     return operator
 
 
-def _with_kept_types(tables: Iterable[pa.Table], fitted: FittedWorkflow, source: str) -> Iterator[pa.Table]:
-    """An untouched column has the type that it has in the first block; text if that is all missing."""
+def _unify_kept_types(tables: Iterable[pa.Table], fitted: FittedWorkflow, source: str) -> Iterator[pa.Table]:
+    """Casts each kept column to the type that it has in the first table, and drops empty tables.
+
+    A column that holds only nulls in the first table becomes text.
+    """
     types: dict[str, pa.DataType] = {}
-    for table in (table for table in tables if len(table)):
+    for table in tables:
+        if not len(table):
+            continue
         for name in fitted.workflow.kept_columns:
-            own = table[name].type
-            own = own.value_type if pa.types.is_dictionary(own) else own
-            kind = types.setdefault(name, pa.large_string() if pa.types.is_null(own) else own)
+            actual = table[name].type
+            actual = actual.value_type if pa.types.is_dictionary(actual) else actual
+            expected = types.setdefault(name, pa.large_string() if pa.types.is_null(actual) else actual)
             try:
-                table = table.set_column(table.column_names.index(name), name, table[name].cast(kind))
+                table = table.set_column(table.column_names.index(name), name, table[name].cast(expected))
             except pa.ArrowException:
                 raise DataError(
-                    f"{source}, column {name!r}: it holds both {kind} and {own}. Store it as one type."
+                    f"{source}, column {name!r}: it holds both {expected} and {actual}. Store it as one type."
                 ) from None
         yield table
 
 
-def _encoded_on_disk(
-    tables: Iterable[pa.Table], fitted: FittedWorkflow, names: list[str], most_bytes: int, scratch: Path
+def _categorify_on_disk(
+    tables: Iterable[pa.Table], fitted: FittedWorkflow, names: list[str], max_bytes: int, scratch: Path
 ) -> Iterator[pa.Table]:
+    """Replaces the text in the columns `names` with ids, using vocabularies that don't fit in memory.
+
+    All rows are spilled to `scratch` before the first table is yielded.
+    """
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         folder = Path(temporary)
         with write_tables([folder / "rows"]) as write:
@@ -88,30 +115,34 @@ def _encoded_on_disk(
                 write([table])
         for number, name in enumerate(names):
             blocks = (items_of(one_array(table, name)) for table in read_tables(folder / "rows"))
-            positions_in(fitted.vocabularies[name], blocks, most_bytes, folder / str(number))
+            look_up_on_disk(fitted.vocabularies[name], blocks, max_bytes, folder / str(number))
         found = (read_positions(folder / str(number)) for number in range(len(names)))
         for table, *positions in zip(read_tables(folder / "rows"), *found, strict=True):
-            for name, own in zip(names, positions, strict=True):
+            for name, column_positions in zip(names, positions, strict=True):
                 column = one_array(table, name)
-                ids = _categorify(fitted, name).ids_for(items_of(column), own)
+                ids = _categorify(fitted, name).ids_for(items_of(column), column_positions)
                 encoded = in_lists(ids, lengths_of(column)) if is_list(column.type) else pa.array(ids)
                 table = table.set_column(table.column_names.index(name), name, encoded)
-            yield table.take(np.arange(len(table)))  # a copy, as each column keeps the text's memory alive
+            # Copy, because the columns share a buffer with the raw text, and would keep it in memory.
+            yield table.take(np.arange(len(table)))
 
 
-def _warn(fitted: FittedWorkflow, rows: RawDataset, count: int) -> None:
-    counters = rows.stats.counters
-    found = list(data_quality_warnings(fitted.workflow, rows.stats))
-    unknown = [
-        n
-        for n, values in fitted.vocabularies.items()
-        if len(values) and 0 < counters[n, "present"] == counters[n, "unseen"]
+def _log_warnings(fitted: FittedWorkflow, dataset: RawDataset, row_count: int) -> None:
+    """Warns of possibly misread columns, of columns whose values are all unseen, and of skipped rows."""
+    stats = dataset.stats
+    warnings = list(data_quality_warnings(fitted.workflow, stats))
+    all_unseen = [
+        name
+        for name, vocabulary in fitted.vocabularies.items()
+        if len(vocabulary) and 0 < stats.counters[name, "present"] == stats.counters[name, "unseen"]
     ]
-    if unknown and count >= _ENOUGH_ROWS:
-        found.append(f"no value of {listing(unknown)} has an id from training. Is it written as it was then?")
-    if rows.stats.skipped and not rows.parser.takes_held_out:
-        found.append(
-            "\n  ".join([f"skipped {rows.stats.skipped:,} bad rows, such as:", *rows.stats.examples])
+    if all_unseen and row_count >= _MIN_ROWS_TO_WARN:
+        warnings.append(
+            f"no value of {listing(all_unseen)} has an id from training. "
+            "Check that the values are written as they were in the training data."
         )
-    for doubt in found:
-        log.warning("%s: %s", rows.name, doubt)
+    # Both sides of a split read the same files, so only the training side reports the skipped rows.
+    if stats.skipped and not dataset.parser.selects_holdout:
+        warnings.append("\n  ".join([f"skipped {stats.skipped:,} bad rows, such as:", *stats.examples]))
+    for warning in warnings:
+        log.warning("%s: %s", dataset.name, warning)

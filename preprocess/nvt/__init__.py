@@ -1,1 +1,1 @@
-"""Working with NVTabular itself."""
+"""Interoperation with NVTabular: fitting a workflow with it, and importing its vocabularies."""

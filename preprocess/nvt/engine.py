@@ -1,8 +1,8 @@
-"""Has the real NVTabular learn a recipe's statistics.
+"""Learns a workflow's statistics with the real NVTabular, for --engine nvtabular.
 
-It runs in a process of its own, because it needs older libraries than ours. It is given rows that have been
-read and checked here, with categories as text, and the rows are then transformed here too. That keeps clear
-of what it would get wrong in silence, and gives training the very code that scores raw rows later.
+NVTabular runs in a separate process, because it needs older libraries than ctrforge. ctrforge still reads and
+checks the rows, and passes categories as text, which avoids values that NVTabular would silently get wrong.
+ctrforge also transforms the rows, so that training and scoring share one code path.
 """
 
 import importlib.util
@@ -19,9 +19,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrforge.data.decode import one_array
+from ctrforge.data.schema import FIRST_ID
 from ctrforge.errors import DataError, EngineError, SettingsError
 from ctrforge.runtime.processes import end_with_parent
-from preprocess.execution.fit import no_rows_error
+from preprocess.execution.fit import list_columns
 from preprocess.execution.raw_dataset import RawDataset, error_context
 from preprocess.nvt.vocabularies import read_vocabulary
 from preprocess.readers.block import Block, ReadStats
@@ -39,66 +40,69 @@ from preprocess.workflow.operators import (
     Split,
     Statistic,
 )
-from preprocess.workflow.statistics import Median, Scale
+from preprocess.workflow.statistics import MeanStd, Median
 
-_SHARES = {"part_mem_fraction": 0.1, "device_limit_frac": 0.6, "device_pool_frac": 0.9}
-# Its variance is a difference of sums of squares, which leaves this much of a constant.
-_ROUNDING = 1e-6
+_DEFAULT_MEMORY_FRACTIONS = {"part_mem_fraction": 0.1, "device_limit_frac": 0.6, "device_pool_frac": 0.9}
+# NVTabular subtracts sums of squares, so a constant column's deviation can be this fraction of its mean.
+_RELATIVE_STD_NOISE = 1e-6
 
 
 def fit_on_nvtabular(
-    workflow: Workflow, rows: RawDataset, settings: PreprocessSettings, scratch: Path
+    workflow: Workflow, dataset: RawDataset, settings: PreprocessSettings, scratch: Path
 ) -> FittedWorkflow:
+    """Fits the workflow by running script.py in NVTabular's environment, with files in `scratch`."""
     python = _find_python(settings)
     learning = [
         name
         for name, chain in workflow.chains.items()
         if any(isinstance(op, LearningOperator) for op in chain)
     ]
-    files = _write_columns(workflow, learning, rows, scratch)
+    # NVTabular sees each column under a plain alias, because it builds file names from column names.
+    aliases = {name: f"c{number}" for number, name in enumerate(learning)}
+    files = _write_columns(workflow, aliases, dataset, scratch)
     plan = {
         "columns": {
-            f"c{n}": {"file": str(files[name]), "steps": _steps(workflow, name)}
-            for n, name in enumerate(learning)
+            alias: {"file": str(files[name]), "steps": _nvtabular_steps(workflow, name)}
+            for name, alias in aliases.items()
             if name in files
         },
         "scheduler": settings.scheduler,
-        **{name: getattr(settings, name) or default for name, default in _SHARES.items()},
+        **{name: getattr(settings, name) or default for name, default in _DEFAULT_MEMORY_FRACTIONS.items()},
     }
     (scratch / "plan.json").write_text(json.dumps(plan))
     script = shutil.copy(Path(__file__).with_name("script.py"), scratch / "fit_on_nvtabular.py")
-    done = subprocess.run(
+    process = subprocess.run(
         [python, script], cwd=scratch, capture_output=True, text=True, preexec_fn=end_with_parent
     )
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2].rstrip(".")
+    if process.returncode:
+        cause = process.stderr.strip().rpartition("\n")[2].rstrip(".")
         if "No module named" in cause:
             raise SettingsError(
-                f"{python} can't run NVTabular ({cause}). Name one that can with --nvtabular_python."
+                f"{python} can't run NVTabular ({cause}). Name a Python that can with --nvtabular_python."
             )
         raise EngineError(f"NVTabular failed: {cause}. The embedded engine learns the same statistics.")
     learned = json.loads((scratch / "learned.json").read_text())
-    statistics = {
-        (name, position): _statistic(operator, learned.get(f"c{n}.{position}"), scratch, f"c{n}", name)
-        for n, name in enumerate(learning)
-        for position, operator in enumerate(workflow.chains[name])
-        if isinstance(operator, LearningOperator)
-    }
-    return FittedWorkflow(
-        workflow, statistics, frozenset(n for n in workflow.chains if rows.stats.counters[n, "list"])
-    )
+    statistics = {}
+    for name, alias in aliases.items():
+        for position, operator in enumerate(workflow.chains[name]):
+            if isinstance(operator, LearningOperator):
+                result = learned.get(f"{alias}.{position}")
+                statistics[name, position] = _read_statistic(operator, result, scratch, alias, name)
+    return FittedWorkflow(workflow, statistics, list_columns(workflow, dataset))
 
 
 def _find_python(settings: PreprocessSettings) -> str:
-    usual = sys.executable if importlib.util.find_spec("nvtabular") else "python3"
-    if (python := shutil.which(settings.nvtabular_python or usual)) is None:
-        raise SettingsError(
-            f"--nvtabular_python: {settings.nvtabular_python or usual} can't be run. Check the path."
-        )
+    """The absolute path of the Python interpreter in which NVTabular is to run."""
+    default = sys.executable if importlib.util.find_spec("nvtabular") else "python3"
+    wanted = settings.nvtabular_python or default
+    python = shutil.which(wanted)
+    if python is None:
+        raise SettingsError(f"--nvtabular_python: {wanted} can't be run. Check the path.")
     return str(Path(python).absolute())
 
 
-def _steps(workflow: Workflow, name: str) -> list[dict[str, Any]]:
+def _nvtabular_steps(workflow: Workflow, name: str) -> list[dict[str, Any]]:
+    """A column's chain as JSON data: the names and arguments of the matching NVTabular operators."""
     steps = []
     for position, operator in enumerate(workflow.chains[name]):
         arguments = asdict(operator)
@@ -107,63 +111,78 @@ def _steps(workflow: Workflow, name: str) -> list[dict[str, Any]]:
                 f"NVTabular's HashBucket differs, so it can't fit what follows it in {name!r}. "
                 "Leave --engine out."
             )
-        if isinstance(operator, Categorify):  # it takes only one limit; the cut to max_size is made here
-            kept = operator.max_size and operator.max_size - operator.first_id + 3
-            arguments = (
-                {"freq_threshold": operator.freq_threshold}
-                if operator.freq_threshold > 1
-                else {"max_size": kept}
-            )
+        if isinstance(operator, Categorify):
+            # NVTabular takes only one of the two limits, so `_read_statistic` applies max_size again.
+            if operator.freq_threshold > 1:
+                arguments = {"freq_threshold": operator.freq_threshold}
+            elif operator.max_size:
+                arguments = {"max_size": operator.max_size - operator.first_id + FIRST_ID}
+            else:
+                arguments = {"max_size": 0}
         if not isinstance(operator, Split):
             steps.append({"position": position, "operator": type(operator).__name__, "arguments": arguments})
     return steps
 
 
-def _items(
+def _operator_inputs(
     context: tuple[Workflow, list[str]], block: Block, stats: ReadStats
 ) -> tuple[int, dict[str, pa.Array]]:
-    (workflow, names), columns = context, {}
+    """A block's number of rows, and each named column's items as the text or numbers for NVTabular."""
+    workflow, names = context
+    columns = {}
     for name in names:
         items = items_of(one_array(block.table, name))
         with error_context(block.origin, name):
-            is_text = next(op for op in workflow.chains[name] if not isinstance(op, Split)).reads_text
-            columns[name] = (
-                as_text(items).drop_null().cast(pa.string())
-                if is_text
-                else pa.array(as_numbers(items), from_pandas=True)
-            )
+            first_operator = next(op for op in workflow.chains[name] if not isinstance(op, Split))
+            if first_operator.reads_text:
+                columns[name] = as_text(items).drop_null().cast(pa.string())
+            else:
+                columns[name] = pa.array(as_numbers(items), from_pandas=True)
     return len(block.table), columns
 
 
-def _write_columns(workflow: Workflow, names: list[str], rows: RawDataset, scratch: Path) -> dict[str, Path]:
-    """A file for each, as lists differ in length. NVTabular fails on empty ones, which are left out."""
+def _write_columns(
+    workflow: Workflow, aliases: dict[str, str], dataset: RawDataset, scratch: Path
+) -> dict[str, Path]:
+    """Writes each column's items to a Parquet file for NVTabular, and returns the files by column.
+
+    Each column has a separate file, because list columns differ in their number of items. Columns without any
+    value are left out of the result, because NVTabular fails on them.
+    """
     writers: dict[str, pq.ParquetWriter] = {}
-    filled, count = set(), 0
-    for block_rows, columns in rows.map(_items, (workflow, names)):
+    non_empty = set()
+    count = 0
+    for block_rows, columns in dataset.map(_operator_inputs, (workflow, list(aliases))):
         count += block_rows
-        for number, (name, items) in enumerate(columns.items()):
-            table = pa.table({f"c{number}": items})
+        for name, items in columns.items():
+            table = pa.table({aliases[name]: items})
             if name not in writers:
-                writers[name] = pq.ParquetWriter(scratch / f"c{number}.parquet", table.schema)
+                writers[name] = pq.ParquetWriter(scratch / f"{aliases[name]}.parquet", table.schema)
             if len(items):
                 writers[name].write_table(table)
             if items.null_count < len(items):
-                filled.add(name)
+                non_empty.add(name)
     for writer in writers.values():
         writer.close()
     if not count:
-        raise no_rows_error(rows)
-    return {name: Path(writer.where).absolute() for name, writer in writers.items() if name in filled}
+        raise dataset.no_rows_error()
+    return {name: Path(writer.where).absolute() for name, writer in writers.items() if name in non_empty}
 
 
-def _statistic(operator: LearningOperator, learned: Any, scratch: Path, alias: str, name: str) -> Statistic:
+def _read_statistic(
+    operator: LearningOperator, learned: Any, scratch: Path, alias: str, name: str
+) -> Statistic:
+    """Converts what NVTabular learned for an operator to our statistic.
+
+    `learned` is the operator's entry in learned.json, or None if the column had no value.
+    """
     if isinstance(operator, FillMedian):
         return Median(learned or 0.0)
     if isinstance(operator, Normalize):
         mean, std = learned or (0.0, 0.0)
         if not math.isfinite(mean + std):
             raise DataError(f"NVTabular can't find the deviation of column {name!r}. Leave --engine out.")
-        return Scale(mean, std if std > _ROUNDING * abs(mean) else 0.0)
+        return MeanStd(mean, std if std > _RELATIVE_STD_NOISE * abs(mean) else 0.0)
     assert isinstance(operator, Categorify)
     (table,) = read_vocabulary(scratch / "categories", alias)[0].parts if learned else [FIELDS.empty_table()]
-    return Vocabulary((pa.table(table).slice(0, operator.most_values(0)),))
+    return Vocabulary((pa.table(table).slice(0, operator.max_new_values(0)),))

@@ -1,4 +1,7 @@
-"""Runs in NVTabular's environment, without ctrforge: fits plan.json, and writes learned.json."""
+"""A script that fits the columns in plan.json with NVTabular, and writes the statistics to learned.json.
+
+It runs in NVTabular's environment, where ctrforge may not be installed.
+"""
 
 import json
 from pathlib import Path
@@ -9,7 +12,7 @@ from merlin.core.compat import HAS_GPU, device_mem_size
 
 
 def connect(plan: dict[str, Any]) -> Any:
-    """NVTabular takes the current client, or works in this process."""
+    """Opens the Dask client that NVTabular will use, or returns None to work in this process."""
     from distributed import Client
 
     if plan["scheduler"]:
@@ -19,15 +22,17 @@ def connect(plan: dict[str, Any]) -> Any:
     from dask_cuda import LocalCUDACluster
 
     total = device_mem_size(kind="total")
-    limit, pool = (int(plan[share] * total) for share in ("device_limit_frac", "device_pool_frac"))
+    limit, pool = (int(plan[fraction] * total) for fraction in ("device_limit_frac", "device_pool_frac"))
     # RMM takes multiples of 256 bytes.
     sizes = {"device_memory_limit": limit, "rmm_pool_size": pool - pool % 256}
     return Client(LocalCUDACluster(host="127.0.0.1", dashboard_address=None, **sizes))
 
 
 def fit(name: str, column: dict[str, Any], plan: dict[str, Any]) -> dict[str, Any]:
+    """Fits one column's operators, and returns their statistics under keys of the form `name.position`."""
     operators = {
-        s["position"]: getattr(nvtabular.ops, s["operator"])(**s["arguments"]) for s in column["steps"]
+        step["position"]: getattr(nvtabular.ops, step["operator"])(**step["arguments"])
+        for step in column["steps"]
     }
     features: Any = [name]
     for operator in operators.values():
@@ -40,10 +45,10 @@ def fit(name: str, column: dict[str, Any], plan: dict[str, Any]) -> dict[str, An
     for position, operator in operators.items():
         if hasattr(operator, "means"):
             learned[f"{name}.{position}"] = float(operator.means[name]), float(operator.stds[name])
-        else:
-            learned[f"{name}.{position}"] = (
-                float(operator.medians[name]) if hasattr(operator, "medians") else True
-            )
+        elif hasattr(operator, "medians"):
+            learned[f"{name}.{position}"] = float(operator.medians[name])
+        else:  # Categorify has written its vocabulary to categories/
+            learned[f"{name}.{position}"] = True
     return learned
 
 

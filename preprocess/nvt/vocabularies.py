@@ -1,4 +1,4 @@
-"""Takes over the ids in NVTabular's `categories/` folder."""
+"""Imports the vocabularies in NVTabular's `categories/` folder, so that values keep their ids."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,25 +23,30 @@ from preprocess.workflow.operators import Categorify, Columns
 
 
 def with_vocabularies(workflow: Workflow, folder: Path) -> FittedWorkflow:
-    """Fitted as far as its Categorify columns go."""
-    folder = folder / "categories" if (mirror.sync_listing(folder) / "categories").is_dir() else folder
-    chains, statistics = dict(workflow.chains), {}
+    """A partly fitted workflow, in which each Categorify has its vocabulary from NVTabular's `folder`."""
+    if (mirror.sync_listing(folder) / "categories").is_dir():
+        folder = folder / "categories"
+    chains = dict(workflow.chains)
+    statistics = {}
     for name, chain in workflow.chains.items():
-        if chain and isinstance(last := chain[-1], Categorify):
-            statistics[name, len(chain) - 1], first_id = read_vocabulary(folder, name)
+        if chain and isinstance(chain[-1], Categorify):
+            vocabulary, first_id = read_vocabulary(folder, name)
+            statistics[name, len(chain) - 1] = vocabulary
             buckets = first_id - UNKNOWN_ID if first_id > FIRST_ID else 0
-            chains[name] = (*chain[:-1], replace(last, num_buckets=buckets, max_size=0))
+            chains[name] = (*chain[:-1], replace(chain[-1], num_buckets=buckets, max_size=0))
     return FittedWorkflow(workflow.with_changes(features=Columns(tuple(chains.items()))), dict(statistics))
 
 
 def read_vocabulary(folder: Path, name: str) -> tuple[Vocabulary, int]:
-    """Also the id of its first value."""
+    """Reads NVTabular's vocabulary of column `name`, and returns it with the id of its first value."""
     path = folder / f"unique.{name}.parquet"
     if not path.exists():
         raise DataError(
             f"{folder} has no {path.name}. Give the categories/ folder of a workflow with that column."
         )
-    tables, starts = [], []
+    tables = []
+    # NVTabular stores the ids as a pandas RangeIndex, whose start is in the metadata of each file.
+    starts = []
     for part in find_files(str(path)):
         with open_parquet(part) as file:
             tables.append(file.read())
@@ -56,7 +61,8 @@ def read_vocabulary(folder: Path, name: str) -> tuple[Vocabulary, int]:
         log.warning(
             f"{path} is from an NVTabular before 23.06. Its values keep their order, but ids start at 3."
         )
-        table, starts = table.filter(table[name].is_valid()), [FIRST_ID]
+        table = table.filter(table[name].is_valid())
+        starts = [FIRST_ID]
     elif starts[0] > FIRST_ID:
         log.warning(f"{path} has buckets for unseen values, which ctrforge fills by a hash of its own.")
     with error_context(Origin(str(path)), name):

@@ -1,6 +1,5 @@
-"""A stretch of raw rows, what was noticed in it, and the matching of a workflow's columns to a file's."""
+"""Blocks of raw rows, the options and statistics of reading them, and the lookup of columns by name."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,77 +11,92 @@ from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError, listing
 
 MAX_COLUMNS = 10_000
-# A sign of no one column.
+# The key in `ReadStats.counters` under which rows without any value are counted.
 EMPTY_ROWS = ("", "empty row")
 _EXAMPLES_KEPT = 5
 
 
 @dataclass
 class ReadStats:
-    """Adds up over blocks, so that nothing concluded from it depends on where they were cut."""
+    """Counts gathered while reading raw rows: rows per source, observations per column, and skipped rows.
 
-    # By source.
+    The counts add up over blocks, so no conclusion depends on where the blocks were cut.
+    """
+
+    # The number of rows read from each source.
     rows: Counter[str] = field(default_factory=Counter)
-    # By column, or source, and the kind of sign.
+    # Counts of what was observed, by column and kind of observation, such as ("day", "date").
     counters: Counter[tuple[str, str]] = field(default_factory=Counter)
     skipped: int = 0
+    # The messages of the first few skipped rows.
     examples: list[str] = field(default_factory=list)
 
     def add(self, other: "ReadStats") -> None:
+        """Adds the counts of `other` to these."""
         self.rows.update(other.rows)
         self.counters.update(other.counters)
         self.skipped += other.skipped
         self.examples = [*self.examples, *other.examples][:_EXAMPLES_KEPT]
 
-    def skip(self, fault: DataError, count: int = 1) -> None:
-        self.add(
-            ReadStats(skipped=count, examples=[re.sub(r",? or pass --on_bad_rows skip", "", str(fault))])
-        )
+    def skip(self, error: DataError, count: int = 1) -> None:
+        """Counts skipped rows, and keeps the error's message as an example."""
+        self.add(ReadStats(skipped=count, examples=[str(error)]))
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What to read from raw files, and how."""
+    """Which columns to read from raw files, and how to parse the files."""
 
-    # Those that are wanted. `untouched` ones, which are among them, keep their words for a missing value.
+    # The columns to read.
     columns: Sequence[str]
+    # Columns among `columns` in which words such as `NA` stay text, and don't mean a missing value.
     untouched: Sequence[str] = ()
-    # Of a file without a header.
+    # The column names of a file that has no header.
     names: Sequence[str] = ()
     separator: str | None = None
     skips_bad_rows: bool = False
-    # Those that will only be read as numbers.
+    # Columns that are only used as numbers, which the parser may convert at once.
     numeric: Collection[str] = ()
-    # What the file calls those that are a second reading of another column.
+    # For each of `columns` that is a second copy of a file's column, the name of that column in the file.
     copies: Mapping[str, str] = field(default_factory=dict)
-    # Without a label, a row may have no value at all, and a file only one column.
+    # Whether no label is read. A row may then have no value at all, and a file only one column.
     is_unlabelled: bool = False
-    # Those of `names` that a file may lack, all together.
+    # Columns among `names` that a file may lack, either all or none.
     optional: Sequence[str] = ()
 
     @property
-    def sought(self) -> list[str]:
-        """The file's columns that are read."""
+    def file_columns(self) -> list[str]:
+        """The columns that a file must have, which are `columns` without the copies."""
         return [name for name in self.columns if name not in self.copies]
 
     @property
+    def allows_one_column(self) -> bool:
+        """Whether a file with a single column is enough."""
+        return self.is_unlabelled and len(self.file_columns) == 1
+
+    @property
     def possible_names(self) -> list[list[str]]:
-        """Of a file without a header, the likelier first."""
+        """The column lists that a file without a header may have: all `names`, then those not optional."""
         fewer = [name for name in self.names if name not in self.optional]
-        return [list(self.names), *([fewer] if 1 < len(fewer) < len(self.names) else [])]
+        if 1 < len(fewer) < len(self.names):
+            return [list(self.names), fewer]
+        return [list(self.names)]
 
     def positions(self, found: Sequence[str], source: str) -> list[int]:
-        """Where each of `columns` is among a file's."""
-        places = dict(zip(self.sought, find_columns(found, self.sought, source), strict=True))
-        return [places[self.copies.get(name, name)] for name in self.columns]
+        """The position of each of `columns` in `found`, the column names of a file."""
+        by_name = dict(zip(self.file_columns, find_columns(found, self.file_columns, source), strict=True))
+        return [by_name[self.copies.get(name, name)] for name in self.columns]
 
 
 @dataclass(frozen=True)
 class Block:
+    """A table of consecutive raw rows, with their origin for use in error messages."""
+
     table: pa.Table
     origin: Origin
 
     def only(self, mask: np.ndarray) -> "Block":
+        """The block with only the rows where `mask` is true. The rows keep their line numbers."""
         if mask.all():
             return self
         kept = np.flatnonzero(mask) if self.origin.kept is None else self.origin.kept[mask]
@@ -90,28 +104,29 @@ class Block:
 
 
 def matches(found: Sequence[str], column: str) -> list[int]:
-    """Where the column is. Case and surrounding spaces count only if that is what tells names apart."""
+    """The positions of `column` in `found`: exact matches, or else those that ignore case and padding."""
     exact = [position for position, name in enumerate(found) if name == column]
-    return exact or [
-        p for p, name in enumerate(found) if name.strip().casefold() == column.strip().casefold()
-    ]
+    folded = column.strip().casefold()
+    return exact or [position for position, name in enumerate(found) if name.strip().casefold() == folded]
 
 
 def check_width(count: int, source: str) -> None:
+    """Refuses a source that has more than `MAX_COLUMNS` columns."""
     if count > MAX_COLUMNS:
         raise DataError(f"{source} has {count:,} columns, and {MAX_COLUMNS:,} is the most. Is this a table?")
 
 
 def find_columns(found: Sequence[str], columns: Sequence[str], source: str) -> list[int]:
+    """The position of each of `columns` in `found`. Raises DataError if one is absent or ambiguous."""
     check_width(len(found), source)
     positions = []
     for column in columns:
-        places = matches(found, column)
-        if len(places) != 1 or places[0] in positions:
-            count = "more than one" if len(places) > 1 else "no"
+        matching = matches(found, column)
+        if len(matching) != 1 or matching[0] in positions:
+            count = "more than one" if len(matching) > 1 else "no"
             raise DataError(
                 f"{source} has {count} column {column!r}; its columns are {listing(found)}.",
-                "Rename them, or use a workflow that fits.",
+                "Rename the columns, or use a workflow that fits the file.",
             )
-        positions += places
+        positions += matching
     return positions

@@ -21,7 +21,7 @@ _TILE = 64
 
 @serial
 def _find_ends(data: np.ndarray, separator: int, width: int, ends: np.ndarray) -> int:
-    """Fills `ends` with the positions of separators and line line_feeds, and returns the number of rows.
+    """Fills `ends` with the positions of separators and line feeds, and returns the number of rows.
 
     Field `n` lies between `ends[n]` and `ends[n + 1]`. Returns 0 unless each line has `width` fields.
     """

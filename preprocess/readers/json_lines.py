@@ -1,4 +1,4 @@
-"""One JSON object a line. Its values are then read like the fields of any text file."""
+"""Parses JSON Lines, which has one object a line, into the same blocks of strings as delimited text."""
 
 import json
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError
+from preprocess.readers.bad_rows import skip_or_raise
 from preprocess.readers.block import Block, ReadOptions, ReadStats
-from preprocess.readers.text import cleaned
+from preprocess.readers.text import clean_fields
 
 _DECODER = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word
@@ -19,16 +20,19 @@ _DECODER = json.JSONDecoder(
 
 
 def is_json_lines(chunk: bytes) -> bool:
+    """Whether a file's first chunk begins with a JSON object."""
     return chunk.lstrip()[:1] == b"{"
 
 
 @dataclass(frozen=True)
 class JsonPartition:
+    """A chunk of whole lines of a JSON Lines file, which any worker can parse."""
+
     chunk: bytes
     origin: Origin
 
     def _objects(self) -> Iterator[dict[str, Any] | str | None]:
-        """For each line its object, what is wrong with it, or None if it is blank."""
+        """Yields each line's object; a description of the problem for a bad line; None for a blank one."""
         for line in self.chunk.decode().split("\n")[:-1]:
             try:
                 value = _DECODER.decode(line) if line.strip() else None
@@ -37,37 +41,39 @@ class JsonPartition:
                 yield f"it is not JSON ({getattr(error, 'msg', 'nested too deeply')})"
 
     def keys(self) -> list[str]:
+        """Every key that an object in the chunk has, in order of first appearance."""
         return list(dict.fromkeys(key for row in self._objects() if isinstance(row, dict) for key in row))
 
-    def read(self, reading: ReadOptions, stats: ReadStats) -> Block:
-        rows, kept, sought = [], [], reading.sought
+    def read(self, options: ReadOptions, stats: ReadStats) -> Block:
+        """Parses the chunk into a block. An absent key is a missing value."""
+        rows = []
+        kept = []
+        wanted = options.file_columns
         for number, row in enumerate(self._objects()):
             if isinstance(row, str):
-                place = f"{self.origin.source}, line {self.origin.first + number}"
-                fault = DataError(f"{place}: {row}. Put one object on each line, or pass --on_bad_rows skip.")
-                if not reading.skips_bad_rows:
-                    raise fault
-                stats.skip(fault)
+                location = f"{self.origin.source}, line {self.origin.first + number}"
+                error = DataError(f"{location}: {row}.", "Put one object on each line.")
+                skip_or_raise(error, options.skips_bad_rows, stats)
             elif row is not None:
-                if not all(name in row for name in sought):
+                if not all(name in row for name in wanted):
                     folded = {key.strip().casefold(): value for key, value in row.items()}
-                    row = {name: row.get(name, folded.get(name.strip().casefold())) for name in sought}
+                    row = {name: row.get(name, folded.get(name.strip().casefold())) for name in wanted}
                 rows.append(row)
                 kept.append(number)
         columns = {
             name: pa.array(
-                [_as_field(row[reading.copies.get(name, name)]) for row in rows], pa.large_string()
+                [_as_field(row[options.copies.get(name, name)]) for row in rows], pa.large_string()
             )
-            for name in reading.columns
+            for name in options.columns
         }
-        columns = {name: cleaned(column, name in reading.untouched) for name, column in columns.items()}
+        columns = {name: clean_fields(column, name in options.untouched) for name, column in columns.items()}
         return Block(
             pa.table(columns), Origin(self.origin.source, self.origin.first, "line", np.array(kept, int))
         )
 
 
 def _as_field(value: Any) -> str | None:
-    """As a CSV file would hold it, a list too."""
+    """A JSON value as the text that a CSV field would hold. A list stays in JSON's notation."""
     if value is None or isinstance(value, str):
         return value and value.encode(errors="replace").decode()
     return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""A raw label as 0 or 1, or as a quantity."""
+"""Converts a raw label column to binary labels or to regression targets."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,30 +10,39 @@ from preprocess.readers.block import ReadStats
 from preprocess.readers.values import TEXT, BadValueError, Decimal, as_numbers, as_text, flags
 
 _WORDS = {"yes": "1", "no": "0"}
+# How many of a block's distinct labels are recorded, to list in an error message.
 _VALUES_NAMED = 12
 
 
 def as_labels(column: pa.Array, name: str, positive: str | None, stats: ReadStats) -> np.ndarray:
-    values = _numbers(column) if positive is None else _comparison(column, name, positive, stats)
-    if (row := first_true(wrong := ~np.isin(values, (-1, 0, 1)))) is not None:
-        found = "missing" if np.isnan(values[row]) else f"{values[row]:g}"
-        quantity = "" if np.isnan(values[row]) else "preprocess with --regression for a quantity, "
-        problem = (
-            f"the label is {found}, but must be 0 or 1. Correct it, {quantity}or pass --on_bad_rows skip."
-        )
-        raise BadValueError(problem, row, wrong)
-    return values
+    """Converts a column to labels of -1, 0 or 1. If `positive` is given, only that value counts as 1."""
+    values = _parse_labels(column) if positive is None else _equals_positive(column, name, positive, stats)
+    wrong = ~np.isin(values, (-1, 0, 1))
+    row = first_true(wrong)
+    if row is None:
+        return values
+    if np.isnan(values[row]):
+        raise BadValueError("the label is missing, but must be 0 or 1. Correct the row.", row, wrong)
+    raise BadValueError(
+        f"the label is {values[row]:g}, but must be 0 or 1. "
+        "Correct the row, or preprocess with --regression to predict a quantity.",
+        row,
+        wrong,
+    )
 
 
 def as_quantities(column: pa.Array, decimal: Decimal) -> np.ndarray:
+    """Converts a column to regression targets, which must all be present and fit in float32."""
     values = as_numbers(column, decimal)
-    if (row := first_true(wrong := ~(np.abs(values) <= np.finfo(np.float32).max))) is not None:
+    wrong = ~(np.abs(values) <= np.finfo(np.float32).max)
+    if (row := first_true(wrong)) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}, which is too large for float32"
-        raise BadValueError(f"the label is {found}. Correct it, or pass --on_bad_rows skip.", row, wrong)
+        raise BadValueError(f"the label is {found}. Correct the row.", row, wrong)
     return values
 
 
-def _numbers(column: pa.Array) -> np.ndarray:
+def _parse_labels(column: pa.Array) -> np.ndarray:
+    """Parses labels as numbers, with `yes` as 1 and `no` as 0."""
     try:
         return as_numbers(column)
     except BadValueError:
@@ -45,39 +54,38 @@ def _numbers(column: pa.Array) -> np.ndarray:
     except BadValueError as error:
         raise BadValueError(
             f"the label is {column[error.row].as_py()!r:.60}, but must be 0 or 1. "
-            "Correct the row, or preprocess with "
-            "--positive to name the value that counts as 1.",
+            "Correct the row, or preprocess with --positive to name the value that counts as 1.",
             error.row,
             error.rows,
         ) from None
 
 
-def _comparison(column: pa.Array, name: str, positive: str, stats: ReadStats) -> np.ndarray:
+def _equals_positive(column: pa.Array, name: str, positive: str, stats: ReadStats) -> np.ndarray:
+    """Gives 1 where a label is `positive` in any case, NaN where it is missing, and 0 elsewhere."""
     words = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(column)))
     wanted = pc.utf8_lower(as_text(pa.array([positive.strip()], TEXT)))[0]
-    if (
-        row := first_true(headers := flags(pc.equal(words, name.lower())))
-    ) is not None and wanted.as_py() != name.lower():
-        raise BadValueError("this looks like a header. Remove it, or pass --on_bad_rows skip.", row, headers)
+    headers = flags(pc.equal(words, name.lower()))
+    row = first_true(headers)
+    if row is not None and wanted.as_py() != name.lower():
+        raise BadValueError("the row looks like a header. Remove the row.", row, headers)
     for word in pc.unique(words).drop_null()[:_VALUES_NAMED].to_pylist():
         stats.counters[name, f"={word:.60}"] = 1
     return np.where(flags(words.is_null()), np.nan, flags(pc.equal(words, wanted)))
 
 
 def check_label_signs(name: str, positive: str | None, stats: ReadStats, source: str) -> None:
-    """What no single block shows."""
-    for file in (
-        f for f in stats.rows if stats.counters[name, f"-1 in {f}"] and stats.counters[name, f"0 in {f}"]
-    ):
-        raise DataError(
-            f"{file}, column {name!r}: the labels have both -1 and 0, so -1 may mean unknown. "
-            "Drop those rows, "
-            "or pass --positive 1 to count them as 0."
-        )
+    """Refuses labels whose problem shows only over all rows: -1 mixed with 0, or none that is `positive`."""
+    for file in stats.rows:
+        if stats.counters[name, f"-1 in {file}"] and stats.counters[name, f"0 in {file}"]:
+            raise DataError(
+                f"{file}, column {name!r}: the labels have both -1 and 0, so -1 may mean unknown.",
+                "Drop the rows labelled -1, or pass --positive 1 to count them as 0.",
+            )
     if positive is not None and stats.rows.total() > stats.skipped and not stats.counters[name, "1"]:
         seen = sorted(
-            repr(sign[1:]) for column, sign in stats.counters if column == name and sign.startswith("=")
+            repr(kind[1:]) for column, kind in stats.counters if column == name and kind.startswith("=")
         )
         raise DataError(
-            f"{source}, column {name!r}: no label is {positive!r}. Give --positive one of {listing(seen)}."
+            f"{source}, column {name!r}: no label is {positive!r}.",
+            f"Give --positive one of {listing(seen)}.",
         )

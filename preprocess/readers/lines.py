@@ -1,4 +1,4 @@
-"""A text file, plain or gzipped, in Unicode or Latin-1, as UTF-8 chunks of whole lines."""
+"""Reads a text file, plain or gzipped, in Unicode or Latin-1, as UTF-8 chunks of whole lines."""
 
 import codecs
 import gzip
@@ -25,13 +25,15 @@ _OTHER_FORMATS = {
 
 
 def read_lines(path: Path) -> Generator[tuple[int, bytes], None, None]:
-    """Each chunk with the number of its first line. Every line ends in a line feed."""
-    line, rest = 1, b""
+    """Yields a file's chunks, each with the number of its first line. Every line ends in a line feed."""
+    line = 1
+    rest = b""
     for piece in _utf8_pieces(path):
         text = rest + piece
         # A final carriage return waits for the line feed that may follow it.
         end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
-        chunk, rest = _with_line_feeds(text[:end]), text[end:]
+        chunk = _with_line_feeds(text[:end])
+        rest = text[end:]
         if chunk:
             yield line, _checked(chunk, line, path)
             line += int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("\n")))  # faster than `count`
@@ -45,11 +47,12 @@ def _with_line_feeds(text: bytes) -> bytes:
 
 
 def _checked(chunk: bytes, line: int, path: Path) -> bytes:
+    """Returns a chunk as valid UTF-8, after refusing overlong lines and NUL bytes."""
     _check_lengths(chunk, line, path)
     if (position := chunk.find(b"\0")) >= 0:
         line += chunk.count(b"\n", 0, position)
         raise DataError(
-            f"{path}, line {line}: it holds a NUL byte, so it is not UTF-8 text. Save it as UTF-8."
+            f"{path}, line {line}: it holds a NUL byte, so it is not UTF-8 text.", "Save the file as UTF-8."
         )
     if chunk.isascii():
         return chunk
@@ -59,6 +62,7 @@ def _checked(chunk: bytes, line: int, path: Path) -> bytes:
 
 
 def _check_lengths(text: bytes, line: int, path: Path) -> None:
+    """Refuses a line that is longer than `MAX_LINE_BYTES`. `line` is the number of the first."""
     start = 0
     while len(text) - start > MAX_LINE_BYTES:
         if (end := text.rfind(b"\n", start, start + MAX_LINE_BYTES + 1)) < 0:
@@ -78,12 +82,18 @@ def _is_utf8(text: bytes) -> bool:
 
 
 def _as_utf8(line: bytes) -> bytes:
-    """Decided line by line, so that it doesn't depend on where a chunk ends."""
+    """Converts a line that is not UTF-8 from Windows-1252.
+
+    Each line is decided alone, so that the result doesn't depend on where a chunk ends.
+    """
     return line if _is_utf8(line) else line.decode("latin-1").translate(_WINDOWS_LETTERS).encode()
 
 
 def _encoding(start: bytes) -> str:
-    """Without a byte-order mark, UTF-16 shows in the zero halves of its first characters."""
+    """Detects a file's encoding from its first bytes.
+
+    Without a byte-order mark, UTF-16 is recognised by the zero halves of its first characters.
+    """
     for encoding, (zeros, letters) in {"utf-16-le": (1, 0), "utf-16-be": (0, 1)}.items():
         if len(start) >= 8 and not any(start[zeros:8:2]) and all(start[letters:8:2]):
             return encoding
@@ -91,13 +101,14 @@ def _encoding(start: bytes) -> str:
 
 
 def _utf8_pieces(path: Path) -> Iterator[bytes]:
+    """Yields a file's bytes piece by piece, decompressed, and converted if they are UTF-16 or UTF-32."""
     try:
         with open(path, "rb") as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
             piece = stream.read(CHUNK_BYTES)
             for signature, kind in _OTHER_FORMATS.items():
                 if piece.startswith(signature):
-                    raise DataError(f"{path} is {kind}. Give plain or gzipped text, or Parquet.")
+                    raise DataError(f"{path} is {kind}.", "Give plain or gzipped text, or Parquet.")
             encoding = _encoding(piece)
             decoder = None if encoding == "utf-8-sig" else codecs.getincrementaldecoder(encoding)()
             while piece:
@@ -106,6 +117,8 @@ def _utf8_pieces(path: Path) -> Iterator[bytes]:
             if decoder:
                 decoder.decode(b"", final=True)
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-        raise DataError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
+        raise DataError(
+            f"{path} is truncated or damaged ({error}).", "Copy or download the file again."
+        ) from None
     except OSError as error:
-        raise DataError(f"{path} can't be read: {error.strerror}. Check the file.") from None
+        raise DataError(f"{path} can't be read: {error.strerror}.", "Check the file.") from None

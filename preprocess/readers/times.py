@@ -1,4 +1,4 @@
-"""The column of --split_by as numbers in the order of time."""
+"""Converts the column of --split_by to numbers that sort in order of time."""
 
 import datetime
 import re
@@ -9,26 +9,38 @@ import pyarrow.compute as pc
 
 from ctrforge.data.decode import first_true
 from preprocess.readers.block import ReadStats
-from preprocess.readers.values import TEXT, BadValueError, as_numbers, as_text, flags, is_a_number, plain
+from preprocess.readers.values import (
+    TEXT,
+    BadValueError,
+    as_numbers,
+    as_text,
+    flags,
+    is_a_number,
+    scalar_column,
+)
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
 
 
 def as_times(column: pa.Array, name: str, stats: ReadStats) -> np.ndarray:
-    """Numbers as they are, and dates as seconds. A time without a zone counts as UTC."""
-    column = plain(column)
+    """Converts a column of times to floats: numbers stay as they are, and dates become Unix seconds.
+
+    A time without a zone counts as UTC.
+    """
+    column = scalar_column(column)
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         moments = column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False)
-        values, is_date = as_numbers(moments.cast(pa.int64())) / 1e6, np.ones(len(column), bool)
+        values = as_numbers(moments.cast(pa.int64())) / 1e6
+        is_date = np.ones(len(column), bool)
     else:
         text = as_text(column)
         is_date = ~is_a_number(text)
         dates = text.filter(pa.array(is_date)).dictionary_encode(null_encoding="encode")
         values = as_numbers(pc.if_else(is_date, pa.scalar(None, TEXT), text)).copy()
-        values[is_date] = np.array([_seconds(word) for word in dates.dictionary.to_pylist()])[
-            dates.indices.to_numpy()
-        ]
-    if (row := first_true(bad := np.isnan(values))) is not None:
+        seconds = np.array([_seconds(word) for word in dates.dictionary.to_pylist()])
+        values[is_date] = seconds[dates.indices.to_numpy()]
+    bad = np.isnan(values)
+    if (row := first_true(bad)) is not None:
         found = (
             "the value is missing"
             if flags(column.is_null())[row]
@@ -42,6 +54,7 @@ def as_times(column: pa.Array, name: str, stats: ReadStats) -> np.ndarray:
 
 
 def _seconds(word: str | None) -> float:
+    """Parses an ISO date or time as Unix seconds. Other text gives NaN."""
     try:
         moment = datetime.datetime.fromisoformat(
             re.sub(r" ?(Z|UTC)$", "+00:00", (word or "").replace("/", "-"))

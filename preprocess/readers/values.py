@@ -1,4 +1,4 @@
-"""Reads a raw column as numbers, categories or lists, the same way whatever type its file gave it."""
+"""Converts a raw column to numbers, categories or lists, in the same way whatever type its file gave it."""
 
 import ast
 import json
@@ -25,38 +25,49 @@ _SPELLINGS = [
     (b"F", r"^(False|FALSE)$", "false"),
 ]
 _NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan)$"
+# Numbers whose thousands are grouped by commas, by points, or by spaces and apostrophes.
 _BY_COMMAS = r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
 _BY_POINTS = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"
 _GAP = "[ '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
 _BY_GAPS = rf"^[-+]?[1-9]\d{{0,2}}({_GAP}\d{{3}})+([.,]\d*)?$"
-EITHER_WAY = r"^[-+]?[1-9]\d{0,2},\d{3}$"
+# A number such as 1,234, whose comma may mark decimals or thousands.
+_AMBIGUOUS_COMMA = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 
 
 class BadValueError(Exception):
-    """Raised without a file or column name, which the caller adds. `rows` marks all that could be skipped."""
+    """A column has a value that can't be converted. The caller adds the names of the file and the column.
+
+    `problem` is the message, and `row` the first bad row. `rows` is a mask of all bad rows, or None if
+    skipping them would not help.
+    """
 
     def __init__(self, problem: str, row: int | None = None, rows: np.ndarray | None = None) -> None:
-        self.problem, self.row, self.rows = problem, row, rows
+        self.problem = problem
+        self.row = row
+        self.rows = rows
 
 
 def flags(mask: pa.Array) -> np.ndarray:
+    """Converts an Arrow boolean array to a numpy mask, with nulls as False."""
     return mask.fill_null(False).to_numpy(zero_copy_only=False)
 
 
 def matching(text: pa.Array, pattern: str) -> np.ndarray:
+    """A mask of the strings in which the regular expression `pattern` is found."""
     return flags(pc.match_substring_regex(text, pattern))
 
 
 def bytes_of(text: pa.Array) -> bytes:
-    """A look into these is far cheaper than a pattern."""
+    """The concatenated bytes of a string array, which are much faster to search than each string."""
     _, offsets, data = text.buffers()
-    start, stop = (
-        np.frombuffer(offsets, np.int64)[[text.offset, text.offset + len(text)]] if len(text) else (0, 0)
-    )
+    if not len(text):
+        return b""
+    start, stop = np.frombuffer(offsets, np.int64)[[text.offset, text.offset + len(text)]]
     return bytes(memoryview(data or b"")[start:stop])
 
 
-def plain(column: pa.Array) -> pa.Array:
+def scalar_column(column: pa.Array) -> pa.Array:
+    """Decodes a dictionary-encoded column, and refuses a column of lists or structs."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pa.types.is_nested(column.type):
@@ -65,35 +76,39 @@ def plain(column: pa.Array) -> pa.Array:
 
 
 def as_numbers(column: pa.Array, decimal: Decimal = "auto") -> np.ndarray:
-    """float64 values, with NaN for the missing ones."""
-    column = plain(column)
+    """Converts a column to float64, with NaN for missing values. Infinite values are refused."""
+    column = scalar_column(column)
     if not is_number(column.type) and not pa.types.is_null(column.type):
         column = _parse_numbers(column if column.type == TEXT else as_text(column), decimal)
     if column.type != pa.float64():
         column = column.cast(pa.float64(), safe=False)
     values = column.to_numpy(zero_copy_only=False)
-    if (row := first_true(infinite := np.isinf(values))) is not None:
+    infinite = np.isinf(values)
+    if (row := first_true(infinite)) is not None:
         raise BadValueError("the value is infinite. Correct it, or leave it blank.", row, infinite)
     return values
 
 
 def _parse_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
+    """Parses strings as float64, with the decimal mark that `decimal` names."""
     if decimal != "comma":
         try:
             return text.cast(pa.float64())
         except pa.ArrowInvalid:
             pass
-    if decimal == "auto" and (row := first_true(matching(text, EITHER_WAY))) is not None:
+    row = first_true(matching(text, _AMBIGUOUS_COMMA)) if decimal == "auto" else None
+    if row is not None:
         raise BadValueError(
-            f"in {text[row].as_py()!r}, the comma may mark decimals or thousands. Pass --decimal comma or "
-            "--decimal point.",
+            f"in {text[row].as_py()!r}, the comma may mark decimals or thousands. "
+            "Pass --decimal comma or --decimal point.",
             row,
         )
     words = with_points(text, decimal)
-    if (row := first_true(bad := flags(text.is_valid()) & ~is_a_number(words))) is not None:
+    bad = flags(text.is_valid()) & ~is_a_number(words)
+    if (row := first_true(bad)) is not None:
         raise BadValueError(
-            f"{text[row].as_py()[:60]!r} is not a number. Write it like 1234.5, "
-            "or make the column categorical.",
+            f"{text[row].as_py()[:60]!r} is not a number. "
+            "Write it like 1234.5, or make the column categorical.",
             row,
             bad,
         )
@@ -101,11 +116,15 @@ def _parse_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
 
 
 def is_a_number(words: pa.Array) -> np.ndarray:
+    """A mask of the strings that are numbers in plain notation, such as -1.5 or 2e3."""
     return matching(words, _NUMBER)
 
 
 def with_points(text: pa.Array, decimal: Decimal) -> pa.Array:
-    """Numbers with a decimal point and nothing between thousands. Each value is read on its own."""
+    """Rewrites number strings with a decimal point and no thousands separators, and booleans as 1 and 0.
+
+    Each value is rewritten independently of the others.
+    """
     words = text if bytes_of(text).isascii() else pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     words = pc.if_else(matching(words, _BY_GAPS), pc.replace_substring_regex(words, _GAP, ""), words)
     if decimal != "comma":
@@ -117,15 +136,19 @@ def with_points(text: pa.Array, decimal: Decimal) -> pa.Array:
         words = pc.replace_substring(
             pc.if_else(grouped, pc.replace_substring(words, ".", ""), words), ",", "."
         )
-    if b"e" in (content := bytes_of(words)) or b"E" in content:
+    content = bytes_of(words)
+    if b"e" in content or b"E" in content:
         for word, digit in (("true", "1"), ("false", "0")):
             words = pc.if_else(pc.equal(pc.utf8_lower(words), word), digit, words)
     return words
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Categories are compared as text, in one spelling: 260, 260.0, "260" and "260.0" are one value."""
-    column = plain(column)
+    """Converts a column to strings in one canonical spelling, in which categories are compared.
+
+    For example, 260, 260.0, "260" and "260.0" all become "260".
+    """
+    column = scalar_column(column)
     if pa.types.is_floating(column.type):
         return _floats_as_text(column)
     try:
@@ -133,13 +156,14 @@ def as_text(column: pa.Array) -> pa.Array:
     except pa.ArrowException:
         raise BadValueError(f"its {column.type} values are not UTF-8 text. Store them as text.") from None
     content = bytes_of(text)
-    for sign, pattern, replacement in _SPELLINGS:
-        if sign in content:
+    for character, pattern, replacement in _SPELLINGS:
+        if character in content:
             text = pc.replace_substring_regex(text, pattern, replacement)
     return text
 
 
 def _floats_as_text(column: pa.Array) -> pa.Array:
+    """Converts floats to strings, writing whole values as integers."""
     values = as_numbers(column)
     if (row := first_true(np.abs(values) > _LARGEST_EXACT_FLOAT[column.type])) is not None:
         raise BadValueError(
@@ -149,23 +173,27 @@ def _floats_as_text(column: pa.Array) -> pa.Array:
         )
     whole = values == np.floor(values)
     integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(TEXT)
-    own_type = np.float32 if column.type == pa.float32() else np.float64  # which decides the digits
-    others = pa.array(values.astype(own_type), mask=whole | np.isnan(values)).cast(TEXT)
+    stored_type = np.float32 if column.type == pa.float32() else np.float64  # which decides the digits
+    others = pa.array(values.astype(stored_type), mask=whole | np.isnan(values)).cast(TEXT)
     return pc.if_else(whole, integers, others)
 
 
 def as_lists(column: pa.Array, separator: str) -> pa.Array:
-    """Text is split at `separator` or, in brackets, read as JSON or Python prints a list."""
+    """Converts a column to lists.
+
+    Text is split at `separator`. Text in brackets is parsed as a list that JSON, Python or numpy printed.
+    """
     if is_list(column.type):
         return column
-    column = plain(column)
+    column = scalar_column(column)
     # Not yet in one spelling, in which "3,0" would be 3.
     text = column.cast(TEXT) if column.type in (TEXT, pa.string()) else as_text(column)
     lists = pc.split_pattern(text, separator)
-    if (bracketed := matching(text, r"^\[.*\]$")).any():
+    bracketed = matching(text, r"^\[.*\]$")
+    if bracketed.any():
         read = [
-            _read_list(words) if is_one else None
-            for words, is_one in zip(text.to_pylist(), bracketed, strict=True)
+            _read_list(words) if is_bracketed else None
+            for words, is_bracketed in zip(text.to_pylist(), bracketed, strict=True)
         ]
         lists = pc.if_else(bracketed, pa.array(read, lists.type), lists)
     items = pc.utf8_trim_whitespace(lists.flatten())
@@ -175,6 +203,7 @@ def as_lists(column: pa.Array, separator: str) -> pa.Array:
 
 
 def _read_list(text: str) -> list[str | None]:
+    """Parses the items of a list in brackets, as JSON, Python or numpy prints it."""
     readers: list[Callable[[str], Any]] = [
         lambda t: json.loads(t, parse_int=str, parse_float=str),
         ast.literal_eval,
@@ -187,34 +216,43 @@ def _read_list(text: str) -> list[str | None]:
             continue
     inner = text[1:-1]
     quote = inner.lstrip()[:1]
-    return list(
-        inner.split(quote)[1::2] if quote and quote in "'\"" else inner.split("," if "," in inner else None)
-    )
+    if quote in ("'", '"'):
+        return list(inner.split(quote)[1::2])
+    return list(inner.split("," if "," in inner else None))
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:
+    """The length of each list in a list array. A missing list has length 0."""
     return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
 
 
 def in_lists(items: pa.Array | np.ndarray, lengths: np.ndarray) -> pa.Array:
+    """Groups flat `items` into a list array whose lists have the given `lengths`."""
     return pa.ListArray.from_arrays(offsets_of(lengths).astype(np.int32), items)
 
 
 def item_by_item(column: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """Applies a function of plain columns to a list column too. A missing list is an empty one."""
+    """Applies `function` to a scalar column, or to the items of a list column.
+
+    A missing list counts as an empty one.
+    """
     if not is_list(column.type):
         return function(column)
     lengths = lengths_of(column)
-    if (row := first_true(too_long := lengths > MAX_LIST_LENGTH)) is not None:
+    too_long = lengths > MAX_LIST_LENGTH
+    if (row := first_true(too_long)) is not None:
         problem = f"the list has {lengths[row]:,} items, and {MAX_LIST_LENGTH:,} is the most. Shorten it."
         raise BadValueError(problem, row, too_long)
     try:
         return in_lists(function(column.flatten()), lengths)
     except BadValueError as error:
-        owners = np.repeat(np.arange(len(column)), lengths)
-        rows = None if error.rows is None else np.bincount(owners[error.rows], minlength=len(column)) > 0
-        raise BadValueError(error.problem, None if error.row is None else owners[error.row], rows) from None
+        item_rows = np.repeat(np.arange(len(column)), lengths)
+        rows = None if error.rows is None else np.bincount(item_rows[error.rows], minlength=len(column)) > 0
+        raise BadValueError(
+            error.problem, None if error.row is None else item_rows[error.row], rows
+        ) from None
 
 
 def items_of(column: pa.Array) -> pa.Array:
+    """The flat items of a list column; any other column as it is."""
     return column.flatten() if is_list(column.type) else column

@@ -1,4 +1,4 @@
-"""A recipe: which columns are features, what is done to each, and which are labels."""
+"""The definition of a workflow before fitting: its features with their operators, and its labels."""
 
 import copy
 from collections.abc import Sequence
@@ -10,19 +10,34 @@ from ctrforge.settings import converted
 from preprocess.readers.values import Decimal
 from preprocess.workflow.operators import Categorify, Columns, Operator, Split
 
-_SEPARATOR_WORDS = {"tab": "\t", "\\t": "\t", "space": " "}
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
-def _listed(names: Any) -> tuple[Any, ...]:
+def _as_tuple(names: Any) -> tuple[Any, ...]:
     return tuple(names) if isinstance(names, list | tuple) else (names,)
 
 
 class Workflow:
-    """Columns whose chain ends in Categorify, HashBucket or Bucketize are categorical, the rest continuous.
+    """Says which columns are features and labels, and which operators transform each feature.
 
-    `positive` is the value that counts as 1, or a list with one for each label. With `regression`, labels are
-    quantities. `keep` are columns to pass on untouched. `names` are the columns of a text file that has no
-    header; `separator` and `decimal` say how to read text where that can't be told from the file.
+    A feature whose chain ends in Categorify, HashBucket or Bucketize is categorical, and any other is
+    continuous. Pass the workflow to `preprocess`, which fits and applies it. Only the constructor is public.
+    The other members serve ctrforge itself, and may change.
+
+    Args:
+        features: Columns with their operators, such as `(["user"] >> Categorify()) + ("age" >> Normalize())`.
+            A column without operators is used as the number that it holds.
+        label: The name of the label column, or a list of names.
+        positive: The label's value that counts as 1, or a list with one value for each label.
+        regression: Whether the labels are quantities, and not 0 or 1.
+        keep: Columns to copy to the output unchanged.
+        names: All column names, in order, for text files that have no header.
+        separator: The character between the fields of text files, or "tab" or "space". By default it is
+            detected.
+        decimal: The decimal mark of numbers in text files: "point", "comma" or "auto".
+
+    Raises:
+        SettingsError: If a column has two roles, or a chain's operators are in an impossible order.
     """
 
     def __init__(
@@ -37,46 +52,40 @@ class Workflow:
         separator: str | None = None,
         decimal: Decimal = "auto",
     ) -> None:
-        self.labels, self.kept_columns, self.header_names = _listed(label), _listed(keep), tuple(names)
-        positives = [None] * len(self.labels) if positive is None else _listed(positive)
-        if len(positives) != len(self.labels):
-            raise SettingsError(f"--positive needs one value for each of the {len(self.labels)} labels.")
-        self.positives = {
-            n: None if p is None else str(p) for n, p in zip(self.labels, positives, strict=True)
-        }
+        self.labels = _as_tuple(label)
+        self.kept_columns = _as_tuple(keep)
+        self.header_names = tuple(names)
+        # For each label, the value that counts as 1, or None if the label holds 0 and 1 or the like.
+        self.positives = _positive_values(self.labels, positive)
         self.task: Task = "regression" if converted(regression, bool, "regression") else "binary"
         if self.task == "regression" and any(self.positives.values()):
             raise SettingsError(
-                "--positive makes a label 0 or 1, and --regression keeps its value. Drop one."
+                "--positive makes a label 0 or 1, and --regression keeps its value. Drop one of the two."
             )
-        self.separator, self.decimal = one_character(separator), converted(decimal, Decimal, "decimal")
-        self.chains: dict[str, tuple[Operator, ...]] = {}
-        for name, chain in Columns.named(features).chains:
-            if name in self.labels and not chain:  # NVTabular's recipes list the label among the features
-                continue
-            if name in self.chains or name in self.labels:
-                raise SettingsError(
-                    f"column {name!r} is in the workflow twice. Give it one role and one chain."
-                )
-            if any(isinstance(operator, Categorify) for operator in chain[:-1]):
-                raise SettingsError(f"column {name!r} has an operator after Categorify. Put Categorify last.")
-            if any(isinstance(operator, Split) for operator in chain[1:]):
-                raise SettingsError(f"column {name!r} has an operator before Split. Put Split first.")
-            self.chains[name] = chain
+        self.separator = one_character(separator)
+        self.decimal = converted(decimal, Decimal, "decimal")
+        # For each feature, its operators in order.
+        self.chains = _feature_chains(Columns.named(features), self.labels)
+        self._check_roles()
+
+    def _check_roles(self) -> None:
         if not self.chains or not self.labels or len(set(self.labels)) < len(self.labels):
             raise SettingsError("a workflow needs at least one feature, and one or more different labels.")
-        if twice := [name for name in self.kept_columns if self.columns.count(name) > 1]:
-            raise SettingsError(f"column {twice[0]!r} can't both be kept untouched and have another role.")
-        if self.header_names and (
-            absent := [name for name in self.columns if self.header_names.count(name) != 1]
-        ):
-            raise SettingsError(f"`names` must have column {absent[0]!r} exactly once.")
+        for name in self.kept_columns:
+            if self.columns.count(name) > 1:
+                raise SettingsError(f"column {name!r} can't both be kept untouched and have another role.")
+        if self.header_names:
+            for name in self.columns:
+                if self.header_names.count(name) != 1:
+                    raise SettingsError(f"`names` must have column {name!r} exactly once.")
 
     @property
     def columns(self) -> list[str]:
+        """All columns that the workflow reads: its features, its labels and its kept columns."""
         return [*self.chains, *self.labels, *self.kept_columns]
 
     def with_changes(self, **changes: Any) -> "Workflow":
+        """A copy of the workflow in which `changes` replace the constructor's arguments of those names."""
         arguments: dict[str, Any] = {
             "features": Columns(tuple(self.chains.items())),
             "label": self.labels,
@@ -91,22 +100,51 @@ class Workflow:
         return changed.for_ranking() if self.task == "ranking" else changed
 
     def for_ranking(self) -> "Workflow":
+        """A copy of the workflow for the ranking task, whose raw files hold user-item pairs."""
         ranking = copy.copy(self)
-        # Files of pairs have no label.
-        ranking.task, ranking.header_names = "ranking", tuple(self.chains)
+        ranking.task = "ranking"
+        ranking.header_names = tuple(self.chains)  # files of user-item pairs have no label column
         return ranking
 
     def for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":
-        """Reads the features, the labels if wanted, and `keep`, which must be neither."""
+        """A copy of the workflow that reads the features, the labels only if `labelled`, and `keep`.
+
+        The columns in `keep` must be neither features nor labels that are read.
+        """
         scoring = copy.copy(self)
         scoring.kept_columns = tuple(keep)
         if not labelled:
-            scoring.labels, scoring.positives = (), {}
+            scoring.labels = ()
+            scoring.positives = {}
         return scoring
 
 
+def _positive_values(labels: Sequence[str], positive: Any) -> dict[str, str | None]:
+    values = [None] * len(labels) if positive is None else _as_tuple(positive)
+    if len(values) != len(labels):
+        raise SettingsError(f"--positive needs one value for each of the {len(labels)} labels.")
+    return {label: None if value is None else str(value) for label, value in zip(labels, values, strict=True)}
+
+
+def _feature_chains(features: Columns, labels: Sequence[str]) -> dict[str, tuple[Operator, ...]]:
+    """Checks each feature's chain of operators, and returns the chains by column."""
+    chains: dict[str, tuple[Operator, ...]] = {}
+    for name, chain in features.chains:
+        if name in labels and not chain:  # NVTabular's recipes list the label among the features
+            continue
+        if name in chains or name in labels:
+            raise SettingsError(f"column {name!r} is in the workflow twice. Give it one role and one chain.")
+        if any(isinstance(operator, Categorify) for operator in chain[:-1]):
+            raise SettingsError(f"column {name!r} has an operator after Categorify. Put Categorify last.")
+        if any(isinstance(operator, Split) for operator in chain[1:]):
+            raise SettingsError(f"column {name!r} has an operator before Split. Put Split first.")
+        chains[name] = chain
+    return chains
+
+
 def one_character(separator: str | None) -> str | None:
-    character = _SEPARATOR_WORDS.get(separator or "", separator)
+    """Converts the value of --separator, which may be a word such as `tab`, to one ASCII character."""
+    character = _SEPARATOR_NAMES.get(separator or "", separator)
     if character is not None and (len(character.encode()) != 1 or character in '"\r\n'):
         raise SettingsError(f"--separator must be one ASCII character, `tab` or `space`, not {separator!r}.")
     return character

@@ -1,4 +1,4 @@
-"""NVTabular's operators, composed as `columns >> operator >> operator`."""
+"""The operators of a workflow, which follow NVTabular's and compose as `columns >> operator >> operator`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,8 @@ import pyarrow as pa
 from ctrforge.data.decode import first_true
 from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
 from ctrforge.errors import SettingsError
-from ctrforge.settings import Option
+from ctrforge.metrics.moments import Moments
+from ctrforge.settings import converted
 from preprocess.memory import Budget
 from preprocess.readers.values import BadValueError, as_numbers, as_text, matching
 from preprocess.vocabulary.counting import ValueCounts, count_values
@@ -22,56 +23,70 @@ from preprocess.vocabulary.dictionary import dictionary_codes, is_dictionary_enc
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import MISSING, StringIndex
 from preprocess.vocabulary.vocabulary import Vocabulary
-from preprocess.workflow.statistics import ExactQuantiles, Median, Moments, Scale
+from preprocess.workflow.statistics import ExactQuantiles, MeanStd, Median
 
-Statistic = Scale | Median | Vocabulary
+# What a learning operator learns for one column.
+Statistic = MeanStd | Median | Vocabulary
 
 
 @dataclass(frozen=True)
 class Operator(ABC):
-    """On a list column, it works item by item."""
+    """Base class of the operators, each of which transforms the values of one column.
 
+    On a list column, an operator transforms each item. Only an operator's constructor and `>>` are public.
+    Its other members serve ctrforge itself, and may change.
+    """
+
+    # Whether the operator takes a column as it was read. Other operators take it as numbers.
     reads_text: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self))
         for field in fields(self):
-            try:
-                value = Option(field.name, hints[field.name]).convert(getattr(self, field.name))
-            except SettingsError as error:
-                raise self._refusal(str(error).removeprefix("--")) from None
+            name = f"{type(self).__name__}: {field.name}"
+            value = converted(getattr(self, field.name), hints[field.name], name)
             object.__setattr__(self, field.name, value)
 
     def __rrshift__(self, names: str | Sequence[str]) -> "Columns":
         return Columns.named(names) >> self
 
-    def _refusal(self, problem: str) -> SettingsError:
+    def _argument_error(self, problem: str) -> SettingsError:
         return SettingsError(f"{type(self).__name__}: {problem}")
 
     @abstractmethod
     def apply(self, column: pa.Array, statistic: Any) -> np.ndarray:
-        """`statistic` is what `finish` returned for this column, for an operator that learns."""
+        """Transforms one block's values. A learning operator gets what it learned as `statistic`."""
 
 
 @dataclass(frozen=True)
 class LearningOperator(Operator):
-    """An operator that first gathers a statistic from the training data."""
+    """An operator that must first learn a statistic from the training data, like NVTabular's StatOperator.
+
+    Workers call `summarise` on each block. The summaries are added to an accumulator, which goes to `finish`.
+    """
 
     @abstractmethod
     def summarise(self, column: pa.Array) -> Any:
-        """One block's part of the statistic."""
+        """Reduces one block's values to a summary that can be added to the accumulator."""
 
     @abstractmethod
     def new_accumulator(self, scratch: Path, budget: Budget) -> Any:
-        """An empty accumulator, to which summaries are added. `scratch` is a free path."""
+        """An empty accumulator with an `add` method. It may create a file or folder at `scratch`."""
 
     @abstractmethod
-    def finish(self, accumulator: Any) -> Statistic: ...
+    def finish(self, accumulator: Any) -> Statistic:
+        """Computes the statistic from an accumulator that holds the summaries of all blocks."""
 
 
 @dataclass(frozen=True)
 class FillMissing(Operator):
-    """Replaces missing numbers."""
+    """Replaces missing numbers with a constant.
+
+    Use it as `columns >> FillMissing()`. Only the constructor and `>>` are public.
+
+    Args:
+        fill_val: The number that a missing value becomes.
+    """
 
     fill_val: float = 0.0
 
@@ -82,7 +97,11 @@ class FillMissing(Operator):
 
 @dataclass(frozen=True)
 class FillMedian(LearningOperator):
-    """Replaces missing numbers by the training data's exact median, or by 0 if it has none."""
+    """Replaces missing numbers with the exact median of the training data.
+
+    The median of a column without any value is 0. Use it as `columns >> FillMedian()`; it takes no arguments.
+    Only the constructor and `>>` are public.
+    """
 
     def summarise(self, column: pa.Array) -> np.ndarray:
         return as_numbers(column)
@@ -99,7 +118,15 @@ class FillMedian(LearningOperator):
 
 @dataclass(frozen=True)
 class Clip(Operator):
-    """Keeps numbers within bounds. Missing ones stay missing."""
+    """Limits numbers to a range. Missing values stay missing.
+
+    Use it as `columns >> Clip(min_value=0)`, with one bound or both. Only the constructor and `>>` are
+    public.
+
+    Args:
+        min_value: Smaller numbers become this one.
+        max_value: Larger numbers become this one.
+    """
 
     min_value: float | None = None
     max_value: float | None = None
@@ -107,9 +134,11 @@ class Clip(Operator):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.min_value is None and self.max_value is None:
-            raise self._refusal("give min_value, max_value or both.")
+            raise self._argument_error("give min_value, max_value or both.")
         if self.min_value is not None and self.max_value is not None and self.min_value > self.max_value:
-            raise self._refusal(f"min_value {self.min_value} is above max_value {self.max_value}. Swap them.")
+            raise self._argument_error(
+                f"min_value {self.min_value} is above max_value {self.max_value}. Swap them."
+            )
 
     def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         return np.clip(as_numbers(column), self.min_value, self.max_value)
@@ -117,7 +146,11 @@ class Clip(Operator):
 
 @dataclass(frozen=True)
 class LogOp(Operator):
-    """The natural logarithm of x + 1."""
+    """Replaces each number x with the natural logarithm of x + 1.
+
+    Values of -1 or less are refused. Use it as `columns >> LogOp()`; it takes no arguments. Only the
+    constructor and `>>` are public.
+    """
 
     def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         values = as_numbers(column)
@@ -130,7 +163,11 @@ class LogOp(Operator):
 
 @dataclass(frozen=True)
 class Normalize(LearningOperator):
-    """Subtracts the training data's mean, and divides by its sample deviation unless that is 0."""
+    """Standardises numbers with the mean and the sample standard deviation of the training data.
+
+    A constant column is only centred. Use it as `columns >> Normalize()`; it takes no arguments. Only the
+    constructor and `>>` are public.
+    """
 
     def summarise(self, column: pa.Array) -> Moments:
         return Moments.of(as_numbers(column))
@@ -138,23 +175,29 @@ class Normalize(LearningOperator):
     def new_accumulator(self, scratch: Path, budget: Budget) -> Moments:
         return Moments()
 
-    def finish(self, accumulator: Moments) -> Scale:
-        scale = accumulator.scale()
-        if not math.isfinite(scale.mean + scale.std):
+    def finish(self, accumulator: Moments) -> MeanStd:
+        if not math.isfinite(accumulator.mean + accumulator.std):
             raise BadValueError("its values are too large for Normalize. Put Clip or LogOp before it.")
-        return scale
+        return MeanStd(accumulator.mean, accumulator.std)
 
-    def apply(self, column: pa.Array, statistic: Scale) -> np.ndarray:
+    def apply(self, column: pa.Array, statistic: MeanStd) -> np.ndarray:
         with np.errstate(over="ignore"):
             return (as_numbers(column) - statistic.mean) / (statistic.std or 1.0)
 
 
 @dataclass(frozen=True)
 class Categorify(LearningOperator):
-    """Turns values into ids: 1 if missing, 2 if unseen or cut, and from 3 on by falling count.
+    """Learns a vocabulary from the training data, and replaces each value with its id.
 
-    `freq_threshold` keeps the values seen at least that often. `max_size` bounds the count of ids, the
-    reserved ones included. `num_buckets` spreads unseen values over that many ids. 0 turns each off.
+    A missing value gets the id 1, and a value outside the vocabulary gets 2. The vocabulary's values get the
+    following ids, most frequent first. Use it as `columns >> Categorify()`, at the end of a chain. Only the
+    constructor and `>>` are public.
+
+    Args:
+        freq_threshold: Values seen fewer times than this stay out of the vocabulary.
+        max_size: The largest number of ids, including the reserved ones, or 0 for no limit.
+        num_buckets: Values outside the vocabulary are hashed into this many ids, starting at 2. With 0, they
+            all share one id.
     """
 
     reads_text = True
@@ -166,17 +209,19 @@ class Categorify(LearningOperator):
     def __post_init__(self) -> None:
         super().__post_init__()
         if min(self.freq_threshold, self.num_buckets) < 0:
-            raise self._refusal("freq_threshold and num_buckets can't be negative.")
+            raise self._argument_error("freq_threshold and num_buckets can't be negative.")
         if self.max_size and self.max_size < self.first_id:
-            raise self._refusal(
+            raise self._argument_error(
                 f"max_size must cover the {self.first_id} reserved ids, but is {self.max_size}."
             )
 
     @property
     def first_id(self) -> int:
+        """The id of the vocabulary's first value. Lower ids are for padding, missing and unseen values."""
         return UNKNOWN_ID + max(self.num_buckets, 1)
 
-    def most_values(self, known: int) -> int | None:
+    def max_new_values(self, known: int) -> int | None:
+        """How many values `max_size` still allows in a vocabulary of `known` values, or None for no limit."""
         return max(self.max_size - self.first_id - known, 0) if self.max_size else None
 
     def summarise(self, column: pa.Array) -> pa.Table:
@@ -186,7 +231,8 @@ class Categorify(LearningOperator):
         return ValueCounts(scratch, budget)
 
     def finish(self, accumulator: ValueCounts, known: Vocabulary | None = None) -> Vocabulary:
-        new = accumulator.most_frequent(self.freq_threshold, self.most_values(len(known or ())), known)
+        """Builds the vocabulary from the counts. With `known`, it appends the new values to that one."""
+        new = accumulator.most_frequent(self.freq_threshold, self.max_new_values(len(known or ())), known)
         return new if known is None else Vocabulary(known.parts + new.parts)
 
     def apply(self, column: pa.Array, statistic: StringIndex) -> np.ndarray:
@@ -196,7 +242,9 @@ class Categorify(LearningOperator):
         return self.ids_for(text, statistic.find(text))
 
     def ids_for(self, text: pa.Array, positions: np.ndarray) -> np.ndarray:
-        if self.num_buckets <= 1:  # MISSING and UNKNOWN lie just below the positions, as their ids do
+        """The ids of the strings in `text`, given their vocabulary `positions` from `StringIndex.find`."""
+        if self.num_buckets <= 1:
+            # The same shift turns the codes MISSING (-2) and UNKNOWN (-1) into the ids 1 and 2.
             return positions + self.first_id
         unknown = UNKNOWN_ID + text_hashes(text) % self.num_buckets
         return np.where(
@@ -206,9 +254,15 @@ class Categorify(LearningOperator):
 
 @dataclass(frozen=True)
 class HashBucket(Operator):
-    """Gives ids from 0 to `num_buckets` - 1 without a vocabulary. A missing value gets 0.
+    """Hashes each value to an id from 0 to `num_buckets` - 1, without a vocabulary.
 
-    `method` "hash" takes MurmurHash3 of the value's text, and "modulus" the whole number itself.
+    A missing value gets the id 0. Use it as `columns >> HashBucket(1000)`. Only the constructor and `>>` are
+    public.
+
+    Args:
+        num_buckets: The number of ids, up to 2**32.
+        method: With "hash", the id is the MurmurHash3 of the value's text modulo `num_buckets`. With
+            "modulus", it is the value itself, which must be a whole number, modulo `num_buckets`.
     """
 
     reads_text = True
@@ -219,7 +273,7 @@ class HashBucket(Operator):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 1 <= self.num_buckets <= 2**32:
-            raise self._refusal(f"num_buckets must be from 1 to 2**32, not {self.num_buckets}.")
+            raise self._argument_error(f"num_buckets must be from 1 to 2**32, not {self.num_buckets}.")
 
     def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         text = as_text(column)
@@ -238,14 +292,21 @@ class HashBucket(Operator):
 
 @dataclass(frozen=True)
 class Bucketize(Operator):
-    """Turns a number into the count of `boundaries` that are at or below it."""
+    """Replaces each number with the id of its range: the count of boundaries at or below the number.
+
+    Missing values are refused. Use it as `columns >> Bucketize([18, 65])`. Only the constructor and `>>` are
+    public.
+
+    Args:
+        boundaries: The limits between the ranges, in ascending order.
+    """
 
     boundaries: tuple[float, ...]
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.boundaries or any(low >= high for low, high in pairwise(self.boundaries)):
-            raise self._refusal(f"boundaries must ascend, and {list(self.boundaries)} don't.")
+            raise self._argument_error(f"boundaries must ascend, and {list(self.boundaries)} don't.")
 
     def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         values = as_numbers(column)
@@ -256,7 +317,14 @@ class Bucketize(Operator):
 
 @dataclass(frozen=True)
 class Split(Operator):
-    """Reads text such as `a|b` or `["a", "b"]` as a list. A column of real lists stays as it is."""
+    """Parses text such as `a|b` or `["a", "b"]` into lists, for a multi-hot feature.
+
+    A column that already holds lists stays as it is. Use it as `columns >> Split() >> Categorify()`, at the
+    start of a chain. Only the constructor and `>>` are public.
+
+    Args:
+        separator: The text between two items of a list.
+    """
 
     reads_text = True
 
@@ -265,13 +333,14 @@ class Split(Operator):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.separator:
-            raise self._refusal("the separator can't be empty.")
+            raise self._argument_error("the separator can't be empty.")
 
     def apply(self, column: pa.Array, statistic: None) -> pa.Array:
-        """Lists are made as rows are read, so this sees their items."""
+        """Returns the items unchanged, because `BlockParser` has already split the text."""
         return column
 
 
+# The operators by the names that YAML recipes and workflow.json use.
 OPERATORS: dict[str, type[Operator]] = {
     operator.__name__: operator
     for operator in (
@@ -290,12 +359,18 @@ OPERATORS: dict[str, type[Operator]] = {
 
 @dataclass(frozen=True)
 class Columns:
-    """Columns, each with its chain of operators. `>>` extends every chain, and `+` joins two groups."""
+    """A group of columns, each with its chain of operators, as `names >> operator` returns it.
+
+    `columns >> operator` appends an operator to every chain, and `columns + other` joins two groups. Pass the
+    result to `Workflow`. Only `>>` and `+` are public. The other members serve ctrforge itself, and may
+    change.
+    """
 
     chains: tuple[tuple[str, tuple[Operator, ...]], ...]
 
     @classmethod
     def named(cls, names: "Columns | str | Sequence[str]") -> "Columns":
+        """Makes a group without operators from one name or several. A `Columns` is returned as it is."""
         if isinstance(names, Columns):
             return names
         if isinstance(names, Operator):

@@ -1,4 +1,4 @@
-"""A fitted workflow on disk: `workflow.json`, and a Parquet file for each vocabulary."""
+"""Writes and reads a fitted workflow: `workflow.json`, and a Parquet file for each vocabulary."""
 
 import hashlib
 import json
@@ -18,53 +18,61 @@ from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.operators import OPERATORS, Columns, Statistic
-from preprocess.workflow.statistics import Median, Scale
+from preprocess.workflow.statistics import MeanStd, Median
 
-# They say how files are read, and not what a row becomes.
-_READING = ("names", "keep", "separator", "decimal")
+# These entries say how files are read, and not what a row becomes, so the fingerprint leaves them out.
+_READ_OPTIONS = ("names", "keep", "separator", "decimal")
 
 
 def _describe(
     fitted: FittedWorkflow, describe_vocabulary: Callable[[str, Vocabulary], str]
 ) -> dict[str, Any]:
+    """The workflow's labels, operators and statistics as JSON data.
+
+    Each vocabulary is represented by the text that `describe_vocabulary` returns for it.
+    """
     features = []
     for name, chain in fitted.workflow.chains.items():
         steps = []
         for position, operator in enumerate(chain):
             step: dict[str, Any] = {"operator": type(operator).__name__, "arguments": asdict(operator)}
-            if (
-                step["arguments"].get("num_buckets") == 0
-            ):  # an option that is off leaves the fingerprint alone
+            # An option that is off must not change the fingerprint of workflows stored without it.
+            if step["arguments"].get("num_buckets") == 0:
                 del step["arguments"]["num_buckets"]
             statistic = fitted.statistics.get((name, position))
-            if isinstance(statistic, Scale):
+            if isinstance(statistic, MeanStd):
                 step["scale"] = asdict(statistic)
             elif isinstance(statistic, Median):
                 step["median"] = statistic.value
             elif isinstance(statistic, Vocabulary):
                 step["vocabulary"] = describe_vocabulary(name, statistic)
             steps.append(step)
-        features.append({"name": name, "steps": steps, **({"is_list": True} if name in fitted.lists else {})})
-    positives = list(fitted.workflow.positives.values())
-    labels = {"labels": list(fitted.workflow.labels), **({"positive": positives} if any(positives) else {})}
-    task = {} if fitted.workflow.task == "binary" else {"task": fitted.workflow.task}
-    return {**labels, **task, "features": features}
+        feature: dict[str, Any] = {"name": name, "steps": steps}
+        if name in fitted.lists:
+            feature["is_list"] = True
+        features.append(feature)
+    description: dict[str, Any] = {"labels": list(fitted.workflow.labels)}
+    if any(fitted.workflow.positives.values()):
+        description["positive"] = list(fitted.workflow.positives.values())
+    if fitted.workflow.task != "binary":
+        description["task"] = fitted.workflow.task
+    return {**description, "features": features}
 
 
 def fingerprint(fitted: FittedWorkflow) -> str:
-    """Equal for two workflows that do the same to every row."""
+    """A SHA-256 of a fitted workflow, which is equal for two workflows that transform every row alike."""
     description = _describe(fitted, lambda _, vocabulary: vocabulary.digest)
-    # Twelve digits, because the last bits of a mean depend on where the blocks were cut.
+    # Round to twelve digits, because the last bits of a mean depend on where the blocks were cut.
     rounded = json.loads(json.dumps(description), parse_float=lambda number: f"{float(number):.12g}")
     return hashlib.sha256(json.dumps(rounded, sort_keys=True).encode()).hexdigest()
 
 
 def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
-    """Stages the vocabularies. Returns the entries to commit in `workflow.json`."""
+    """Writes the vocabularies into the staging folder, and returns the entries for `workflow.json`."""
     numbers = {name: number for number, name in enumerate(fitted.workflow.chains)}
 
     def write_vocabulary(name: str, vocabulary: Vocabulary) -> str:
-        # Numbered, because names may differ only in case, or be too long for a file.
+        # The number keeps files apart whose columns differ only in case, or after the 100th character.
         file = f"categories/{numbers[name]}.{quote(name, safe='')[:100]}.parquet"
         next_id = (fitted.cardinality(name) or 0) - len(vocabulary)
         (staging.path / file).parent.mkdir(exist_ok=True)
@@ -88,21 +96,24 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
 
 
 def read_workflow(folder: StoredFolder) -> FittedWorkflow:
+    """Reads a fitted workflow from its folder. The vocabularies are verified, and stay on disk."""
     chains = []
     statistics: dict[tuple[str, int], Statistic] = {}
     with folder.reading_manifest() as manifest:
         for feature in manifest["features"]:
-            name, steps = feature["name"], feature["steps"]
+            name = feature["name"]
+            steps = feature["steps"]
             chains.append((name, tuple(OPERATORS[step["operator"]](**step["arguments"]) for step in steps)))
             for position, step in enumerate(steps):
                 if "scale" in step:
-                    statistics[name, position] = Scale(**step["scale"])
+                    statistics[name, position] = MeanStd(**step["scale"])
                 elif "vocabulary" in step:
                     statistics[name, position] = Vocabulary((folder.verified(step["vocabulary"]),))
                 elif "median" in step:
                     statistics[name, position] = Median(step["median"])
-        options = {name: manifest[name] for name in (*_READING, "positive") if name in manifest}
-        if (task := manifest.get("task")) == "ranking":
+        options = {name: manifest[name] for name in (*_READ_OPTIONS, "positive") if name in manifest}
+        task = manifest.get("task")
+        if task == "ranking":
             del options["names"]
         workflow = Workflow(
             Columns(tuple(chains)), label=manifest["labels"], regression=task == "regression", **options

@@ -1,3 +1,5 @@
+"""`preprocess` from raw files to datasets: file formats, presets, shuffling and bad input."""
+
 import gzip
 import json
 import shutil
@@ -239,7 +241,7 @@ def test_bad_input_is_named_and_earlier_output_stays(role, damage, message, text
         ),
     ],
 )
-def test_a_doubtful_file_gets_a_warning(change, warning, text, tmp_path, cli):
+def test_a_file_that_may_be_misread_gets_a_warning(change, warning, text, tmp_path, cli):
     (tmp_path / "log.tsv").write_text(each_field(text, change))
     outcome = cli("preprocess", "--preset", "criteo", "--train", tmp_path / "log.tsv", "--output", tmp_path)
     warnings = [line for line in outcome.err.splitlines() if line.startswith("warning: ")]

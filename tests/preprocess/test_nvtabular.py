@@ -38,10 +38,13 @@ def test_nvtabular_fits_our_recipe_and_reads_our_dataset(python, tmp_path):
     assert result["columns"] == ours["columns"]
     # It orders equally frequent values in its own way.
     for file in (tmp_path / "ours/workflow/categories").iterdir():
-        own, other = (
+        our_counts, their_counts = (
             pq.read_table(f).to_pydict() for f in (file, tmp_path / "theirs/workflow/categories" / file.name)
         )
-        assert (own["count"], set(own["value"])) == (other["count"], set(other["value"]))
+        assert (our_counts["count"], set(our_counts["value"])) == (
+            their_counts["count"],
+            set(their_counts["value"]),
+        )
     found, golden = (
         pq.read_table(folder / "valid/part_0.parquet")
         for folder in (tmp_path / "theirs", GOLDEN / "multihot")

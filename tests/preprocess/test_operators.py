@@ -1,3 +1,5 @@
+"""Each operator against hand-worked values, numpy, scikit-learn and NVTabular's recorded output."""
+
 import bisect
 import collections
 import json

@@ -20,6 +20,7 @@ from inference import evaluate
 from preprocess import Workflow, preprocess
 from preprocess.readers import lines, text
 from preprocess.readers.block import ReadOptions, ReadStats
+from preprocess.readers.layout import TextLayout
 from preprocess.readers.values import as_numbers
 from tests.support.helpers import contents
 from trainer import train
@@ -186,7 +187,7 @@ def test_decimal_marks(words, decimal, expected, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_the_fast_way_through_plain_text_gives_what_the_general_one_does(seed, monkeypatch):
+def test_the_compiled_parser_agrees_with_the_general_parsers(seed, monkeypatch):
     random = np.random.default_rng(seed)
     words = [
         ["", "0", "-7", "007", "9" * 15],
@@ -200,7 +201,7 @@ def test_the_fast_way_through_plain_text_gives_what_the_general_one_does(seed, m
     if seed % 5 == 0:
         rows[-1:] = random.choice(["", "1,2", "1,2\n3,4,5,6"]), "1,2,3"
     partition = text.TextPartition(
-        "\n".join([*rows, ""]).encode(), Origin("file"), text.Layout(",", "abc", 0), [2, 0, 1]
+        "\n".join([*rows, ""]).encode(), Origin("file"), TextLayout(",", "abc", 0), [2, 0, 1]
     )
 
     def read():
@@ -241,17 +242,32 @@ def test_bad_rows_can_be_skipped_counted_and_shown(cli, tmp_path):
         outcome = cli(*command, "--on_bad_rows", "skip", "--valid_fraction", 0.1)
     assert outcome.json["skipped_rows"] == 5
     assert "mixed.txt, line 902, column 'x': 'ten' is not a number" in outcome.err
+    assert "pass --on_bad_rows" not in outcome.err
     pd.testing.assert_frame_equal(
         rows_of(tmp_path / "mixed/train"), rows_of(tmp_path / "good/train"), atol=1e-6
     )
     assert rows_of(tmp_path / "good/train")["y"].mean() == pytest.approx(0.5, abs=0.03)
-    cli(*command).refused("line 6: it has 2 of 3 fields")
+    cli(*command).refused("line 6: it has 2 of 3 fields", "pass --on_bad_rows skip")
     cli(*command, "--on_bad_rows", "skip", "--output", tmp_path / "x", "--positive", "x").refused(
         "one value for each"
     )
     cli(*(word if word != "Sale" else "sold" for word in command), "--on_bad_rows", "skip").refused(
         "one of 'no', 'sale'"
     )
+
+
+@pytest.mark.parametrize("has_header", [True, False])
+def test_spaces_separate_fields_unless_the_rows_have_another_separator(has_header, tmp_path):
+    def run(rows, output):
+        (tmp_path / "rows").write_text("shop town y\n" * has_header + rows)
+        names = [] if has_header else ["shop", "town", "y"]
+        preprocess(train=tmp_path / "rows", label="y", names=names, output=tmp_path / output, shuffle=False)
+        return rows_of(tmp_path / output / "train")
+
+    found = run("a b 1\nc  d 0 \na d 0\n", "spaces")
+    assert (sorted(found), found["y"].tolist()) == (["shop", "town", "y"], [1, 0, 0])
+    with pytest.raises(DataError, match="no header names|separated by commas"):
+        run("a,x b 1\nc,x d 0\n", "ambiguous")
 
 
 def test_a_split_by_time_holds_out_the_latest_days_and_learns_nothing_from_them(cli, tmp_path):

@@ -1,0 +1,109 @@
+"""Applies a workflow's operators to one block of rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from ctrforge.data.decode import first_true, is_list, one_array
+from ctrforge.data.schema import Schema
+from preprocess.execution.raw_dataset import error_context
+from preprocess.readers.block import Block, ReadStats
+from preprocess.readers.values import (
+    BadValueError,
+    as_numbers,
+    as_text,
+    flags,
+    in_lists,
+    item_by_item,
+    items_of,
+)
+from preprocess.vocabulary.string_index import StringIndex
+from preprocess.workflow.definition import Workflow
+from preprocess.workflow.operators import Categorify, Statistic
+
+
+@dataclass(frozen=True)
+class Transformation:
+    """A workflow with all that a worker needs to apply it to a block.
+
+    `indexes` holds the hash tables of the vocabularies that fit in memory. A Categorify without one leaves
+    its column as text. `schema` is None while the workflow is still being fitted.
+    """
+
+    workflow: Workflow
+    statistics: Mapping[tuple[str, int], Statistic]
+    indexes: Mapping[str, StringIndex] = field(default_factory=dict)
+    schema: Schema | None = None
+
+    def apply_chain(self, items: pa.Array, name: str, stop: int | None = None) -> pa.Array:
+        """Applies the operators of column `name` to `items`: all of them, or those before position `stop`."""
+        for position, operator in enumerate(self.workflow.chains[name][:stop]):
+            if not isinstance(operator, Categorify):
+                result = operator.apply(items, self.statistics.get((name, position)))
+            elif name in self.indexes:
+                result = operator.apply(items, self.indexes[name])
+            else:
+                return as_text(items)
+            items = result if isinstance(result, pa.Array) else pa.array(result)
+        return items
+
+    def transform(self, block: Block, stats: ReadStats) -> pa.Table:
+        """Transforms a block's features, and counts their missing and present values in `stats`.
+
+        The labels and the kept columns follow the features unchanged.
+        """
+        assert self.schema
+        slots = {slot.name: slot for slot in self.schema.slots}
+        columns = {}
+        for name in self.workflow.chains:
+            column = one_array(block.table, name)
+            items = items_of(column)
+            missing = items.is_null(nan_is_null=True).true_count
+            stats.counters.update({(name, "missing"): missing, (name, "present"): len(items) - missing})
+            slot = slots.get(name)
+            with error_context(block.origin, name):
+                column = _as_in_training(column, slot is not None and slot.is_list, slot is not None)
+                column = item_by_item(column, partial(self.apply_chain, name=name))
+                columns[name] = _as_float32(column) if slot is None else _narrow_ids(column, slot.size)
+        for name in (*self.workflow.labels, *self.workflow.kept_columns):
+            columns[name] = block.table[name]
+        return pa.table(columns)
+
+
+def _as_in_training(column: pa.Array, holds_lists: bool, is_categorical: bool) -> pa.Array:
+    """Wraps single values in lists if the column held lists in training, and refuses unexpected lists."""
+    if is_list(column.type) and not holds_lists:
+        remedy = (
+            "The column had no lists in training."
+            if is_categorical
+            else "End its operators with Bucketize or Categorify."
+        )
+        raise BadValueError(f"it holds lists, where one value a row is needed. {remedy}")
+    if holds_lists and not is_list(column.type):
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            raise BadValueError(
+                "it held lists in training, and holds text here. Put Split first among its operators."
+            )
+        present = ~flags(column.is_null(nan_is_null=True))
+        return in_lists(column.filter(pa.array(present)), present.astype(np.int64))
+    return column
+
+
+def _narrow_ids(column: pa.Array, cardinality: int) -> pa.Array:
+    """Casts ids to int32 where they fit, which halves the bytes that the shuffle moves."""
+    if column.type == pa.int64() and cardinality < 2**31:
+        return column.cast(pa.int32(), safe=False)
+    return column
+
+
+def _as_float32(column: pa.Array) -> pa.Array:
+    """Casts a continuous feature to float32, and refuses values that are missing or too large."""
+    values = as_numbers(column)
+    if (row := first_true(np.isnan(values))) is not None:
+        raise BadValueError("the value is missing. Add FillMissing() to the column's operators.", row)
+    if (row := first_true(np.abs(values) > np.finfo(np.float32).max)) is not None:
+        raise BadValueError(f"{values[row]:g} is too large for float32. Add Clip or LogOp.", row)
+    return pa.array(values.astype(np.float32))
