@@ -2,42 +2,40 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from functools import partial
+from typing import Any
 
 from ctrforge.engines import EngineSettings
 from ctrforge.settings import setting
-from preprocess.readers.values import Decimal
+from preprocess.settings import RawFileSettings
+
+_input = partial(setting, group="Model and data")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringSettings(EngineSettings):
-    _NAME_LISTS: ClassVar[tuple[str, ...]] = ("names",)
+class ScoringSettings(RawFileSettings, EngineSettings):
+    """Which model scores which rows, on which engine, and how raw files are read."""
 
-    model_dir: str = setting(help="the folder of a saved model, or of HugeCTR's own files")
-    data: Sequence[Any] = setting(help="a dataset's folder or file list, or raw files, folders and patterns")
-    batch_size: int = setting(2048, help="rows scored at a time", minimum=1)
-    slot_size_array: tuple[int, ...] = setting(
+    _VALUE_LISTS = ("data",)
+
+    model_dir: str = _input(
+        metavar="DIR", help="folder of a model that ctrforge saved, or of HugeCTR's model files"
+    )
+    data: Sequence[Any] = _input(
+        metavar="PATH",
+        help="rows to score: a dataset's folder or file list, or raw files, folders and patterns",
+    )
+    batch_size: int = _input(2048, help="number of rows to score at a time", minimum=1)
+    slot_size_array: tuple[int, ...] = _input(
         (),
-        help="for HugeCTR's own files: the sizes that they were trained with (default: the dataset's)",
+        help="for HugeCTR's model files, the slot sizes that they were trained with (default: the dataset's)",
         minimum=1,
     )
-    names: Sequence[Any] = setting(
-        (), help="the columns of raw files without a header (default: as in training)"
-    )
-    separator: str | None = setting(None, help="between fields (default: as in training, or detected)")
-    decimal: Decimal | None = setting(None, help="the decimal mark (default: as in training)")
-    on_bad_rows: Literal["error", "skip"] = setting("error", help="for ragged and unparsable raw rows")
-
-    def __post_init__(self) -> None:
-        for name in ("data", *self._NAME_LISTS):
-            given = getattr(self, name)
-            given = given if isinstance(given, list | tuple) else [given]
-            if name != "data":  # a name may hold spaces, so only commas divide
-                given = [part.strip() for item in given for part in str(item).split(",") if part.strip()]
-            object.__setattr__(self, name, given)
-        super().__post_init__()
 
     @property
     def raw_only_flags(self) -> list[str]:
-        given = [name for name in ("names", "separator", "decimal") if getattr(self, name)]
-        return [f"--{name}" for name in [*given, *(["on_bad_rows"] if self.on_bad_rows == "skip" else [])]]
+        """The given flags that apply to raw files only, and not to a preprocessed dataset."""
+        flags = [f"--{name}" for name in ("names", "separator", "decimal") if getattr(self, name)]
+        if self.on_bad_rows == "skip":
+            flags.append("--on_bad_rows")
+        return flags

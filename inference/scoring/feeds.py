@@ -1,4 +1,4 @@
-"""A model with the rows to score, which come as a stream of pieces."""
+"""Pairs a model with the rows that it is to score, and streams the scores in chunks."""
 
 import collections
 from abc import ABC, abstractmethod
@@ -24,8 +24,8 @@ _PIECE_ROWS = 16_384
 
 
 @dataclass(frozen=True)
-class Piece:
-    """Consecutive rows. `columns` are the further ones that were asked for."""
+class ScoredChunk:
+    """The labels and scores of consecutive rows, with the extra `columns` that the caller asked for."""
 
     labels: np.ndarray
     scores: np.ndarray
@@ -33,87 +33,106 @@ class Piece:
 
 
 def workflow_of(model: Model) -> FittedWorkflow | None:
+    """The fitted workflow that is saved with a model, or None if the model has none."""
     if isinstance(model, SavedModel) and model.has_workflow:
         return read_workflow(model.workflow_folder(WORKFLOW_FORMAT))
     return None
 
 
 class Feed(ABC):
-    """`unseen` and `skipped` describe the latest pass."""
+    """A model together with the rows that it is to score: a preprocessed dataset, or raw data.
+
+    `name` and `files` identify the input. `unseen` and `skipped` count the unseen values and the skipped rows
+    of the latest pass.
+    """
 
     is_raw: bool
     files: Sequence[Path] = ()
     skipped = 0
 
     def __init__(self, model: Model, fitted: FittedWorkflow | None, name: str) -> None:
-        self.model, self.fitted, self.name = model, fitted, name
+        self.model = model
+        self.fitted = fitted
+        self.name = name
         self.unseen = Unseen(model, fitted)
 
-    def scored(self, scorer: Scorer, batch_size: int, columns: Sequence[str] = ()) -> Iterator[Piece]:
-        """Every row once, in order."""
+    def scored(self, scorer: Scorer, batch_size: int, columns: Sequence[str] = ()) -> Iterator[ScoredChunk]:
+        """Scores every row once, and yields the scores in the rows' order with the input's `columns`."""
         self.unseen = Unseen(self.model, self.fitted)
-        stream, tables = self._pass(scorer, batch_size, columns)
-        ahead: list[pa.Table] = []
-        for labels, scores in _gathered(finite(stream, self.name)):
-            while columns and sum(map(len, ahead)) < len(scores):
-                ahead.append(next(tables).rename_columns(columns))
-            table = pa.concat_tables(ahead) if columns else pa.table({})
-            ahead = [table.slice(len(scores))]
-            yield Piece(labels, scores, {name: table[name][: len(scores)] for name in columns})
+        stream, tables = self._score_pass(scorer, batch_size, columns)
+        buffered: list[pa.Table] = []
+        for labels, scores in _merge_batches(finite(stream, self.name)):
+            while columns and sum(map(len, buffered)) < len(scores):
+                buffered.append(next(tables).rename_columns(columns))
+            table = pa.concat_tables(buffered) if columns else pa.table({})
+            buffered = [table.slice(len(scores))]
+            yield ScoredChunk(labels, scores, {name: table[name][: len(scores)] for name in columns})
+        # Read to the end, so that all unseen values are counted.
         collections.deque(tables, maxlen=0)
 
     @abstractmethod
-    def _pass(
+    def _score_pass(
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]
     ) -> tuple[Iterable[Scored], Iterator[pa.Table]]:
-        """The scores, and the further columns of at least the rows that have been scored."""
+        """Starts a pass, and returns the stream of scored batches and a stream of tables of `columns`.
+
+        At any time, the tables that can be taken cover at least the rows that have been scored.
+        """
 
 
-def _gathered(stream: Iterable[Scored]) -> Iterator[Scored]:
-    """So that a small batch size doesn't slow all that follows."""
-    held: list[Scored] = []
+def _merge_batches(stream: Iterable[Scored]) -> Iterator[Scored]:
+    """Merges scored batches into larger ones, so that a small batch size doesn't slow the later steps."""
+    batches: list[Scored] = []
     rows = 0
     for scored in stream:
-        held.append(scored)
-        if (rows := rows + len(scored[0])) >= _PIECE_ROWS:
-            yield _joined(held)
-            held, rows = [], 0
-    if held:
-        yield _joined(held)
+        batches.append(scored)
+        rows += len(scored[0])
+        if rows >= _PIECE_ROWS:
+            yield _concatenate(batches)
+            batches = []
+            rows = 0
+    if batches:
+        yield _concatenate(batches)
 
 
-def _joined(parts: Sequence[Scored]) -> Scored:
+def _concatenate(parts: Sequence[Scored]) -> Scored:
     return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
 
 
 class DatasetFeed(Feed):
+    """A feed of a preprocessed dataset, which must have been made with the model's workflow."""
+
     is_raw = False
 
     def __init__(self, model: Model, data: Dataset) -> None:
         model.provenance.check_same(data.provenance, f"the model in {model.root}", str(data.source))
         super().__init__(model, workflow_of(model), str(data.source))
-        self.data, self.files = data, [part.path for part in data.parts]
+        self.data = data
+        self.files = [part.path for part in data.parts]
 
-    def _pass(
+    def _score_pass(
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]
     ) -> tuple[Iterable[Scored], Iterator[pa.Table]]:
-        chosen = [self._own_names(part.columns, columns) for part in self.data.parts]
+        chosen = [self._names_in_file(part.columns, columns) for part in self.data.parts]
 
         def tables() -> Iterator[pa.Table]:
             fields = None
             for part, names in zip(self.data.parts, chosen, strict=True):
-                if not (read := list(dict.fromkeys([*names, *self.unseen.columns]))):
+                read = list(dict.fromkeys([*names, *self.unseen.columns]))
+                if not read:
                     return
                 with open_parquet(part.path, buffer_size=1 << 16) as file:
                     for rows in file.iter_batches(_PIECE_ROWS, columns=read, use_threads=False):
-                        self.unseen.add(table := pa.Table.from_batches([rows]))
+                        table = pa.Table.from_batches([rows])
+                        self.unseen.add(table)
                         table = table.select(names).rename_columns(columns)
                         fields = fields or table.schema
                         yield table.cast(fields)
 
         return scorer.score(self.data, batch_size), tables()
 
-    def _own_names(self, found: Sequence[str], columns: Sequence[str]) -> list[str]:
+    def _names_in_file(self, found: Sequence[str], columns: Sequence[str]) -> list[str]:
+        """How a file with the columns `found` spells each of `columns`."""
         try:
             return [found[find_columns(found, [name], self.name)[0]] for name in columns]
         except DataError as error:

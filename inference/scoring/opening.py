@@ -1,4 +1,4 @@
-"""Finds what --model_dir and --data name."""
+"""Opens the model that --model_dir names and the rows that --data names."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -23,20 +23,27 @@ from preprocess.workflow.definition import one_character
 from preprocess.workflow.fitted import FittedWorkflow
 
 
-def without_workflow(root: Path, model: Model | None) -> str:
+def no_workflow_message(root: Path, model: Model | None) -> str:
+    """The sentence that says why the folder `root` can't score raw rows."""
     return f"{root} has no {'workflow' if model else MODEL_FORMAT.manifest_name} for raw rows."
 
 
 def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed:
+    """Opens the model in `model_dir` with the dataset or raw files in `settings.data`.
+
+    `labelled` says whether the rows must have labels, as they must for evaluation.
+    """
     root = local_path(model_dir)
     saved = SavedModel.find(root)
-    if (path := _dataset_path(settings.data)) is not None:
+    path = _dataset_path(settings.data)
+    if path is not None:
         if flags := settings.raw_only_flags:
             raise SettingsError(f"{flags[0]} applies to raw files, and {path} is a dataset. Leave it out.")
         data = Dataset.open(path)
         return DatasetFeed(saved or BareModel(root, data, settings.slot_size_array), data)
-    if saved is None or (fitted := workflow_of(saved)) is None:
-        raise DataError(f"{without_workflow(root, saved)} Give a dataset's folder or file list.")
+    fitted = workflow_of(saved) if saved else None
+    if saved is None or fitted is None:
+        raise DataError(f"{no_workflow_message(root, saved)} Give a dataset's folder or file list.")
     sources = as_sources(list(settings.data), "data")
     files = [source.content for source in sources if isinstance(source.content, Path)]
     if labelled and saved.schema.task == "ranking" and not _has_labels(sources, fitted, settings):
@@ -52,17 +59,22 @@ def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed
 
 
 def _has_labels(sources: Sequence[Source], fitted: FittedWorkflow, settings: ScoringSettings) -> bool:
-    reading = replace(read_options_for(fitted.workflow), separator=one_character(settings.separator))
+    """Whether the raw sources are tables with the workflow's label column."""
+    options = replace(read_options_for(fitted.workflow), separator=one_character(settings.separator))
     try:
-        found = settings.names or column_names(sources, reading)
+        found = settings.names or column_names(sources, options)
     except DataError:  # not a table
         return False
     return bool(matches(found, fitted.workflow.labels[0]))
 
 
 def check_slot_sizes(settings: ScoringSettings, models: Iterable[Model]) -> None:
-    """They are for a bare model. Without one, they may only repeat what is recorded."""
-    first, *_ = models = list(models)
+    """Refuses a --slot_size_array that no model needs and that differs from the first model's sizes.
+
+    Only HugeCTR's bare model files need the flag, because a saved model records its slot sizes.
+    """
+    models = list(models)
+    first = models[0]
     sizes = list(settings.slot_size_array)
     is_needed = any(isinstance(model, BareModel) for model in models)
     if sizes and not is_needed and sizes != [slot.size for slot in first.schema.slots]:
@@ -72,6 +84,7 @@ def check_slot_sizes(settings: ScoringSettings, models: Iterable[Model]) -> None
 
 
 def _dataset_path(data: Sequence[Any]) -> Path | None:
+    """The path of the dataset that --data names, or None if --data names raw data."""
     paths = [local_path(item) for item in data if isinstance(item, str | os.PathLike)]
     datasets = [path for path in paths if os.path.exists(path) and is_dataset(path)]
     if datasets and len(data) > 1:

@@ -1,4 +1,4 @@
-"""A saved model in Python, loaded once to score many tables."""
+"""Loads a saved model once, to score many tables of raw rows in Python."""
 
 import os
 import threading
@@ -16,18 +16,28 @@ from ctrforge.io.paths import local_path
 from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.model import SavedModel
 from inference.scoring.feeds import workflow_of
-from inference.scoring.opening import without_workflow
+from inference.scoring.opening import no_workflow_message
 from inference.scoring.raw_feed import RawFeed
 from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import error_context
+from preprocess.execution.transformation import Transformation
 from preprocess.readers.sources import as_array, as_sources
-from preprocess.workflow.fitted import Transformation
 
 
 class Predictor:
-    """A folder that `train` wrote, with its vocabularies in memory and its tables mapped from disk.
+    """A saved model that is loaded once, and then scores DataFrames of raw rows.
 
-    The settings are those of `ctrforge predict`. Threads may share one.
+    The vocabularies are held in memory, and the embedding tables are memory-mapped. Several threads may share
+    a Predictor.
+
+    Args:
+        model_dir: The folder of a model that `train` saved, with its workflow.
+        engine: "embedded", "hugectr", or "auto" for HugeCTR where it is installed and has a GPU.
+        device: "cpu", "cuda", or "auto" for a GPU if there is one.
+        batch_size: The number of rows that the network scores at a time.
+
+    Raises:
+        ModelError: If the folder holds no saved model with a workflow.
     """
 
     def __init__(
@@ -42,69 +52,97 @@ class Predictor:
         self._settings = ScoringSettings.from_values({**given, "data": ()})
         root = local_path(self._settings.model_dir)
         model = SavedModel.find(root)
-        if model is None or (fitted := workflow_of(model)) is None:
-            raise ModelError(f"{without_workflow(root, model)} Score a dataset with `predict`.")
-        self._model, self._fitted, self._lock = model, fitted, threading.Lock()
+        fitted = workflow_of(model) if model else None
+        if model is None or fitted is None:
+            raise ModelError(f"{no_workflow_message(root, model)} Score a dataset with `predict`.")
+        self._model = model
+        self._fitted = fitted
+        self._lock = threading.Lock()
         indexes = {name: vocabulary.index() for name, vocabulary in fitted.vocabularies.items()}
-        self._work = Transformation(fitted.workflow, fitted.small_statistics, indexes, fitted.schema)
+        self._transformation = Transformation(
+            fitted.workflow, fitted.numeric_statistics, indexes, fitted.schema
+        )
         self._scorer: Scorer = choose_engine(self._settings, "score").load(model)
-        # Mapped now, so that they stay this model's if the folder is trained into again.
+        # Map the weights now, so that they stay this model's even if training later replaces the folder.
         self._weights = model.weights(mapped=True)
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """What the model predicts, in the order of the scores' columns."""
+        """The names of the labels that the model predicts, in the order of the columns of `score`."""
         return self._model.schema.labels
 
     def score(self, rows: Any) -> np.ndarray:
-        """For a DataFrame or Arrow table of raw rows: `[rows]`, or `[rows, labels]` for several labels."""
+        """Scores raw rows, after transforming them with the model's workflow.
+
+        Args:
+            rows: A pandas or Polars DataFrame, or an Arrow table, with the model's feature columns.
+
+        Returns:
+            An array of shape `[rows]`, or `[rows, labels]` if the model has several labels.
+
+        Raises:
+            DataError: If a feature column is absent, or holds a value that can't be used.
+        """
         if not hasattr(rows, "columns") and not hasattr(rows, "__arrow_c_stream__"):
             raise SettingsError(
                 f"score takes a DataFrame, not {type(rows).__name__}. For files, use predict."
             )
-        sources = [own for own in as_sources(rows, "given") if len(own.content)]
+        sources = [source for source in as_sources(rows, "given") if len(source.content)]
         scores = [np.empty((0, len(self.labels)), np.float32)]
         if sources:
             feed = RawFeed(
-                self._model, self._fitted, sources, self._settings, labelled=False, work=self._work
+                self._model,
+                self._fitted,
+                sources,
+                self._settings,
+                labelled=False,
+                transformation=self._transformation,
             )
             with self._lock:  # the engine reuses its buffers
-                scores += [piece.scores for piece in feed.scored(self._scorer, self._settings.batch_size)]
+                scores += [chunk.scores for chunk in feed.scored(self._scorer, self._settings.batch_size)]
             feed.unseen.warn(feed.name)
         joined = np.concatenate(scores)
         return joined[:, 0] if len(self.labels) == 1 else joined
 
     def vocabulary(self, column: str) -> list[str]:
-        """The column's values that have ids of their own, in the order of those."""
-        if column not in self._work.indexes:
-            raise self._no_column(column, "with a vocabulary", self._work.indexes)
-        return self._work.indexes[column].values.to_pylist()
+        """The values in the vocabulary of a categorical `column`, as text and in the order of their ids."""
+        if column not in self._transformation.indexes:
+            raise self._no_column_error(column, "with a vocabulary", self._transformation.indexes)
+        return self._transformation.indexes[column].values.to_pylist()
 
     def embeddings(self, column: str, values: Iterable[Any]) -> np.ndarray:
-        """`[values, width]`: what the model reads for each raw value, and for an unseen or missing one too.
+        """Looks up the embedding vectors that the model uses for raw values of a categorical column.
 
-        A column in several tables gives their vectors side by side.
+        Args:
+            column: The name of the column.
+            values: Raw values, which may include unseen and missing ones.
+
+        Returns:
+            An array of shape `[values, width]`. If the column feeds several embedding tables, their vectors
+                are concatenated.
         """
         schema = self._model.schema
-        places = [
+        tables = [
             (table, offset)
             for table, (slots, offsets) in enumerate(zip(schema.sparse, schema.offsets, strict=True))
             for slot, offset in zip(slots, offsets, strict=True)
             if slot.name == column
         ]
-        if not places:
-            raise self._no_column(column, "with embeddings", dict.fromkeys(s.name for s in schema.slots))
+        if not tables:
+            raise self._no_column_error(
+                column, "with embeddings", dict.fromkeys(s.name for s in schema.slots)
+            )
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise SettingsError(f"embeddings takes a list of values, such as [{values!r}].")
         with error_context(Origin("the given values", unit="item"), column):
-            ids = self._work.through(as_array(values), column).to_numpy().astype(np.int64)
-        return np.hstack([self._tables[table].of(ids + offset) for table, offset in places])
+            ids = self._transformation.apply_chain(as_array(values), column).to_numpy().astype(np.int64)
+        return np.hstack([self._tables[table].of(ids + offset) for table, offset in tables])
 
     @cached_property
     def _tables(self) -> list[StoredVectors]:
         return list(map(StoredVectors, self._weights.tables))
 
-    def _no_column(self, column: str, kind: str, known: Iterable[str]) -> SettingsError:
+    def _no_column_error(self, column: str, kind: str, known: Iterable[str]) -> SettingsError:
         return SettingsError(
             f"the model has no column {column!r} {kind}.{suggestion(str(column), known)} "
             f"Choose from {listing(known)}."

@@ -1,4 +1,4 @@
-"""Raw rows, put through the workflow that a model was trained with, by the code that made its data."""
+"""Scores raw rows, transforming them with the model's workflow and the same code as preprocessing."""
 
 import collections
 import tempfile
@@ -21,16 +21,20 @@ from inference.scoring.feeds import Feed
 from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.transform import transformed
+from preprocess.execution.transformation import Transformation
 from preprocess.execution.workers import Workers
 from preprocess.memory import Budget
 from preprocess.readers.block import EMPTY_ROWS
 from preprocess.readers.sources import Source
 from preprocess.workflow.definition import one_character
-from preprocess.workflow.fitted import FittedWorkflow, Transformation
+from preprocess.workflow.fitted import FittedWorkflow
 
 
 class RawFeed(Feed):
-    """`work` has the vocabularies' indexes, if they are kept from one feed to the next."""
+    """A feed of raw files or DataFrames, which are transformed with the model's workflow as they are read.
+
+    A caller that scores many inputs can pass a `transformation`, whose vocabulary indexes are then reused.
+    """
 
     is_raw = True
 
@@ -41,34 +45,36 @@ class RawFeed(Feed):
         sources: Sequence[Source],
         settings: ScoringSettings,
         labelled: bool,
-        work: Transformation | None = None,
+        transformation: Transformation | None = None,
     ) -> None:
-        self._sources, self._settings, self._labelled = sources, settings, labelled
+        self._sources = sources
+        self._settings = settings
+        self._labelled = labelled
         self._workflow = fitted.workflow.with_changes(decimal=settings.decimal or fitted.workflow.decimal)
-        self._fitted, self._work = fitted, work
+        self._fitted = fitted
+        self._transformation = transformation
         names = list(dict.fromkeys(source.name for source in sources))
         super().__init__(model, fitted, names[0] + (f" and {len(names) - 1} more" if names[1:] else ""))
 
-    def _pass(
+    def _score_pass(
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]
     ) -> tuple[Iterable[Scored], Iterator[pa.Table]]:
-        rows, kept = self._rows(columns)
+        dataset, kept = self._raw_dataset(columns)
         waiting: collections.deque[pa.Table] = collections.deque()
 
         def tables() -> Generator[pa.Table, None, None]:
-            stream = self._transformed(rows)
-            is_ranked = self._labelled and self.model.schema.task == "ranking"
-            for table in self._in_lists(stream) if is_ranked else stream:
+            stream = self._transformed(dataset)
+            if self._labelled and self.model.schema.task == "ranking":
+                stream = self._check_candidate_order(stream)
+            for table in stream:
                 self.unseen.add(table)
                 if kept:
                     waiting.append(table.select(kept))
-                for label in () if self._labelled else self.model.schema.labels:
-                    if label in table.column_names:  # kept
-                        table = table.drop_columns([label])
-                    table = table.append_column(label, pa.array(np.zeros(len(table), np.float32)))
+                if not self._labelled:
+                    table = _with_zero_labels(table, self.model.schema.labels)
                 yield table.select(self.model.schema.columns)
-            self.skipped = rows.stats.skipped
-            if empty := rows.stats.counters[EMPTY_ROWS]:
+            self.skipped = dataset.stats.skipped
+            if empty := dataset.stats.counters[EMPTY_ROWS]:
                 log.warning(f"{self.name}: lines with only separators were scored as rows: {empty:,}.")
 
         def scored() -> Iterator[Scored]:
@@ -77,18 +83,26 @@ class RawFeed(Feed):
 
         return scored(), iter(lambda: waiting.popleft() if waiting else None, None)
 
-    def _rows(self, columns: Sequence[str]) -> tuple[RawDataset, list[str]]:
-        """And what their tables call `columns`. One that has a role is read again, to keep it untouched."""
-        roles = {name.strip().casefold(): name for name in self._workflow.for_scoring(self._labelled).columns}
-        kept, copies = [], {}
+    def _raw_dataset(self, columns: Sequence[str]) -> tuple[RawDataset, list[str]]:
+        """The raw dataset to score, and the names under which its tables hold the extra `columns`.
+
+        An extra column that is also a feature or label is read twice, so that one copy stays untransformed.
+        """
+        used = {name.strip().casefold(): name for name in self._workflow.for_scoring(self._labelled).columns}
+        kept = []
+        copies = {}
         for name in columns:
-            role = name if name in roles.values() else roles.get(name.strip().casefold())
-            kept.append(f"{name} (as written)" if role else name)
-            copies.update({kept[-1]: role} if role else {})
-        settings, workflow = self._settings, self._workflow.for_scoring(self._labelled, kept)
-        reading = replace(
+            source_column = name if name in used.values() else used.get(name.strip().casefold())
+            if source_column:
+                kept.append(f"{name} (as written)")
+                copies[kept[-1]] = source_column
+            else:
+                kept.append(name)
+        settings = self._settings
+        workflow = self._workflow.for_scoring(self._labelled, kept)
+        options = replace(
             read_options_for(workflow, settings.on_bad_rows == "skip"),
-            # Rows are grouped by what a value means, and passed on as it is written.
+            # `evaluate` groups rows by these columns, so "NA" must count as missing. `predict` copies it.
             untouched=() if self._labelled else kept,
             names=settings.names or workflow.header_names,
             separator=one_character(settings.separator) or workflow.separator,
@@ -97,26 +111,46 @@ class RawFeed(Feed):
             optional=() if self._labelled or settings.names else self._workflow.labels,
         )
         workers = Workers(Budget.of(None, usable_cores()).workers)
-        return RawDataset(self._sources, BlockParser(reading, workflow), workers), kept
+        return RawDataset(self._sources, BlockParser(options, workflow), workers), kept
 
-    def _transformed(self, rows: RawDataset) -> Iterator[pa.Table]:
-        fitted = replace(self._fitted, workflow=rows.parser.workflow or self._workflow)
-        if self._work:
-            yield from rows.map(Transformation.transform, replace(self._work, workflow=fitted.workflow))
+    def _transformed(self, dataset: RawDataset) -> Iterator[pa.Table]:
+        """Yields the dataset's rows after the model's workflow has transformed them."""
+        fitted = replace(self._fitted, workflow=dataset.parser.workflow or self._workflow)
+        if self._transformation:
+            yield from dataset.map(
+                Transformation.transform, replace(self._transformation, workflow=fitted.workflow)
+            )
             return
         with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ctrforge-") as scratch:
-            yield from transformed(fitted, rows, Budget.of(None, usable_cores()), Path(scratch))
+            yield from transformed(fitted, dataset, Budget.of(None, usable_cores()), Path(scratch))
 
-    def _in_lists(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-        """In any other order, the rows would give a hit rate that means nothing."""
-        user, label = self._fitted.schema.slots[0].name, self._workflow.labels[0]
-        last_user, first = -1, 1
+    def _check_candidate_order(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Passes ranking data through, checking that each user's rows begin with the held-out item.
+
+        In any other order, the rows would give a meaningless hit rate.
+        """
+        user = self._fitted.schema.slots[0].name
+        label = self._workflow.labels[0]
+        last_user = -1
+        first_row = 1
         for table in tables:
             users = np.r_[last_user, table[user].to_numpy()]
-            if (row := first_true((np.diff(users) != 0) & (table[label].to_numpy() == 0))) is not None:
+            starts_user = np.diff(users) != 0
+            row = first_true(starts_user & (table[label].to_numpy() == 0))
+            if row is not None:
                 problem = (
                     "a user's rows must begin with label 1. Follow each held-out item with its negatives."
                 )
-                raise Origin(self.name, first).error(label, problem, row)
-            last_user, first = users[-1], first + len(table)
+                raise Origin(self.name, first_row).error(label, problem, row)
+            last_user = users[-1]
+            first_row += len(table)
             yield table
+
+
+def _with_zero_labels(table: pa.Table, labels: Sequence[str]) -> pa.Table:
+    """Sets the label columns to zeros, because the scorers need labels even when there are none."""
+    for label in labels:
+        if label in table.column_names:  # a kept column with the label's name
+            table = table.drop_columns([label])
+        table = table.append_column(label, pa.array(np.zeros(len(table), np.float32)))
+    return table

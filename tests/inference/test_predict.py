@@ -60,10 +60,8 @@ def test_raw_and_preprocessed_rows_get_the_same_scores_at_any_batch_size(shop, s
 
 @pytest.mark.parametrize("kind", ["csv", "parquet", "jsonl"])
 def test_any_column_is_kept_as_written_and_changes_no_score(kind, shop, scored, tmp_path):
-    rows, file = (
-        shop_rows(60, 3).assign(age=lambda own: own.age.map("{:03}".format)),
-        tmp_path / f"rows.{kind}",
-    )
+    rows = shop_rows(60, 3).assign(age=lambda frame: frame.age.map("{:03}".format))
+    file = tmp_path / f"rows.{kind}"
     writers = {"csv": rows.to_csv, "parquet": rows.to_parquet}
     writers.get(kind, lambda path: rows.to_json(path, orient="records", lines=True))(file)
     found = scored(shop / "model", file, keep_columns=[ODD, "AGE", "clicked", "row"]).to_pandas()
@@ -116,13 +114,13 @@ def test_a_file_may_have_one_column(scored, tmp_path):
 
 
 def test_no_field_of_a_csv_is_a_formula(run, tmp_path):
-    stats = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", " =1", "-5", "-1.5e3", 'a,"b"\n=', None]
-    shop_rows(10, 3).assign(**{"=note": stats, "list": [["=é"]] * 10}).to_parquet(tmp_path / "rows.parquet")
+    notes = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\t=1", " =1", "-5", "-1.5e3", 'a,"b"\n=', None]
+    shop_rows(10, 3).assign(**{"=note": notes, "list": [["=é"]] * 10}).to_parquet(tmp_path / "rows.parquet")
     assert run(tmp_path / "rows.parquet", "--keep_columns", "=note", "list", "code").code == 0
     with open(tmp_path / "out.csv", newline="", encoding="utf-8") as file:
         header, *rows = csv.reader(file)
     assert header == ["'=note", "list", "code", "score"]
-    assert [row[0] for row in rows] == [*(f"'{note}" for note in stats[:6]), *stats[6:9], ""]
+    assert [row[0] for row in rows] == [*(f"'{note}" for note in notes[:6]), *notes[6:9], ""]
     assert (rows[0][1], [int(row[2]) for row in rows]) == ('["=é"]', list(shop_rows(10, 3).code))
 
 
