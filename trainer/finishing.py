@@ -1,4 +1,7 @@
-"""What follows a run's last step. The model is saved first, so that no later failure can lose it."""
+"""Saves and scores the model after a run's last step.
+
+The model is saved first, so that no later failure can lose it.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,36 +16,42 @@ from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics
 from ctrforge.store.checkpoint import CheckpointFolder
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, Model, SavedModel
-from trainer.callbacks.checkpoints import RunState
 from trainer.saving.kept_model import KeptModel
 from trainer.saving.model_writer import ModelWriter
 from trainer.settings import TrainSettings
+from trainer.state import RunState
 from trainer.trackers.event_log import as_line
-from trainer.trackers.events import Events
+from trainer.trackers.events import EventStream
 
-# In the manifest of a model whose metrics are still those of training.
+# The manifest key that marks a saved model whose metrics are still those of training.
 AWAITS_SCORING = "awaits_scoring"
 _FINAL_SCORING = "the final scoring"
-_SIGNAL_EXIT_CODES = 128
+# An exit code above this one stands for a signal.
+_SIGNAL_EXIT_BASE = 128
 
 
 @dataclass
 class Finishing:
+    """The steps after training: choosing the weights, saving them, and scoring the saved model.
+
+    A step that fails is recorded, and the others still run. `raise_failures` reports them all at the end.
+    """
+
     settings: TrainSettings
     engine: Engine
-    training: TrainConfig
+    config: TrainConfig
     state: RunState
-    events: Events
+    events: EventStream
     # The model's manifest, without its files.
     description: dict[str, Any]
     # The cause of each step that has failed, by the step's name.
     failures: dict[str, str] = field(default_factory=dict)
-    # That of a failure after which a new start may succeed, such as the loss of a rank in a Vertex AI job.
+    # The exit code of a failure that a restart may cure, such as the loss of a rank in a Vertex AI job.
     _retried_exit_code: int | None = None
 
     @contextlib.contextmanager
     def attempt(self, step: str) -> Iterator[None]:
-        """Notes a failure of the step, and lets the following steps be tried."""
+        """Runs a `with` block as the named step, and records its exception instead of raising it."""
         try:
             yield
         except Exception as error:
@@ -52,29 +61,36 @@ class Finishing:
                 log.warning(f"{step} failed", exc_info=error)
 
     def _note_exit_code(self, error: Exception | None) -> None:
-        if isinstance(error, CtrforgeError) and error.exit_code > _SIGNAL_EXIT_CODES:
+        """Remembers an error's exit code if that code asks the job's scheduler for a restart."""
+        if isinstance(error, CtrforgeError) and error.exit_code > _SIGNAL_EXIT_BASE:
             self._retried_exit_code = error.exit_code
 
     def _with_exit_code(self, error: EngineError) -> EngineError:
+        """Gives the error the exit code that asks for a restart, if an earlier failure had one."""
         error.exit_code = self._retried_exit_code or error.exit_code
         return error
 
     def raise_failures(self, saved_step: int) -> None:
+        """Raises one `AfterTrainingError` that names every failed step, if any step failed."""
         if self.failures:
             model_dir = as_typed(self.settings.model_folder)
             failed = " Also, ".join(f"{step} failed: {cause}" for step, cause in self.failures.items())
             message = f"the model of step {saved_step} is saved in {model_dir}, but {failed}"
             raise self._with_exit_code(AfterTrainingError(message, model_dir, list(self.failures)))
 
-    def settle_on_weights(self, kept: KeptModel, writer: ModelWriter, checkpoints: CheckpointFolder) -> None:
-        """If the weights that --keep asks for could not be saved, earlier ones take their place."""
+    def choose_weights(self, kept: KeptModel, writer: ModelWriter, checkpoints: CheckpointFolder) -> None:
+        """Decides which weights become the final model.
+
+        These are the weights that --keep asks for. If saving them failed, earlier weights or the newest
+        checkpoint's take their place, and the failure is recorded.
+        """
         selection = self.state.selection
-        wanted = (self.settings.keep == "best" and selection.best_step) or self.state.progress.step
-        if selection.step == wanted and not kept.failure:
+        wanted_step = (self.settings.keep == "best" and selection.best_step) or self.state.progress.step
+        if selection.step == wanted_step and not kept.failure:
             return
         cause = cause_of(kept.failure) if kept.failure else "See the warning at that step."
         self._note_exit_code(kept.failure)
-        if unverified := writer.set_aside(kept.attempt, kept.attempted_step):
+        if unverified := writer.keep_unverified(kept.attempt, kept.attempted_step):
             cause += f" What the engine wrote is in {unverified}."
         if not kept.has_weights:
             if (checkpoint := checkpoints.newest_whole()) is None:
@@ -82,11 +98,11 @@ class Finishing:
                 raise self._with_exit_code(EngineError(message))
             kept.restore_latest(checkpoint)
             selection.step = checkpoint.step
-        is_kept = selection.step == wanted
-        self.failures["checking its files" if is_kept else f"saving the model of step {wanted}"] = cause
+        is_kept = selection.step == wanted_step
+        self.failures["checking its files" if is_kept else f"saving the model of step {wanted_step}"] = cause
 
     def save(self, kept: KeptModel, writer: ModelWriter, metrics: Metrics, event_log: bytes) -> None:
-        """Saves the model with the metrics of training."""
+        """Commits the kept model to --model_dir, with the metrics that were measured during training."""
         # Without this entry the next start resumes from a checkpoint, as it should after a failure. But a run
         # that replaces its own --init_from can't be repeated.
         if not self.failures or self.settings.continues_in_place:
@@ -98,7 +114,7 @@ class Finishing:
         )
 
     def score_again(self, saved: StoredFolder, writer: ModelWriter, metrics: Metrics) -> Metrics:
-        """Completes a model that an earlier start of the run saved, but failed to score."""
+        """Scores a model that an earlier start of the run saved but failed to score."""
         self.description = {**self.description, "run": self.state.signature}
         self.state.started -= metrics["seconds"]
         writer.committed = saved.manifest["files"]
@@ -109,7 +125,7 @@ class Finishing:
     def score(
         self, open_model: Callable[[], Model], writer: ModelWriter, metrics: Metrics, event_log: bytes
     ) -> Metrics:
-        """Replaces the metrics of training with those that the saved files get on the validation data."""
+        """Evaluates the saved model on the validation data, and stores and returns the updated metrics."""
         with self.attempt(_FINAL_SCORING):
             metrics = {**metrics, **self._measure(open_model()), "seconds": self.state.seconds}
         result = self.events.emit("result", metrics["steps"], **metrics)
@@ -122,10 +138,12 @@ class Finishing:
         return metrics
 
     def _measure(self, model: Model) -> Metrics:
+        """Loads a model and returns its validation metrics, or none if the engine can't score."""
         if not self.engine.can_score:
             log.info("HugeCTR can't score saved files here, so the metrics are those of training")
             return {}
         # The scorer counts batches on each GPU, and the settings count them over all GPUs.
         gpus = self.engine.gpu_count
-        batch_size, batches = self.training.eval_rows // gpus, self.settings.eval_batches * gpus
-        return self.engine.load(model).measure(self.training.valid, batch_size, batches or None)
+        batch_size = self.config.eval_rows // gpus
+        batches = self.settings.eval_batches * gpus
+        return self.engine.load(model).measure(self.config.valid, batch_size, batches or None)

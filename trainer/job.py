@@ -1,4 +1,4 @@
-"""The `train` function: checks all that can be checked, then rehearses or runs."""
+"""The `train` function, which checks and plans a run, and then trains or makes a dry run."""
 
 import json
 import re
@@ -17,23 +17,30 @@ from ctrforge.metrics.stream import Metrics
 from ctrforge.settings import takes
 from ctrforge.store.model import describe_model
 from ctrforge.store.weights import ModelFiles
-from trainer.callbacks.checkpoints import RunState
 from trainer.callbacks.early_stopping import MIN_GAIN
-from trainer.planning.identity import run_ending, run_identity
+from trainer.planning.identity import resumable_settings, run_identity
 from trainer.planning.initial_model import InitialModel, initial_model
 from trainer.planning.inputs import check_folders, check_validation, open_datasets, training_schema
 from trainer.planning.model_source import ModelSource, model_arguments
 from trainer.planning.train_config import plan_training
 from trainer.run import Run
 from trainer.settings import TrainSettings, is_model_name
+from trainer.state import RunState
 from trainer.trackers import check_trackers
 
 
 @takes(TrainSettings, "model_arguments")
 def train(**values: Any) -> Metrics:
-    """Takes the settings of `ctrforge train` and the model's own arguments. `model` may be a function.
+    """Trains a model on a preprocessed dataset, saves it, and returns its validation metrics.
 
-    Returns what it writes to `metrics.json`, and `model_dir`. Under a launcher, only the first process does.
+    `model` may be a model function, and that function's arguments may be passed as further keywords. An
+    interrupted run resumes from its last checkpoint when it is called again with the same arguments.
+
+    The result is the content of `metrics.json`, and `model_dir`. Under a launcher such as torchrun, only the
+    first process gets it, and the others get an empty dict.
+
+    Raises a `CtrforgeError` for wrong settings or data: `DivergedError` if the loss blows up, and
+    `AfterTrainingError` if the model was saved but a later step failed.
     """
     started = time.perf_counter()
     settings = _settings(values)
@@ -42,74 +49,86 @@ def train(**values: Any) -> Metrics:
     check_trackers(settings)
     with choose_engine(settings, "dry_run" if settings.dry_run else "train") as engine:
         if engine.is_leader:
-            return _lead(settings, source, given, engine, started)
+            return _train_as_leader(settings, source, given, engine, started)
         engine.follow()
         return {}
 
 
-def _lead(
+def _train_as_leader(
     settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], engine: Engine, started: float
 ) -> Metrics:
+    """Plans and carries out the run, in the process that directs any others.
+
+    `given` holds the model arguments that the user set.
+    """
     train_data, valid_data = open_datasets(settings)
-    start = initial_model(
-        settings, source, given, train_data, training_schema(settings, train_data, valid_data)
-    )
-    graph, schema = start.graph, start.schema
-    training, pace = plan_training(settings, engine.gpu_count, train_data, valid_data, start)
+    data_schema = training_schema(settings, train_data, valid_data)
+    initial = initial_model(settings, source, given, train_data, data_schema)
+    graph = initial.graph
+    schema = initial.schema
+    config, run_schedule = plan_training(settings, engine.gpu_count, train_data, valid_data, initial)
     train_data.check_fits(schema)
-    check_validation(training, schema, settings.eval_batches)
+    check_validation(config, schema, settings.eval_batches)
 
     model_dir = settings.model_folder
     check_folders(settings)
-    files = ModelFiles(settings.model_name or (start.name if is_model_name(start.name) else "model"))
-    sizes = training.table_sizes(graph, schema, engine.gpu_count)
-    plan = f"{files.name} on {train_data.rows:,} rows ({engine.name} engine, {engine.device})\n{pace}"
-    log.info(summarize(graph, sizes, training.optimizer, training.pass_rows))
+    files = ModelFiles(settings.model_name or (initial.name if is_model_name(initial.name) else "model"))
+    sizes = config.table_sizes(graph, schema, engine.gpu_count)
+    plan = f"{files.name} on {train_data.rows:,} rows ({engine.name} engine, {engine.device})\n{run_schedule}"
+    log.info(summarize(graph, sizes, config.optimizer, config.pass_rows))
     if settings.dry_run:
         log.info(f"would train {plan}")
         if any(map(mirror.object_name, (train_data.source, model_dir))):
             log.warning("the bucket is not mounted, so a script's paths lead to copies that won't last.")
-        ending = pace.max_steps, pace.eval_interval, pace.patience, MIN_GAIN, settings.keep == "best"
-        script = engine.dry_run(
-            graph,
-            schema,
-            training,
-            ScriptOptions(*ending, model_dir.absolute(), files, pace.goal, pace.eval_start),
+        options = ScriptOptions(
+            max_steps=run_schedule.max_steps,
+            eval_interval=run_schedule.eval_interval,
+            patience=run_schedule.patience,
+            min_gain=MIN_GAIN,
+            keep_best=settings.keep == "best",
+            folder=model_dir.absolute(),
+            files=files,
+            monitor=run_schedule.monitor,
+            eval_start=run_schedule.eval_start,
         )
-        return {"engine": engine.name, "script": script}
+        return {"engine": engine.name, "script": engine.dry_run(graph, schema, config, options)}
 
     log.info(f"training {plan}")
-    description = describe_model(files.name, schema, train_data.provenance, _record(settings, start))
+    description = describe_model(
+        files.name, schema, train_data.provenance, _settings_record(settings, initial)
+    )
     if unseen := valid_data.folder.manifest.get("unseen"):
         description["unseen"] = unseen
-    identity = run_identity(settings, start, files, training, engine)
-    state = RunState(identity, run_ending(settings, pace, engine), started)
-    metrics = Run(settings, engine, start, files, training, pace, description, state).complete()
+    identity = run_identity(settings, initial, files, config, engine)
+    state = RunState(identity, resumable_settings(settings, run_schedule, engine), started)
+    metrics = Run(settings, engine, initial, files, config, run_schedule, description, state).complete()
     return {**metrics, "model_dir": as_typed(model_dir)}
 
 
 def _settings(values: Mapping[str, Any]) -> TrainSettings:
+    """Builds the trainer's settings from `train`'s keywords, leaving out the model's arguments."""
     for name in ("train_data", "valid_data"):
         if hasattr(values.get(name), "columns"):
             raise SettingsError(
                 f"{name} is a table of raw rows. Pass it to preprocess() first, "
                 "and use the folders it returns."
             )
-    own = {field.name for field in fields(TrainSettings)}
-    return TrainSettings.from_values({name: value for name, value in values.items() if name in own})
+    setting_names = {field.name for field in fields(TrainSettings)}
+    return TrainSettings.from_values({name: value for name, value in values.items() if name in setting_names})
 
 
-def _record(settings: TrainSettings, start: InitialModel) -> dict[str, Any]:
-    """The settings as JSON, for the manifest."""
+def _settings_record(settings: TrainSettings, initial: InitialModel) -> dict[str, Any]:
+    """The settings as JSON values, for the model's manifest."""
     record = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    record["model"] = settings.model if isinstance(settings.model, str) else start.name
-    record["model_args"] = {name: _as_json(value) for name, value in start.arguments.items()}
+    record["model"] = settings.model if isinstance(settings.model, str) else initial.name
+    record["model_args"] = {name: _as_json(value) for name, value in initial.arguments.items()}
     if settings.mlflow_uri:  # it may hold a password
         record["mlflow_uri"] = re.sub(r"(?<=//).*@", "", settings.mlflow_uri).partition("?")[0]
     return record
 
 
 def _as_json(value: Any) -> Any:
+    """A value as JSON would give it back, or its `repr` if JSON can't hold it."""
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""A checked run, from wherever an earlier start of it left off to its saved and evaluated model."""
+"""Carries out a planned training run: resumes or starts it, trains, and saves and scores the model."""
 
 import contextlib
 import sys
@@ -23,46 +23,58 @@ from ctrforge.metrics.tasks import metric_names
 from ctrforge.store.checkpoint import CheckpointFolder
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, MODEL_FORMAT, WORKFLOW_FOLDER
 from ctrforge.store.weights import ModelFiles
-from trainer.callbacks.checkpoints import Checkpoints, RunState, drop_spent, resume
+from trainer.callbacks.checkpoints import Checkpoints
 from trainer.callbacks.early_stopping import EarlyStopping
 from trainer.callbacks.preflight import Preflight
-from trainer.callbacks.profiling import PROFILE_FOLDER, USUAL_STEPS, Profiling
+from trainer.callbacks.profiling import DEFAULT_PROFILE_STEPS, PROFILE_FOLDER, Profiling
 from trainer.callbacks.progress import ProgressLines, progress_bar
+from trainer.callbacks.reporting import EventReporter
 from trainer.callbacks.throughput import Throughput
 from trainer.finishing import AWAITS_SCORING, Finishing
 from trainer.planning.initial_model import InitialModel
 from trainer.planning.inputs import find_workflow
 from trainer.planning.run_schedule import RunSchedule
+from trainer.resuming import remove_unneeded_checkpoints, resume
 from trainer.saving.checkpoint_writer import CheckpointWriter
 from trainer.saving.kept_model import KeptModel
 from trainer.saving.model_writer import ModelWriter
 from trainer.settings import CHECKPOINTS_IN_MODEL, TrainSettings
+from trainer.state import RunState
 from trainer.trackers import trackers
 from trainer.trackers.event_log import EVENTS_VERSION, EventLog, hardware
-from trainer.trackers.events import Events, Reports
+from trainer.trackers.events import EventStream
 from trainer.trackers.tuning import Hypertune
 
+# Dynamic loss scaling may overflow this often while it searches for its first scale.
 _OVERFLOWS_TO_FIND_A_SCALE = 16
 
 
 @dataclass(frozen=True)
 class Run:
+    """A training run whose settings and data have been checked. `complete` carries it out."""
+
     settings: TrainSettings
     engine: Engine
-    start: InitialModel
+    initial: InitialModel
     files: ModelFiles
-    training: TrainConfig
-    pace: RunSchedule
+    config: TrainConfig
+    run_schedule: RunSchedule
     # The model's manifest, without its files.
     description: dict[str, Any]
     state: RunState
 
     def complete(self) -> Metrics:
-        settings, state = self.settings, self.state
-        model_dir, folder = settings.model_folder, CheckpointFolder(settings.checkpoint_folder)
-        tuner = Hypertune(self.pace.goal)
-        events = Events([tuner], self.pace.steps_per_epoch, lambda: state.seconds)
-        finishing = Finishing(settings, self.engine, self.training, state, events, self.description)
+        """Does whatever is left of the run, and returns the saved model's metrics.
+
+        If an earlier start of the same run has saved the model, nothing is trained again.
+        """
+        settings = self.settings
+        state = self.state
+        model_dir = settings.model_folder
+        folder = CheckpointFolder(settings.checkpoint_folder)
+        tuner = Hypertune(self.run_schedule.monitor)
+        events = EventStream([tuner], self.run_schedule.steps_per_epoch, lambda: state.seconds)
+        finishing = Finishing(settings, self.engine, self.config, state, events, self.description)
         earlier, metrics = (None, {}) if settings.restart else self._earlier_result(model_dir)
         with contextlib.ExitStack() as stack:
             if earlier is None:
@@ -74,23 +86,24 @@ class Run:
                 state.progress.step = int(metrics["steps"])
                 if earlier.manifest.get(AWAITS_SCORING):
                     metrics = finishing.score_again(earlier, self._claim_folders(folder, stack), metrics)
-                with contextlib.suppress(OSError, CtrforgeError):  # a kill may have left it
+                with contextlib.suppress(OSError, CtrforgeError):  # a killed process may have left its log
                     mirror.remove(folder.root / EVENTS_FILE)
             with finishing.attempt("the report to the tuning service"):
                 tuner.report_result(metrics)
             if not finishing.failures:
                 with finishing.attempt("removing the checkpoints"):
-                    drop_spent(folder, state)
+                    remove_unneeded_checkpoints(folder, state)
             finishing.raise_failures(metrics["saved_step"])
-        with contextlib.suppress(OSError):  # it stays if it holds snapshots
+        with contextlib.suppress(OSError):  # the folder stays if it holds snapshots
             (model_dir / CHECKPOINTS_IN_MODEL).rmdir()
         return metrics
 
     def _earlier_result(self, model_dir: Path) -> tuple[StoredFolder | None, Metrics]:
-        """The model and metrics that an earlier start of this run saved, if it did."""
+        """The model and metrics that an earlier start of this run saved, or `(None, {})`."""
         with contextlib.suppress(ModelError):  # a damaged model is trained again
             saved = StoredFolder.open(model_dir, MODEL_FORMAT)
-            stored, identity = saved.manifest.get("run", {}), self.state.identity
+            stored = saved.manifest.get("run", {})
+            identity = self.state.identity
             if self.settings.continues_in_place:  # finishing has replaced the weights that it began with
                 identity = {**identity, "init_from": stored.get("identity", {}).get("init_from")}
             if stored == {**self.state.signature, "identity": identity}:
@@ -100,8 +113,9 @@ class Run:
         return None, {}
 
     def _claim_folders(self, checkpoints: CheckpointFolder, stack: contextlib.ExitStack) -> ModelWriter:
-        """Proves that both folders can be written, and makes a local folder to work in."""
-        model_dir, owner = self.settings.model_folder, self.settings.checkpoint_location
+        """Locks the run's folders, checks that they can be written, and returns the model's writer."""
+        model_dir = self.settings.model_folder
+        owner = self.settings.checkpoint_location
         stack.enter_context(exclusive(checkpoints.root, "--model_dir and --checkpoint_dir"))
         # A staging folder that is never committed. After a kill, the next start clears it.
         work = stack.enter_context(replacing(model_dir, MODEL_FORMAT, owner)).path
@@ -112,37 +126,44 @@ class Run:
     def _train(
         self, writer: ModelWriter, folder: CheckpointFolder, finishing: Finishing, stack: contextlib.ExitStack
     ) -> Metrics:
-        settings, state, training, events = self.settings, self.state, self.training, finishing.events
+        """Trains from the newest checkpoint or the first step, then saves and scores the model."""
+        settings = self.settings
+        state = self.state
+        config = self.config
+        events = finishing.events
         kept = KeptModel(
             writer.work,
             self.files,
-            self.start.schema,
-            training.train.provenance,
+            self.initial.schema,
+            config.train.provenance,
             lambda: stack.enter_context(local_scratch()),
         )
-        if workflow := find_workflow(training.train):
+        if workflow := find_workflow(config.train):
             workflow.copy_to(kept.folder / WORKFLOW_FOLDER)
-        if checkpoint := not settings.restart and resume(folder, state, kept):
-            point = Resume(checkpoint.step, checkpoint.path, self.files)
-            training = replace(training, initial=None, resume=point)
+        checkpoint = None if settings.restart else resume(folder, state, kept)
+        if checkpoint:
+            resume_point = Resume(checkpoint.step, checkpoint.path, self.files)
+            config = replace(config, initial=None, resume=resume_point)
         step = state.progress.step
         events.sinks += trackers(settings, step)
         checkpoint_writer = stack.enter_context(CheckpointWriter(folder, kept, self.description, step))
         checkpoints = Checkpoints(checkpoint_writer, settings, state)
-        learner = self.engine.start(self.start.graph, self.start.schema, training)
+        learner = self.engine.start(self.initial.graph, self.initial.schema, config)
         stack.enter_context(checkpoints.catching_sigterm())
         try:
-            # Only now, when nothing more can keep the run from starting.
+            # Old checkpoints are removed only now, when nothing more can keep the run from starting.
             for old in reversed(folder.all()):
                 if settings.restart or not old.is_committed:
                     old.remove()
             event_log = EventLog(folder.root / EVENTS_FILE, step)
-            shown = list(dict.fromkeys([*metric_names(self.start.schema)[:2], self.pace.goal.metric]))
-            events.sinks += [event_log, ProgressLines(shown, settings.display_interval, step)]
-            events.emit("start", step, **self._introduction())
+            shown_metrics = list(
+                dict.fromkeys([*metric_names(self.initial.schema)[:2], self.run_schedule.monitor.metric])
+            )
+            events.sinks += [event_log, ProgressLines(shown_metrics, settings.display_interval, step)]
+            events.emit("start", step, **self._start_event())
             self._run_loop(learner, checkpoints, kept, finishing)
             checkpoint_writer.wait()
-            finishing.settle_on_weights(kept, writer, folder)
+            finishing.choose_weights(kept, writer, folder)
             metrics = self._result()
             with finishing.attempt("reading the engine's statistics"):
                 metrics |= _statistics(learner, state.progress.step)
@@ -155,11 +176,19 @@ class Run:
     def _run_loop(
         self, learner: Learner, checkpoints: Checkpoints, kept: KeptModel, finishing: Finishing
     ) -> None:
-        pace, progress, selection = self.pace, self.state.progress, self.state.selection
-        with progress_bar(pace) as bar:
-            callbacks = [checkpoints, *self._watchers(learner, finishing.events, kept), bar]
+        """Runs the training loop with all its callbacks, until a stopping condition holds."""
+        run_schedule = self.run_schedule
+        progress = self.state.progress
+        selection = self.state.selection
+        with progress_bar(run_schedule) as bar:
+            callbacks = [checkpoints, *self._callbacks(learner, finishing.events, kept), bar]
             loop = Loop(
-                learner, pace.max_steps, pace.eval_interval, callbacks, progress, True, pace.eval_start
+                learner,
+                run_schedule.max_steps,
+                run_schedule.eval_interval,
+                callbacks,
+                progress,
+                eval_start=run_schedule.eval_start,
             )
             try:
                 checkpoints.run(loop, learner)
@@ -174,61 +203,76 @@ class Run:
         if self.settings.profile and not (kept.folder / PROFILE_FOLDER).exists():
             log.warning("the run ended before a step was traced. Lower --throughput_warmup.")
 
-    def _introduction(self) -> dict[str, Any]:
-        training = self.training
-        derived = {"batch_size": training.pass_rows, "lr": training.schedule.lr, "metric": training.metric}
+    def _start_event(self) -> dict[str, Any]:
+        """The content of the `start` event: the run's name, settings and hardware."""
+        config = self.config
+        derived = {"batch_size": config.pass_rows, "lr": config.schedule.lr, "metric": config.metric}
         return {
             "format_version": EVENTS_VERSION,
             "run_name": self.settings.run_name or f"{self.files.name}-{time.strftime('%Y%m%d-%H%M%S')}",
             "run_id": self.state.run_id,
             "settings": {**self.description["settings"], **derived},
             "hardware": hardware(self.engine),
-            "max_steps": self.pace.max_steps,
+            "max_steps": self.run_schedule.max_steps,
         }
 
-    def _watchers(self, learner: Learner, events: Events, kept: KeptModel) -> list[Callback]:
-        settings, pace, state, step = self.settings, self.pace, self.state, self.state.progress.step
-        warm, preflight_step, optional = step + pace.throughput_warmup, 1, list[Callback]()
+    def _callbacks(self, learner: Learner, events: EventStream, kept: KeptModel) -> list[Callback]:
+        """Builds the callbacks for throughput, events, early stopping, profiling and the preflight check."""
+        settings = self.settings
+        run_schedule = self.run_schedule
+        state = self.state
+        step = state.progress.step
+        warmup_end = step + run_schedule.throughput_warmup
+        preflight_step = 1
+        optional: list[Callback] = []
         if settings.profile:
-            last = min(warm + (settings.profile_steps or USUAL_STEPS), pace.max_steps or sys.maxsize)
-            if warm < last:
-                optional.append(Profiling(learner, events, kept.folder, step, warm, last))
-                preflight_step = 1 if warm else last  # or the trace would show it
-                warm = last  # tracing slows the steps down
-        if settings.preflight and preflight_step != pace.max_steps:
-            optional.append(Preflight(self.engine, learner, kept, self.training, preflight_step))
+            trace_end = min(
+                warmup_end + (settings.profile_steps or DEFAULT_PROFILE_STEPS),
+                run_schedule.max_steps or sys.maxsize,
+            )
+            if warmup_end < trace_end:
+                optional.append(Profiling(learner, events, kept.folder, step, warmup_end, trace_end))
+                preflight_step = 1 if warmup_end else trace_end  # keeps the check out of the trace
+                warmup_end = trace_end  # tracing slows the steps down
+        if settings.preflight and preflight_step != run_schedule.max_steps:
+            optional.append(Preflight(self.engine, learner, kept, self.config, preflight_step))
         return [
-            Throughput(state.speeds["train"], state.speeds["eval"], self.training.batch_size, step, warm),
-            Reports(events, learner, self.training, pace, settings.display_interval, step),
+            Throughput(state.speeds["train"], state.speeds["eval"], self.config.batch_size, step, warmup_end),
+            EventReporter(events, learner, self.config, run_schedule, settings.display_interval, step),
             EarlyStopping(
-                state.selection, pace, settings.keep, partial(kept.save, learner), lambda: state.seconds
+                state.selection,
+                run_schedule,
+                settings.keep,
+                partial(kept.save, learner),
+                lambda: state.seconds,
             ),
-            # After the judge, so that profiling knows which evaluation is the last.
+            # These follow early stopping, so that profiling knows which evaluation is the last.
             *optional,
         ]
 
     def _result(self) -> Metrics:
-        """What metrics.json holds, with the kept model's metrics as training measured them."""
-        settings, state, selection = self.settings, self.state, self.state.selection
-        return {
+        """The content of metrics.json, with the kept model's metrics as they were measured in training."""
+        state = self.state
+        selection = state.selection
+        result = {
             **selection.metrics,
             "saved_step": selection.step,
             "steps": state.progress.step,
-            "epochs": state.progress.step / self.pace.steps_per_epoch,
+            "epochs": state.progress.step / self.run_schedule.steps_per_epoch,
             "seconds": state.seconds,
             "best_step": selection.best_step,
-            "best_epoch": selection.best_step / self.pace.steps_per_epoch,
+            "best_epoch": selection.best_step / self.run_schedule.steps_per_epoch,
             "time_to_best": selection.seconds_to_best,
-            **({} if settings.target is None else {"time_to_target": selection.seconds_to_target}),
-            **{
-                key: value
-                for name, speed in state.speeds.items()
-                for key, value in speed.result(name).items()
-            },
         }
+        if self.settings.target is not None:
+            result["time_to_target"] = selection.seconds_to_target
+        for name, meter in state.speeds.items():
+            result |= meter.result(name)
+        return result
 
 
 def _statistics(learner: Learner, steps: int) -> Metrics:
+    """Returns the learner's statistics, and warns if many steps overflowed in fp16."""
     statistics = learner.statistics()
     if statistics.get("overflowed_steps", 0) > max(steps // 10, _OVERFLOWS_TO_FIND_A_SCALE):
         log.warning(f"{statistics['overflowed_steps']} steps overflowed. Lower --loss_scale, or use bf16.")

@@ -1,7 +1,8 @@
-"""`python -m trainer.task`, which is `ctrforge train`."""
+"""The `ctrforge train` command, which also runs as `python -m trainer.task`."""
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ctrforge.cli import JSON_OPTION, Command
@@ -12,28 +13,43 @@ from trainer.settings import TrainSettings
 
 
 class _TrainCommand(Command):
+    """A command whose flags are the trainer's settings and the chosen model function's arguments."""
+
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        """The model's own arguments are flags too. However one is spelt, a flag overrides the config file."""
-        own = {option.name: option for option in [*TrainSettings.options(), JSON_OPTION]}
-        config, flags = read_layers([own["model"]], argv, self.prog, strict=False)
+        """Parses a command line into the arguments of `train`, with the model's in `model_args`.
+
+        A flag overrides the config file, whichever of its spellings each of the two uses.
+        """
+        trainer_options = {option.name: option for option in [*TrainSettings.options(), JSON_OPTION]}
+        # The model must be known first, because it decides which other flags exist.
+        config, flags = read_layers([trainer_options["model"]], argv, self.prog, strict=False)
         source = ModelSource.find({**config, **flags}.get("model"))
-        further = [option for option in source.options if option.name not in {*own, "config", "help"}]
+        model_options = [
+            replace(option, group=f"Arguments of the model {source.name}")
+            for option in source.options
+            if option.name not in {*trainer_options, "config", "help"}
+        ]
         values: dict[str, Any] = {}
         arguments: dict[str, Any] = {}
-        for layer in read_layers([*own.values(), *further], argv, self.prog, self.summary):
-            values.update(
-                {name: value for name, value in layer.items() if name in own and name != "dropout_rate"}
-            )
-            arguments.update(
-                model_arguments({k: v for k, v in layer.items() if k != JSON_OPTION.name}, source)
-            )
+        for layer in self.read_layers([*trainer_options.values(), *model_options], argv):
+            for name, value in layer.items():
+                if name in trainer_options and name != "dropout_rate":
+                    values[name] = value
+            layer.pop(JSON_OPTION.name, None)
+            arguments.update(model_arguments(layer, source))
         return {**values, "model_args": arguments}
 
     def render(self, result: Mapping[str, Any]) -> str:
         return result.get("script") or super().render(result)
 
 
-command = _TrainCommand("train", "Train a model and save it.", TrainSettings, train)
+command = _TrainCommand(
+    "train",
+    "Train a model and save it.",
+    TrainSettings,
+    train,
+    example="ctrforge train -t data/train -v data/valid --model dlrm --model_dir model",
+)
 
 if __name__ == "__main__":
     sys.exit(command.run(sys.argv[1:]))

@@ -17,11 +17,11 @@ from ctrforge.engines.hugectr import diagnosis as hugectr
 from tests import standins
 from tests.support.helpers import ROOT
 from trainer.doctor import doctor, reference, report
-from trainer.doctor.children import Children
+from trainer.doctor.children import ChildRunner
 from trainer.doctor.machine import EngineFacts, check_machine
 from trainer.doctor.model_check import STAGES, ModelCheck, prepare_data
 from trainer.doctor.settings import DoctorSettings
-from trainer.doctor.steps import Steps
+from trainer.doctor.steps import StepLog
 
 ONE_GPU = EngineFacts("hugectr", "GPUs [[0]]", gpu_count=1, can_score=True)
 MODEL_STEPS = [f"{model} {stage}" for model in ("deepfm", "dlrm") for stage in STAGES]
@@ -72,7 +72,7 @@ def machine(monkeypatch, tmp_path):
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
     folder = tmp_path_factory.mktemp("doctor")
-    assert prepare_data(Children(folder, 300), ONE_GPU, Steps())
+    assert prepare_data(ChildRunner(folder, 300), ONE_GPU, StepLog())
     return folder / "data"
 
 
@@ -82,9 +82,9 @@ def check_model(rows, tmp_path):
 
     def run(time_limit=300, engine=ONE_GPU):
         shutil.copytree(rows, tmp_path / "data")
-        steps = Steps()
+        steps = StepLog()
         flags = ["--engine=hugectr", "--gpus=[[0]]"]
-        ModelCheck("dlrm", engine, flags, Children(tmp_path, time_limit), steps).run()
+        ModelCheck("dlrm", engine, flags, ChildRunner(tmp_path, time_limit), steps).run()
         return dict(zip(STAGES, steps.records, strict=True))
 
     return run
@@ -169,8 +169,8 @@ def test_a_hang_ends_at_the_time_limit(machine, check_model):
 )
 def test_hugectrs_build_is_held_against_the_gpus(machine, tmp_path, details, status, text):
     machine(**details)
-    steps = Steps()
-    engine = check_machine(DoctorSettings(), Children(tmp_path, 300), steps)
+    steps = StepLog()
+    engine = check_machine(DoctorSettings(), ChildRunner(tmp_path, 300), steps)
     (step,) = [step for step in steps.records if step["name"] == "GPU code"]
     assert step["status"] == status
     assert text in step["detail"]
@@ -179,8 +179,8 @@ def test_hugectrs_build_is_held_against_the_gpus(machine, tmp_path, details, sta
 
 def test_a_gpu_that_pytorch_cant_use_is_a_warning(machine, tmp_path):
     machine(driver_version=11000)
-    steps = Steps()
-    check_machine(DoctorSettings(engine="embedded"), Children(tmp_path, 300), steps)
+    steps = StepLog()
+    check_machine(DoctorSettings(engine="embedded"), ChildRunner(tmp_path, 300), steps)
     assert statuses(steps.records)["GPU code"] == "warning"
 
 

@@ -172,7 +172,7 @@ def test_a_fault_in_each_of_our_own_steps_leaves_the_model(
         "freeing the engine's memory": (HugeCTRLearner, "close", 0),
         "updating metrics.json": (staging.Staging, "keep", 0),
         "the report to the tuning service": (HyperTune, "report_hyperparameter_tuning_metric", 1),
-        "removing the checkpoints": (run, "drop_spent", 0),
+        "removing the checkpoints": (run, "remove_unneeded_checkpoints", 0),
     }[step]
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, failing(getattr(owner, name), skipped))

@@ -1,3 +1,5 @@
+"""Implicit feedback: reading pairs, drawing negatives, and training and scoring ranking models."""
+
 import itertools
 import json
 import pickle
@@ -63,12 +65,12 @@ def test_each_users_latest_item_is_held_out_among_items_that_they_never_had(rati
         assert len({item for item, label in negatives if not label and (user, item) not in pairs}) == 30
 
 
-@pytest.mark.parametrize("form", ["tabs", "spaces", "colons", "header", "reordered", "parquet", "names"])
+@pytest.separator.parametrize("form", ["tabs", "spaces", "colons", "header", "reordered", "parquet", "names"])
 def test_every_form_of_a_ratings_file_gives_the_same(form, ratings, prepared, tmp_path):
     file, flags = tmp_path / "ratings", {}
     if form in ("tabs", "spaces", "colons"):
-        mark = {"tabs": "\t", "spaces": " ", "colons": "::"}[form]
-        file.write_text(ratings.to_csv(header=False, index=False).replace(",", mark))
+        separator = {"tabs": "\t", "spaces": " ", "colons": "::"}[form]
+        file.write_text(ratings.to_csv(header=False, index=False).replace(",", separator))
     elif form == "header":
         ratings.set_axis(["userId", "movieId", "rating", "timestamp"], axis=1).to_csv(file, index=False)
     elif form == "parquet":
@@ -117,7 +119,7 @@ def test_a_tensor_file_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize(
+@pytest.separator.parametrize(
     ("pairs", "lists", "message"),
     [
         ("0\t1\n0\t2\n", None, "needs one column of times"),
@@ -151,9 +153,9 @@ def test_each_epoch_has_every_pair_and_fresh_uniform_negatives(prepared):
     pairs, epoch = sorted(zip(pairs.user, pairs.item, strict=True)), 4 * len(pairs)
     rows = stream(prepared, 0, 0, 40 * epoch)
     first, second = rows[:epoch], rows[epoch : 2 * epoch]
-    for own in (first, second):
-        assert sorted(row[:2] for row in own if row[2]) == pairs
-        assert Counter(row[0] for row in own if not row[2]) == Counter(3 * [user for user, _ in pairs])
+    for epoch_rows in (first, second):
+        assert sorted(row[:2] for row in epoch_rows if row[2]) == pairs
+        assert Counter(row[0] for row in epoch_rows if not row[2]) == Counter(3 * [user for user, _ in pairs])
     assert sorted(first) != sorted(second) != sorted(stream(prepared, 1, epoch, epoch))
     assert stream(prepared, 0, epoch + 77, 500) == rows[epoch + 77 : epoch + 577]
     drawn = Counter(item for user, item, label in rows if user == 3 and not label)
@@ -161,7 +163,7 @@ def test_each_epoch_has_every_pair_and_fresh_uniform_negatives(prepared):
     assert max(drawn.values()) < 2 * drawn.total() / len(drawn)
 
 
-@pytest.mark.parametrize("model", ["neumf", "gmf"])
+@pytest.separator.parametrize("model", ["neumf", "gmf"])
 def test_it_learns_whom_items_suit(model, brief, tmp_path):
     if model == "gmf":
         del brief["layers"]
@@ -207,8 +209,8 @@ def test_a_header_of_any_names_is_no_pair(tmp_path):
     assert preprocess(preset="ncf", **files, output=tmp_path / "out")["train_rows"] == 2
 
 
-@pytest.mark.parametrize("header", ["user,item\n", ""])
-@pytest.mark.parametrize("footer", ["END", "End of file", "(2 rows)"])
+@pytest.separator.parametrize("header", ["user,item\n", ""])
+@pytest.separator.parametrize("footer", ["END", "End of file", "(2 rows)"])
 def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header, footer):
     (tmp_path / "pairs").write_text(f"{header}0,1\n1,2\n{footer}\n")
     (tmp_path / "lists").write_text("(0,2) 1")
@@ -218,7 +220,7 @@ def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header, footer):
     assert preprocess(preset="ncf", **files, on_bad_rows="skip")["train_rows"] == 2
 
 
-@pytest.mark.parametrize(
+@pytest.separator.parametrize(
     "text",
     [
         "user;item;rating\n0;1;4,5\n1;2;3,5\n1;1;2,5\n2;3;2\n",
@@ -234,14 +236,35 @@ def test_commas_in_most_lines_need_not_be_the_separator(tmp_path, text):
     assert preprocess(preset="ncf", **files)["train_rows"] == 4
 
 
+@pytest.mark.parametrize(
+    ("line", "header"),
+    [
+        ("{};{};4,5", ""),
+        ("{};{};4,5", "Ratings, May\nuser;item;rating\n"),
+        ("{}|{}|Net, The", ""),
+        ("{};{};a,b,c,d", ""),
+        ("{},{},a|b|c|d", ""),
+        ("{}\t{}\ta,b,c,d", ""),
+        ("{}::{}::a,b,c,d", ""),
+        ("{},{},a b c d", ""),
+    ],
+)
+def test_another_separator_in_every_row_does_not_change_the_ids(line, header, tmp_path):
+    pairs = [(0, 1), (1, 1), (1, 2), (2, 3)]
+    (tmp_path / "pairs").write_text(header + "".join(line.format(*pair) + "\n" for pair in pairs))
+    (tmp_path / "lists").write_text("(0,2) 3")
+    preprocess(preset="ncf", train=tmp_path / "pairs", valid=tmp_path / "lists", output=tmp_path / "out")
+    assert sorted(row[:2] for row in raw_rows(tmp_path / "out", "train")) == pairs
+
+
 def test_the_files_of_training_can_be_scored(ratings, brief, tmp_path):
     train(**brief, model_dir=tmp_path / "m", max_iter=2)
     expected, files = (
         Predictor(tmp_path / "m").score(ratings),
         {"data": tmp_path / "raw", "output": tmp_path / "s.csv"},
     )
-    for mark in ("\t", "::"):
-        files["data"].write_text(ratings.to_csv(header=False, index=False).replace(",", mark))
+    for separator in ("\t", "::"):
+        files["data"].write_text(ratings.to_csv(header=False, index=False).replace(",", separator))
         predict(model_dir=tmp_path / "m", **files)
         np.testing.assert_allclose(pd.read_csv(files["output"])["score"], expected, atol=1e-6)
     files["data"].write_text("who,what\n1,2\n")

@@ -59,7 +59,7 @@ def test_a_dataset_that_does_not_say_so_needs_the_flag(tmp_path):
     assert train(**settings, regression=True)["rmse"] > 0
 
 
-def test_mistakes_are_named(prices, small):
+def test_wrong_regression_settings_and_labels_are_refused(prices, small):
     with pytest.raises(GraphError, match="HugeCTR can't run SquaredErrorLoss"):
         train(**prices[0], engine="hugectr", dry_run=True)
     with pytest.raises(SettingsError, match="no --metric auc. Choose from rmse, rmspe"):

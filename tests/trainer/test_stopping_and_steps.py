@@ -29,7 +29,7 @@ def test_accumulating_batches_equals_one_large_batch(name, tuned, tmp_path):
     np.testing.assert_allclose(*found, atol=2e-6)
 
 
-def test_the_flag_does_so_too(small, tmp_path):
+def test_accumulate_batches_equals_one_large_batch_from_the_flag(small, tmp_path):
     whole = train(**small, model_dir=tmp_path / "a")
     parts = train(**{**small, "per_gpu_batch_size": 32}, accumulate_batches=4, model_dir=tmp_path / "b")
     assert (parts["logloss"], parts["epochs"]) == pytest.approx((whole["logloss"], whole["epochs"]), rel=1e-4)
@@ -120,6 +120,6 @@ def test_compiling_makes_one_graph_and_changes_nothing(small, tmp_path, monkeypa
         ),
     ],
 )
-def test_mistakes_are_named(more, message, small):
+def test_conflicting_stopping_and_step_settings_are_refused(more, message, small):
     with pytest.raises(SettingsError, match=message):
         train(**small, **more, dry_run=True)

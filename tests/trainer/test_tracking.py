@@ -144,13 +144,13 @@ def test_weights_and_biases_reads_the_offline_run(small, tmp_path):
 def test_a_failing_tracker_costs_one_warning(fault, small, tmp_path, monkeypatch, capsys):
     released = threading.Event()
 
-    def take_all(self, events):
+    def handle_all(self, events):
         if fault == "silence":
             released.wait()
         elif fault == "at the start" or events[0]["event"] != "start":
             raise RuntimeError("the server is down")
 
-    monkeypatch.setattr(MLflow, "take_all", take_all)
+    monkeypatch.setattr(MLflow, "handle_all", handle_all)
     monkeypatch.setattr(background, "CLOSING_SECONDS", 0.2)
     assert train(**small, model_dir=tmp_path, mlflow_uri="http://me:secret@127.0.0.1")["steps"] == 30
     released.set()
@@ -161,15 +161,15 @@ def test_a_failing_tracker_costs_one_warning(fault, small, tmp_path, monkeypatch
 def test_events_that_queue_behind_a_slow_tracker_go_together():
     released, calls = threading.Event(), []
 
-    def take_all(events):
+    def handle_all(events):
         released.wait()
         calls.append([event["step"] for event in events])
 
     tracker = MLflow(None, "clicks")
-    tracker.take_all, tracker.close = take_all, calls.append
+    tracker.handle_all, tracker.close = handle_all, calls.append
     feed = background.InBackground(tracker)
     for step in range(500):
-        feed.take({"event": "train" if step else "start", "step": step})
+        feed.handle({"event": "train" if step else "start", "step": step})
     released.set()
     feed.close(succeeded=True)
     assert calls == [[0], list(range(1, 500)), True]

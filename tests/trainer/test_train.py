@@ -100,10 +100,10 @@ def test_length_and_evaluation_flags(run, more, evaluated):
 
 
 def test_evaluation_stays_a_bounded_share_on_huge_data():
-    pace = RunSchedule.of(
+    run_schedule = RunSchedule.of(
         TrainSettings(train_data="t", valid_data="v"), Monitor(), 2048, 4_000_000_000, 300 * 2048
     )
-    assert (pace.eval_interval, pace.max_steps, pace.patience) == (5000, None, 4)
+    assert (run_schedule.eval_interval, run_schedule.max_steps, run_schedule.patience) == (5000, None, 4)
 
 
 def test_eval_batch_flags_only_cap(run):
@@ -340,7 +340,7 @@ def test_divergence_in_the_last_step_is_noticed(run):
     run("--lr", "1e30", "-i", 1).refused("diverged at step 1:", code=1)
 
 
-def test_the_loop_names_the_step_within_a_stretch():
+def test_the_loop_names_the_step_within_one_call():
     class Scripted(Steppable):
         losses = iter([0.7] * 12 + [float("nan")] * 9)
         validate = None

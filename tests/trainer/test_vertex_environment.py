@@ -42,10 +42,12 @@ def test_every_auc_is_reported_and_the_saved_models_last(small, trial, tmp_path)
 
 
 def test_flags_win_over_the_environment(small, trial, tmp_path):
-    own = {f"{name}_dir": tmp_path / "own" / name for name in ("model", "checkpoint", "tensorboard")}
-    train(**small, **own, snapshot_interval=30)
+    given_folders = {
+        f"{name}_dir": tmp_path / "own" / name for name in ("model", "checkpoint", "tensorboard")
+    }
+    train(**small, **given_folders, snapshot_interval=30)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["hypertune", "own"]
-    assert all(any(folder.iterdir()) for folder in own.values())
+    assert all(any(folder.iterdir()) for folder in given_folders.values())
 
 
 def test_divergence_reports_no_nan(cli, data, trial):

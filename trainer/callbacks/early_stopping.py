@@ -1,71 +1,77 @@
-"""Which model to keep, and when to stop."""
+"""Early stopping, and the choice of the model to keep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from ctrforge.loop import Callback, Progress
 from ctrforge.metrics.stream import Metrics
 from trainer.planning.run_schedule import RunSchedule
+from trainer.state import Selection
 
 # A smaller gain still replaces the saved model, but doesn't keep the run going.
 MIN_GAIN = 1e-5
 
 
 @dataclass
-class Selection:
-    """What the evaluations so far have shown. `step` and `metrics` are the kept model's."""
-
-    step: int = 0
-    metrics: Metrics = field(default_factory=dict)
-    # A merit, so higher is better.
-    to_beat: float | None = None
-    misses: int = 0
-    best_value: float | None = None
-    best_step: int = 0
-    seconds_to_best: float = 0.0
-    seconds_to_target: float | None = None
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Selection":
-        if "auc_to_beat" not in record:
-            return cls(**record)
-        step, metrics = record["step"], record["metrics"]  # of a run that could be judged by AUC only
-        return cls(step, metrics, record["auc_to_beat"], record["misses"], metrics.get("auc"), step)
-
-
-@dataclass
 class EarlyStopping(Callback):
-    """Stops the run, and saves at each best evaluation or else at the last."""
+    """Stops training when the monitored metric stops improving or reaches its target.
+
+    It also saves the model to keep: at each new best evaluation, or with `keep="last"` at the final one.
+    """
 
     selection: Selection
-    pace: RunSchedule
+    run_schedule: RunSchedule
     keep: Literal["best", "last"]
     # Takes the step, and returns whether the model was saved.
     save: Callable[[int], bool]
+    # Returns the seconds since the run began.
     clock: Callable[[], float]
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        selection, goal = self.selection, self.pace.goal
-        value = metrics[goal.metric]
-        if selection.best_value is None or goal.signed_value(value) > goal.signed_value(selection.best_value):
-            selection.best_value, selection.best_step = value, progress.step
+        self._update_selection(progress.step, metrics)
+        self._stop_if_due(progress, metrics)
+        if self._should_keep(progress, metrics) and self.save(progress.step):
+            self.selection.step = progress.step
+            self.selection.metrics = metrics
+
+    def _improves_on(self, earlier_value: float | None, metrics: Metrics) -> bool:
+        """Whether the monitored metric is better than an earlier value. Any value beats None."""
+        monitor = self.run_schedule.monitor
+        if earlier_value is None:
+            return True
+        return monitor.signed_value(metrics[monitor.metric]) > monitor.signed_value(earlier_value)
+
+    def _update_selection(self, step: int, metrics: Metrics) -> None:
+        """Records a new best value, and counts the evaluations since the last real improvement."""
+        selection = self.selection
+        monitor = self.run_schedule.monitor
+        value = metrics[monitor.metric]
+        if self._improves_on(selection.best_value, metrics):
+            selection.best_value = value
+            selection.best_step = step
             selection.seconds_to_best = self.clock()
-        selection.misses += 1
-        if selection.to_beat is None or goal.signed_value(value) > selection.to_beat:
-            # An error in a label's own units can be of any size.
-            gain = MIN_GAIN * (value if goal.metric.startswith("rms") else 1)
-            selection.to_beat, selection.misses = goal.signed_value(value) + gain, 0
-        if goal.is_reached(metrics):
-            selection.seconds_to_target = self.clock()
-            progress.stop_reason = f"validation {goal} reached {goal.target:g}"
-        elif self.pace.patience and selection.misses >= self.pace.patience and progress.stop_reason is None:
-            progress.stop_reason = f"validation {goal} stopped improving"
-        if self.keep == "best":
-            # Compared with the kept model, which is not the best one if saving that failed.
-            kept = selection.metrics.get(goal.metric)
-            is_wanted = kept is None or goal.signed_value(value) > goal.signed_value(kept)
+        if selection.to_beat is None or monitor.signed_value(value) > selection.to_beat:
+            # RMSE and RMSPE can be of any size, so their least gain is relative.
+            gain = MIN_GAIN * (value if monitor.metric.startswith("rms") else 1)
+            selection.to_beat = monitor.signed_value(value) + gain
+            selection.misses = 0
         else:
-            is_wanted = progress.stop_reason is not None
-        if is_wanted and self.save(progress.step):
-            selection.step, selection.metrics = progress.step, metrics
+            selection.misses += 1
+
+    def _stop_if_due(self, progress: Progress, metrics: Metrics) -> None:
+        """Gives the loop a reason to stop if the target is reached or the patience has run out."""
+        monitor = self.run_schedule.monitor
+        patience = self.run_schedule.patience
+        if monitor.is_reached(metrics):
+            self.selection.seconds_to_target = self.clock()
+            progress.stop_reason = f"validation {monitor} reached {monitor.target:g}"
+        elif patience and self.selection.misses >= patience and progress.stop_reason is None:
+            progress.stop_reason = f"validation {monitor} stopped improving"
+
+    def _should_keep(self, progress: Progress, metrics: Metrics) -> bool:
+        """Whether the model that was just evaluated should replace the kept one."""
+        if self.keep == "last":
+            return progress.stop_reason is not None
+        # Compared with the kept model, which is not the best one if saving the best one failed.
+        return self._improves_on(self.selection.metrics.get(self.run_schedule.monitor.metric), metrics)

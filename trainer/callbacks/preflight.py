@@ -16,12 +16,15 @@ from trainer.saving.kept_model import KeptModel
 
 @dataclass
 class Preflight(Callback):
-    """Acts after `step`. A resumed run is past that step, and has already saved and loaded a checkpoint."""
+    """Checks after `step` that the model can be saved, validated, loaded and scored.
+
+    A resumed run is past that step, and has already saved and loaded a checkpoint.
+    """
 
     engine: Engine
     learner: Learner
     kept: KeptModel
-    training: TrainConfig
+    config: TrainConfig
     step: int
 
     def after_steps(self, progress: Progress) -> None:
@@ -32,10 +35,11 @@ class Preflight(Callback):
             self._save(self.kept.attempt)
             self.learner.try_validation()
             if self.engine.can_score:
-                with _unless_the_gpu_is_full():
+                with _tolerate_out_of_memory():
                     self._score(self.kept.attempt)
         except Exception as error:
-            raise (OutputError if isinstance(error, OutputError) else EngineError)(
+            error_class = OutputError if isinstance(error, OutputError) else EngineError
+            raise error_class(
                 f"a trial save and load failed, as it would have after training: {cause_of(error)} "
                 "To train all the same, pass --preflight false."
             ) from error
@@ -43,6 +47,7 @@ class Preflight(Callback):
             shutil.rmtree(self.kept.attempt, ignore_errors=True)
 
     def _save(self, folder: Path) -> None:
+        """Saves a trial checkpoint. If that fails, saves the weights alone, and warns about resuming."""
         try:
             with writing(_emptied(folder)):
                 self.learner.save_checkpoint(folder, self.kept.files)
@@ -54,16 +59,20 @@ class Preflight(Callback):
             )
 
     def _score(self, folder: Path) -> None:
+        """Loads the model in `folder`, and scores one batch of validation rows with it."""
         # One file is enough, and an engine may have to copy what it is given.
-        valid = self.training.valid
+        valid = self.config.valid
         first_file = replace(valid, parts=(next(part for part in valid.parts if part.rows),))
         with contextlib.closing(self.engine.load(self.kept.open(folder))) as scorer:
-            list(scorer.score(first_file, self.training.eval_rows // self.engine.gpu_count, max_batches=1))
+            list(scorer.score(first_file, self.config.eval_rows // self.engine.gpu_count, max_batches=1))
 
 
 @contextlib.contextmanager
-def _unless_the_gpu_is_full() -> Iterator[None]:
-    """The final scoring runs after training has freed the GPU, so it may fit where the trial does not."""
+def _tolerate_out_of_memory() -> Iterator[None]:
+    """Turns the GPU's running out of memory in a `with` block into a warning.
+
+    The final scoring runs after training has freed the GPU, so it may fit where the trial does not.
+    """
     try:
         yield
     except EngineError as error:
@@ -75,6 +84,7 @@ def _unless_the_gpu_is_full() -> Iterator[None]:
 
 
 def _emptied(folder: Path) -> Path:
+    """Makes `folder` a new, empty folder, and returns it."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     return folder

@@ -1,4 +1,4 @@
-"""`--profile`: which steps are traced, and where the results go."""
+"""Traces a few training steps for `--profile`."""
 
 from pathlib import Path
 
@@ -6,27 +6,38 @@ from ctrforge.engines.interface import Learner
 from ctrforge.io.paths import writing
 from ctrforge.log import log
 from ctrforge.loop import Callback, Progress
-from trainer.trackers.events import Events
+from trainer.trackers.events import EventStream
 
 PROFILE_FOLDER = "profile"
-USUAL_STEPS = 5
+DEFAULT_PROFILE_STEPS = 5
 
 
 class Profiling(Callback):
-    """Traces the steps after `first_step`, up to `last_step`."""
+    """Records a profiler trace of the steps after `first_step`, up to and including `last_step`."""
 
     def __init__(
-        self, learner: Learner, events: Events, model: Path, step: int, first_step: int, last_step: int
+        self,
+        learner: Learner,
+        events: EventStream,
+        model_folder: Path,
+        step: int,
+        first_step: int,
+        last_step: int,
     ) -> None:
-        self._learner, self._events, self._file = learner, events, model / PROFILE_FOLDER / "trace.json"
-        self._first_step, self._last_step = first_step, last_step
-        self.interval, self._is_tracing = first_step, False
+        self._learner = learner
+        self._events = events
+        self._file = model_folder / PROFILE_FOLDER / "trace.json"
+        self._first_step = first_step
+        self._last_step = last_step
+        self._is_tracing = False
+        self.interval = first_step  # makes the loop call back exactly at that step
         self._begin_if_due(step)
 
     def _begin_if_due(self, step: int) -> None:
         if step == self._first_step:
             self._learner.start_profile()
-            self.interval, self._is_tracing = self._last_step, True
+            self._is_tracing = True
+            self.interval = self._last_step
 
     def after_steps(self, progress: Progress) -> None:
         if progress.step == self._last_step:
@@ -38,7 +49,9 @@ class Profiling(Callback):
             self._end(progress.step)
 
     def _end(self, step: int) -> None:
-        self.interval, self._is_tracing = 0, False
+        """Stops tracing, writes the trace, and reports the share of zeros in each gradient."""
+        self._is_tracing = False
+        self.interval = 0
         with writing(self._file):
             self._file.parent.mkdir(exist_ok=True)
             sparsity = self._learner.stop_profile(self._file)

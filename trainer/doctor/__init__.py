@@ -1,4 +1,4 @@
-"""Proves that this machine can train, resume, save and score. See docs/doctor.md."""
+"""`ctrforge doctor`, which checks that this machine can train, resume, save and score."""
 
 from trainer.doctor.job import doctor
 

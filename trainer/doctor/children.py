@@ -1,4 +1,4 @@
-"""Runs the doctor's commands in child processes, because HugeCTR aborts on many faults and can hang."""
+"""Runs the doctor's commands in child processes, because HugeCTR aborts on many errors and can hang."""
 
 import contextlib
 import os
@@ -17,8 +17,11 @@ _LOG_LINES_KEPT = 15
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """How a child ended. `code` is None if the time limit stopped it, and negative for a signal."""
+class ChildResult:
+    """The exit code, output and log of a child process that has ended.
+
+    `code` is None if the time limit stopped the process, and negative if a signal did.
+    """
 
     code: int | None
     output: str
@@ -30,8 +33,8 @@ class Outcome:
         return self.code == 0
 
     @property
-    def ending(self) -> str:
-        """How the process ended, with its own error message if it gave one."""
+    def exit_description(self) -> str:
+        """A phrase that says how the process ended, with its error message if it gave one."""
         if self.code is None:
             return f"the process was still running after {self.time_limit} seconds (--time_limit)"
         if self.code < 0:
@@ -40,28 +43,34 @@ class Outcome:
         return f"the process exited with code {self.code}" + (f": {message}" if message else "")
 
     def last_message(self, level: str) -> str:
-        """The last error or warning that ctrforge logged, or nothing."""
+        """The last message that the process logged at `level` (`error` or `warning`), or an empty string."""
         messages = [line for line in self.log.splitlines() if line.startswith(f"{level}: ")]
         return messages[-1].removeprefix(f"{level}: ").rstrip(".") if messages else ""
 
     @property
-    def log_end(self) -> str:
+    def log_tail(self) -> str:
+        """The last distinct lines of the process's log."""
         # Without SYS_NICE, HugeCTR repeats one line many times a step. Each line is kept once.
         newest_first = dict.fromkeys(line for line in reversed(self.log.splitlines()) if line.strip())
         return "\n".join(reversed(list(newest_first)[:_LOG_LINES_KEPT]))
 
 
 @dataclass(frozen=True)
-class Children:
-    """Starts processes that work in `folder`. Their temporary files go there too, in case they abort."""
+class ChildRunner:
+    """Runs child processes in `folder`, each for at most `time_limit` seconds.
+
+    Their temporary files go into that folder too, so that an abort leaves nothing elsewhere.
+    """
 
     folder: Path
     time_limit: int
 
-    def ctrforge(self, *words: object) -> Outcome:
+    def ctrforge(self, *words: object) -> ChildResult:
+        """Runs a `ctrforge` command in a child process."""
         return self.call("trainer.doctor.children", "run_command", *words)
 
-    def call(self, module: str, function: str, *words: object) -> Outcome:
+    def call(self, module: str, function: str, *words: object) -> ChildResult:
+        """Runs a Python function in a child process, with `words` as its command-line arguments."""
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
         with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
             child = subprocess.Popen(
@@ -85,10 +94,11 @@ class Children:
             output.seek(0)
             log.seek(0)
             printed, logged = (stream.read().decode(errors="replace") for stream in (output, log))
-        return Outcome(code, printed, logged, self.time_limit)
+        return ChildResult(code, printed, logged, self.time_limit)
 
 
 def _prepare_child() -> None:
+    """Makes a child process end with its parent, and write no core dump."""
     end_with_parent(signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 

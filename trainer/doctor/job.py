@@ -1,4 +1,4 @@
-"""`ctrforge doctor`."""
+"""The `doctor` function and the `ctrforge doctor` command."""
 
 import json
 import tempfile
@@ -11,22 +11,25 @@ from ctrforge.cli import Command
 from ctrforge.io.paths import local_path, replacing_file, writing
 from ctrforge.settings import takes
 from trainer.doctor import reference, report
-from trainer.doctor.children import Children
+from trainer.doctor.children import ChildRunner
 from trainer.doctor.machine import check_machine, check_versions
 from trainer.doctor.model_check import ModelCheck, prepare_data, step_names
 from trainer.doctor.settings import DoctorSettings
-from trainer.doctor.steps import Steps
+from trainer.doctor.steps import StepLog
 
 RESULT_FILE = "doctor.json"
 
 
 @takes(DoctorSettings)
 def doctor(**settings: Any) -> dict[str, Any]:
-    """Checks that this machine can train, resume, save and score, on generated rows.
+    """Checks on generated rows that this machine can train, resume, save and score.
 
-    Returns `ok` and the `steps`. A step that fails is reported there, and raises nothing.
+    Returns `ok` and the `steps`, each with its status. A step that fails is reported there, and raises
+    nothing.
     """
-    chosen, started, steps = DoctorSettings.from_values(settings), time.perf_counter(), Steps()
+    chosen = DoctorSettings.from_values(settings)
+    started = time.perf_counter()
+    steps = StepLog()
     output = None if chosen.output is None else local_path(chosen.output)
     if output:
         with writing(output):  # now, so that a wrong path doesn't waste the checks
@@ -35,15 +38,15 @@ def doctor(**settings: Any) -> dict[str, Any]:
     steps.add(check_versions())
     model_steps = [name for model in reference.LOGITS for name in step_names(model)]
     with tempfile.TemporaryDirectory(prefix="ctrforge-doctor-") as folder:
-        children = Children(Path(folder), chosen.time_limit)
+        children = ChildRunner(Path(folder), chosen.time_limit)
         if (engine := check_machine(chosen, children, steps)) is None:
             steps.skip(["preprocess", *model_steps], "no engine can start")
         elif not prepare_data(children, engine, steps):
             steps.skip(model_steps, "there is no data")
         else:
             for position, model in enumerate(reference.LOGITS):
-                # A run's trial save and load would turn any fault into one of training. So it is on only
-                # once the first model has passed those steps, and is then proved too.
+                # The preflight check would make any failure look like a failure of training. So it is on
+                # only once the first model has passed every step, and is then tested too.
                 preflight = position > 0 and steps.ok
                 ModelCheck(model, engine, chosen.engine_flags, children, steps, preflight).run()
 
@@ -61,6 +64,8 @@ def doctor(**settings: Any) -> dict[str, Any]:
 
 
 class _DoctorCommand(Command):
+    """A command that prints the doctor's report, and exits with 1 if a step failed."""
+
     def render(self, result: Mapping[str, Any]) -> str:
         return report.render(result)
 
@@ -69,5 +74,9 @@ class _DoctorCommand(Command):
 
 
 command = _DoctorCommand(
-    "doctor", "Check that this machine can train, resume, save and score.", DoctorSettings, doctor
+    "doctor",
+    "Check that this machine can train, resume, save and score.",
+    DoctorSettings,
+    doctor,
+    example="ctrforge doctor --engine embedded --output report",
 )

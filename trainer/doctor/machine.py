@@ -11,12 +11,12 @@ from ctrforge.engines import EngineSettings, choose_engine, diagnose
 from ctrforge.engines.diagnosis import Finding
 from ctrforge.errors import CtrforgeError, NoGpuError
 from ctrforge.runtime import cuda_driver, docker_run
-from trainer.doctor.children import Children
+from trainer.doctor.children import ChildRunner
 from trainer.doctor.settings import DoctorSettings
-from trainer.doctor.steps import REPORT_IT, Steps
+from trainer.doctor.steps import REPORT_IT, StepLog
 
 _LIBRARIES = ("numpy", "pyarrow", "numba", "duckdb", "torch", "triton", "mpi4py")
-_TO_GET_A_GPU = "Check that `nvidia-smi` works. In Docker, pass `--gpus all` before the image."
+_NO_GPU_REMEDY = "Check that `nvidia-smi` works. In Docker, pass `--gpus all` before the image."
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class EngineFacts:
 
 
 def check_versions() -> Finding:
+    """Reports the versions of ctrforge, Python, the main libraries and the operating system."""
     versions = [f"ctrforge {__version__}", f"Python {platform.python_version()}"]
     for library in _LIBRARIES:
         if installed := next(iter(metadata.distributions(name=library)), None):
@@ -38,12 +39,17 @@ def check_versions() -> Finding:
     return Finding("versions", "ok", f"{', '.join(versions)}; {system}")
 
 
-def check_machine(settings: DoctorSettings, children: Children, steps: Steps) -> EngineFacts | None:
-    """Adds the steps from the driver to the engine's own checks. Returns None if the engine can't start."""
+def check_machine(settings: DoctorSettings, children: ChildRunner, steps: StepLog) -> EngineFacts | None:
+    """Checks the driver and the engine in a child process, and adds the findings to `steps`.
+
+    Returns None if the engine can't start.
+    """
     chosen = {"engine": settings.engine, "device": settings.device, "gpus": settings.gpus}
-    file, facts = children.folder / "machine.jsonl", None
+    file = children.folder / "machine.jsonl"
+    facts = None
     outcome = children.call(__name__, "inspect", json.dumps(chosen), file)
-    for line in file.read_text().splitlines() if file.exists() else ():
+    lines = file.read_text().splitlines() if file.exists() else []
+    for line in lines:
         entry = json.loads(line)
         if "facts" in entry:
             facts = EngineFacts(**entry["facts"])
@@ -52,12 +58,15 @@ def check_machine(settings: DoctorSettings, children: Children, steps: Steps) ->
             steps.add(Finding(**{**entry, "remedy": advice or entry["remedy"]}))
     if not outcome.succeeded:
         name = "engine's needs" if facts else "engine"
-        steps.add(Finding(name, "failed", outcome.ending, REPORT_IT), outcome)
+        steps.add(Finding(name, "failed", outcome.exit_description, REPORT_IT), outcome)
     return facts
 
 
 def inspect() -> None:
-    """The main function of a child, which writes a line of JSON for each finding and one for the facts."""
+    """Checks the driver and the engine, as the main function of `check_machine`'s child process.
+
+    It writes a line of JSON for each finding, and one for the `EngineFacts`.
+    """
     settings = EngineSettings(**json.loads(sys.argv[1]))
     with open(sys.argv[2], "w", buffering=1) as file:
 
@@ -78,12 +87,13 @@ def inspect() -> None:
 
 
 def _check_driver(settings: EngineSettings) -> Finding:
+    """Reports the CUDA version and the GPUs that NVIDIA's driver shows."""
     if settings.device == "cpu":
         return Finding("driver", "skipped", "--device cpu needs no GPU")
     if (version := cuda_driver.driver_version()) is None:
-        return Finding("driver", "warning", "NVIDIA's driver was not found", _TO_GET_A_GPU)
+        return Finding("driver", "warning", "NVIDIA's driver was not found", _NO_GPU_REMEDY)
     driver = f"the driver supports CUDA {version[0]}.{version[1]}"
     if not (gpus := cuda_driver.gpus()):
-        return Finding("driver", "warning", f"{driver}, but shows no GPU", _TO_GET_A_GPU)
+        return Finding("driver", "warning", f"{driver}, but shows no GPU", _NO_GPU_REMEDY)
     kinds = (f"{gpus.count(gpu)} x {gpu} with {gpu.memory / 2**30:.0f} GiB" for gpu in dict.fromkeys(gpus))
     return Finding("driver", "ok", f"{driver}, and shows {' and '.join(kinds)}")

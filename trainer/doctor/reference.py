@@ -14,7 +14,9 @@ import pyarrow.parquet as pq
 
 
 @dataclass(frozen=True)
-class Rows:
+class DatasetArrays:
+    """A dataset's labels, continuous columns and embedding keys, as arrays."""
+
     labels: np.ndarray
     dense: np.ndarray
     keys: np.ndarray  # each id plus the sizes of the slots before its own
@@ -22,17 +24,23 @@ class Rows:
 
 @dataclass(frozen=True)
 class SavedWeights:
+    """A saved model's dense weights, and its embedding table's keys and vectors."""
+
     dense: np.ndarray
     keys: np.ndarray  # in ascending order
     vectors: np.ndarray
 
     def look_up(self, keys: np.ndarray) -> np.ndarray:
-        """A key that training never saw has a vector of zeros."""
-        places = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
-        return self.vectors[places] * (self.keys[places] == keys)[..., None]
+        """Returns the embedding vector of each key.
+
+        A key that training never saw has a vector of zeros.
+        """
+        positions = np.minimum(np.searchsorted(self.keys, keys), len(self.keys) - 1)
+        return self.vectors[positions] * (self.keys[positions] == keys)[..., None]
 
 
-def read_rows(dataset: Path, model: Path) -> Rows:
+def read_rows(dataset: Path, model: Path) -> DatasetArrays:
+    """Reads the columns of a dataset that a saved model takes."""
     schema = json.loads((model / "manifest.json").read_text())["schema"]
     table = pq.read_table(sorted(dataset.glob("*.parquet")))
 
@@ -42,29 +50,34 @@ def read_rows(dataset: Path, model: Path) -> Rows:
     (slots,) = schema["sparse"]
     offsets = np.cumsum([0, *(slot["size"] for slot in slots[:-1])])
     keys = matrix([slot["name"] for slot in slots]) + offsets
-    return Rows(matrix(schema["labels"])[:, 0], matrix(schema["dense"]).astype(np.float64), keys)
+    return DatasetArrays(matrix(schema["labels"])[:, 0], matrix(schema["dense"]).astype(np.float64), keys)
 
 
 def read_weights(model: Path, name: str) -> SavedWeights:
-    """Raises ValueError if the files' sizes don't fit together."""
+    """Reads a saved model's binary weight files.
+
+    Raises ValueError if the files' sizes don't fit together.
+    """
     keys = np.fromfile(model / f"{name}0_sparse_0.model/key", "<i8")
     vectors = np.fromfile(model / f"{name}0_sparse_0.model/emb_vector", "<f4").reshape(len(keys), -1)
-    dense, order = np.fromfile(model / f"{name}_dense_0.model", "<f4"), np.argsort(keys)
+    dense = np.fromfile(model / f"{name}_dense_0.model", "<f4")
+    order = np.argsort(keys)
     return SavedWeights(dense.astype(np.float64), keys[order], vectors[order].astype(np.float64))
 
 
 class _DenseFile:
-    """Hands out the dense weights in the order in which the file holds them."""
+    """Reads a model's dense weights one matrix at a time, in the order of the file."""
 
     def __init__(self, values: np.ndarray) -> None:
         self.rest = values
 
     def take(self, rows: int, columns: int) -> np.ndarray:
+        """Returns the next `rows` x `columns` weights as a matrix."""
         taken, self.rest = np.split(self.rest, [rows * columns])
         return taken.reshape(rows, columns)
 
     def mlp(self, x: np.ndarray, widths: Sequence[int]) -> np.ndarray:
-        """Linear layers with a ReLU between each and the next."""
+        """Applies the file's next linear layers to `x`, with a ReLU between each and the next."""
         for position, width in enumerate(widths):
             x = np.maximum(x, 0) if position else x
             x = x @ self.take(x.shape[1], width) + self.take(1, width)
@@ -72,7 +85,9 @@ class _DenseFile:
 
 
 def _deepfm(dense: np.ndarray, vectors: np.ndarray, file: _DenseFile) -> np.ndarray:
-    columns, dim = dense.shape[1], vectors.shape[2] - 1
+    """DeepFM's logits: the sum of a linear term, a factorization machine and an MLP."""
+    columns = dense.shape[1]
+    dim = vectors.shape[2] - 1  # a vector's last element is its first-order weight
     fields = np.concatenate([vectors[..., :dim], dense[..., None] * file.take(columns, dim)], axis=1)
     first_order = vectors[..., dim].sum(axis=1) + (dense @ file.take(columns, 1))[:, 0]
     second_order = _pairwise_products(fields).sum(axis=1)
@@ -80,6 +95,7 @@ def _deepfm(dense: np.ndarray, vectors: np.ndarray, file: _DenseFile) -> np.ndar
 
 
 def _dlrm(dense: np.ndarray, vectors: np.ndarray, file: _DenseFile) -> np.ndarray:
+    """DLRM's logits: a bottom MLP, pairwise dot products, and a top MLP."""
     bottom = np.maximum(file.mlp(dense, [512, 256, 64, vectors.shape[2]]), 0)
     products = _pairwise_products(np.concatenate([bottom[:, None], vectors], axis=1))
     padding = np.zeros((len(dense), 1))  # HugeCTR's Interaction layer ends with a column of zeros
@@ -98,8 +114,11 @@ LOGITS: dict[str, Callable[[np.ndarray, np.ndarray, _DenseFile], np.ndarray]] = 
 }
 
 
-def scores(name: str, weights: SavedWeights, rows: Rows) -> np.ndarray:
-    """Each row's chance of a click. Raises ValueError if the dense file has the wrong size."""
+def scores(name: str, weights: SavedWeights, rows: DatasetArrays) -> np.ndarray:
+    """Each row's probability of a click under the named model.
+
+    Raises ValueError if the dense file has the wrong size.
+    """
     file = _DenseFile(weights.dense)
     logits = LOGITS[name](rows.dense, weights.look_up(rows.keys), file)
     if len(file.rest):
@@ -108,11 +127,13 @@ def scores(name: str, weights: SavedWeights, rows: Rows) -> np.ndarray:
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:
-    """The chance that a click outscores a row without one, with ties counted as half."""
-    clicks, others = scores[labels == 1], np.sort(scores[labels == 0])
-    beaten = np.searchsorted(others, clicks, "left") + np.searchsorted(others, clicks, "right")
-    return float(beaten.mean() / 2 / len(others))
+    """The area under the ROC curve: the chance that a positive outscores a negative, ties counting half."""
+    positives = scores[labels == 1]
+    negatives = np.sort(scores[labels == 0])
+    beaten = np.searchsorted(negatives, positives, "left") + np.searchsorted(negatives, positives, "right")
+    return float(beaten.mean() / 2 / len(negatives))
 
 
 def log_loss(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The mean binary cross-entropy of the scores."""
     return float(-np.log(np.clip(np.where(labels == 1, scores, 1 - scores), 1e-15, None)).mean())

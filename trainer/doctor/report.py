@@ -1,4 +1,4 @@
-"""The doctor's result as text."""
+"""Formats the doctor's result as text."""
 
 import textwrap
 from collections.abc import Mapping
@@ -10,10 +10,11 @@ _INDENT = " " * 9
 
 
 def render(result: Mapping[str, Any]) -> str:
-    """A line for each step, with any remedy and log below it, and then the verdict."""
+    """Formats the doctor's result: a line for each step, with any remedy and log, and then a summary."""
     steps = result["steps"]
     width = max((len(step["name"]) for step in steps), default=0)
-    lines, shown_logs = [], set()
+    lines = []
+    shown_logs = set()
     for step in steps:
         lines.append(f"{step['status']:<8} {step['name']:<{width}}  {step['detail']}")
         if step.get("remedy"):
@@ -23,7 +24,7 @@ def render(result: Mapping[str, Any]) -> str:
             lines += [f"{_INDENT}The end of the log:", textwrap.indent(step["log"], f"{_INDENT}| ")]
     failed = [step["name"] for step in steps if step["status"] == "failed"]
     warnings = [step["name"] for step in steps if step["status"] == "warning"]
-    verdict = f"These steps failed: {listing(failed)}." if failed else "No step failed."
+    summary = f"These steps failed: {listing(failed)}." if failed else "No step failed."
     if warnings:
-        verdict += f" These gave warnings: {listing(warnings)}."
-    return "\n".join([*lines, "", verdict])
+        summary += f" These gave warnings: {listing(warnings)}."
+    return "\n".join([*lines, "", summary])

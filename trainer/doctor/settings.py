@@ -2,25 +2,41 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from ctrforge.engines import EngineSettings
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
 
+_engine = partial(setting, group="Engine")
+_checks = partial(setting, group="Checks")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorSettings(Settings):
-    engine: Literal["auto", "hugectr", "embedded"] = setting(
-        "auto", help="the engine to check; auto takes the one that training would take"
+    """The settings of `ctrforge doctor`: which engine and devices to check, and where to report."""
+
+    engine: Literal["auto", "hugectr", "embedded"] = _engine(
+        "auto", help="engine to check; auto checks the one that training would choose"
     )
-    device: Literal["auto", "cpu", "cuda"] = setting("auto", help="auto takes a GPU if there is one")
-    gpus: tuple[tuple[int, ...], ...] | None = setting(
-        None, help="the GPUs to check, such as '[[0,1,2,3]]'; with --device cpu, processes (default: all)"
+    device: Literal["auto", "cpu", "cuda"] = _engine(
+        "auto", help="device on which to run the checks; auto takes a GPU if there is one"
     )
-    output: str | None = setting(None, help="a folder or gs:// path in which to write doctor.json")
-    time_limit: int = setting(
-        300, help="seconds after which one of the doctor's commands counts as hung", minimum=1
+    gpus: tuple[tuple[int, ...], ...] | None = _engine(
+        None,
+        help="GPUs to check, such as '[[0,1,2,3]]'; with --device cpu, each number stands for a process "
+        "(default: all GPUs)",
+        metavar="LIST",
+    )
+    output: str | None = _checks(
+        None, help="folder or gs:// path in which to write the report, as doctor.json", metavar="DIR"
+    )
+    time_limit: int = _checks(
+        300,
+        help="seconds after which one of the doctor's commands is stopped and reported as hung",
+        metavar="SECONDS",
+        minimum=1,
     )
 
     def __post_init__(self) -> None:
@@ -33,5 +49,6 @@ class DoctorSettings(Settings):
 
     @property
     def engine_flags(self) -> list[str]:
+        """The flags that pass the chosen engine, device and GPUs on to another command."""
         gpus = [f"--gpus={json.dumps(self.gpus)}"] if self.gpus else []
         return [f"--engine={self.engine}", f"--device={self.device}", *gpus]

@@ -1,4 +1,4 @@
-"""What makes two runs the same run. Checkpoints and models store these entries."""
+"""Describes a run, so that a later start can tell whether a checkpoint or model belongs to it."""
 
 import hashlib
 import json
@@ -18,10 +18,11 @@ from trainer.planning.initial_model import InitialModel
 from trainer.planning.run_schedule import RunSchedule
 from trainer.settings import TrainSettings
 
-# With any of these changed, the steps already taken would have come out differently.
-_DECIDING = ("optimizer", "update_type", "seed", "keep", "max_eval_batches", "eval_batch_size")
-_SCHEDULE = ("lr", "warmup_steps", "decay_start", "decay_power", "end_lr")
-_ROUNDING = (
+# With any setting of these two lists changed, the steps already taken would have come out differently.
+_IDENTITY_SETTINGS = ("optimizer", "update_type", "seed", "keep", "max_eval_batches", "eval_batch_size")
+_SCHEDULE_SETTINGS = ("lr", "warmup_steps", "decay_start", "decay_power", "end_lr")
+# These settings change only the numerical details of a step, so a run may resume with other values.
+_NUMERICAL_SETTINGS = (
     "kernels",
     "precision",
     "loss_scale",
@@ -30,40 +31,41 @@ _ROUNDING = (
     "compile",
     "accumulate_batches",
 )
-_VALUES_PER_PIECE = 1 << 22
-_DIGESTS = {
+_VALUES_PER_CHUNK = 1 << 22
+# How messages name the entries of an identity. The values of a digest are not worth showing.
+_DIGEST_NAMES = {
     "train_data": "the training data",
     "valid_data": "the validation data",
     "model": "the model",
     "init_from": "the model of --init_from",
 }
-_PHRASES = {"engine": "the engine", "batch_size": "the batch size", "model_name": "the model's name"}
+_ENTRY_NAMES = {"engine": "the engine", "batch_size": "the batch size", "model_name": "the model's name"}
 
 
 def run_identity(
-    settings: TrainSettings, start: InitialModel, files: ModelFiles, training: TrainConfig, engine: Engine
+    settings: TrainSettings, initial: InitialModel, files: ModelFiles, config: TrainConfig, engine: Engine
 ) -> dict[str, Any]:
-    """A checkpoint can be resumed by a run for which all this is equal."""
+    """The data, model and settings that must all be equal for a run to resume from a checkpoint."""
     return {
-        "train_data": training.train.digest(),
-        "valid_data": training.valid.digest(),
-        "model": model_digest(start.graph, start.schema),
+        "train_data": config.train.digest(),
+        "valid_data": config.valid.digest(),
+        "model": model_digest(initial.graph, initial.schema),
         "model_name": files.name,
-        "engine": engine.state_layout(start.graph, start.schema, training),
-        "batch_size": training.batch_size,
-        "init_from": _initial_weights(start),
+        "engine": engine.state_layout(initial.graph, initial.schema, config),
+        "batch_size": config.batch_size,
+        "init_from": _initial_weights_digest(initial),
         "shuffle": settings.shuffle is not False,
-        **{name: getattr(settings, name) for name in _DECIDING},
-        **{name: getattr(training.schedule, name) for name in _SCHEDULE},
-        "decay_steps": training.schedule.decay_steps if training.schedule.decay_start else None,
-        **{name: getattr(training.optimizer, name) for name in ("beta1", "beta2", "epsilon", "momentum")},
-        "negative_samples": training.negatives,
-        "metric": training.metric,
+        **{name: getattr(settings, name) for name in _IDENTITY_SETTINGS},
+        **{name: getattr(config.schedule, name) for name in _SCHEDULE_SETTINGS},
+        "decay_steps": config.schedule.decay_steps if config.schedule.decay_start else None,
+        **{name: getattr(config.optimizer, name) for name in ("beta1", "beta2", "epsilon", "momentum")},
+        "negative_samples": config.negatives,
+        "metric": config.metric,
     }
 
 
 def model_digest(graph: Graph, schema: Schema) -> str:
-    """Of the layers and columns, without the optimizer and the workspace."""
+    """A hash of a model's layers and input columns, which ignores the optimizer and the workspace."""
     sizes = table_sizes(graph, schema, Optimizer())
     layers = json.loads(graph_to_json(graph, [Optimizer()] * len(sizes), sizes))["layers"]
     for table in layers[1 : 1 + len(sizes)]:
@@ -72,47 +74,54 @@ def model_digest(graph: Graph, schema: Schema) -> str:
     return _digest([json.dumps([layers, schema.to_json()], sort_keys=True).encode()])
 
 
-def run_ending(settings: TrainSettings, pace: RunSchedule, engine: Engine) -> dict[str, Any]:
-    """These may change on resuming. A saved model is this run's result only if they are equal too."""
+def resumable_settings(settings: TrainSettings, run_schedule: RunSchedule, engine: Engine) -> dict[str, Any]:
+    """The settings that may change when a run resumes, such as its length and its patience.
+
+    A saved model counts as this run's result only if these are equal too.
+    """
     return {
-        "max_steps": pace.max_steps,
-        "eval_interval": pace.eval_interval,
-        "patience": pace.patience,
-        "target": pace.goal.target,
-        "eval_start": pace.eval_start,
+        "max_steps": run_schedule.max_steps,
+        "eval_interval": run_schedule.eval_interval,
+        "patience": run_schedule.patience,
+        "target": run_schedule.monitor.target,
+        "eval_start": run_schedule.eval_start,
         "profile": settings.profile and (settings.profile_steps or True),
         "eval_batches": settings.eval_batches,
         "snapshot_interval": settings.snapshot_interval,
         "workspace": settings.workspace_size_per_gpu,
         "in_place": settings.continues_in_place,
         "device": engine.device,
-        **{name: getattr(settings, name) for name in _ROUNDING},
+        **{name: getattr(settings, name) for name in _NUMERICAL_SETTINGS},
     }
 
 
-def differences(stored: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """A phrase for each entry in which a stored run identity differs from the current one."""
     return [
-        _DIGESTS.get(name) or f"{_PHRASES.get(name, f'--{name}')} ({value} then, {ours.get(name)} now)"
+        _DIGEST_NAMES.get(name)
+        or f"{_ENTRY_NAMES.get(name, f'--{name}')} ({value} then, {current.get(name)} now)"
         for name, value in stored.items()
-        if ours.get(name) != value
+        if current.get(name) != value
     ]
 
 
-def _initial_weights(start: InitialModel) -> str | None:
-    if start.weights is None:
+def _initial_weights_digest(initial: InitialModel) -> str | None:
+    """A hash of the weights of --init_from, or None for a run that starts from random weights."""
+    if initial.weights is None:
         return None
-    arrays = [start.weights.dense, *(rows.vectors for rows in start.weights.tables)]
-    return _digest(piece for array in arrays for piece in _in_pieces(array.reshape(-1)))
+    arrays = [initial.weights.dense, *(rows.vectors for rows in initial.weights.tables)]
+    return _digest(chunk for array in arrays for chunk in _chunks(array.reshape(-1)))
 
 
-def _in_pieces(values: np.ndarray) -> Iterator[bytes]:
-    for start in range(0, len(values), _VALUES_PER_PIECE):
-        yield values[start : start + _VALUES_PER_PIECE].tobytes()
+def _chunks(values: np.ndarray) -> Iterator[bytes]:
+    """Yields an array's bytes in chunks, so that a memory-mapped table is never wholly in memory."""
+    for offset in range(0, len(values), _VALUES_PER_CHUNK):
+        yield values[offset : offset + _VALUES_PER_CHUNK].tobytes()
         release_pages(values)
 
 
-def _digest(pieces: Iterable[bytes]) -> str:
+def _digest(chunks: Iterable[bytes]) -> str:
     digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece)
+    for chunk in chunks:
+        digest.update(chunk)
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""What a run starts from: a model function, the weights of `--init_from`, or both."""
+"""Builds the model that a run starts from: from a model function, from `--init_from`, or from both."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,16 +21,18 @@ from trainer.planning.model_source import ModelSource
 from trainer.planning.targets import with_scaled_targets, with_targets_of
 from trainer.settings import TrainSettings
 
-# Enough rows for a share to two digits.
+# Enough rows to estimate the share of known keys to two digits.
 _BATCHES_SAMPLED = 50
 
 
 @dataclass(frozen=True)
 class InitialModel:
+    """The model at a run's first step: its graph, its input columns and any weights to start from."""
+
     name: str
     graph: Graph
     schema: Schema
-    # The model function's, if there is one.
+    # The model function's arguments. They are empty if the graph comes from a saved model.
     arguments: Mapping[str, Any]
     weights: Weights | None = None
 
@@ -38,12 +40,17 @@ class InitialModel:
 def initial_model(
     settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], data: Dataset, schema: Schema
 ) -> InitialModel:
-    """`given` are the model arguments that the user set, and `schema` has all the data's columns."""
+    """Builds the model to train, and checks that a model from --init_from fits the data and settings.
+
+    `given` holds the model arguments that the user set, and `schema` has all the data's columns.
+    """
     if settings.init_from is None:
-        start = _declared(source, given, schema)
+        initial = _declared(source, given, schema)
         if schema.task != "regression":
-            return start
-        return replace(start, graph=with_scaled_targets(start.graph, start.schema, data, settings.log_target))
+            return initial
+        return replace(
+            initial, graph=with_scaled_targets(initial.graph, initial.schema, data, settings.log_target)
+        )
     root = local_path(settings.init_from)
     model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
     is_ancestor = model.provenance.fingerprint in data.provenance.ancestors
@@ -61,32 +68,34 @@ def initial_model(
             raise SettingsError(
                 f"the new model would overwrite HugeCTR's files in {root}. Use another --model_dir."
             )
-        fed = model.graph.data.bind_columns(schema, str(data.source))
+        model_schema = model.graph.data.bind_columns(schema, str(data.source))
         weights = model.weights_with_offsets(
-            [[slot.size for slot in group] for group in fed.sparse], fed.offsets
+            [[slot.size for slot in group] for group in model_schema.sparse], model_schema.offsets
         )
     else:
-        schema, fed = _with_saved_sizes(schema, model.schema, bool(settings.slot_size_array), is_ancestor)
-        weights = _with_shifted_keys(model.weights(mapped=True), model.schema, fed)
-    tables = map(_resized, model.graph.tables, fed.sparse) if is_ancestor else model.graph.tables
-    graph = Graph(model.graph.data.with_list_lengths(fed), [*tables, *model.graph.nodes])
-    start = InitialModel(model.files.name, graph.with_explicit_reuse(), fed, {}, weights)
+        schema, model_schema = _with_saved_sizes(
+            schema, model.schema, bool(settings.slot_size_array), is_ancestor
+        )
+        weights = _with_shifted_keys(model.weights(mapped=True), model.schema, model_schema)
+    tables = map(_resized, model.graph.tables, model_schema.sparse) if is_ancestor else model.graph.tables
+    graph = Graph(model.graph.data.with_list_lengths(model_schema), [*tables, *model.graph.nodes])
+    initial = InitialModel(model.files.name, graph.with_explicit_reuse(), model_schema, {}, weights)
 
     if settings.model is not None or given:
         declared = _declared(source, given, schema)
-        if _layout(declared) != _layout(start):
+        if _layout(declared) != _layout(initial):
             raise SettingsError(
                 f"{source.name} has other weights or columns than the model in {root}. "
-                "Give the arguments that it "
-                "was trained with, or leave --model and its arguments out."
+                "Give the arguments that it was trained with, or leave --model and its arguments out."
             )
-        start = replace(declared, graph=with_targets_of(declared.graph, model.graph), weights=weights)
-    found = share_of_keys_found(weights, data, fed, _BATCHES_SAMPLED)
+        initial = replace(declared, graph=with_targets_of(declared.graph, model.graph), weights=weights)
+    found = share_of_keys_found(weights, data, model_schema, _BATCHES_SAMPLED)
     log.info(f"starting from {root}, which knows {found:.1%} of the keys in the first training rows")
-    return start
+    return initial
 
 
 def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> InitialModel:
+    """Calls the model function, and returns its model without weights."""
     arguments = source.arguments(given)
     declared = source.declare(schema, arguments)
     return InitialModel(source.name, declared.graph, declared.schema, arguments)
@@ -95,7 +104,10 @@ def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> 
 def _with_saved_sizes(
     schema: Schema, saved: Schema, sizes_were_given: bool, may_grow: bool
 ) -> tuple[Schema, Schema]:
-    """The data's schema and the model's, both with the model's slot sizes and the data's list lengths."""
+    """Returns the data's schema and the saved model's, with the model's slot sizes and the data's lists.
+
+    With `may_grow`, a slot takes the data's size where that is the larger.
+    """
     sizes = {slot.name: slot.size for slot in saved.slots}
     if may_grow:
         sizes = {slot.name: max(slot.size, sizes.get(slot.name, 0)) for slot in schema.slots}
@@ -103,12 +115,15 @@ def _with_saved_sizes(
     if sizes_were_given and tuple(slots.values()) != schema.slots:
         raise SettingsError("--slot_size_array differs from the sizes of --init_from's model. Leave it out.")
     groups = tuple(tuple(slots.get(slot.name, slot) for slot in group) for group in saved.sparse)
-    fed = replace(saved, sparse=groups, key_limit=schema.key_limit, topk=schema.topk)
-    return replace(schema, sparse=(tuple(slots.values()),)), fed
+    model_schema = replace(saved, sparse=groups, key_limit=schema.key_limit, topk=schema.topk)
+    return replace(schema, sparse=(tuple(slots.values()),)), model_schema
 
 
 def _with_shifted_keys(weights: Weights, old: Schema, new: Schema) -> Weights:
-    """A slot that has grown moves the keys of all later ones."""
+    """Renumbers the embedding keys from the `old` schema's slot offsets to the `new` one's.
+
+    A slot that has grown moves the keys of all later ones.
+    """
     tables = []
     for rows, before, after in zip(weights.tables, old.offsets, new.offsets, strict=True):
         if before != after:
@@ -119,12 +134,14 @@ def _with_shifted_keys(weights: Weights, old: Schema, new: Schema) -> Weights:
 
 
 def _resized(table: Node[Embedding], slots: Sequence[Slot]) -> Node[Embedding]:
+    """Returns an embedding table with the sizes of `slots`, if the table states its slot sizes."""
     sizes = tuple(slot.size for slot in slots) if table.layer.slot_sizes else ()
     return replace(table, layer=replace(table.layer, slot_sizes=sizes))
 
 
-def _layout(start: InitialModel) -> list[object]:
-    graph = start.graph
+def _layout(initial: InitialModel) -> list[object]:
+    """The weight shapes and columns that must be equal for two models to share weights."""
+    graph = initial.graph
     shapes = [(node.layer.type, weight.shape) for node in graph.nodes for weight in graph.weights(node)]
     tables = [(node.layer.width, node.layer.shard_by) for node in graph.tables]
-    return [shapes, tables, start.schema]
+    return [shapes, tables, initial.schema]

@@ -22,6 +22,7 @@ from trainer.settings import TrainSettings
 
 
 def open_datasets(settings: TrainSettings) -> tuple[Dataset, Dataset]:
+    """Opens the training and validation datasets, and checks that one workflow made both."""
     schema_file = local_path(settings.schema) if settings.schema is not None else None
     train, valid = (
         Dataset.open(local_path(p), schema_file) for p in (settings.train_data, settings.valid_data)
@@ -31,6 +32,7 @@ def open_datasets(settings: TrainSettings) -> tuple[Dataset, Dataset]:
 
 
 def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> Schema:
+    """The schema to train on: the dataset's columns, with the slot sizes and task of the settings."""
     for flag, given, columns in [
         ("--num_dense_features", settings.num_dense_features, train.dense),
         ("--num_sparse_features", settings.num_sparse_features, train.categorical),
@@ -40,7 +42,9 @@ def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> 
                 f"{flag} is {given}, but {train.source} has {len(columns)}. Leave the flag out."
             )
 
-    schema, limit, slots = train.schema(settings.slot_size_array), settings.nnz_per_slot, []
+    schema = train.schema(settings.slot_size_array)
+    limit = settings.nnz_per_slot
+    slots = []
     for slot in schema.slots:
         lengths = {str(train.source): slot.max_keys, str(valid.source): valid.max_keys(slot.name)}
         for source, longest in lengths.items():
@@ -54,15 +58,18 @@ def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> 
 
 
 def _with_task(settings: TrainSettings, schema: Schema, train: Dataset) -> Schema:
+    """Sets the schema's task and top K from the settings, and refuses the flags of another task."""
     if settings.regression and schema.task != "ranking":
         schema = replace(schema, task="regression")
     for names, task, remedy in [
         (("negative_samples", "topk"), "ranking", "Preprocess with --preset ncf"),
         (("regression", "log_target"), "regression", "Use data whose labels are quantities"),
     ]:
-        for name in (name for name in names if getattr(settings, name) and schema.task != task):
+        given = [name for name in names if getattr(settings, name)]
+        if given and schema.task != task:
             raise SettingsError(
-                f"--{name} applies to {task}, and {train.source} is not for that. {remedy}, or leave it out."
+                f"--{given[0]} applies to {task}, and {train.source} is not for that. "
+                f"{remedy}, or leave the flag out."
             )
     if schema.task != "ranking":
         return schema
@@ -70,27 +77,40 @@ def _with_task(settings: TrainSettings, schema: Schema, train: Dataset) -> Schem
     return replace(schema, topk=settings.topk or by_metric or schema.topk)
 
 
-def check_validation(training: TrainConfig, schema: Schema, eval_batches: int) -> None:
-    """Reads every row that will be evaluated, so that none can spoil a finished run."""
-    valid, batch_size = training.valid, training.eval_rows
-    caps = (training.max_eval_batches or 0) * batch_size, eval_batches * batch_size
+def check_validation(config: TrainConfig, schema: Schema, eval_batches: int) -> None:
+    """Checks that the validation rows can be read, and that the metrics are defined on their labels.
+
+    Every row that will be evaluated is read now, so that none can spoil a finished run.
+    """
+    valid = config.valid
+    batch_size = config.eval_rows
+    # The evaluations during training and the final one each have a cap on their rows.
+    caps = (config.max_eval_batches or 0) * batch_size, eval_batches * batch_size
     shortest, longest = sorted(min(cap or valid.rows, valid.rows) for cap in caps)
-    rows, nonzero = 0, np.zeros(len(schema.labels))
+    rows = 0
+    nonzero = np.zeros(len(schema.labels))
     for batch in Reader(valid, schema).once(batch_size, math.ceil(longest / batch_size)):
         nonzero += np.count_nonzero(batch.labels[: max(shortest - rows, 0)], axis=0)
         rows += len(batch)
-    source = str(valid.source) + (" as far as the eval-batch flags reach" if shortest < valid.rows else "")
+    source = str(valid.source)
+    if shortest < valid.rows:
+        source += " (the rows that --max_eval_batches and --eval_batches allow)"
     for name, count in zip(schema.labels, nonzero, strict=True):
         if schema.task != "regression" and count in (0, shortest):
             raise one_class_error(source, name, int(count > 0), shortest)
-        if not count and training.metric.startswith("rmspe"):
+        if not count and config.metric.startswith("rmspe"):
             raise DataError(f"{source}, column {name!r}: every label is 0, so there is no RMSPE. Use rmse.")
         if schema.task == "ranking" and count == 1 and shortest < valid.rows:
-            raise DataError(f"{source} has no user's whole list. Raise those flags.")
+            raise DataError(
+                f"{source} has no user's whole list. "
+                "Raise --max_eval_batches and --eval_batches, or set them to 0."
+            )
 
 
 def check_folders(settings: TrainSettings) -> None:
-    folder, checkpoints = settings.model_folder, settings.checkpoint_folder.resolve()
+    """Refuses a --model_dir or --checkpoint_dir in which the run would destroy something else."""
+    folder = settings.model_folder
+    checkpoints = settings.checkpoint_folder.resolve()
     if checkpoints == folder.resolve():
         raise SettingsError(
             "--checkpoint_dir is the same folder as --model_dir. Name another, or leave it out."

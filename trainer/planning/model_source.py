@@ -9,7 +9,7 @@ from typing import Any
 
 from ctrforge import models
 from ctrforge.data.schema import Schema
-from ctrforge.errors import GraphError, SettingsError, listing, suggestion
+from ctrforge.errors import GraphError, SettingsError, listing, setting_suggestion, suggestion
 from ctrforge.graph.declare import Declaration, ModelFunction, declare
 from ctrforge.runtime import user_code
 from ctrforge.settings import REQUIRED, Option, Untyped
@@ -18,12 +18,17 @@ from trainer.settings import TrainSettings
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model function that `--model` names, with its name and its arguments."""
+
     function: ModelFunction
     name: str
 
     @classmethod
     def find(cls, model: Any) -> "ModelSource":
-        """`model` is a function, a built-in's name, `module:function` or `file.py:function`."""
+        """Finds the model function that a value of `--model` names, importing it if necessary.
+
+        `model` is a function, a built-in model's name, `module:function` or `file.py:function`.
+        """
         model = "deepfm" if model is None else model
         if callable(model):
             return cls(model, getattr(getattr(model, "func", model), "__name__", "model"))
@@ -44,7 +49,7 @@ class ModelSource:
 
     @functools.cached_property
     def options(self) -> list[Option]:
-        """The function's arguments after its inputs."""
+        """The model function's arguments after its first, as options that flags can set."""
         try:
             hints = typing.get_type_hints(getattr(self.function, "func", self.function))
         except (NameError, TypeError):
@@ -54,15 +59,25 @@ class ModelSource:
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 default = REQUIRED if parameter.default is parameter.empty else parameter.default
                 hint = hints.get(parameter.name) or _hint_from_default(default)
-                options.append(Option(parameter.name, hint, default, f"an argument of {self.name}"))
+                options.append(
+                    Option(
+                        parameter.name,
+                        hint,
+                        default,
+                        f"the `{parameter.name}` argument of the model function {self.name}",
+                    )
+                )
         return options
 
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Every argument's value: the given one, converted, or else its default."""
+        """Returns a value for each of the function's arguments: the given one, converted, or its default."""
         options = {option.name: option for option in self.options}
         for name in given:
             if name not in options:
-                raise SettingsError(f"{self.name} has no argument {name!r}; it takes {listing(options)}.")
+                raise SettingsError(
+                    f"{self.name} has no argument {name!r}; it takes {listing(options)}."
+                    f"{setting_suggestion(name, options)}"
+                )
         for option in self.options:
             if option.default is REQUIRED and option.name not in given:
                 raise SettingsError(f"{self.name} needs a value for {option.name}. Give {option.flag}.")
@@ -71,25 +86,33 @@ class ModelSource:
         }
 
     def declare(self, schema: Schema, arguments: Mapping[str, Any]) -> Declaration:
+        """Calls the model function on the schema's columns, and returns the graph that it declares."""
         with user_code.reporting(self.name, GraphError):
             return declare(self.function, schema, **arguments)
 
 
 def model_arguments(values: Mapping[str, Any], source: ModelSource) -> dict[str, Any]:
-    """The model's arguments among the trainer's settings, in any of their three spellings."""
-    own = {option.name: option for option in TrainSettings.options()}
-    taken = {option.name for option in source.options}
-    given = {name: value for name, value in values.items() if name not in own}
-    for name in given.keys() - taken:
-        raise SettingsError(f"there is no setting {name!r}.{suggestion(name, [*own, *taken])}")
-    if (rate := own["dropout_rate"].convert(values.get("dropout_rate"))) is not None:
+    """Picks the model function's arguments out of the keywords of `train`.
+
+    An argument may be a keyword itself or an entry of `model_args`, and `dropout` may be `dropout_rate`.
+    """
+    trainer_options = {option.name: option for option in TrainSettings.options()}
+    argument_names = {option.name for option in source.options}
+    given = {name: value for name, value in values.items() if name not in trainer_options}
+    for name in given:
+        if name not in argument_names:
+            near = setting_suggestion(name, [*trainer_options, *argument_names])
+            raise SettingsError(f"there is no setting {name!r}.{near}")
+    rate = trainer_options["dropout_rate"].convert(values.get("dropout_rate"))
+    if rate is not None:
         if "dropout" in given:
             raise SettingsError("--dropout_rate is another name for --dropout. Give one of them.")
-        given["dropout_rate" if "dropout_rate" in taken else "dropout"] = rate
-    return {**(own["model_args"].convert(values.get("model_args")) or {}), **given}
+        given["dropout_rate" if "dropout_rate" in argument_names else "dropout"] = rate
+    return {**(trainer_options["model_args"].convert(values.get("model_args")) or {}), **given}
 
 
 def _hint_from_default(default: Any) -> Any:
+    """Infers the type of a model argument that has no annotation from its default value."""
     if isinstance(default, bool | str):
         return type(default)
     # A default of 0 or 1 doesn't mean that 0.5 is wrong.

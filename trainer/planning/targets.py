@@ -1,4 +1,4 @@
-"""Scales the labels of a regression, so that any units train alike."""
+"""Standardises the labels of a regression, so that training doesn't depend on their units."""
 
 import numpy as np
 
@@ -9,13 +9,16 @@ from ctrforge.errors import DataError
 from ctrforge.graph.graph import Graph, Node
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.losses import SquaredErrorLoss
+from ctrforge.metrics.moments import Moments
 
 _ROWS_AT_ONCE = 1 << 18
 
 
 def with_scaled_targets(graph: Graph, schema: Schema, data: Dataset, log: bool) -> Graph:
-    """Reads the label columns once."""
-    from preprocess.workflow.statistics import Moments  # here, as its package would delay every run's start
+    """Returns the graph with each loss standardising its label by the dataset's mean and deviation.
+
+    With `log`, log(1 + label) is standardised. The label columns are read once.
+    """
 
     moments = [Moments() for _ in schema.labels]
     for batch in Reader(data, Schema(schema.labels, (), (), task="regression")).once(_ROWS_AT_ONCE):
@@ -28,19 +31,22 @@ def with_scaled_targets(graph: Graph, schema: Schema, data: Dataset, log: bool) 
                     "Leave the flag out."
                 )
             total.add(Moments.of(np.log1p(values) if log else values))
-    scales = [total.scale() for total in moments]
-    # In float32, as they will be stored.
-    pairs = np.array([(scale.mean, scale.std) for scale in scales], np.float32).tolist()
+    # Rounded to float32, in which the model stores them.
+    pairs = np.array([(total.mean, total.std) for total in moments], np.float32).tolist()
     return _with_scales(graph, [(log, centre, spread or 1.0) for centre, spread in pairs])
 
 
 def with_targets_of(graph: Graph, trained: Graph) -> Graph:
-    """Trained weights fit only the scales that they were trained with."""
+    """Returns `graph` with the label scaling of the `trained` graph.
+
+    Trained weights fit only the scales that they were trained with.
+    """
     layers = [node.layer for node in trained.losses if isinstance(node.layer, SquaredErrorLoss)]
     return _with_scales(graph, [(layer.log, layer.centre, layer.spread) for layer in layers])
 
 
 def _with_scales(graph: Graph, scales: list[tuple[bool, float, float]]) -> Graph:
+    """Returns the graph with each loss given its `(log, mean, standard deviation)`."""
     scaled: dict[str, Node[Layer]] = {}
     for node, (log, centre, spread) in zip(graph.losses, scales, strict=False):
         layer = SquaredErrorLoss(node.layer.regularizer_type, node.layer.lambda_, log, centre, spread)

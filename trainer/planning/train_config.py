@@ -1,4 +1,4 @@
-"""How a model is trained: the settings, and where they are silent, what suits the data's task."""
+"""Turns the settings into the engine's `TrainConfig`, with the defaults of the data's task."""
 
 import math
 from dataclasses import dataclass
@@ -16,34 +16,41 @@ from trainer.settings import TrainSettings
 
 
 @dataclass(frozen=True)
-class _Usual:
+class _TaskDefaults:
+    """The default hyperparameters of a task."""
+
     batch: int = 2048
     lr: float = 0.001
     negatives: int = 0
-    # With a usual length, the rate falls linearly to 0 over the run.
+    # If a task has a default number of epochs, the learning rate falls linearly to 0 over the run.
     epochs: int = 0
 
 
-# Fresh negatives make each step noisy, so ranking gains much from a rate that falls.
-_FOR_RANKING = _Usual(batch=4096, lr=0.005, negatives=8, epochs=6)
+# Fresh negatives make each step noisy, so ranking gains much from a decaying learning rate.
+_RANKING_DEFAULTS = _TaskDefaults(batch=4096, lr=0.005, negatives=8, epochs=6)
 
 
 def plan_training(
-    settings: TrainSettings, gpus: int, train: Dataset, valid: Dataset, start: InitialModel
+    settings: TrainSettings, gpus: int, train: Dataset, valid: Dataset, initial: InitialModel
 ) -> tuple[TrainConfig, RunSchedule]:
-    usual = _FOR_RANKING if start.schema.task == "ranking" else _Usual()
+    """Derives the engine's configuration and the run's schedule from the settings and the data."""
+    defaults = _RANKING_DEFAULTS if initial.schema.task == "ranking" else _TaskDefaults()
     for name in ("batch_size", "eval_batch_size"):
-        if (size := getattr(settings, name) or 0) % gpus:
+        size = getattr(settings, name) or 0
+        if size % gpus:
             raise SettingsError(f"--{name} {size} does not divide among {gpus} GPUs. Make it a multiple.")
-    batch = settings.batch_size or gpus * (settings.per_gpu_batch_size or usual.batch)
-    step_rows, negatives = batch * settings.accumulate_batches, settings.negative_samples or usual.negatives
-    goal = Monitor.named(settings.metric or metric_names(start.schema)[0], "--metric", settings.target)
-    check_metric(goal, start.schema)
+    batch = settings.batch_size or gpus * (settings.per_gpu_batch_size or defaults.batch)
+    step_rows = batch * settings.accumulate_batches
+    negatives = settings.negative_samples or defaults.negatives
+    monitor = Monitor.named(settings.metric or metric_names(initial.schema)[0], "--metric", settings.target)
+    check_metric(monitor, initial.schema)
     valid_rows = valid.rows
     if settings.max_eval_batches:
         valid_rows = min(valid_rows, settings.max_eval_batches * (settings.eval_batch_size or batch))
-    pace = RunSchedule.of(settings, goal, step_rows, train.rows * (1 + negatives), valid_rows, usual.epochs)
-    training = TrainConfig(
+    run_schedule = RunSchedule.of(
+        settings, monitor, step_rows, train.rows * (1 + negatives), valid_rows, defaults.epochs
+    )
+    config = TrainConfig(
         train=train,
         valid=valid,
         batch_size=step_rows,
@@ -51,7 +58,7 @@ def plan_training(
         eval_batch_size=settings.eval_batch_size,
         negatives=negatives,
         optimizer=settings.chosen_optimizer(),
-        schedule=_schedule(settings, usual, gpus, pace.max_steps),
+        schedule=_lr_schedule(settings, defaults, gpus, run_schedule.max_steps),
         seed=settings.seed,
         shuffle=settings.shuffle,
         max_eval_batches=settings.max_eval_batches or None,
@@ -63,33 +70,40 @@ def plan_training(
         compression_rank=settings.compression_rank or TrainConfig.compression_rank,
         compiles=settings.compile,
         profiles=settings.profile,
-        metric=goal.metric,
-        initial=start.weights,
+        metric=monitor.metric,
+        initial=initial.weights,
     )
-    return training, pace
+    return config, run_schedule
 
 
-def check_metric(goal: Monitor, schema: Schema) -> None:
+def check_metric(monitor: Monitor, schema: Schema) -> None:
+    """Refuses a monitored metric that the data's task or labels don't have."""
     names = metric_names(schema)
-    kind, _, label = goal.metric.partition("/")
+    kind, _, label = monitor.metric.partition("/")
     if kind not in names:
-        raise SettingsError(f"this data has no --metric {goal.metric}. Choose from {listing(names)}.")
+        raise SettingsError(f"this data has no --metric {monitor.metric}. Choose from {listing(names)}.")
     if label and (label not in schema.labels or len(schema.labels) == 1):
         raise SettingsError(
-            f"--metric {goal.metric} needs several labels, and one of them: {listing(schema.labels)}."
+            f"--metric {monitor.metric} needs several labels, and must name one of them. "
+            f"The data has {listing(schema.labels)}."
         )
 
 
-def _schedule(settings: TrainSettings, usual: _Usual, gpus: int, max_steps: int | None) -> Schedule:
+def _lr_schedule(
+    settings: TrainSettings, defaults: _TaskDefaults, gpus: int, max_steps: int | None
+) -> Schedule:
+    """Builds the learning rate's schedule: its warm-up and its decay."""
     scale = {"none": 1, "linear": gpus, "sqrt": math.sqrt(gpus)}[settings.scale_lr]
-    rate, warmup = (usual.lr if settings.lr is None else settings.lr) * scale, settings.warmup_steps
-    if usual.epochs and max_steps and settings.decay_start is None:
-        start = max(warmup, 1)
-        return Schedule(rate, warmup, start, max(max_steps + 1 - start, 1), decay_power=1.0)
-    decay = (
-        settings.decay_start or 0,
-        settings.decay_steps or 1,
-        settings.decay_power,
-        settings.end_lr * scale,
+    lr = (defaults.lr if settings.lr is None else settings.lr) * scale
+    if defaults.epochs and max_steps and settings.decay_start is None:
+        decay_start = max(settings.warmup_steps, 1)
+        decay_steps = max(max_steps + 1 - decay_start, 1)
+        return Schedule(lr, settings.warmup_steps, decay_start, decay_steps, decay_power=1.0)
+    return Schedule(
+        lr,
+        settings.warmup_steps,
+        decay_start=settings.decay_start or 0,
+        decay_steps=settings.decay_steps or 1,
+        decay_power=settings.decay_power,
+        end_lr=settings.end_lr * scale,
     )
-    return Schedule(rate, warmup, *decay)

@@ -1,4 +1,4 @@
-"""The model that a run keeps: its best or last weights, and its workflow, on a local disk until the end."""
+"""Holds a run's best or last weights on a local disk, until the final model is committed."""
 
 import contextlib
 import os
@@ -18,20 +18,33 @@ from ctrforge.store.weights import ModelFiles
 
 
 class KeptModel:
-    """A file in `folder` may be replaced but is never rewritten, so it is safe to make hard links to it."""
+    """A local folder with the weights that the run will save (see --keep), and their workflow.
+
+    A file in `folder` may be replaced but is never rewritten, so it is safe to make hard links to it.
+    """
 
     def __init__(
-        self, work: Path, files: ModelFiles, schema: Schema, provenance: Provenance, spare: Callable[[], Path]
+        self,
+        work: Path,
+        files: ModelFiles,
+        schema: Schema,
+        provenance: Provenance,
+        make_fallback: Callable[[], Path],
     ) -> None:
-        """`spare` makes a folder on another disk, to which the model moves if `work` can't be written."""
-        self._spare: Callable[[], Path] | None = spare
+        """Makes the folder under `work`.
+
+        `make_fallback` returns a folder on another disk, to which the model moves if `work` can't be written.
+        """
+        self._make_fallback: Callable[[], Path] | None = make_fallback
         self.folder = work / "model"
         # Each save is written here first, so that a failure can't damage the weights that are kept.
         self.attempt = work / "attempt"
         self.attempted_step = 0
         # Why the latest save failed, if it did.
         self.failure: Exception | None = None
-        self.files, self._schema, self._provenance = files, schema, provenance
+        self.files = files
+        self._schema = schema
+        self._provenance = provenance
         self.folder.mkdir()
 
     @property
@@ -39,15 +52,16 @@ class KeptModel:
         return (self.folder / self.files.graph).exists()
 
     def open(self, folder: Path | None = None) -> FreshModel:
-        """The kept weights, or those that the engine has written into another folder."""
+        """Opens the kept weights as a model, or those that the engine has written into `folder`."""
         return FreshModel(folder or self.folder, self.files, self._schema, self._provenance)
 
     def save(self, learner: Learner, step: int) -> bool:
         """Replaces the kept weights with the learner's. Returns False if they could not be saved."""
-        self.attempted_step, self.failure = step, self._try_to_save(learner)
+        self.attempted_step = step
+        self.failure = self._try_to_save(learner)
         if isinstance(self.failure, OutputError):
-            self._move_to_spare()
-        if self.failure:  # the cause may have passed
+            self._move_to_fallback()
+        if self.failure:  # try once more, as the cause may have been temporary
             self.failure = self._try_to_save(learner)
         if self.failure and not self._attempt_opens():
             log.warning(f"the model of step {step} could not be saved: {cause_of(self.failure)}")
@@ -60,17 +74,23 @@ class KeptModel:
             os.replace(self.attempt / name, self.folder / name)
         return True
 
-    def _move_to_spare(self) -> None:
-        spare, self._spare = self._spare, None
+    def _move_to_fallback(self) -> None:
+        """Moves the kept model to another disk, because a write failed. This is tried only once."""
+        make_fallback = self._make_fallback
+        if make_fallback is None:
+            return
+        self._make_fallback = None
         with contextlib.suppress(OSError, OutputError):
-            if spare:
-                (folder := spare() / "model").mkdir()
-                for name in file_names(self.folder):
-                    copy_file(self.folder / name, folder / name)
-                shutil.rmtree(self.attempt, ignore_errors=True)
-                self.folder, self.attempt = folder, folder.with_name("attempt")
+            folder = make_fallback() / "model"
+            folder.mkdir()
+            for name in file_names(self.folder):
+                copy_file(self.folder / name, folder / name)
+            shutil.rmtree(self.attempt, ignore_errors=True)
+            self.folder = folder
+            self.attempt = folder.with_name("attempt")
 
     def _try_to_save(self, learner: Learner) -> Exception | None:
+        """Saves the learner's weights into the `attempt` folder. Returns the exception if that fails."""
         try:
             shutil.rmtree(self.attempt, ignore_errors=True)
             with writing(self.attempt):
@@ -81,6 +101,7 @@ class KeptModel:
         return None
 
     def _attempt_opens(self) -> bool:
+        """Whether the files in the `attempt` folder open as a model whose tables all have rows."""
         try:
             tables = self.open(self.attempt).weights(mapped=True).tables
         except ModelError:
@@ -88,23 +109,24 @@ class KeptModel:
         return all(len(table.keys) for table in tables)
 
     def restore_best(self, checkpoint: Checkpoint) -> None:
-        """Takes over the weights that the run had kept when it saved the checkpoint."""
+        """Copies back the weights that the run was keeping when it saved the checkpoint."""
         for name in file_names(checkpoint.path / BEST_FOLDER):
             copy_file(checkpoint.path / BEST_FOLDER / name, self.folder / name)
 
     def restore_latest(self, checkpoint: Checkpoint) -> None:
-        """Takes over the weights of the checkpoint's own step."""
+        """Replaces the kept weights with the weights at the checkpoint's step."""
         for name in self._weight_names(checkpoint.path):
             copy_file(checkpoint.path / name, self.folder / name)
 
     def _weight_names(self, folder: Path) -> list[str]:
-        """The files of a model's graph and weights, among others in the folder."""
-        files, tables = self.files, len(self.open(folder).graph.tables)
+        """The names of the files in `folder` that hold a model's graph and weights."""
+        files = self.files
+        tables = len(self.open(folder).graph.tables)
         wanted = {files.graph, files.dense, files.statistics, *map(files.table, range(tables))}
         return [name for name in file_names(folder) if name.partition("/")[0] in wanted]
 
-    def places_in_checkpoint(self) -> dict[str, Path]:
-        """Each file, by the name that it has in a checkpoint."""
+    def checkpoint_files(self) -> dict[str, Path]:
+        """Maps the name that each of the kept model's files has in a checkpoint to that file."""
         return {
             name if name.startswith(f"{WORKFLOW_FOLDER}/") else f"{BEST_FOLDER}/{name}": self.folder / name
             for name in file_names(self.folder)

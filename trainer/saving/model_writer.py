@@ -24,6 +24,8 @@ RETRY_SECONDS = (5, 30, 120)
 
 @dataclass
 class ModelWriter:
+    """Commits a trained model and its metrics to `folder`, and retries a failed upload to a bucket."""
+
     folder: Path
     # Names the run, so that a later start of it clears what a killed commit has staged.
     owner: str
@@ -43,7 +45,7 @@ class ModelWriter:
                 return
             except CtrforgeError as error:
                 if not pauses:
-                    raise OutputError(f"{cause_of(error)} {_rescue(source, content)}") from error
+                    raise OutputError(f"{cause_of(error)} {_save_elsewhere(source, content)}") from error
                 log.warning(
                     f"uploading the model failed, and is tried again in {pauses[0]} s: {cause_of(error)}"
                 )
@@ -56,6 +58,7 @@ class ModelWriter:
 
     @contextlib.contextmanager
     def _staging(self, metrics: Metrics, event_log: bytes) -> Iterator[Staging]:
+        """Stages a new version of the model's folder, with these metrics and this event log."""
         with replacing(self.folder, MODEL_FORMAT, f"{self.owner}, committing") as staging:
             if self.committed:
                 staging.keep(self.committed)
@@ -65,20 +68,25 @@ class ModelWriter:
             staging.add(results)
             yield staging
 
-    def set_aside(self, source: Path, step: int) -> Path | None:
-        """Keeps the files of a failed save, because our reading of them may be what is wrong."""
-        target, names = self.folder / f"unverified-step-{step}", file_names(source)
+    def keep_unverified(self, source: Path, step: int) -> Path | None:
+        """Copies the files of a failed save into a subfolder of the model, and returns that subfolder.
+
+        The files may be sound and ctrforge's check of them wrong, so they are not thrown away.
+        """
+        target = self.folder / f"unverified-step-{step}"
+        names = file_names(source)
         with contextlib.suppress(OutputError), writing(target):
             for name in names:
-                mirror.remove(target / name)  # an earlier start's
+                mirror.remove(target / name)  # an earlier start of the run may have left one
                 link_file(source / name, target / name)
                 mirror.publish(target / name)
             return target if names else None
         return None
 
 
-def _rescue(source: Path, content: dict[str, Any]) -> str:
-    if job_id():  # whose disk goes when it ends
+def _save_elsewhere(source: Path, content: dict[str, Any]) -> str:
+    """Saves a model that couldn't be committed under $TMPDIR, and returns a sentence on what to do."""
+    if job_id():  # a Vertex AI job's disk is deleted when the job ends
         return "Submit the job again, and it resumes from its last checkpoint, if it has one."
     try:
         folder = Path(tempfile.mkdtemp(prefix="ctrforge-model-"))

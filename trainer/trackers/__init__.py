@@ -1,4 +1,7 @@
-"""Services that follow a run. A missing library stops a run before it starts; nothing later can."""
+"""Sends a run's events to the event log, TensorBoard, MLflow, Weights & Biases and Vertex AI.
+
+A missing library stops a run before it starts. A tracker that fails later gives only a warning.
+"""
 
 import importlib.util
 from collections.abc import Iterator
@@ -15,18 +18,20 @@ from trainer.trackers.tensorboard_log import TensorBoard
 
 
 def check_trackers(settings: TrainSettings) -> None:
-    asked = {
+    """Refuses a tracker's flag if the tracker's library is not installed."""
+    libraries = {
         "tensorboard_dir": "tensorboard",
         "mlflow_experiment": "mlflow",
         "mlflow_uri": "mlflow",
         "wandb_project": "wandb",
     }
-    for flag, library in asked.items():
+    for flag, library in libraries.items():
         if getattr(settings, flag) and importlib.util.find_spec(library) is None:
             raise missing_extra(f"--{flag}", library)
 
 
 def trackers(settings: TrainSettings, step: int) -> Iterator[Sink]:
+    """Yields a sink for each experiment tracker that the settings ask for, in a run that is at `step`."""
     if location := settings.tensorboard_dir or vertex_folder("tensorboard_dir"):
         if importlib.util.find_spec("tensorboard"):
             yield TensorBoard(local_path(location) / _folder_name(settings.run_name), step)
@@ -39,5 +44,5 @@ def trackers(settings: TrainSettings, step: int) -> Iterator[Sink]:
 
 
 def _folder_name(run_name: str | None) -> str:
-    """TensorBoard names a run after its folder."""
+    """A run's name as a safe folder name, because TensorBoard names a run after its folder."""
     return (run_name or "").replace("/", "_").strip(".").encode()[:200].decode(errors="ignore")

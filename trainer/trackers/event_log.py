@@ -1,4 +1,4 @@
-"""`events.jsonl`: beside the checkpoints while a run lasts, and in the model once that is saved."""
+"""Writes `events.jsonl`, which lies beside the checkpoints during a run and in the model afterwards."""
 
 import contextlib
 import json
@@ -18,20 +18,23 @@ EVENTS_VERSION = 1
 
 
 class EventLog(Sink):
+    """A sink that appends each event to a file, as a line of JSON."""
+
     name = "the event log"
 
     def __init__(self, file: Path, step: int) -> None:
-        """Of an earlier start's events, those stay that lead up to the checkpoint of `step`."""
-        self._file = LogFile(file, b"".join(_lines_up_to(file, step) if step else ()))
+        """Opens the log. A run that resumes at `step` keeps the events that led up to that step."""
+        self._file = LogFile(file, b"".join(_lines_up_to(file, step)) if step else b"")
 
     @property
     def content(self) -> bytes:
         return bytes(self._file.content)
 
-    def take(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         self._file.append(as_line(event))
 
     def close(self, succeeded: bool) -> None:
+        """Removes the file, unless a failed run has made progress that a later start will need."""
         has_progress = self._file.content.count(b"\n") > 1
         if has_progress and not succeeded:
             self._file.close()
@@ -40,12 +43,16 @@ class EventLog(Sink):
 
 
 def as_line(event: Event) -> bytes:
+    """Encodes an event as one line of JSON."""
     return json.dumps(event).encode("ascii") + b"\n"
 
 
 def _lines_up_to(file: Path, step: int) -> list[bytes]:
+    """The lines of an existing event log that come before the checkpoint of `step`."""
+    if not os.path.exists(file):
+        return []
     lines = []
-    for line in mirror.fetch(file).read_bytes().splitlines() if os.path.exists(file) else ():
+    for line in mirror.fetch(file).read_bytes().splitlines():
         with contextlib.suppress(ValueError, LookupError, TypeError):  # a kill may have cut it short
             event = json.loads(line)
             # The checkpoint's own step is evaluated again.
@@ -55,6 +62,7 @@ def _lines_up_to(file: Path, step: int) -> list[bytes]:
 
 
 def hardware(engine: Engine) -> dict[str, Any]:
+    """Describes the machine, the engine and the software versions, for the `start` event."""
     return {
         "engine": engine.name,
         "device": engine.device,
@@ -69,6 +77,7 @@ def hardware(engine: Engine) -> dict[str, Any]:
 
 
 def _processor() -> str:
+    """The CPU's model name, or its architecture if the system gives no name."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
             if line.startswith("model name"):

@@ -1,4 +1,4 @@
-"""MLflow and Weights & Biases. A resumed run goes on in the same record."""
+"""Reports a run to MLflow or Weights & Biases. A resumed run continues its earlier record there."""
 
 import json
 import os
@@ -15,23 +15,27 @@ _PARAM_LENGTH = 6000
 
 
 def _mlflow_name(name: str) -> str:
+    """Replaces the characters that MLflow doesn't allow in a metric's or parameter's name."""
     return re.sub(r"[^\w/ -]", "_", name.replace("@", "_at_"))
 
 
 class MLflow(Sink):
+    """A sink that records a run's settings and metrics in an MLflow experiment."""
+
     name = "MLflow"
 
     def __init__(self, uri: str | None, experiment: str) -> None:
-        self._uri, self._experiment = uri, experiment
+        self._uri = uri
+        self._experiment = experiment
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        # Its default is to refuse a plain folder, and to print links on stdout, where the result goes.
+        # MLflow's default is to refuse a plain folder, and to print links on stdout, where the result goes.
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 
-    def take(self, event: Event) -> None:
-        self.take_all([event])
+    def handle(self, event: Event) -> None:
+        self.handle_all([event])
 
-    def take_all(self, events: Sequence[Event]) -> None:
+    def handle_all(self, events: Sequence[Event]) -> None:
         from mlflow.entities import Metric
 
         metrics = []
@@ -39,12 +43,15 @@ class MLflow(Sink):
             if event["event"] == "start":
                 self._start(event)
             points = numbers(event) if event["event"] == "result" else curves(event)
-            moment = int(1000 * event["time"])
-            metrics += [Metric(_mlflow_name(name), x, moment, event["step"]) for name, x in points.items()]
+            timestamp_ms = int(1000 * event["time"])
+            metrics += [
+                Metric(_mlflow_name(name), x, timestamp_ms, event["step"]) for name, x in points.items()
+            ]
         if metrics:  # the client splits them into requests of the size that the server takes
             self._client.log_batch(self._run, metrics=metrics)
 
     def _start(self, event: Event) -> None:
+        """Creates the MLflow run and logs its settings, or reopens the record of a resumed run."""
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
@@ -69,6 +76,7 @@ class MLflow(Sink):
             client.log_batch(self._run, params=params[start : start + _PARAMS_AT_ONCE])
 
     def _experiment_id(self) -> str:
+        """The id of the MLflow experiment, which is created if it doesn't exist."""
         from mlflow.exceptions import MlflowException
 
         if found := self._client.get_experiment_by_name(self._experiment):
@@ -85,16 +93,18 @@ class MLflow(Sink):
 
 
 class WeightsAndBiases(Sink):
+    """A sink that records a run's settings and metrics in a Weights & Biases project."""
+
     name = "Weights & Biases"
 
     def __init__(self, project: str) -> None:
         self._project = project
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
-    def take(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         if event["event"] == "start":
             self._run = self._start(event)
-            # Not as W&B's own step, which can't go back to a checkpoint's.
+            # The step is logged as a metric, because W&B's own step can't go back to a checkpoint's.
             self._run.define_metric("*", step_metric="step")
         elif event["event"] == "result":
             self._run.summary.update(numbers(event))

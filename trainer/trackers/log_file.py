@@ -11,11 +11,15 @@ UPLOAD_SECONDS = 30.0
 
 
 class LogFile:
-    """On a local disk, each addition is written at once. In a bucket, a thread uploads them on a timer."""
+    """An append-only file on a local disk or in a bucket, which begins with the bytes `start`.
+
+    On a local disk, each addition is written at once. In a bucket, a thread uploads them on a timer.
+    """
 
     def __init__(self, path: Path, start: bytes) -> None:
         self.content = bytearray(start)
-        self._path, self._written = path, len(start)
+        self._path = path
+        self._written = len(start)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(start)
@@ -28,7 +32,10 @@ class LogFile:
             self._uploader.start()
 
     def append(self, addition: bytes) -> None:
-        """Raises the failure of an earlier upload, if there was one. The next upload tries again."""
+        """Adds bytes to the file.
+
+        It raises the exception of an earlier upload that failed. The next upload tries again.
+        """
         self.content += addition
         if self._uploader is None:
             self._write()
@@ -36,10 +43,12 @@ class LogFile:
             raise self._failure
 
     def close(self) -> None:
+        """Writes what is left, and stops the uploading thread."""
         self._stop_uploading()
         self._write()
 
     def remove(self) -> None:
+        """Deletes the file, and stops the uploading thread."""
         self._stop_uploading()
         mirror.remove(self._path)
 
@@ -56,6 +65,7 @@ class LogFile:
                 self._failure = error
 
     def _write(self) -> None:
+        """Writes the content that is not in the file yet, and uploads the file if it is in a bucket."""
         if not (addition := self.content[self._written :]):
             return
         # Not in append mode, so that a second attempt overwrites what a failed one left.

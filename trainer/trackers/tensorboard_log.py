@@ -1,4 +1,4 @@
-"""TensorBoard."""
+"""Writes a run's events in TensorBoard's format."""
 
 import io
 import json
@@ -13,6 +13,8 @@ from trainer.trackers.log_file import LogFile
 
 
 class TensorBoard(Sink):
+    """A sink that writes a run's curves and settings into a TensorBoard event file."""
+
     name = "TensorBoard"
 
     def __init__(self, folder: Path, step: int) -> None:
@@ -21,7 +23,7 @@ class TensorBoard(Sink):
         start = _record(0, file_version="brain.Event:2") + _record(step, session_log={"status": "START"})
         self._file = LogFile(folder / name, start)
 
-    def take(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         values: list[dict[str, Any]] = [{"tag": tag, "simple_value": x} for tag, x in curves(event).items()]
         if event["event"] == "start":
             values = [_text(name, event[name]) for name in ("settings", "hardware")]
@@ -33,6 +35,7 @@ class TensorBoard(Sink):
 
 
 def _record(step: int, **content: Any) -> bytes:
+    """Encodes one TensorBoard event as a TFRecord."""
     from tensorboard.compat.proto import event_pb2
     from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -44,6 +47,7 @@ def _record(step: int, **content: Any) -> bytes:
 
 
 def _text(tag: str, content: dict[str, Any]) -> dict[str, Any]:
+    """Builds a summary value that shows a dict in TensorBoard's Text tab."""
     # Indented, so that Markdown shows it as it is.
     text = "\n".join(f"    {name}: {json.dumps(value)}" for name, value in content.items())
     tensor = {"dtype": "DT_STRING", "string_val": [text.encode()]}

@@ -1,4 +1,4 @@
-"""Vertex AI's tuning service."""
+"""Reports a run's monitored metric to Vertex AI's hyperparameter tuning service."""
 
 import math
 
@@ -10,12 +10,16 @@ from trainer.trackers.events import Event, Sink
 
 
 class Hypertune(Sink):
-    """Does nothing outside Vertex AI."""
+    """A sink that reports each validation result through cloudml-hypertune.
+
+    It does nothing outside a Vertex AI job or a study's trial.
+    """
 
     name = "the tuning service"
 
-    def __init__(self, goal: Monitor) -> None:
-        self._goal, self._reporter = goal, None
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._reporter = None
         if not (is_trial() or job_id() or vertex_folder("model_dir")):
             return
         from hypertune import HyperTune
@@ -31,7 +35,7 @@ class Hypertune(Sink):
                     "make $CLOUD_ML_HP_METRIC_FILE writable."
                 ) from None
 
-    def take(self, event: Event) -> None:
+    def handle(self, event: Event) -> None:
         if event["event"] == "validation":
             self._report(event, event["step"])
 
@@ -41,5 +45,6 @@ class Hypertune(Sink):
         self._report(metrics, int(metrics["steps"]) + 1)
 
     def _report(self, metrics: Metrics, step: int) -> None:
-        if self._reporter and math.isfinite(value := metrics.get(self._goal.metric, math.nan)):
-            self._reporter.report_hyperparameter_tuning_metric(self._goal.tag, value, step)
+        value = metrics.get(self._monitor.metric, math.nan)
+        if self._reporter and math.isfinite(value):
+            self._reporter.report_hyperparameter_tuning_metric(self._monitor.tag, value, step)
