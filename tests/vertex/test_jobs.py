@@ -42,9 +42,9 @@ def dry_run(cli, offline, monkeypatch):
 @pytest.fixture
 def call(cli, service):
     def run(task, *words):
-        pace = [] if task == "cancel" else ["--poll_seconds", 0.05]
-        own = [] if task in ("status", "cancel") else CLOUD
-        return cli("vertex", task, *own, "--api_endpoint", service.endpoint, *pace, *words)
+        polling = [] if task == "cancel" else ["--poll_seconds", 0.05]
+        cloud_flags = [] if task in ("status", "cancel") else CLOUD
+        return cli("vertex", task, *cloud_flags, "--api_endpoint", service.endpoint, *polling, *words)
 
     return run
 
@@ -336,7 +336,7 @@ def test_an_n1_machine_takes_the_documented_counts(machine, gpu, counts):
         (["--machine_type", "n1-standard-4", "--accelerator_type", "NVIDIA_TESLA_K80"], [], "must be one of"),
         (["--machine_type", "n1-standard-4"], ["--engine", "hugectr"], "need a GPU"),
         (["--replicas", 2], ["--engine", "hugectr"], "mpirun"),
-        (["--labels", "Team=ads"], [], "is no label"),
+        (["--labels", "Team=ads"], [], "is not a valid label"),
         (["--output", "results"], [], "a folder in a bucket"),
         (["--image", "trainer"], [], "pushed image"),
         (["--region", "us-central1-a"], [], "must be a region"),

@@ -10,7 +10,7 @@ from ctrforge.io import bucket, mirror
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from preprocess.readers.sources import find_files
-from vertex.settings import MAX_DISK_GB, MIN_DISK_GB, JobSettings
+from vertex.jobs.settings import MAX_DISK_GB, MIN_DISK_GB, JobSettings
 
 _SCRATCH_PER_RAW_BYTE = 1.2
 # An allowance for the system and the image.
@@ -20,7 +20,7 @@ _EXPANSION = {".gz": 5, ".parquet": 5}
 
 
 def preprocessing_disk_gb(settings: JobSettings, raw_urls: Sequence[str]) -> int:
-    """--disk_size_gb if it is given, and otherwise enough for the scratch files of these inputs."""
+    """The boot disk's size: --disk_size_gb if given, else enough for these inputs' scratch files."""
     chosen = settings.disk_size_gb
     if settings.dry_run:
         if not chosen:
@@ -46,7 +46,7 @@ def preprocessing_disk_gb(settings: JobSettings, raw_urls: Sequence[str]) -> int
 
 
 def _uncompressed_bytes(url: str) -> int | None:
-    """An estimate for the files that a file's name, a folder or a pattern stands for. None if unreadable."""
+    """Estimates the uncompressed size of the files at a URL, or returns None if they can't be listed."""
     try:
         local_path(url)
     except DataError:  # the job's service account may have rights that the user lacks
@@ -56,7 +56,9 @@ def _uncompressed_bytes(url: str) -> int | None:
 
 
 def _stored_sizes(files: Sequence[Path]) -> dict[Path, int]:
-    if (common := mirror.object_name(Path(os.path.commonpath(files)))) is None:  # the bucket is mounted
+    """Each file's size in the bucket, from one listing, without downloading any."""
+    common = mirror.object_name(Path(os.path.commonpath(files)))
+    if common is None:  # the bucket is mounted
         return {file: file.stat().st_size for file in files}
     listed = bucket.sizes(common)
     return {file: listed.get(str(mirror.object_name(file)), 0) for file in files}

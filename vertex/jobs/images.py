@@ -1,4 +1,4 @@
-"""What each image that the Dockerfile builds can run, and on which machines."""
+"""Checks that the images which the Dockerfile builds can run a job on its machine."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -20,7 +20,7 @@ _CAPABILITIES = {
     "portable-cpu": range(0),
 }
 # For these settings, any other value than those listed needs the embedded engine.
-_HUGECTR_TAKES: dict[str, tuple[Any, ...]] = {
+_HUGECTR_ACCEPTS: dict[str, tuple[Any, ...]] = {
     "engine": ("auto", "hugectr"),
     "device": ("auto", "cuda"),
     "kernels": ("auto",),
@@ -35,25 +35,25 @@ _TRACKER_EXTRAS = {"mlflow_experiment": "mlflow", "mlflow_uri": "mlflow", "wandb
 
 
 def check_image(image_type: ImageType | None, machine: Machine, given: Mapping[str, Any]) -> list[str]:
-    """Refuses a job that an image of this type can't run. `given` holds the trainer's or doctor's settings.
+    """Refuses a job that an image of this type can't run, and returns warnings if the type is unknown.
 
-    An image of unknown type may be the user's own build, so it is never refused. The result then has a
-    warning for each standard image that --engine leaves possible and that couldn't run the job.
+    `given` holds the trainer's or doctor's settings. An image of unknown type may be the user's own build, so
+    it is never refused. Instead there is a warning for each standard image that couldn't run the job.
     """
     values = {o.name: o.convert(given[o.name]) for o in TrainSettings.options() if o.name in given}
     if image_type:
-        if obstacle := _obstacle(image_type, machine, values) or _lacking_extra(values):
-            raise SettingsError(f"--image_type {image_type} can't run this job: {obstacle}")
+        problem = _incompatibility(image_type, machine, values) or _missing_tracker_library(values)
+        if problem:
+            raise SettingsError(f"--image_type {image_type} can't run this job: {problem}")
         return []
     possible = {"hugectr": ["hugectr"], "embedded": ["portable"], "auto": ["hugectr", "portable"]}
-    obstacles = {
-        f"the {name}": _obstacle(name, machine, values) for name in possible[values.get("engine", "auto")]
+    problems = {
+        f"the {name}": _incompatibility(name, machine, values)
+        for name in possible[values.get("engine", "auto")]
     }
-    obstacles["a standard"] = _lacking_extra(values)
+    problems["a standard"] = _missing_tracker_library(values)
     return [
-        f"if --image is {which} image, it can't run this job: {why}"
-        for which, why in obstacles.items()
-        if why
+        f"if --image is {which} image, it can't run this job: {why}" for which, why in problems.items() if why
     ]
 
 
@@ -67,7 +67,8 @@ def check_processor(image_type: ImageType | None, machine: Machine) -> None:
         log.warning(f"{machine.type} has Arm processors, and `make image` builds for x86. Check the image.")
 
 
-def _lacking_extra(values: Mapping[str, Any]) -> str | None:
+def _missing_tracker_library(values: Mapping[str, Any]) -> str | None:
+    """A message about a tracker whose library the standard images lack, or None."""
     for name, extra in _TRACKER_EXTRAS.items():
         if values.get(name):
             return (
@@ -77,8 +78,8 @@ def _lacking_extra(values: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _obstacle(image_type: str, machine: Machine, values: Mapping[str, Any]) -> str | None:
-    """Why the image can't run the job, with the remedy."""
+def _incompatibility(image_type: str, machine: Machine, values: Mapping[str, Any]) -> str | None:
+    """A message on why an image can't run the job and what to do, or None if it can run the job."""
     if machine.gpus and machine.compute_capability not in _CAPABILITIES[image_type]:
         able = [name for name, supported in _CAPABILITIES.items() if machine.compute_capability in supported]
         return (
@@ -93,7 +94,7 @@ def _obstacle(image_type: str, machine: Machine, values: Mapping[str, Any]) -> s
         return f"{flags[0]} needs HugeCTR. Leave that out, or use the hugectr image." if flags else None
     if not machine.gpus:
         return f"HugeCTR needs a GPU, and {machine.type} has none. Choose a GPU, or the portable image."
-    for name, accepted in _HUGECTR_TAKES.items():
+    for name, accepted in _HUGECTR_ACCEPTS.items():
         if name in values and values[name] not in accepted:
             flag = f"--{name} {str(values[name]).lower()}"
             return f"{flag} needs PyTorch. Leave that out, or use the portable image."

@@ -40,7 +40,7 @@ _N1_GPUS = {
     "NVIDIA_TESLA_P4": {1: 16, 2: 32, 4: 96},
     "NVIDIA_TESLA_V100": {1: 8, 2: 16, 4: 32, 8: 96},
 }
-# As in CUDA's sm_80.
+# Written as in CUDA's architecture names: 80 stands for sm_80, or compute capability 8.0.
 _COMPUTE_CAPABILITIES = {
     "NVIDIA_TESLA_P4": 61,
     "NVIDIA_TESLA_V100": 70,
@@ -62,22 +62,24 @@ _FLEX_START_FAMILIES = ("a2-", "a3-", "a4-", "g2-")
 
 @dataclass(frozen=True)
 class Machine:
+    """A Vertex AI machine type, with the type and number of its GPUs."""
+
     type: str
     accelerator: str | None = None
     gpus: int = 0
 
     @classmethod
     def of(cls, type: str, accelerator: str | None, count: int | None) -> "Machine":
-        """Fills in what the machine's type leaves no choice about."""
+        """Checks a machine type and its GPUs, and fills in the GPUs that the type implies."""
         accelerator = accelerator and accelerator.upper().replace("-", "_")
         if type in _BUILT_IN_GPUS:
-            own, own_count = _BUILT_IN_GPUS[type]
-            if accelerator not in (None, own) or count not in (None, own_count):
+            built_in_gpu, built_in_count = _BUILT_IN_GPUS[type]
+            if accelerator not in (None, built_in_gpu) or count not in (None, built_in_count):
                 raise SettingsError(
-                    f"{type} always has {own_count} {own}. Leave the accelerator flags out, or choose "
-                    "another --machine_type."
+                    f"{type} always has {built_in_count} {built_in_gpu}. "
+                    "Leave the accelerator flags out, or choose another --machine_type."
                 )
-            return cls(type, own, own_count)
+            return cls(type, built_in_gpu, built_in_count)
         if type not in _CORES:
             near = suggestion(type, [*_BUILT_IN_GPUS, *_CORES])
             raise SettingsError(f"--machine_type: Vertex AI trains on no machine called {type!r}.{near}")
@@ -99,6 +101,7 @@ class Machine:
 
     @property
     def boot_disk_type(self) -> str:
+        """The type of boot disk to request for this machine family."""
         return "hyperdisk-balanced" if self.type.startswith(_HYPERDISK_ONLY) else "pd-ssd"
 
     @property
@@ -110,9 +113,10 @@ class Machine:
         return self.accelerator == "NVIDIA_GB200"
 
     @property
-    def takes_flex_start(self) -> bool:
+    def supports_flex_start(self) -> bool:
         return self.type.startswith(_FLEX_START_FAMILIES)
 
     def to_json(self) -> dict[str, Any]:
+        """The machine as a request's `machineSpec`."""
         gpus = {"acceleratorType": self.accelerator, "acceleratorCount": self.gpus} if self.gpus else {}
         return {"machineType": self.type, **gpus}

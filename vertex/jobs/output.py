@@ -1,4 +1,7 @@
-"""A job's output folder. A bucket has no locks, so the folder records the last job that was sent to it."""
+"""Keeps two jobs from writing to one output folder.
+
+A bucket has no locks, so the folder records the last job that was sent to it.
+"""
 
 import contextlib
 import os
@@ -12,23 +15,24 @@ from ctrforge.io import mirror
 from ctrforge.io.paths import local_path, read_text, replacing_file
 from ctrforge.io.staging import check_writable
 from ctrforge.log import log
-from vertex.jobs.requests import Request
-from vertex.jobs.results import ENDINGS, state_of
+from vertex.jobs.requests import JobRequest
+from vertex.jobs.results import TERMINAL_STATES, state_of
 from vertex.jobs.service import Service
-from vertex.settings import JOB_COLLECTION, JOB_NAME
+from vertex.jobs.settings import JOB_COLLECTION, JOB_NAME
 
 # Holds the job's name. Until that is known, it holds the job's collection and unique label instead.
 _LAST_JOB_FILE = "vertex_job.txt"
 _LABEL_KEY = "ctrforge_submission"
 
 
-def check_output(request: Request, endpoint: str | None) -> None:
+def check_output(request: JobRequest, endpoint: str | None) -> None:
     """Refuses a folder that can't be written, that holds another study, or that a job may still write to."""
     output = local_path(request.staged.output)
     check_writable(output)
     if "studySpec" in request.body and any(name.isdecimal() for name in os.listdir(output)):
         raise OutputError(f"{output} holds another study's trials. Choose a new --output.")
-    if (last := _last_job(output, endpoint)) and state_of(last) not in ENDINGS:
+    last = _last_job(output, endpoint)
+    if last and state_of(last) not in TERMINAL_STATES:
         doing = "paused, and may resume" if state_of(last) == "PAUSED" else "still working"
         raise OutputError(
             f"{last['name']} is {doing} in {output}. Follow it with `ctrforge vertex status --wait`, "
@@ -36,19 +40,24 @@ def check_output(request: Request, endpoint: str | None) -> None:
         )
 
 
-def create_recorded(request: Request, service: Service) -> dict[str, Any]:
-    """Creates the job, and records it in its folder in a way that lasts even if the answer is lost."""
-    output, token = local_path(request.staged.output), uuid.uuid4().hex
-    label, earlier = f"{_LABEL_KEY}={token}", _read_record(output)
+def create_and_record(request: JobRequest, service: Service) -> dict[str, Any]:
+    """Creates the job on Vertex AI, and records it in its output folder.
+
+    The job first gets a unique label, by which it can be found even if the service's answer is lost.
+    """
+    output = local_path(request.staged.output)
+    token = uuid.uuid4().hex
+    label = f"{_LABEL_KEY}={token}"
+    earlier = _read_record(output)
     for name in request.stale_files:
         mirror.remove(output / name)
-    _record(output, f"{request.parent}/{request.collection} {label}")
+    _write_record(output, f"{request.parent}/{request.collection} {label}")
     body = {**request.body, "labels": {**request.body.get("labels", {}), _LABEL_KEY: token}}
     job = None
     try:
         job = service.create(request.parent, request.collection, body)
     except SettingsError:  # there is no new job
-        _record(output, earlier)
+        _write_record(output, earlier)
         raise
     except JobError:  # the service may have accepted the job all the same
         with contextlib.suppress(CtrforgeError):
@@ -56,11 +65,11 @@ def create_recorded(request: Request, service: Service) -> dict[str, Any]:
         if job is None:
             raise
     log.info(f"submitted {job['name']}")
-    _record(output, job["name"])
+    _write_record(output, job["name"])
     return job
 
 
-def _record(output: Path, text: str) -> None:
+def _write_record(output: Path, text: str) -> None:
     with replacing_file(output / _LAST_JOB_FILE) as stream:
         stream.write(text.encode())
 
@@ -71,6 +80,7 @@ def _read_record(output: Path) -> str:
 
 
 def _last_job(output: Path, endpoint: str | None) -> dict[str, Any] | None:
+    """Fetches the job that an output folder records, or returns None if there is none to be seen."""
     text = _read_record(output)
     with contextlib.suppress(SettingsError):  # it has been deleted, or is not the user's to see
         if match := re.fullmatch(JOB_NAME, text):

@@ -1,4 +1,4 @@
-"""Checked requests to Vertex AI, as plain data in the form of its REST API."""
+"""Builds checked requests to Vertex AI, as plain data in the form of its REST API."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,12 +10,11 @@ from preprocess.settings import PreprocessSettings
 from trainer.doctor.job import RESULT_FILE
 from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
-from vertex.forwarded import Forwarded
+from vertex.forwarded import ForwardedFlags
 from vertex.jobs import variables
 from vertex.jobs.disk import preprocessing_disk_gb
 from vertex.jobs.images import check_image, check_processor
-from vertex.jobs.staging import StagedFlags, as_url, data_urls, local_file
-from vertex.settings import (
+from vertex.jobs.settings import (
     MIN_DISK_GB,
     DoctorJobSettings,
     GpuJobSettings,
@@ -23,48 +22,58 @@ from vertex.settings import (
     TrainJobSettings,
     TuneJobSettings,
 )
-from vertex.tuning.space import as_flags, probes
+from vertex.jobs.staging import StagedFlags, as_url, data_urls, local_file
+from vertex.tuning.checks import check_study
+from vertex.tuning.space import as_flags, covering_points
 from vertex.tuning.study import Study
 
 _MAX_ARGUMENT_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
+    """A job that is ready to be submitted: its request body, and the files that it needs."""
+
+    # `projects/PROJECT/locations/REGION`.
     parent: str
     # `customJobs` or `hyperparameterTuningJobs`.
     collection: str
     body: dict[str, Any]
     staged: StagedFlags
-    # What the job will read.
+    # The setting's name and the URL of each input that the job will read.
     inputs: list[tuple[str, str]]
-    # Files in the output folder that must go first, or an earlier job's would pass for this job's.
+    # Files in the output folder to delete first, so that an earlier job's don't pass for this job's.
     stale_files: tuple[str, ...] = ()
 
 
-def preprocess_request(settings: JobSettings) -> Request:
+def preprocess_request(settings: JobSettings) -> JobRequest:
+    """Builds the request for a CustomJob that runs `ctrforge preprocess`."""
     flags = _forwarded(settings)
     flags.check_preprocess(settings.output)
     given = flags.given(PreprocessSettings)
-    staged, inputs = _staged(settings, given), data_urls(given)
+    staged = _staged(settings, given)
+    inputs = data_urls(given)
     disk_gb = preprocessing_disk_gb(settings, [url for name, url in inputs if name in ("train", "valid")])
     job = _job_spec(settings, ["preprocess", *staged.words, f"--output={staged.output}"], disk_gb)
     return _request(settings, "preprocess", "customJobs", {"jobSpec": job}, staged, inputs)
 
 
-def train_request(settings: TrainJobSettings) -> Request:
+def train_request(settings: TrainJobSettings) -> JobRequest:
+    """Builds the request for a CustomJob that runs `ctrforge train`."""
     job, staged, inputs = _training_job(settings, None)
     return _request(settings, "train", "customJobs", {"jobSpec": job}, staged, inputs)
 
 
-def tune_request(settings: TuneJobSettings) -> Request:
+def tune_request(settings: TuneJobSettings) -> JobRequest:
+    """Builds the request for a HyperparameterTuningJob whose trials run `ctrforge train`."""
     study = Study.read(settings.study)
     job, staged, inputs = _training_job(settings, study)
     body = {"studySpec": study.to_json(), **settings.counts(study), "trialJobSpec": job}
     return _request(settings, "tune", "hyperparameterTuningJobs", body, staged, inputs)
 
 
-def doctor_request(settings: DoctorJobSettings) -> Request:
+def doctor_request(settings: DoctorJobSettings) -> JobRequest:
+    """Builds the request for a CustomJob that runs `ctrforge doctor`."""
     flags = _forwarded(settings)
     flags.check_doctor(settings.output)
     given = flags.given(DoctorSettings)
@@ -73,17 +82,18 @@ def doctor_request(settings: DoctorJobSettings) -> Request:
         log.warning(warning)
     staged = _staged(settings, given)
     job = _job_spec(settings, ["doctor", *staged.words, *_gpus_flag(settings), f"--output={staged.output}"])
-    # With it, the service would point the doctor's trial runs at a real run's model, checkpoints and logs.
+    # This field would point the doctor's trial runs at a real run's model, checkpoints and logs.
     del job["baseOutputDirectory"]
     request = _request(settings, "doctor", "customJobs", {"jobSpec": job}, staged, [])
     return replace(request, stale_files=(RESULT_FILE,))
 
 
-def _forwarded(settings: JobSettings) -> Forwarded:
-    return Forwarded(settings.words, is_offline=settings.dry_run, is_remote=True)
+def _forwarded(settings: JobSettings) -> ForwardedFlags:
+    return ForwardedFlags(settings.words, is_offline=settings.dry_run, is_remote=True)
 
 
 def _staged(settings: JobSettings, given: Mapping[str, Any]) -> StagedFlags:
+    """Plans the upload of the local files that the job's flags name, and rewrites those flags."""
     staged = StagedFlags(settings.words, str(as_url(settings.output)))
     staged.stage(given)
     return staged
@@ -92,9 +102,15 @@ def _staged(settings: JobSettings, given: Mapping[str, Any]) -> StagedFlags:
 def _training_job(
     settings: TrainJobSettings, study: Study | None
 ) -> tuple[dict[str, Any], StagedFlags, list[tuple[str, str]]]:
-    flags, inputs, warnings = _forwarded(settings), [], []
-    flags.check_trainer(study)
-    for point in probes(study.parameters if study else ()):
+    """Checks the trainer's flags, and returns the job's or trial's spec, its staged flags and its inputs."""
+    flags = _forwarded(settings)
+    if study:
+        check_study(flags, study)
+    else:
+        flags.check_trainer()
+    inputs = []
+    warnings = []
+    for point in covering_points(study.parameters if study else ()):
         given = flags.given(TrainSettings, as_flags(point))
         inputs += data_urls(given)
         _check_machine_suits(settings, given)
@@ -110,17 +126,21 @@ def _training_job(
     variables.warn_of_trackers(fixed, settings.variables)
     staged = _staged(settings, fixed)
     arguments = ["train", *staged.words, *([study.metric_flag] if study else []), *_gpus_flag(settings)]
-    job = {**_job_spec(settings, arguments), **_set_only({"tensorboard": settings.tensorboard})}
+    job = {**_job_spec(settings, arguments), **_without_empty({"tensorboard": settings.tensorboard})}
     return job, staged, list(dict.fromkeys(inputs))
 
 
 def _gpus_flag(settings: GpuJobSettings) -> list[str]:
+    """The `--gpus` flag that uses every GPU of every replica, or no flag for machines without GPUs."""
     gpus = str([list(range(settings.machine.gpus))] * settings.machine_count).replace(" ", "")
     return [f"--gpus={gpus}"] if settings.machine.gpus else []
 
 
 def _check_machine_suits(settings: GpuJobSettings, given: Mapping[str, Any]) -> None:
-    machine, engine, device = settings.machine, *(str(given.get(n)).lower() for n in ("engine", "device"))
+    """Refuses an --engine, --device or --gpus in the job's flags that doesn't fit its machines."""
+    machine = settings.machine
+    engine = str(given.get("engine")).lower()
+    device = str(given.get("device")).lower()
     if "gpus" in given:
         raise SettingsError("leave --gpus out of the job's flags. It follows from the machine.")
     if not machine.gpus and (engine == "hugectr" or device == "cuda"):
@@ -138,6 +158,7 @@ def _check_machine_suits(settings: GpuJobSettings, given: Mapping[str, Any]) -> 
 
 
 def _job_spec(settings: JobSettings, arguments: list[str], disk_gb: int | None = None) -> dict[str, Any]:
+    """Builds the CustomJobSpec that runs the image with `arguments`."""
     if sum(map(len, arguments)) > _MAX_ARGUMENT_CHARACTERS:
         raise SettingsError(
             f"Vertex AI takes {_MAX_ARGUMENT_CHARACTERS:,} characters of flags. Move them to a --config file."
@@ -151,7 +172,7 @@ def _job_spec(settings: JobSettings, arguments: list[str], disk_gb: int | None =
             "bootDiskType": settings.machine.boot_disk_type,
             "bootDiskSizeGb": disk_gb or settings.disk_size_gb or MIN_DISK_GB,
         },
-        "containerSpec": _set_only(container),
+        "containerSpec": _without_empty(container),
     }
     # The first pool is the primary, of exactly one machine.
     pools = [{**pool, "replicaCount": count} for count in (1, settings.machine_count - 1) if count]
@@ -163,13 +184,14 @@ def _job_spec(settings: JobSettings, arguments: list[str], disk_gb: int | None =
     spec = {
         "workerPoolSpecs": pools,
         "baseOutputDirectory": {"outputUriPrefix": as_url(settings.output)},
-        "scheduling": _set_only(scheduling),
+        "scheduling": _without_empty(scheduling),
         "serviceAccount": settings.service_account,
     }
-    return _set_only(spec)
+    return _without_empty(spec)
 
 
 def _machine_spec(settings: JobSettings) -> dict[str, Any]:
+    """Builds a worker pool's `machineSpec`, with any reservation."""
     machine = settings.machine
     affinity: dict[str, Any] = {}
     if settings.reservation == "any":
@@ -182,7 +204,7 @@ def _machine_spec(settings: JobSettings) -> dict[str, Any]:
         }
     elif machine.needs_reservation:
         log.warning(f"Vertex AI takes {machine.type} machines from a reservation only. Add --reservation.")
-    return {**machine.to_json(), **_set_only({"reservationAffinity": affinity})}
+    return {**machine.to_json(), **_without_empty({"reservationAffinity": affinity})}
 
 
 def _request(
@@ -192,11 +214,13 @@ def _request(
     body: dict[str, Any],
     staged: StagedFlags,
     inputs: list[tuple[str, str]],
-) -> Request:
+) -> JobRequest:
+    """Completes a request with the job's display name, labels, project and region."""
     names = {"displayName": settings.display_name or f"ctrforge-{task}", "labels": settings.label_map}
     parent = f"projects/{settings.project}/locations/{settings.region}"
-    return Request(parent, collection, {**_set_only(names), **body}, staged, inputs)
+    return JobRequest(parent, collection, {**_without_empty(names), **body}, staged, inputs)
 
 
-def _set_only(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops the fields whose values are empty."""
     return {name: value for name, value in fields.items() if value}

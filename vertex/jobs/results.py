@@ -13,16 +13,18 @@ from trainer.doctor.job import RESULT_FILE
 from vertex.forwarded import without_flag
 from vertex.tuning.trials import Trial, best_of, study_result
 
-GOOD_ENDINGS = ("SUCCEEDED", "PARTIALLY_SUCCEEDED")
+SUCCESS_STATES = ("SUCCEEDED", "PARTIALLY_SUCCEEDED")
 # A job in one of these states never runs again. A paused one may.
-ENDINGS = (*GOOD_ENDINGS, "FAILED", "CANCELLED", "EXPIRED")
+TERMINAL_STATES = (*SUCCESS_STATES, "FAILED", "CANCELLED", "EXPIRED")
 
 
 def state_of(job: dict[str, Any]) -> str:
+    """A job's state without the API's prefix, such as `RUNNING`."""
     return str(job.get("state", "")).removeprefix("JOB_STATE_")
 
 
 def error_of(job: dict[str, Any]) -> str:
+    """A job's error message on one line, or an empty string."""
     return " ".join(job.get("error", {}).get("message", "").split())
 
 
@@ -32,15 +34,18 @@ def command_of(job: dict[str, Any]) -> str | None:
 
 
 def _arguments(job: dict[str, Any]) -> list[str]:
+    """The command-line arguments of a CustomJob's container."""
     pools = job.get("jobSpec", {}).get("workerPoolSpecs") or [{}]
     return pools[0].get("containerSpec", {}).get("args", [])
 
 
-def goal_of(job: dict[str, Any]) -> Monitor:
+def monitor_of(job: dict[str, Any]) -> Monitor:
+    """The metric that a tuning job optimises."""
     return Monitor.named(job["studySpec"]["metrics"][0]["metricId"], "the job's metricId")
 
 
 def trials_of(job: dict[str, Any]) -> list[Trial]:
+    """A tuning job's trials. A job of another kind has none."""
     trials = []
     for trial in job.get("trials", []):
         point = {
@@ -49,7 +54,7 @@ def trials_of(job: dict[str, Any]) -> list[Trial]:
         metrics = {
             m["metricId"]: m.get("value") for m in trial.get("finalMeasurement", {}).get("metrics", [])
         }
-        tag = goal_of(job).tag
+        tag = monitor_of(job).tag
         # JSON spells NaN as text.
         is_measured = trial["state"] == "SUCCEEDED" and isinstance(metrics.get(tag), int | float)
         value = metrics[tag] if is_measured else None
@@ -58,13 +63,14 @@ def trials_of(job: dict[str, Any]) -> list[Trial]:
 
 
 def result_of(job: dict[str, Any]) -> dict[str, Any]:
+    """A job's result as the commands return it: its name and state, and whatever it has produced."""
     result: dict[str, Any] = {"job": job["name"], "state": state_of(job)}
     if error_of(job):
         result["error"] = error_of(job)
     spec = job.get("trialJobSpec") or job.get("jobSpec", {})
     output = spec.get("baseOutputDirectory", {}).get("outputUriPrefix", "").rstrip("/")
     if "studySpec" in job:
-        return {**result, **_study_result(trials_of(job), goal_of(job), output)}
+        return {**result, **_study_result(trials_of(job), monitor_of(job), output)}
     if command_of(job) == "doctor":
         return {**result, **_doctor_result(job)}
     if command_of(job) != "train":
@@ -81,9 +87,9 @@ def result_of(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def _doctor_result(job: dict[str, Any]) -> dict[str, Any]:
-    """The output folder and, once the job has ended well or badly, the doctor's report in it."""
+    """A doctor's job's output folder and, once the job has ended, the report in that folder."""
     output = without_flag(_arguments(job), "--output")[1]
-    if output and state_of(job) in ENDINGS:
+    if output and state_of(job) in TERMINAL_STATES:
         try:
             return {"output": output, **read_json(local_path(f"{output}/{RESULT_FILE}"), DataError)}
         except CtrforgeError as error:
@@ -91,20 +97,27 @@ def _doctor_result(job: dict[str, Any]) -> dict[str, Any]:
     return {"output": output}
 
 
-def _study_result(trials: list[Trial], goal: Monitor, output: str) -> dict[str, Any]:
-    """The best trial is the best one whose model exists. If no trial has a model, `model_dir` is left out."""
+def _study_result(trials: list[Trial], monitor: Monitor, output: str) -> dict[str, Any]:
+    """A tuning job's result, in which the best trial is the best one whose model exists.
+
+    If no trial has a model, `model_dir` is left out.
+    """
     candidates = list(trials)
-    while (best := best_of(candidates, goal)) and _lacks_model(folder := f"{output}/{best.id}/model"):
+    while best := best_of(candidates, monitor):
+        folder = f"{output}/{best.id}/model"
+        if not _lacks_model(folder):
+            break
         best.reason = f"{folder} holds no model"
-        log.warning(f"trial {best.id} reached {goal} {best.value:.4f}, but {best.reason}.")
+        log.warning(f"trial {best.id} reached {monitor} {best.value:.4f}, but {best.reason}.")
         candidates.remove(best)
-    result = study_result(trials, goal, output, best)
+    result = study_result(trials, monitor, output, best)
     if best is None:
         result.pop("model_dir", None)
     return result
 
 
 def _lacks_model(location: str) -> bool:
+    """Whether a folder is known to hold no model. A folder that can't be read counts as holding one."""
     try:
         return not StoredFolder.open(local_path(location), MODEL_FORMAT).manifest
     except CtrforgeError as error:  # the user may not be allowed to read it

@@ -20,33 +20,37 @@ from preprocess.readers.sources import find_files
 from preprocess.recipes import open_workflow
 from vertex.forwarded import without_flag
 
-# Small enough to copy. The last two may end in `:name`.
-STAGED = ("config", "schema", "model", "workflow")
-DATA = ("train", "valid", "train_data", "valid_data", "init_from", "vocabularies")
+# The settings whose files are small enough to upload. `model` and `workflow` may end in `:name`.
+_STAGED_SETTINGS = ("config", "schema", "model", "workflow")
+# The settings whose data must already be in a bucket.
+_DATA_SETTINGS = ("train", "valid", "train_data", "valid_data", "init_from", "vocabularies")
 _RAW_SUFFIXES = {".csv", ".gz", ".parquet", ".tsv"}
 
 
 def as_url(location: str) -> str | None:
-    """None for a place that is not in a bucket."""
+    """The gs:// URL of a location in a bucket or under /gcs/, or None for any other location."""
     url = location.replace("/gcs/", "gs://", 1) if location.startswith("/gcs/") else location
     return f"gs://{bucket_name(url)}" if url.startswith("gs://") else None
 
 
 def local_file(name: str, value: Any) -> str | None:
-    """The file on this machine that a setting's value names."""
+    """The file on this machine that a setting's value names, or None if it names none."""
     location = user_code.split(str(value))[0] if name in ("model", "workflow") else str(value)
-    is_file = name in STAGED and (name != "model" or location.endswith(".py"))
+    is_file = name in _STAGED_SETTINGS and (name != "model" or location.endswith(".py"))
     return location if is_file and not as_url(location) else None
 
 
 def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """What the job will read from buckets, each with its setting's name."""
+    """The setting's name and the URL of each input that the job will read. Refuses local data."""
     urls = []
-    for name in (name for name in (*DATA, "schema") if name in given):
-        for location in map(str, given[name] if isinstance(given[name], list) else [given[name]]):
+    for name in (*_DATA_SETTINGS, "schema"):
+        if name not in given:
+            continue
+        locations = given[name] if isinstance(given[name], list) else [given[name]]
+        for location in map(str, locations):
             if url := as_url(location):
                 urls.append((name, url))
-            elif name in DATA:
+            elif name in _DATA_SETTINGS:
                 raise SettingsError(
                     f"--{name} is {location}, which the job can't reach. Copy it to a bucket, and give gs://..."
                 )
@@ -54,7 +58,7 @@ def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def check_exist(urls: Sequence[tuple[str, str]]) -> None:
-    """By their names alone, as the files may be huge."""
+    """Checks that a job's inputs exist and are of the right kind, without downloading them."""
     for name, url in urls:
         try:
             path = local_path(url)
@@ -75,7 +79,10 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
 
 
 def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:
-    """Google supports only regional buckets in training jobs, and another region is slow and costs more."""
+    """Warns of each bucket that is not in the job's region.
+
+    Google supports only regional buckets in training jobs, and another region is slow and costs more.
+    """
     for name in dict.fromkeys(bucket_name(url).partition("/")[0] for url in urls):
         try:
             location = bucket.location(name)
@@ -93,32 +100,37 @@ def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:
 
 @dataclass
 class StagedFlags:
-    """The job's flags, with local files replaced by their copies under `output`."""
+    """A job's flags, and the local files that must be uploaded under `output` for those flags to work."""
 
     words: list[str]
     output: str
     uploads: dict[str, Path] = field(default_factory=dict)
 
     def stage(self, given: Mapping[str, Any]) -> None:
+        """Rewrites each flag that names a local file to name its copy, and adds the file to `uploads`."""
         given = {**given, "config": without_flag(self.words, "--config")[1]}
-        for name in (name for name in STAGED if given.get(name) is not None):
+        for name in _STAGED_SETTINGS:
+            if given.get(name) is None:
+                continue
             if location := local_file(name, given[name]):
-                url = self._place(local_path(location).absolute(), name)
-                ending = str(given[name]).removeprefix(location)
-                self.words = [*without_flag(self.words, f"--{name}")[0], f"--{name}={url}{ending}"]
+                url = self._add_upload(local_path(location).absolute(), name)
+                suffix = str(given[name]).removeprefix(location)
+                self.words = [*without_flag(self.words, f"--{name}")[0], f"--{name}={url}{suffix}"]
             elif name == "model" and ":" in str(given[name]) and ".py:" not in str(given[name]):
                 log.info(f"{given[name]} must be installed in the image; only a file.py:function is staged")
 
-    def _place(self, file: Path, name: str) -> str:
-        """Named by content, so that a later submission can't change a running job's files."""
+    def _add_upload(self, file: Path, name: str) -> str:
+        """Adds a file and those that it needs to `uploads`, and returns the URL of its copy.
+
+        The copy's folder is named after the content, so a later submission can't change a running job's
+        files.
+        """
         if name == "workflow" and (file.is_dir() or file.name == WORKFLOW_FORMAT.manifest_name):
             stored = open_workflow(file if file.is_dir() else file.parent)
-            file, files = (
-                stored.root,
-                [stored.path(WORKFLOW_FORMAT.manifest_name), *stored.verified_files().values()],
-            )
+            file = stored.root
+            files = [stored.path(WORKFLOW_FORMAT.manifest_name), *stored.verified_files().values()]
         elif file.is_file():
-            files = _with_neighbours(file) if file.suffix == ".py" else [file]
+            files = _with_local_imports(file) if file.suffix == ".py" else [file]
         else:
             raise SettingsError(f"--{name}: {file} does not exist. Check the path.")
         digest = hashlib.sha256("".join(map(checksum, files)).encode()).hexdigest()
@@ -127,15 +139,17 @@ class StagedFlags:
         return f"{folder}/{file.name}"
 
     def upload(self) -> None:
+        """Copies the staged files to the bucket."""
         for url, file in self.uploads.items():
             log.info(f"copying {file} to {url}")
             with replacing_file(local_path(url)) as stream:
                 stream.write(file.read_bytes())
 
 
-def _with_neighbours(file: Path) -> list[Path]:
-    """The file, and the modules that it imports from its own folder, directly or not."""
-    found, unread = {file}, [file]
+def _with_local_imports(file: Path) -> list[Path]:
+    """A Python file, and the modules that it imports from its own folder, directly or not."""
+    found = {file}
+    unread = [file]
     while unread:
         for module in _imported(unread.pop(), file.parent):
             for candidate in (module.with_name(f"{module.name}.py"), module / "__init__.py"):
@@ -146,13 +160,16 @@ def _with_neighbours(file: Path) -> list[Path]:
 
 
 def _imported(file: Path, root: Path) -> Iterator[Path]:
-    """Where each imported module and package would lie, without its ending."""
+    """Yields the path, without `.py`, at which each module that a file imports would lie under `root`."""
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError):  # the job may never import it
         return
-    for node in (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)):
-        level, prefix = getattr(node, "level", 0), getattr(node, "module", None)
+    for node in nodes:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        level = getattr(node, "level", 0)
+        prefix = getattr(node, "module", None)
         base = file.parents[min(level, len(file.parents)) - 1] if level else root
         for alias in node.names:
             parts = [*(prefix.split(".") if prefix else ()), *alias.name.split(".")]

@@ -8,12 +8,19 @@ from ctrforge.errors import CtrforgeError, JobError
 from ctrforge.log import log
 from ctrforge.settings import takes
 from trainer.doctor import report
-from vertex.jobs.output import check_output, create_recorded
-from vertex.jobs.requests import Request, doctor_request, preprocess_request, train_request, tune_request
-from vertex.jobs.results import ENDINGS, GOOD_ENDINGS, error_of, goal_of, result_of, state_of, trials_of
+from vertex.jobs.output import check_output, create_and_record
+from vertex.jobs.requests import JobRequest, doctor_request, preprocess_request, train_request, tune_request
+from vertex.jobs.results import (
+    SUCCESS_STATES,
+    TERMINAL_STATES,
+    error_of,
+    monitor_of,
+    result_of,
+    state_of,
+    trials_of,
+)
 from vertex.jobs.service import Service
-from vertex.jobs.staging import check_exist, warn_of_distant_buckets
-from vertex.settings import (
+from vertex.jobs.settings import (
     CancelSettings,
     DoctorJobSettings,
     JobSettings,
@@ -22,38 +29,53 @@ from vertex.settings import (
     TuneJobSettings,
     WaitingSettings,
 )
+from vertex.jobs.staging import check_exist, warn_of_distant_buckets
 from vertex.tuning.trials import table
 
+# While waiting for a job: how long an unreachable service is retried, and how often the state is logged.
 _OUTAGE_SECONDS = 600
-_SIGN_OF_LIFE_SECONDS = 300
+_LOG_INTERVAL_SECONDS = 300
 # Vertex AI gives a failed job its error about a minute after the job's end.
 _ERROR_DELAY_SECONDS = 90
 
 
 @takes(JobSettings)
 def submit_preprocess(**settings: Any) -> dict[str, Any]:
-    """Runs `ctrforge preprocess` with `flags` as a CustomJob."""
+    """Runs `ctrforge preprocess` with `flags` as a Vertex AI CustomJob.
+
+    Returns the `job`'s name, its `state` and its `output` folder; a dry run returns the request. Raises
+    JobError if the job is waited for and does not succeed.
+    """
     chosen = JobSettings.from_values(settings)
     return _submit(preprocess_request(chosen), chosen)
 
 
 @takes(TrainJobSettings)
 def submit_train(**settings: Any) -> dict[str, Any]:
-    """Runs `ctrforge train` with `flags` as a CustomJob."""
+    """Runs `ctrforge train` with `flags` as a Vertex AI CustomJob.
+
+    Returns the `job`'s name and `state` and, once it has succeeded, `model_dir` and the metrics; a dry run
+    returns the request. Raises JobError if the job is waited for and does not succeed.
+    """
     chosen = TrainJobSettings.from_values(settings)
     return _submit(train_request(chosen), chosen)
 
 
 @takes(TuneJobSettings)
 def submit_tune(**settings: Any) -> dict[str, Any]:
-    """Runs a study of `ctrforge train` with `flags` as a HyperparameterTuningJob."""
+    """Runs a study of `ctrforge train` with `flags` as a Vertex AI HyperparameterTuningJob.
+
+    Returns the `job`'s name and `state`, the `trials`, and the best trial's `parameters`, metric and
+    `model_dir`; a dry run returns the request. Raises JobError if the study is waited for and does not
+    succeed.
+    """
     chosen = TuneJobSettings.from_values(settings)
     return _submit(tune_request(chosen), chosen)
 
 
 @takes(DoctorJobSettings)
 def submit_doctor(**settings: Any) -> dict[str, Any]:
-    """Runs `ctrforge doctor` with `flags` as a CustomJob, to prove an image on a machine type.
+    """Runs `ctrforge doctor` with `flags` as a Vertex AI CustomJob, to test an image on a machine type.
 
     The result has the doctor's `ok` and `steps`. A step that fails is reported there, and raises nothing.
     """
@@ -63,16 +85,22 @@ def submit_doctor(**settings: Any) -> dict[str, Any]:
 
 @takes(StatusSettings)
 def status(**settings: Any) -> dict[str, Any]:
-    """A job's state and, as far as it has one, its result."""
+    """Returns a Vertex AI job's state and, as far as the job has one, its result.
+
+    With `wait`, it first waits for the job's end, and raises JobError if the job did not succeed.
+    """
     chosen = StatusSettings.from_values(settings)
     service = _service_of(chosen)
     job = service.get(chosen.job)
-    return _follow(service, job, chosen) if chosen.wait else result_of(job)
+    return _wait_for(service, job, chosen) if chosen.wait else result_of(job)
 
 
 @takes(CancelSettings)
 def cancel(**settings: Any) -> dict[str, Any]:
-    """Asks a job to stop. Its checkpoints and finished trials stay."""
+    """Asks a Vertex AI job to stop, and returns its name and state.
+
+    The job's checkpoints and finished trials stay.
+    """
     chosen = CancelSettings.from_values(settings)
     service = _service_of(chosen)
     service.cancel(chosen.job)
@@ -80,10 +108,12 @@ def cancel(**settings: Any) -> dict[str, Any]:
 
 
 def _service_of(settings: CancelSettings) -> Service:
+    """A client for the region in the job's full name."""
     return Service(settings.job.split("/")[3], settings.api_endpoint)
 
 
-def _submit(request: Request, settings: JobSettings) -> dict[str, Any]:
+def _submit(request: JobRequest, settings: JobSettings) -> dict[str, Any]:
+    """Checks the bucket, uploads the staged files and creates the job. A dry run returns the request."""
     if settings.dry_run:
         for url, file in request.staged.uploads.items():
             log.info(f"would copy {file} to {url}")
@@ -94,24 +124,28 @@ def _submit(request: Request, settings: JobSettings) -> dict[str, Any]:
     check_output(request, settings.api_endpoint)
     warn_of_distant_buckets([request.staged.output, *(url for _, url in request.inputs)], settings.region)
     request.staged.upload()
-    job = create_recorded(request, service)
-    return _follow(service, job, settings) if settings.wait else result_of(job)
+    job = create_and_record(request, service)
+    return _wait_for(service, job, settings) if settings.wait else result_of(job)
 
 
-def _follow(service: Service, job: dict[str, Any], settings: WaitingSettings) -> dict[str, Any]:
-    name, started = job["name"], time.monotonic()
+def _wait_for(service: Service, job: dict[str, Any], settings: WaitingSettings) -> dict[str, Any]:
+    """Polls a job and logs its progress until it ends or pauses, and returns its result."""
+    name = job["name"]
+    started = time.monotonic()
     shown: set[str] = set()
-    last_state, last_line = None, started
+    last_state = None
+    logged_at = started
     try:
         while True:
-            if state_of(job) != last_state or time.monotonic() - last_line >= _SIGN_OF_LIFE_SECONDS:
-                last_state, last_line = state_of(job), time.monotonic()
-                log.info(f"{last_state.lower()} after {(last_line - started) / 60:.0f} min")
-            for line in (trial.line(goal_of(job)) for trial in trials_of(job)):
+            if state_of(job) != last_state or time.monotonic() - logged_at >= _LOG_INTERVAL_SECONDS:
+                last_state = state_of(job)
+                logged_at = time.monotonic()
+                log.info(f"{last_state.lower()} after {(logged_at - started) / 60:.0f} min")
+            for line in (trial.line(monitor_of(job)) for trial in trials_of(job)):
                 if line not in shown:
                     shown.add(line)
                     log.info(line)
-            if last_state in (*ENDINGS, "PAUSED"):
+            if last_state in (*TERMINAL_STATES, "PAUSED"):
                 break
             time.sleep(settings.poll_seconds)
             job = service.get(name, _OUTAGE_SECONDS)
@@ -124,31 +158,37 @@ def _follow(service: Service, job: dict[str, Any], settings: WaitingSettings) ->
     result = result_of(job)
     if result.get("ok") is False:  # the doctor's report says what failed
         return result
-    if result["state"] == "FAILED" and (error := _awaited_error(service, job, settings.poll_seconds)):
-        result["error"] = error
-    return _checked(result)
+    if result["state"] == "FAILED":
+        error = _wait_for_error(service, job, settings.poll_seconds)
+        if error:
+            result["error"] = error
+    return _raise_unless_succeeded(result)
 
 
-def _awaited_error(service: Service, job: dict[str, Any], poll_seconds: float) -> str:
-    """Why a job failed. It is empty if the service doesn't say in time."""
+def _wait_for_error(service: Service, job: dict[str, Any], poll_seconds: float) -> str:
+    """Waits for a failed job's error message. Returns an empty string if none comes in time."""
     deadline = time.monotonic() + _ERROR_DELAY_SECONDS
     with contextlib.suppress(CtrforgeError):  # the job's failure matters more than a later outage
-        while not error_of(job) and (left := deadline - time.monotonic()) > 0:
+        while not error_of(job):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                break
             time.sleep(min(poll_seconds, left))
             job = service.get(job["name"])
     return error_of(job)
 
 
-def _checked(result: dict[str, Any]) -> dict[str, Any]:
+def _raise_unless_succeeded(result: dict[str, Any]) -> dict[str, Any]:
+    """Returns an ended job's result if the job succeeded, and raises JobError otherwise."""
     has_no_model = "trials" in result and "model_dir" not in result
-    if result["state"] in GOOD_ENDINGS and not has_no_model:
+    if result["state"] in SUCCESS_STATES and not has_no_model:
         return result
     if result.get("trials"):
         log.info(table(result))
     if "ok" in result:
         log.info(report.render(result))
     ending = f"as {result['state']}"
-    if result["state"] in GOOD_ENDINGS:
+    if result["state"] in SUCCESS_STATES:
         ending = (
             "with no model in any trial's folder" if "best_trial" in result else "without a successful trial"
         )

@@ -13,15 +13,15 @@ _SET_BY_VERTEX = r"AIP_\w*|CLOUD_ML_\w*|CLUSTER_SPEC|TF_CONFIG"
 
 
 def as_assignments(mapping: Mapping[Any, Any]) -> list[str]:
-    """A config file's mapping as the words of `--env`. A name without a value stays a bare name."""
+    """Turns a mapping of variables into the words of `--env`. A name whose value is None stays bare."""
     texts = {name: str(x).lower() if isinstance(x, bool) else x for name, x in mapping.items()}
     return [str(name) if text is None else f"{name}={text}" for name, text in texts.items()]
 
 
 def job_variables(assignments: Iterable[Any], hides_copied: bool = False) -> dict[str, str]:
-    """The variables that `--env` names. A bare NAME is copied from this process's environment.
+    """Parses the words of `--env` into variables. A bare NAME is copied from this process's environment.
 
-    With `hides_copied`, a placeholder stands for each copied value. No message holds a value.
+    With `hides_copied`, a placeholder stands for each copied value. No error message shows a value.
     """
     variables = {}
     for position, assignment in enumerate(assignments, start=1):

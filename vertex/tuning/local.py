@@ -1,4 +1,4 @@
-"""`ctrforge tune`: a study on this machine. Its record, `study.json`, is all that resuming needs."""
+"""Runs a study on this machine, for `ctrforge tune`. Its record, `study.json`, is all that resuming needs."""
 
 import contextlib
 import json
@@ -22,22 +22,24 @@ from trainer.planning.identity import model_digest
 from trainer.planning.inputs import open_datasets, training_schema
 from trainer.planning.train_config import check_metric
 from trainer.settings import TrainSettings
-from vertex.forwarded import Forwarded
-from vertex.settings import TuneSettings
+from vertex.forwarded import ForwardedFlags
+from vertex.tuning.checks import check_study
 from vertex.tuning.search import next_point
-from vertex.tuning.space import as_flags, probes
+from vertex.tuning.settings import TuneSettings
+from vertex.tuning.space import as_flags, covering_points
 from vertex.tuning.study import Study
 from vertex.tuning.trial_process import TrialProcess
 from vertex.tuning.trials import Trial, best_of, study_result, table
 
 STUDY_FORMAT = Format("study", 1, "study.json", DataError)
 _BEST_FOLDER = "best"
-# A record of a study that could tune AUC only.
-_RENAMED = {"auc": "value"}
+# Older records, which knew no metric but AUC, have another name for a trial's value.
+_OLD_FIELD_NAMES = {"auc": "value"}
 _POLL_SECONDS = 0.1
-# As many as Vertex AI gives a pre-empted job.
-_RESTARTS = 6
-_IDENTITY = {
+# A pre-empted trial is restarted as often as Vertex AI would restart it.
+_MAX_RESTARTS = 6
+# How messages name each part of a study's identity.
+_IDENTITY_NAMES = {
     "study": "the study file",
     "flags": "the trainer's flags",
     "model": "the model",
@@ -47,19 +49,22 @@ _IDENTITY = {
 
 @takes(TuneSettings)
 def tune(**settings: Any) -> dict[str, Any]:
-    """Takes the settings of `ctrforge tune`, and the trainer's fixed `flags` as a list of words.
+    """Runs a hyperparameter study on this machine, or resumes the one in `output`.
 
-    Returns the `trials`, and the best one's `parameters`, metric (such as `auc`) and `model_dir`.
+    Returns the `trials`, and the best one's `parameters`, metric (such as `auc`) and `model_dir`. Raises
+    JobError if no trial succeeds, or if too many fail.
     """
     chosen = TuneSettings.from_values(settings)
-    study, flags, root = Study.read(chosen.study), Forwarded(chosen.words), local_path(chosen.output)
+    study = Study.read(chosen.study)
+    flags = ForwardedFlags(chosen.words)
+    root = local_path(chosen.output)
     counts = chosen.counts(study)
-    flags.check_trainer(study)
+    check_study(flags, study)
     with exclusive(root, "--output"):
-        record = _Record.open(root, _identity(study, flags))
+        record = _StudyRecord.open(root, _identity(study, flags))
         _run(study, record, chosen, counts)
-        _keep_best(record, study.goal)
-    result = study_result(record.trials, study.goal, chosen.output)
+        _keep_best(record, study.monitor)
+    result = study_result(record.trials, study.monitor, chosen.output)
     failed = [trial for trial in record.trials if trial.state == "INFEASIBLE"]
     if "best_trial" not in result or 0 < counts["maxFailedTrialCount"] <= len(failed):
         log.info(table(result))
@@ -71,12 +76,15 @@ def tune(**settings: Any) -> dict[str, Any]:
     return {**result, "model_dir": as_typed(root / _BEST_FOLDER)}
 
 
-def _identity(study: Study, flags: Forwarded) -> dict[str, Any]:
-    """Of one trial, as they all share it. Opens the data too, so that a mistake in it costs no trials."""
-    settings, source, arguments = flags.read_trainer(as_flags(probes(study.parameters)[0]))
+def _identity(study: Study, flags: ForwardedFlags) -> dict[str, Any]:
+    """The study, flags, model and data that must be unchanged for a study to resume.
+
+    It is worked out from one trial's flags. This opens the data too, so a mistake there costs no trials.
+    """
+    settings, source, arguments = flags.read_trainer(as_flags(covering_points(study.parameters)[0]))
     train, valid = open_datasets(settings)
-    schema = training_schema(replace(settings, metric=study.goal.metric), train, valid)
-    check_metric(study.goal, schema)
+    schema = training_schema(replace(settings, metric=study.monitor.metric), train, valid)
+    check_metric(study.monitor, schema)
     model = None
     with contextlib.suppress(GraphError):  # other trials may still work
         declared = source.declare(schema, arguments)
@@ -96,13 +104,16 @@ def _identity(study: Study, flags: Forwarded) -> dict[str, Any]:
 
 
 @dataclass
-class _Record:
+class _StudyRecord:
+    """A local study's identity and trials, which are stored in `study.json` in the folder `root`."""
+
     root: Path
     identity: dict[str, Any]
     trials: list[Trial]
 
     @classmethod
-    def open(cls, root: Path, identity: dict[str, Any]) -> "_Record":
+    def open(cls, root: Path, identity: dict[str, Any]) -> "_StudyRecord":
+        """Reads the folder's record, or begins a new one. Refuses a folder that holds another study."""
         file = root / STUDY_FORMAT.manifest_name
         if not os.path.exists(file):
             if any(name.isdecimal() or name == _BEST_FOLDER for name in os.listdir(root)):
@@ -113,10 +124,13 @@ class _Record:
         with StoredFolder(root, STUDY_FORMAT, read_json(file, DataError)).reading_manifest() as stored:
             check_version(file, stored["format_version"], STUDY_FORMAT)
             trials = [
-                Trial(**{_RENAMED.get(k, k): x for k, x in trial.items()}) for trial in stored["trials"]
+                Trial(**{_OLD_FIELD_NAMES.get(k, k): x for k, x in trial.items()})
+                for trial in stored["trials"]
             ]
             changed = [
-                phrase for name, phrase in _IDENTITY.items() if stored["identity"][name] != identity[name]
+                phrase
+                for name, phrase in _IDENTITY_NAMES.items()
+                if stored["identity"][name] != identity[name]
             ]
         if changed:
             raise SettingsError(
@@ -134,17 +148,23 @@ class _Record:
             stream.write(json.dumps(content, indent=2).encode())
 
 
-def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str, int]) -> None:
-    parallel, trials = counts["parallelTrialCount"], record.trials
+def _run(study: Study, record: _StudyRecord, settings: TuneSettings, counts: dict[str, int]) -> None:
+    """Runs trials in child processes until the study is complete, recording each one's result."""
+    parallel = counts["parallelTrialCount"]
+    trials = record.trials
     threads = {"OMP_NUM_THREADS": str(max(usable_cores() // parallel, 1))} if parallel > 1 else {}
     interrupted = [trial for trial in trials if not trial.has_ended]
 
     def next_trial() -> Trial | None:
+        """The next trial to start, an interrupted one first, or None if no more should start."""
         if 0 < counts["maxFailedTrialCount"] <= sum(trial.state == "INFEASIBLE" for trial in trials):
             return None
         if interrupted:
             return interrupted.pop(0)
-        if len(trials) >= counts["maxTrialCount"] or not (point := next_point(study, trials, settings.seed)):
+        if len(trials) >= counts["maxTrialCount"]:
+            return None
+        point = next_point(study, trials, settings.seed)
+        if not point:
             return None
         trials.append(Trial(str(len(trials) + 1), point))
         record.save()
@@ -155,7 +175,7 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
     try:
         while True:
             while len(running) < parallel and (trial := next_trial()):
-                log.info(trial.line(study.goal))
+                log.info(trial.line(study.monitor))
                 running.append(
                     TrialProcess(
                         trial, settings.output.rstrip("/"), [*settings.words, study.metric_flag], threads
@@ -163,17 +183,16 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
                 )
             if not running:
                 return
-            while not (ended := next((process for process in running if process.has_ended), None)):
-                time.sleep(_POLL_SECONDS)
+            ended = _wait_for_any(running)
             running.remove(ended)
-            if ended.was_pre_empted and restarts.count(ended.trial.id) < _RESTARTS:
+            if ended.was_pre_empted and restarts.count(ended.trial.id) < _MAX_RESTARTS:
                 restarts.append(ended.trial.id)
                 interrupted.append(ended.trial)
                 continue
-            ended.conclude(study.goal, study.takes_best_measurement)
+            ended.record_result(study.monitor, study.uses_best_measurement)
             record.save()
-            log.info(ended.trial.line(study.goal))
-            _keep_best(record, study.goal)
+            log.info(ended.trial.line(study.monitor))
+            _keep_best(record, study.monitor)
     finally:
         for process in running:
             process.ask_to_stop()
@@ -181,8 +200,19 @@ def _run(study: Study, record: _Record, settings: TuneSettings, counts: dict[str
             process.wait()
 
 
-def _keep_best(record: _Record, goal: Monitor) -> None:
-    if (best := best_of(record.trials, goal)) is None:
+def _wait_for_any(processes: list[TrialProcess]) -> TrialProcess:
+    """Waits until one of the trials' processes has ended, and returns it."""
+    while True:
+        for process in processes:
+            if process.has_ended:
+                return process
+        time.sleep(_POLL_SECONDS)
+
+
+def _keep_best(record: _StudyRecord, monitor: Monitor) -> None:
+    """Copies the best trial's model to `best/`, unless it is there already."""
+    best = best_of(record.trials, monitor)
+    if best is None:
         return
     model = StoredFolder.open(record.root / best.id / "model", MODEL_FORMAT)
     target = record.root / _BEST_FOLDER

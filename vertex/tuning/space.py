@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Kind = Literal["double", "integer", "categorical", "discrete"]
+# One trial's parameter values, by name.
 Point = dict[str, Any]
+# The StudySpec field in which a condition lists its parent's values, by the parent's kind.
 PARENT_FIELDS: dict[Kind, str] = {
     "integer": "parentIntValues",
     "categorical": "parentCategoricalValues",
@@ -16,12 +18,14 @@ PARENT_FIELDS: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Parameter:
+    """A hyperparameter to search, with its range or values and the parameters that depend on it."""
+
     name: str
     kind: Kind
     # The two bounds of a range, or else every value.
     values: tuple[Any, ...]
     scale: str | None = None
-    # Each with the values of this parameter for which it exists.
+    # The conditional parameters, each with the values of this parameter for which it exists.
     children: tuple[tuple["Parameter", tuple[Any, ...]], ...] = ()
 
     @property
@@ -29,11 +33,14 @@ class Parameter:
         return self.kind in ("double", "integer")
 
     def children_at(self, value: Any) -> list["Parameter"]:
+        """The conditional parameters that exist when this parameter has `value`."""
         return [child for child, values in self.children if value in values]
 
     def to_json(self) -> dict[str, Any]:
-        low, high = self.values[0], self.values[-1]
-        values = {"minValue": low, "maxValue": high} if self.is_range else {"values": list(self.values)}
+        """The parameter as a Vertex AI ParameterSpec."""
+        values: dict[str, Any] = {"values": list(self.values)}
+        if self.is_range:
+            values = {"minValue": self.values[0], "maxValue": self.values[-1]}
         spec: dict[str, Any] = {"parameterId": self.name, f"{self.kind}ValueSpec": values}
         if self.scale:
             spec["scaleType"] = self.scale
@@ -46,24 +53,26 @@ class Parameter:
 
 
 def every_parameter(parameters: Sequence[Parameter]) -> Iterator[Parameter]:
+    """Yields the parameters and, at any depth, their conditional parameters."""
     for parameter in parameters:
         yield parameter
         yield from every_parameter([child for child, _ in parameter.children])
 
 
 def grid(parameters: Sequence[Parameter]) -> Iterator[Point]:
-    """Every point of a space without doubles."""
+    """Yields every combination of values in a search space that has no real-valued range."""
     if not parameters:
         yield {}
         return
     first, *rest = parameters
-    for value in range(first.values[0], first.values[1] + 1) if first.is_range else first.values:
+    values = range(first.values[0], first.values[1] + 1) if first.is_range else first.values
+    for value in values:
         for others in grid([*first.children_at(value), *rest]):
             yield {first.name: value, **others}
 
 
-def probes(parameters: Sequence[Parameter]) -> list[Point]:
-    """A few points, among which every listed value and every bound occurs."""
+def covering_points(parameters: Sequence[Parameter]) -> list[Point]:
+    """A few points among which every listed value and every bound occurs, for checking a study's flags."""
     choices = []
     for parameter in parameters:
         conditions = itertools.chain.from_iterable(values for _, values in parameter.children)
@@ -71,7 +80,7 @@ def probes(parameters: Sequence[Parameter]) -> list[Point]:
             [
                 {parameter.name: value, **below}
                 for value in dict.fromkeys([*parameter.values, *conditions])
-                for below in probes(parameter.children_at(value))
+                for below in covering_points(parameter.children_at(value))
             ]
         )
     return [
@@ -81,5 +90,5 @@ def probes(parameters: Sequence[Parameter]) -> list[Point]:
 
 
 def as_flags(point: Mapping[str, Any]) -> list[str]:
-    """As the service passes them, so a discrete 128 is `128.0`."""
+    """A point as command-line flags, in the form that Vertex AI gives them: a discrete 128 is `128.0`."""
     return [f"--{name}={value}" for name, value in point.items()]
