@@ -10,14 +10,19 @@ TARGET ?= hugectr
 IMAGE ?= trainer
 CRITEO ?= $(if $(CTRFORGE_TEST_DATA),$(CTRFORGE_TEST_DATA)/data/criteo)
 
-.PHONY: demo test lint bench install nvtabular peers image push check-images
+.PHONY: demo test quick stubs lint bench install nvtabular peers image push check-images
 
 demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py demo
 
 # Each worker has a core. The tests of threads ask for more themselves.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
 test: install
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
+
+quick: install
+	$(PYTEST) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .
