@@ -11,7 +11,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev libgomp1 \
     && rm -r /var/lib/apt/lists/*
 COPY constraints.txt /tmp/source/
-# Empty for PyPI's build of PyTorch, with CUDA 13. docs/container.md lists the indexes of other builds.
+# Empty for PyPI's build of PyTorch, with CUDA 13. docs/setup.md lists the indexes of other builds.
 ARG TORCH_INDEX=
 RUN python3 -m venv /opt/ctrforge \
     && pip install --no-cache-dir --constraint /tmp/source/constraints.txt \

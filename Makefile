@@ -24,6 +24,9 @@ test: install
 quick: install
 	$(PYTEST) -m "not slow"
 
+stubs: install
+	$(BIN)/python -m tools.write_stubs
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

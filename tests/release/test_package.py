@@ -29,7 +29,8 @@ COMMANDS = [
 def test_imports_point_one_way():
     linter = Path(sys.executable).with_name("lint-imports")
     result = subprocess.run([linter, "--no-cache"], cwd=ROOT, capture_output=True, text=True)
-    assert "2 kept, 0 broken" in result.stdout
+    assert result.returncode == 0, result.stdout
+    assert "9 kept, 0 broken" in result.stdout
 
 
 @pytest.mark.parametrize("command", [*COMMANDS[:-1], "vertex tune"])
