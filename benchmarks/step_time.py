@@ -35,8 +35,9 @@ from ctrforge import models
 from ctrforge.data import criteo
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import WINDOW_ROWS, Reader
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.interface import TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.log import log
 from ctrforge.optimizer import Optimizer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ctrforge.engines import EngineSettings
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.settings import setting
 from preprocess.settings import RawFileSettings
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from ctrforge.engines import choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.interface import Engine, ScriptOptions
 from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize

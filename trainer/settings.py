@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.interface import Compression, PrecisionName
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError
 from ctrforge.io.paths import local_path
 from ctrforge.metrics.monitor import Monitor

@@ -13,7 +13,7 @@ from typing import Any
 
 from ctrforge.cli import Command
 from ctrforge.compat.limits import LIMITS, LimitReached, warn_once
-from ctrforge.engines import require_torch
+from ctrforge.engines.choice import require_torch
 from ctrforge.errors import CtrforgeError, SettingsError
 from ctrforge.runtime.user_code import python_file
 from ctrforge.settings import Settings, setting, takes

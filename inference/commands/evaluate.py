@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from ctrforge.cli import Command
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import DataError, SettingsError, WorkflowMismatchError, listing
 from ctrforge.log import log
 from ctrforge.metrics.spool import Spool

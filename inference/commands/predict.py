@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ctrforge.cli import Command
 from ctrforge.data.schema import Schema
-from ctrforge.engines import choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.errors import SettingsError, as_typed, listing
 from ctrforge.log import log
 from ctrforge.settings import setting, takes

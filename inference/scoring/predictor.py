@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctrforge.data.decode import Origin
-from ctrforge.engines import choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.scorer import Scorer
 from ctrforge.errors import ModelError, SettingsError, listing, suggestion
 from ctrforge.io.paths import local_path

@@ -64,8 +64,10 @@ def infer_workflow(settings: PreprocessSettings, sources: Sequence[Source], work
             if name in (*given, *labels, *keep):
                 raise SettingsError(f"column {name!r} is given two roles. Name it once.")
             given[name] = role
-    if settings.split_by:
-        given.setdefault(as_in_header([settings.split_by])[0], "drop")
+    reasons = dict.fromkeys(given, "that role in the flags")
+    if settings.split_by and (split_column := as_in_header([settings.split_by])[0]) not in given:
+        given[split_column] = "drop"
+        reasons[split_column] = "the values that --split_by orders the rows by"
     features = [name.strip() for name in header if name.strip() not in ("", *labels, *keep)]
 
     profiles = {name: ColumnProfile() for name in features if given.get(name) != "drop"}
@@ -77,7 +79,7 @@ def infer_workflow(settings: PreprocessSettings, sources: Sequence[Source], work
     report = [("column", "role", "because it has")]
     chains = []
     for name in features:
-        role, reason = (given[name], "as given") if name in given else _infer_role(name, profiles[name])
+        role, reason = (given[name], reasons[name]) if name in given else _infer_role(name, profiles[name])
         report.append((name, role, reason))
         if role != "drop":
             chains.append((name, _operators_for(role, profiles[name], settings)))

@@ -13,7 +13,8 @@ import pytest
 
 from ctrforge import DataError, SettingsError
 from ctrforge.data import criteo
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.models import gmf
 from ctrforge.store import key_index

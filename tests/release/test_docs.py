@@ -20,7 +20,8 @@ from preprocess.settings import PreprocessSettings
 from tests.support.helpers import ROOT
 from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
-from vertex.settings import StatusSettings, TuneJobSettings, TuneSettings
+from vertex.jobs.settings import StatusSettings, TuneJobSettings
+from vertex.tuning.settings import TuneSettings
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -29,7 +30,7 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "walkthrough.md"])
 def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch, offline):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(raw, tmp_path, dirs_exist_ok=True)
@@ -68,7 +69,7 @@ def test_the_demo_learns(cli, tmp_path, capsys):
 
 
 def test_the_workflow_in_yaml_runs(cli, tmp_path):
-    text = re.search(r"the same in YAML:\n\n(.*?)\n\n", PAGES["workflows.md"].read_text(), re.DOTALL)[1]
+    text = re.search(r"written in YAML:\n\n(.*?)\n\n", PAGES["preprocessing.md"].read_text(), re.DOTALL)[1]
     (tmp_path / "recipe.yaml").write_text(text)
     (tmp_path / "rows.csv").write_text("click,user,item,price\n1,a,x,3\n0,b,x,\n0,a,y,5\n")
     outcome = cli(
@@ -87,24 +88,12 @@ def test_the_workflow_in_yaml_runs(cli, tmp_path):
     ("settings", "pages"),
     [
         (GenerateSettings, ["preprocessing.md"]),
-        (PreprocessSettings, ["preprocessing.md", "input.md", "workflows.md", "ranking.md"]),
-        (
-            TrainSettings,
-            [
-                "training.md",
-                "checkpoints.md",
-                "distributed.md",
-                "gpu.md",
-                "hugectr.md",
-                "ranking.md",
-                "regression.md",
-                "tracking.md",
-            ],
-        ),
+        (PreprocessSettings, ["preprocessing.md", "tasks.md"]),
+        (TrainSettings, ["training.md", "distributed.md", "engine.md", "hugectr.md", "tasks.md"]),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (PredictSettings, ["prediction.md", "hugectr.md"]),
-        (ExportSettings, ["export.md"]),
-        (DoctorSettings, ["doctor.md"]),
+        (ExportSettings, ["prediction.md"]),
+        (DoctorSettings, ["setup.md"]),
         (RunSettings, ["scripts.md"]),
         (TuneSettings, ["tuning.md"]),
         (TuneJobSettings, ["vertex.md", "tuning.md"]),

@@ -65,7 +65,7 @@ def test_each_users_latest_item_is_held_out_among_items_that_they_never_had(rati
         assert len({item for item, label in negatives if not label and (user, item) not in pairs}) == 30
 
 
-@pytest.separator.parametrize("form", ["tabs", "spaces", "colons", "header", "reordered", "parquet", "names"])
+@pytest.mark.parametrize("form", ["tabs", "spaces", "colons", "header", "reordered", "parquet", "names"])
 def test_every_form_of_a_ratings_file_gives_the_same(form, ratings, prepared, tmp_path):
     file, flags = tmp_path / "ratings", {}
     if form in ("tabs", "spaces", "colons"):
@@ -119,7 +119,7 @@ def test_a_tensor_file_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.separator.parametrize(
+@pytest.mark.parametrize(
     ("pairs", "lists", "message"),
     [
         ("0\t1\n0\t2\n", None, "needs one column of times"),
@@ -163,7 +163,7 @@ def test_each_epoch_has_every_pair_and_fresh_uniform_negatives(prepared):
     assert max(drawn.values()) < 2 * drawn.total() / len(drawn)
 
 
-@pytest.separator.parametrize("model", ["neumf", "gmf"])
+@pytest.mark.parametrize("model", ["neumf", "gmf"])
 def test_it_learns_whom_items_suit(model, brief, tmp_path):
     if model == "gmf":
         del brief["layers"]
@@ -209,8 +209,8 @@ def test_a_header_of_any_names_is_no_pair(tmp_path):
     assert preprocess(preset="ncf", **files, output=tmp_path / "out")["train_rows"] == 2
 
 
-@pytest.separator.parametrize("header", ["user,item\n", ""])
-@pytest.separator.parametrize("footer", ["END", "End of file", "(2 rows)"])
+@pytest.mark.parametrize("header", ["user,item\n", ""])
+@pytest.mark.parametrize("footer", ["END", "End of file", "(2 rows)"])
 def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header, footer):
     (tmp_path / "pairs").write_text(f"{header}0,1\n1,2\n{footer}\n")
     (tmp_path / "lists").write_text("(0,2) 1")
@@ -220,7 +220,7 @@ def test_a_footer_is_blamed_and_not_the_columns(tmp_path, header, footer):
     assert preprocess(preset="ncf", **files, on_bad_rows="skip")["train_rows"] == 2
 
 
-@pytest.separator.parametrize(
+@pytest.mark.parametrize(
     "text",
     [
         "user;item;rating\n0;1;4,5\n1;2;3,5\n1;1;2,5\n2;3;2\n",

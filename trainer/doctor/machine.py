@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass
 from importlib import metadata
 
 from ctrforge import __version__
-from ctrforge.engines import EngineSettings, choose_engine, diagnose
+from ctrforge.engines.choice import choose_engine, diagnose
 from ctrforge.engines.diagnosis import Finding
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import CtrforgeError, NoGpuError
 from ctrforge.runtime import cuda_driver, docker_run
 from trainer.doctor.children import ChildRunner

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from ctrforge.engines import EngineSettings
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError
 from ctrforge.settings import Settings, setting
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from ctrforge.engines import EngineSettings
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError
 from ctrforge.log import log
 from trainer.settings import TrainSettings

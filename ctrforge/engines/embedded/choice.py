@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from ctrforge.engines import EngineSettings, Purpose
 from ctrforge.engines.embedded.devices import choose_layout, share_cores
 from ctrforge.engines.embedded.dry_run import DryRunEngine
 from ctrforge.engines.embedded.engine import EmbeddedEngine
 from ctrforge.engines.embedded.multiprocess.leader import DistributedEngine
 from ctrforge.engines.interface import Engine
+from ctrforge.engines.settings import EngineSettings, Purpose
 from ctrforge.errors import SettingsError
 from ctrforge.runtime.launch import Launch, find_launch
 

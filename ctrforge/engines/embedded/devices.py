@@ -6,8 +6,8 @@ from typing import Any
 import numba
 import torch
 
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.embedded.requirements import check_build_fits_driver, driver_text, use_gpu
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.log import log
 from ctrforge.runtime.environment import usable_cores

@@ -6,11 +6,11 @@ import numba
 import torch
 
 import ctrforge.jit.decorators  # noqa: F401 (it sets the order in which numba tries its threading layers)
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.diagnosis import Finding, check_shared_memory
 from ctrforge.engines.embedded import requirements
 from ctrforge.engines.embedded.devices import choose_layout
 from ctrforge.engines.interface import Engine
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import CtrforgeError
 from ctrforge.runtime.launch import Launch
 

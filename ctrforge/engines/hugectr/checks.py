@@ -5,9 +5,9 @@ import re
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.hugectr.lowering import reports_log_loss
 from ctrforge.engines.interface import TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import DataError, GraphError, ModelError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.crossing import Interaction

@@ -5,10 +5,10 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.diagnosis import Finding, check_shared_memory
 from ctrforge.engines.hugectr import runtime
 from ctrforge.engines.interface import Engine
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.runtime import cuda_driver
 
 # NVIDIA builds release 23.08 for sm 60 to 90, and its inference library for sm 70 to 90.

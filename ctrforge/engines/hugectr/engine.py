@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 
 from ctrforge.data.schema import Schema
-from ctrforge.engines import EngineSettings, Purpose
 from ctrforge.engines.hugectr import checks, lowering, runtime, sources
 from ctrforge.engines.hugectr.learner import HugeCTRLearner
 from ctrforge.engines.hugectr.machines import Machines
@@ -14,6 +13,7 @@ from ctrforge.engines.hugectr.scorer import HugeCTRScorer
 from ctrforge.engines.hugectr.scratch import SCRATCH_PREFIX, scratch_root
 from ctrforge.engines.hugectr.script import write_script
 from ctrforge.engines.interface import Engine, Resume, ScriptOptions, TrainConfig
+from ctrforge.engines.settings import EngineSettings, Purpose
 from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.io.paths import writing

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.data.schema import Schema
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.hugectr.calls import Attribute, Call, Variable
 from ctrforge.engines.interface import TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.graph import DataLayer, Graph, Node
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.crossing import MultiCross

@@ -11,11 +11,11 @@ import numpy as np
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.hugectr import checks, lowering, runtime, sources
 from ctrforge.engines.hugectr.calls import make
 from ctrforge.engines.hugectr.scratch import scratch_root, temporary_folder
 from ctrforge.engines.scorer import Scorer
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import EngineError, ModelError
 from ctrforge.io.paths import read_json
 from ctrforge.metrics.stream import Scored

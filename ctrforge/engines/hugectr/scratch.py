@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ctrforge.engines import EngineSettings
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError
 from ctrforge.io.paths import writing
 

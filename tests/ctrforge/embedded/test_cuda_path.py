@@ -15,10 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import gpu
 from ctrforge import SettingsError
 from ctrforge import graph as g
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.embedded import precision
 from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.interface import Resume, TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
 from tests.support.fitting import FILES, fit

@@ -9,8 +9,9 @@ import torch
 
 from ctrforge import graph as g
 from ctrforge.data import reader
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.interface import Resume, TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.bare_model import BareModel

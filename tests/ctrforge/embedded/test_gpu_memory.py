@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.embedded.tables.growing import GrowingTable
 from ctrforge.engines.embedded.tables.interface import RowChunk
 from ctrforge.engines.interface import TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.model import SavedModel

@@ -7,9 +7,10 @@ import numba
 import pytest
 import torch
 
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.embedded.engine import choose_kernels
 from ctrforge.engines.interface import TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import EngineError, NoGpuError, SettingsError
 from tests.standins import install  # noqa: F401
 from tests.support.helpers import events

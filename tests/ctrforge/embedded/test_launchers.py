@@ -12,8 +12,8 @@ import torch
 
 from ctrforge import SettingsError
 from ctrforge.data.dataset import Dataset
-from ctrforge.engines import EngineSettings
 from ctrforge.engines.embedded.devices import choose_layout
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.models import deepfm
 from ctrforge.runtime.launch import Launch, find_launch

@@ -8,8 +8,9 @@ import pytest
 from ctrforge import graph as g
 from ctrforge.compat import api as hugectr
 from ctrforge.compat.limits import warn_once
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.interface import TrainConfig
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
 from tests.support.fitting import fit

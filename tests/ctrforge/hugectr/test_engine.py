@@ -18,9 +18,10 @@ from ctrforge import EngineError, GraphError, SettingsError
 from ctrforge import graph as g
 from ctrforge.compat.run import standing_in
 from ctrforge.data.dataset import Dataset
-from ctrforge.engines import EngineSettings, choose_engine
+from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.hugectr.checks import check_graph
 from ctrforge.engines.hugectr.sources import from_row
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.store.model import SavedModel
 from inference import evaluate
