@@ -3,7 +3,8 @@
     python examples/score_onnx.py model.onnx rows.csv > scores.csv
 
 It needs numpy, pyarrow and onnxruntime, and scikit-learn for a hashed column. It reads Parquet and plain
-comma- or tab-separated UTF-8, and goes value by value, to be easy to port. docs/prediction.md has the formats.
+comma- or tab-separated UTF-8, and goes value by value, to be easy to port.
+docs/prediction.md has the formats.
 """
 
 import bisect

@@ -5,6 +5,8 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 import tempfile
 
 import pytest
@@ -55,6 +57,36 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
                 command.insert(3, "--dry_run")
             outcome = cli(*command[1:], *(["-i", 2] if command[1] in ("train", "tune") else []))
             assert outcome.code == 0, outcome.err
+
+
+def test_the_walkthrough_gives_what_it_says(cli, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    outcomes = []
+    for language, code in blocks("walkthrough.md"):
+        for program, *words in map(shlex.split, code.splitlines() if language == "sh" else []):
+            if program == "python":
+                subprocess.run([sys.executable, *words], check=True)
+            else:
+                outcomes.append(cli(*words, "--json"))
+                assert outcomes[-1].code == 0, outcomes[-1].err
+    inferred, _, trained, evaluated, predicted, _, _, compared = outcomes
+
+    quoted = re.findall(r"^    (\S.*)", PAGES["walkthrough.md"].read_text(), re.MULTILINE)
+    assert set(quoted) <= {*(tmp_path / "week1.csv").read_text().splitlines(), *inferred.err.splitlines()}
+    assert trained.json["auc"] == pytest.approx(0.79, abs=0.015)
+    assert evaluated.json["calibration"] == pytest.approx(1, abs=0.15)
+    assert "unseen values than validation had, in ad (33%" in predicted.err
+    assert compared.json["auc"] == pytest.approx(0.77, abs=0.015)
+    assert compared.json["baseline_auc"] == pytest.approx(0.75, abs=0.015)
+
+
+def test_the_architecture_page_names_real_files():
+    named = set(re.findall(r"`([\w/]+(?:/|\.py|\.md))`", PAGES["architecture.md"].read_text()))
+    folders = ["ctrforge", "docs", "examples", "inference", "preprocess", "tests", "trainer", "vertex"]
+    paths = [path.as_posix() for folder in folders for path in [ROOT / folder, *(ROOT / folder).rglob("*")]]
+    assert len(named) > 40
+    assert not [name for name in named if not any(path.endswith("/" + name.rstrip("/")) for path in paths)]
 
 
 def test_the_demo_learns(cli, tmp_path, capsys):
