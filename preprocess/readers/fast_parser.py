@@ -140,7 +140,7 @@ def parse_plain(
 ) -> list[pa.Array] | None:
     """Parses the columns at `positions` of a chunk with `width` fields in each line.
 
-    `numeric` delimiters the columns to try as integers, and `missing` lists the words for a missing value.
+    `numeric` marks the columns to try as integers, and `missing` lists the words for a missing value.
     Returns None if a line is blank or has another number of fields.
     """
     data = np.frombuffer(chunk, np.uint8)
