@@ -102,7 +102,7 @@ def main() -> int:
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes in Triton's interpreter; no GPU needed"
     )
-    is_rehearsal = parser.parse_args().dry_run
+    is_rehearsal = parser.parse_args().rehearse
     if is_rehearsal:
         os.environ["TRITON_INTERPRET"] = "1"
     elif not torch.cuda.is_available():

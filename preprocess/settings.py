@@ -131,12 +131,14 @@ class PreprocessSettings(RawFileSettings):
 
     max_size: int | None = _vocabulary(
         None,
-        help="largest number of ids in each categorical column, or 0 for no limit (default: the workflow's)",
+        help="largest size of a categorical column's vocabulary, or 0 for no limit "
+        "(default: that of the preset or workflow)",
         minimum=0,
     )
     freq_threshold: int | None = _vocabulary(
         None,
-        help="categorical values seen fewer times than this all share one id (default: the workflow's)",
+        help="categorical values seen fewer times than this all share one id "
+        "(default: 2 with --label, or that of the preset or workflow)",
         minimum=0,
     )
     extend: bool = _vocabulary(

@@ -96,7 +96,10 @@ class StepRunner:
         return reader
 
     def set_file_lists(self, train: str | None = None, evaluation: str | None = None) -> None:
-        """Restarts each reader for which a file list is given. An empty name keeps its current list."""
+        """Restarts the training and evaluation readers on these file lists.
+
+        An empty string restarts a reader on its current list, and None leaves the reader where it is.
+        """
         self._train_list = train or self._train_list
         self._eval_list = evaluation or self._eval_list
         for reader, file_list in (("train_reader", train), ("eval_reader", evaluation)):

@@ -1,4 +1,4 @@
-"""Generates a synthetic click log in Criteo's layout, with a planted signal whose strength is known."""
+"""Generates a synthetic click log in Criteo's layout, whose true click probabilities are known."""
 
 import functools
 import gzip
@@ -43,7 +43,7 @@ class GenerateSettings(Settings):
         help="the TSV file to write; it is gzipped if its name ends in .gz", metavar="FILE"
     )
     seed: int = _log_setting(
-        0, help="random seed for the rows; the planted signal is the same for every seed", minimum=0
+        0, help="random seed of the rows; every seed has the same link between features and clicks", minimum=0
     )
     cardinalities: tuple[int, ...] = _column_setting(
         CARDINALITIES,

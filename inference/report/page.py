@@ -61,7 +61,10 @@ def _header(title: str, result: EvaluationResult) -> Element:
 
 
 def _alerts(result: EvaluationResult) -> Iterator[Element]:
-    """A banner for each gate, and one for columns with far more unseen values than in validation."""
+    """Yields a banner for each quality gate, such as --min_auc, and one if the data has drifted.
+
+    The data has drifted if far more of a column's values lack an id than did in the validation data.
+    """
 
     def alert(colour: str, heading: str, text: str) -> Element:
         return el("p", el("strong", heading), el("span", f" {text}"), class_=f"card alert {colour}")

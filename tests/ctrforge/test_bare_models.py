@@ -44,6 +44,7 @@ def trained_by_a_script(rows, folder, kind=LOCALIZED, **settings):
 @pytest.mark.parametrize("kind", [LOCALIZED, DISTRIBUTED], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("gpus", [1, 2, 4])
 @pytest.mark.parametrize("sizes", [SIZES, []], ids=["offsets", "none"])
+@pytest.mark.slow
 def test_a_model_is_scored_and_continued_as_it_was_trained(kind, gpus, sizes, rows, tmp_path):
     auc = trained_by_a_script(rows, tmp_path / "bare", kind, sizes=sizes, vvgpu=[list(range(gpus))])
     result = evaluate(model_dir=tmp_path / "bare", data=rows)
@@ -182,6 +183,7 @@ def test_data_with_other_columns_is_refused(rows, data, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["two tables", "normalised", "experts"])
+@pytest.mark.slow
 def test_init_from_continues_our_own_models(name, tmp_path):
     function, schema = CASES[name]
     rows = make_dataset(tmp_path / "data", random_table(schema, ROWS), schema).source

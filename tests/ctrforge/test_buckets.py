@@ -32,6 +32,7 @@ def test_the_guard_refuses_a_port_that_was_not_opened(offline):
         socket.create_connection(server.getsockname()).close()
 
 
+@pytest.mark.slow
 def test_the_whole_job_runs_on_a_bucket_and_gives_the_local_files(bucket, small, model, tmp_path):
     assert generate(rows=4000, seed=1, output=bucket / "raw/train.tsv")["output"] == bucket / "raw/train.tsv"
     generate(rows=1111, seed=2, output=bucket / "raw/valid.tsv")
@@ -65,6 +66,7 @@ def test_what_others_put_in_a_bucket_opens(bucket, cli, data, own_model, tmp_pat
         assert cli("evaluate", "--config", bucket / "config.json", "--json").json["auc"] == expected
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_a_bucket_and_a_snapshot_there_is_a_model(bucket, small, data, model, tmp_path):
     settings = {**small, "model_dir": bucket / "model", "snapshot_interval": 20}
     train(**{**settings, "max_iter": 20})
@@ -84,6 +86,7 @@ def test_a_changed_or_deleted_object_is_seen(bucket, tmp_path):
     assert not local_path(bucket / "a").exists()
 
 
+@pytest.mark.slow
 def test_a_lost_connection_at_any_call_leaves_the_old_or_the_new_content(bucket, monkeypatch, tmp_path):
     old, new = {"a": b"old a", "gone": b"old"}, {"a": b"new a", "sub/b": b"new b"}
 
@@ -122,6 +125,7 @@ def test_a_lost_connection_at_any_call_leaves_the_old_or_the_new_content(bucket,
     assert seen == [old] * changes + [new] * (len(seen) - changes)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_whose_upload_and_removal_both_failed_is_no_obstacle(bucket, small, monkeypatch):
     settings = {**small, "model_dir": bucket / "model", "max_iter": 2, "snapshot_interval": 2}
 

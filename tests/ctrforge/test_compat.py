@@ -120,7 +120,7 @@ def test_predict_takes_rows_from_memory(tmp_path):
     declared, schema = declared_case("two tables", 0)
     table, network = random_table(schema, 5), make_network(declared, tuned=True)
     for position, count in enumerate([60, 53]):
-        network.state.tables[position].admit(np.arange(count) + 60 * position, np.zeros(count, int), 0)
+        network.state.tables[position].find_or_add(np.arange(count) + 60 * position, np.zeros(count, int), 0)
     save_network(network, declared.schema, tmp_path)
     rows = table.to_pylist()
     bags = [

@@ -27,7 +27,7 @@ def container(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(docker_run, "_entrypoint_arguments", None)
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
-    monkeypatch.setattr("ctrforge.cli.spare_the_collector", lambda: None)
+    monkeypatch.setattr("ctrforge.cli.tune_gc", lambda: None)
     monkeypatch.setattr("ctrforge.cli.skip_pandas", lambda: None)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     monkeypatch.setattr(
@@ -129,6 +129,7 @@ def nvidias_image(own_data, own_model, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_nvidias_image_asks_for_a_gpu_and_never_for_pytorch(nvidias_image):
     for words in (["--gpus", "[[0,1,2,3]]"], ["evaluate", "--model_dir=model", "--data=data/valid"]):
         outcome = nvidias_image(*words)

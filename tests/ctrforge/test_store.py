@@ -78,6 +78,7 @@ def write_pair(parent, text):
 
 
 @pytest.mark.parametrize(("moves", "expected"), list(enumerate(["old", "old", "new", "new", "new", "new"])))
+@pytest.mark.slow
 def test_siblings_change_together_when_their_writer_is_killed(moves, expected, tmp_path):
     write_pair(tmp_path, "old")
     assert (
@@ -116,7 +117,7 @@ def test_a_killed_writers_files_are_dropped_but_a_live_ones_stay(tmp_path):
 
 def test_a_writer_killed_while_it_probes_leaves_nothing_after_the_next(tmp_path):
     dying = "staging.mirror.publish = lambda file: os._exit(9); staging.check_writable(Path(sys.argv[1]))"
-    imports = "import os, sys; from pathlib import Path; from ctrforge.store import staging"
+    imports = "import os, sys; from pathlib import Path; from ctrforge.io import staging"
     assert subprocess.run([sys.executable, "-c", f"{imports}; {dying}", tmp_path]).returncode == 9
     assert contents(tmp_path)
     check_writable(tmp_path)

@@ -132,6 +132,7 @@ def test_the_example_scores_raw_rows_as_predict_does(name, is_large, request, tm
         assert found == pytest.approx(expected, rel=1e-5, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_example_needs_no_ctrforge(cli, model, raw, tmp_path):
     assert cli("export", "--model_dir", model, "--output", tmp_path / "m.onnx").code == 0
     lines = (raw / "valid.tsv").read_text().splitlines(keepends=True)[:50]

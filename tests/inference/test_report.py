@@ -53,6 +53,7 @@ def report(folder, target, data="valid.csv", **more):
     return found, page
 
 
+@pytest.mark.slow
 def test_chromium_shows_it_on_a_phone_and_names_stay_text(shop, two_labels, tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs Chromium on the PATH; .ci/chromium installs it on Debian")

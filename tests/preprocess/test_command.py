@@ -82,6 +82,7 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
+@pytest.mark.slow
 def test_a_file_saved_another_way_gives_the_same_result(form, text, tmp_path):
     (tmp_path / "clean").write_text(text)
     (tmp_path / "other").write_bytes(SAVED_AS[form](text))
@@ -143,6 +144,7 @@ def test_one_vocabulary_covers_all_training_files_and_no_validation_file(tmp_pat
     assert vocabulary == {"id": [3, 4, 5], "value": ["b", "a", "c"], "count": [2, 1, 1]}
 
 
+@pytest.mark.slow
 def test_the_presets_differ_as_documented(raw, tmp_path):
     frame = pd.read_csv(raw / "train.tsv", sep="\t", names=criteo.COLUMNS, dtype={"C3": str})
     counts, clipped = frame["C3"].value_counts(), frame["I2"].fillna(0).clip(lower=0)
@@ -218,6 +220,7 @@ def on_line_250(change):
         (on_line_250(lambda row: ["1", "-inf", *row[2:]]), "line 250, column 'I1': the value is infinite"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_named_and_earlier_output_stays(role, damage, message, text, own_data, tmp_path, cli):
     (tmp_path / "good.tsv").write_text(text)
     if damage:
@@ -268,6 +271,7 @@ def test_a_generated_log_is_seeded_and_says_what_it_is(tmp_path, cli):
     assert [len(line.split(b"\t")) for line in text.splitlines()] == [40] * 2000
 
 
+@pytest.mark.slow
 def test_text_is_parsed_once_unless_the_disk_is_short(raw, tmp_path, monkeypatch):
     reads, read, usage = [], TextPartition.read, shutil.disk_usage(tmp_path)
     monkeypatch.setattr(TextPartition, "read", lambda *given: reads.append(1) or read(*given))

@@ -48,6 +48,7 @@ def many_values(rows, seed):
 @pytest.mark.parametrize(
     "options", [{}, {"freq_threshold": 2, "num_buckets": 3}, {"max_size": 2000}], ids=str
 )
+@pytest.mark.slow
 def test_counts_and_vocabularies_on_disk_give_the_same_files(options, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_BLOCK_ROWS", 500)
     monkeypatch.setattr(vocabulary, "ROWS_PER_CHUNK", 100)
@@ -80,6 +81,7 @@ def test_counts_and_vocabularies_on_disk_give_the_same_files(options, tmp_path, 
     assert contents(tmp_path / "disk").keys() == contents(tmp_path / "memory").keys()
 
 
+@pytest.mark.slow
 def test_two_dask_workers_give_the_local_files(raw, tmp_path, monkeypatch):
     from distributed import LocalCluster
 
@@ -118,6 +120,7 @@ def test_rows_sorted_by_label_give_every_file_the_overall_click_rate(tmp_path, m
         preprocess(**settings, memory_limit="0.5GB")
 
 
+@pytest.mark.slow
 def test_a_killed_run_never_looks_complete_and_the_next_clears_it_away(raw, data, tmp_path):
     files = ["--train", *[raw / "train.tsv"] * 200, "--output", tmp_path]
     with subprocess.Popen(

@@ -13,6 +13,8 @@ from preprocess import Categorify, FillMedian, Normalize, Workflow, preprocess
 from tests.support.golden import assert_same_rows, golden_files, golden_recipe
 from tests.support.helpers import GOLDEN, ROOT
 
+pytestmark = pytest.mark.slow
+
 READ = """
 import json, sys, nvtabular
 data = nvtabular.Dataset(sys.argv[1], engine="parquet", cpu=True)

@@ -141,6 +141,7 @@ def written_at_random(frame, random):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
 def test_any_mix_of_forms_over_several_files_gives_the_clean_result(seed, tmp_path):
     frame, random = shop(seed=seed), np.random.default_rng(seed)
     settings = {"label": "click", "valid_fraction": 0.2}
@@ -454,6 +455,7 @@ def real_tables(name, folder):
 @pytest.mark.parametrize(
     ("name", "least"), [("census", 0.93), ("terabyte", 0.6), ("frappe", 0.9356), ("movielens", 0.66)]
 )
+@pytest.mark.slow
 def test_real_tables_preprocess_and_train(name, least, shared, tmp_path, monkeypatch):
     monkeypatch.undo()
     data = preprocess(**real_tables(name, shared / "data"), output=tmp_path)

@@ -11,10 +11,10 @@ import tempfile
 
 import pytest
 
+from ctrforge.compat.enums import ENUMS
 from ctrforge.compat.run import RunSettings
 from ctrforge.data.generator import GenerateSettings
 from ctrforge.graph.layers.base import LAYER_TYPES
-from ctrforge.graph.layers.embedding import Embedding
 from inference.commands.evaluate import EvaluateSettings
 from inference.commands.export import ExportSettings
 from inference.commands.predict import PredictSettings
@@ -33,6 +33,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page) and page != "walkthrough.md"])
+@pytest.mark.slow
 def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch, offline):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(raw, tmp_path, dirs_exist_ok=True)
@@ -59,6 +60,7 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
             assert outcome.code == 0, outcome.err
 
 
+@pytest.mark.slow
 def test_the_walkthrough_gives_what_it_says(cli, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -89,6 +91,7 @@ def test_the_architecture_page_names_real_files():
     assert not [name for name in named if not any(path.endswith("/" + name.rstrip("/")) for path in paths)]
 
 
+@pytest.mark.slow
 def test_the_demo_learns(cli, tmp_path, capsys):
     """Its commands run in this process, for the first sixty steps."""
     demo = runpy.run_path(str(ROOT / "examples/demo.py"))["main"]
@@ -139,7 +142,9 @@ def test_every_flag_is_documented(settings, pages):
 
 def test_every_layer_that_scripts_can_use_is_listed():
     listed = set(re.findall(r"`(\w+)`", PAGES["scripts.md"].read_text()))
-    assert set(LAYER_TYPES) - {*Embedding.TYPES.values(), "SquaredErrorLoss"} <= listed
+    in_hugectr = {name for name in LAYER_TYPES if hasattr(ENUMS["Layer_t"], name)}
+    assert "ELU" in in_hugectr
+    assert in_hugectr <= listed
 
 
 @pytest.mark.parametrize(

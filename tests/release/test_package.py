@@ -34,6 +34,7 @@ def test_imports_point_one_way():
 
 
 @pytest.mark.parametrize("command", [*COMMANDS[:-1], "vertex tune"])
+@pytest.mark.slow
 def test_help_needs_no_pytorch_and_no_extra(command):
     absent = dict.fromkeys(["torch", "google", "distributed", "gcsfs", "optuna", "tensorboard"])
     script = f"import sys; sys.modules.update({absent}); from ctrforge.cli import main; main()"
@@ -59,6 +60,7 @@ def test_a_containers_quota_caps_the_cores(tmp_path):
     assert usable_cores(tmp_path / "cpu.max") == usable_cores(tmp_path / "absent") >= 1
 
 
+@pytest.mark.slow
 def test_the_job_runs_from_a_wheel_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
@@ -102,6 +104,7 @@ def test_the_job_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert json.loads(output)["rows"] == 500
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_learns(tmp_path):
     notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()

@@ -66,6 +66,7 @@ def normalised(x):
     ],
     ids=lambda change: "-".join(change),
 )
+@pytest.mark.slow
 def test_a_run_that_is_interrupted_again_and_again_ends_like_an_unbroken_one(
     change, small, interrupted, tmp_path
 ):
@@ -109,6 +110,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.slow
 def test_sigkill_at_twenty_random_moments_changes_nothing(small, tmp_path):
     settings = {**small, "max_iter": 1500, "eval_interval": 20, "lr": 0.0003}
     train(**settings, model_dir=tmp_path / "unbroken")
@@ -137,6 +139,7 @@ def test_sigkill_at_twenty_random_moments_changes_nothing(small, tmp_path):
     assert contents(folder).keys() == contents(tmp_path / "unbroken").keys()
 
 
+@pytest.mark.slow
 def test_sigterm_reaches_the_trainer_through_the_entrypoint(small, tmp_path):
     flags = as_flags({**small, "model_dir": tmp_path, "max_iter": 10**6})
     with subprocess.Popen([ENTRYPOINT, *flags], stderr=subprocess.PIPE, text=True) as process:
@@ -184,6 +187,7 @@ def test_a_finished_job_reports_again_without_training(small, own_model, monkeyp
         ({"max_iter": 5}, "past this run's last step"),
     ],
 )
+@pytest.mark.slow
 def test_another_runs_checkpoint_is_refused_until_restart(change, message, small, interrupted, tmp_path):
     interrupted({**small, "model_dir": tmp_path})
     before = contents(tmp_path)

@@ -23,6 +23,8 @@ from trainer.doctor.model_check import STAGES, ModelCheck, prepare_data
 from trainer.doctor.settings import DoctorSettings
 from trainer.doctor.steps import StepLog
 
+pytestmark = pytest.mark.slow
+
 ONE_GPU = EngineFacts("hugectr", "GPUs [[0]]", gpu_count=1, can_score=True)
 MODEL_STEPS = [f"{model} {stage}" for model in ("deepfm", "dlrm") for stage in STAGES]
 

@@ -45,6 +45,7 @@ def stored_metrics(folder):
 
 @pytest.mark.parametrize("gpus", ["[[0]]", "[[0,1,2,3]]"])
 @pytest.mark.parametrize("name", ["deepfm", "dlrm"])
+@pytest.mark.slow
 def test_a_default_run_passes_a_timed_checkpoint_sigterm_a_resume_and_scoring(name, gpus, data, tmp_path):
     """Only time differs from the defaults: the run has five steps, and ten minutes pass in a moment."""
     folders = ["-t", data / "train", "-v", data / "valid", "--model_dir", tmp_path]
@@ -108,6 +109,7 @@ def settings(small, tmp_path):
         ("predict:2:skip", "the final scoring"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_in_hugectr_after_training_leaves_the_model(fault, step, install, settings, cli, data):
     install(faults=fault)
     folder = settings["model_dir"]
@@ -116,6 +118,7 @@ def test_a_fault_in_hugectr_after_training_leaves_the_model(fault, step, install
 
 
 @pytest.mark.parametrize("call", ["free:1", "CreateInferenceSession:2", "predict:2"])
+@pytest.mark.slow
 def test_an_abort_after_training_leaves_the_model_and_the_next_start_only_scores(call, settings, data):
     def run(faults):
         environment = standins.environment(faults=faults)
@@ -157,6 +160,7 @@ def failing(real, skipped=0, error=None):
         "removing the checkpoints",
     ],
 )
+@pytest.mark.slow
 def test_a_fault_in_each_of_our_own_steps_leaves_the_model(
     step, install, settings, data, monkeypatch, tmp_path
 ):
@@ -198,6 +202,7 @@ def test_a_model_that_cant_be_committed_is_saved_elsewhere(small, own_model, dat
 
 
 @pytest.mark.parametrize("effect", ["raise", "skip", "short"])
+@pytest.mark.slow
 def test_a_bad_graph_file_is_replaced_by_our_own(effect, install, settings, data, capsys):
     install(faults=f"graph_to_json:2:{effect}")
     assert train(**settings)["auc"] == pytest.approx(true_auc(settings["model_dir"], data), abs=1e-5)
@@ -212,6 +217,7 @@ def test_a_save_that_fails_once_is_tried_again(install, settings):
 @pytest.mark.parametrize(
     "earlier", [{"eval_interval": 10}, {"snapshot_interval": 16}], ids=["best model", "checkpoint"]
 )
+@pytest.mark.slow
 def test_earlier_weights_stand_in_for_a_save_that_keeps_failing(earlier, install, settings, data, capsys):
     install(faults="save_params_to_files:3:short=*/emb_vector")
     folder, (step,) = settings["model_dir"], earlier.values()
@@ -246,6 +252,7 @@ def test_a_surprise_in_the_optimizers_dumps_costs_only_the_checkpoints(file, ins
     assert not (settings["model_dir"] / "checkpoints").exists()
 
 
+@pytest.mark.slow
 def test_optimizer_state_that_hugectr_wont_load_costs_only_that_state(install, settings, capsys):
     install()
     train(**{**settings, "max_iter": 20}, snapshot_interval=20)
@@ -265,6 +272,7 @@ def test_optimizer_state_that_hugectr_wont_load_costs_only_that_state(install, s
         "predict:1:skip",
     ],
 )
+@pytest.mark.slow
 def test_what_would_fail_late_fails_after_the_first_step(fault, install, settings, own_model, cli):
     calls, before = install(faults=fault), contents(own_model)
     cli("train", *as_flags(settings)).refused("a trial save and load failed", "--preflight false", code=1)
@@ -272,6 +280,7 @@ def test_what_would_fail_late_fails_after_the_first_step(fault, install, setting
     assert contents(own_model) == before
 
 
+@pytest.mark.slow
 def test_the_trial_save_changes_nothing_and_can_be_left_out(install, settings, tmp_path):
     install()
     train(**{**settings, "model_dir": tmp_path / "tried"})
@@ -282,6 +291,7 @@ def test_the_trial_save_changes_nothing_and_can_be_left_out(install, settings, t
     assert tried == untried
 
 
+@pytest.mark.slow
 def test_the_final_scoring_on_several_ranks_takes_the_rows_that_eval_batches_names(small, tmp_path):
     settings = {**small, "per_gpu_batch_size": None, "batch_size": 16, "eval_batches": 8, "max_iter": 3}
     alone = train(**settings, model_dir=tmp_path / "one", dropout=0)

@@ -99,6 +99,7 @@ def test_dlrm_takes_a_width_for_each_column(combine, width):
     assert graph.weights(graph.nodes[-2])[0].shape == (width, 1)
 
 
+@pytest.mark.slow
 def test_the_mlp_beats_rossmanns_means(shared, tmp_path):
     ours, means = rossmann(shared / "data" / "rossmann", tmp_path, hidden=[64, 32], num_epochs=4)
     assert ours < means

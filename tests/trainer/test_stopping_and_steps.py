@@ -78,6 +78,7 @@ def test_the_evaluation_batch_and_the_threads_are_settable(small, tmp_path):
     assert torch.get_num_threads() == numba.get_num_threads() == before
 
 
+@pytest.mark.slow
 def test_compiling_makes_one_graph_and_changes_nothing(small, tmp_path, monkeypatch):
     graphs, real = [], torch.compile
     monkeypatch.setattr("ctrforge.engines.embedded.engine.check_compiler", lambda *arguments, **named: None)

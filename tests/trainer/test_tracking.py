@@ -100,6 +100,7 @@ def test_tensorboard_reads_the_named_run(small, tmp_path):
     assert b"    lr: 0.01" in board.Tensors("settings")[0].tensor_proto.string_val[0]
 
 
+@pytest.mark.slow
 def test_mlflow_reads_one_run_across_a_restart(small, tmp_path):
     from mlflow import MlflowClient
 
@@ -123,6 +124,7 @@ def test_mlflow_reads_one_run_across_a_restart(small, tmp_path):
     assert history[30] == curve(tmp_path / "m", "validation", "auc")[-1][1]
 
 
+@pytest.mark.slow
 def test_weights_and_biases_reads_the_offline_run(small, tmp_path):
     import wandb
 

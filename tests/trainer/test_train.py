@@ -60,6 +60,7 @@ def test_the_folder_holds_hugectrs_files_and_true_metrics(model, data):
     assert metrics["auc"] > 0.6  # five standard errors above chance
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_files_in_another_process(run, flags, tmp_path):
     assert run("--seed", 3).code == 0
     first = weight_files(tmp_path / "model")
@@ -128,6 +129,7 @@ def test_eval_batch_flags_only_cap(run):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_a_flag_changes_the_weights(run, more, tmp_path):
     assert run().code == 0
     usual = weight_files(tmp_path / "model")
@@ -221,6 +223,7 @@ def tiny(x, width=3, layers=(4,), seed: int = 0):
 
 
 @pytest.mark.parametrize("location", ["own_model.py", "own_model"])
+@pytest.mark.slow
 def test_a_users_model_trains_and_loads_without_its_code(location, cli, flags, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -353,6 +356,7 @@ def test_the_loop_names_the_step_within_one_call():
     assert raised.value.step == 13
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines(run, flags):
     assert not set("\x1b\r") & set(run().err)
     ours, theirs = pty.openpty()
@@ -373,6 +377,7 @@ def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines(run, flags):
 
 
 @pytest.mark.parametrize("name", ["deepfm", "dlrm"])
+@pytest.mark.slow
 def test_defaults_reach_the_target_on_real_criteo(name, shared, tmp_path):
     files = {split: shared / f"data/criteo/{split}.tsv.gz" for split in ("train", "valid")}
     data = preprocess(**files, output=tmp_path, preset="criteo")

@@ -69,6 +69,7 @@ def test_tensorboard_is_needed_only_where_it_is_asked_for(cli, data, trial, monk
     assert cli(*command).code == 0
 
 
+@pytest.mark.slow
 def test_a_jobs_every_line_is_json_with_a_severity(data, tmp_path):
     model = "import warnings\nfrom ctrforge.models import dlrm\nwarnings.warn('two\\nlines')\n"
     (tmp_path / "mine.py").write_text(model)

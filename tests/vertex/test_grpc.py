@@ -138,6 +138,7 @@ def test_an_outage_of_the_token_service_is_not_an_expired_login(fault, remote, s
         *("INTERNAL", "UNKNOWN", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"),
     ],
 )
+@pytest.mark.slow
 def test_a_wait_outlasts_a_transient_code_and_exhausted_retries_name_it(code, remote, status):
     remote.answers = ["RUNNING", grpc.StatusCode[code], "SUCCEEDED"]
     assert status("--wait", "--json").json["state"] == "SUCCEEDED"

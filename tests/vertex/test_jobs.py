@@ -49,6 +49,7 @@ def call(cli, service):
     return run
 
 
+@pytest.mark.slow
 def test_from_raw_files_in_a_bucket_to_the_best_trials_model(
     call, service, bucket, raw, tmp_path, monkeypatch
 ):
@@ -123,6 +124,7 @@ def submit(call, service, bucket):
 
 
 @pytest.mark.parametrize("ending", ["FAILED", "CANCELLED", "EXPIRED", "PAUSED"])
+@pytest.mark.slow
 def test_waiting_outlasts_an_outage_and_ends_on_every_bad_state(ending, submit):
     outcome = submit(["QUEUED", 503, "RUNNING", "RUNNING", ending])
     outcome.refused(f"ended as {ending}", code=1)
@@ -563,6 +565,7 @@ def test_the_doctors_request_names_the_machines_gpus_and_a_short_timeout(dry_run
     dry_run("doctor", "--image_type", "hugectr", "--", "--engine", "embedded").refused("needs PyTorch")
 
 
+@pytest.mark.slow
 def test_the_doctors_report_is_shown_when_its_job_fails(call, service, bucket):
     """The real doctor runs, and finds none of the GPUs that the machine type promises."""
     options = ["--output", bucket / "check", "--env", "CUDA_VISIBLE_DEVICES=-1"]

@@ -65,6 +65,7 @@ def test_gclouds_file_and_the_other_spelling_mean_the_same(tmp_path):
 
 
 @pytest.mark.parametrize(("scale", "median"), [("LINEAR", 0.5), ("LOG", 0.01), ("REVERSE_LOG", 0.99)])
+@pytest.mark.slow
 def test_random_points_follow_their_scale(scale, median, tmp_path):
     file = write_study(
         tmp_path, ranged("x", 1e-4, 1, scaleType=f"UNIT_{scale}_SCALE"), algorithm="RANDOM_SEARCH"
@@ -84,6 +85,7 @@ def test_a_finite_space_is_tried_once_over(algorithm, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_default_search_beats_the_random_one_and_repeats_with_its_seed(tmp_path):
     def closeness(point):
         return -abs(np.log10(1.001 - point["x"]) + 2)
@@ -126,6 +128,7 @@ def test_mistakes_cost_no_trial(parameter, more, message, cli, flags, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_study_outlives_a_failed_trial_and_a_kill_and_keeps_the_best_model(cli, data, flags, tmp_path):
     out, flags = tmp_path / "out", [*flags, "-i", 1500, "--optimizer", "sgd"]
     file = write_study(tmp_path, listed("lr", 0.001, 0.1, 1e6), algorithm="GRID_SEARCH")
@@ -159,6 +162,7 @@ def test_a_study_outlives_a_failed_trial_and_a_kill_and_keeps_the_best_model(cli
     cli(*command, "--seed", 1).refused("differs in the trainer's flags")
 
 
+@pytest.mark.slow
 def test_parallel_trials_minimise_a_loss_and_write_to_a_bucket(bucket, data, flags, tmp_path):
     file = write_study(
         tmp_path, listed("max_iter", 1, 40), metrics=[{"metricId": "logloss", "goal": "MINIMIZE"}]
@@ -171,6 +175,7 @@ def test_parallel_trials_minimise_a_loss_and_write_to_a_bucket(bucket, data, fla
     assert {"study.json", "1/trial.log", "2/model/manifest.json"} <= set(bucket.names("study/"))
 
 
+@pytest.mark.slow
 def test_enough_failures_end_a_study(cli, flags, tmp_path):
     (tmp_path / "mine.py").write_text("def broken(x, hidden, dim): raise ValueError('not today')")
     command = ["tune", "--study", write_study(tmp_path, ranged("lr", 0.1, 1)), "--output", tmp_path / "out"]

@@ -35,7 +35,10 @@ class ModelWriter:
     committed: Entries = field(default_factory=dict)
 
     def commit_model(self, source: Path, content: dict[str, Any], metrics: Metrics, event_log: bytes) -> None:
-        """Commits the files in `source`. If that fails, the error says where they were saved instead."""
+        """Makes the files in `source` the content of the model folder, all at once.
+
+        If that fails, the files are saved in a temporary folder, which the error names.
+        """
         pauses = list(RETRY_SECONDS if is_in_bucket(self.folder) else ())
         while True:
             try:

@@ -79,7 +79,8 @@ def tune(**settings: Any) -> dict[str, Any]:
 def _identity(study: Study, flags: ForwardedFlags) -> dict[str, Any]:
     """The study, flags, model and data that must be unchanged for a study to resume.
 
-    It is worked out from one trial's flags. This opens the data too, so a mistake there costs no trials.
+    The model is declared with the flags of a sample trial. That opens the datasets, so a wrong path is
+    reported before any trial starts.
     """
     settings, source, arguments = flags.read_trainer(as_flags(covering_points(study.parameters)[0]))
     train, valid = open_datasets(settings)

@@ -59,7 +59,7 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, batch: StagedBatch, embedded: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Returns each loss's logits in evaluation mode. The next call may overwrite them."""
+        """Runs the dense layers in evaluation mode. Returns each loss layer's logits, in reused buffers."""
 
     @abstractmethod
     def update_dense(self, gradient: torch.Tensor, step_size: Any) -> None:
@@ -84,7 +84,7 @@ class Step:
         return self._run(batch, self._state.contexts(training=True), sizes)
 
     def logits(self, batch: StagedBatch) -> list[torch.Tensor]:
-        """Returns each loss's logits without changing the model. The next call may overwrite them."""
+        """Scores a batch, and returns the logits of each loss layer in buffers that the next call reuses."""
         return self._backend.logits(batch, self._look_up(batch, training=False))
 
     def _run(self, batch: StagedBatch, contexts: Mapping[str, Context], sizes: StepSizes) -> torch.Tensor:

@@ -74,7 +74,7 @@ class HugeCTRLearner(Learner):
             try:
                 self._save_into(fresh, files)
                 saving.check_saved_files(fresh, files, self._graph, states)
-            except EngineError:
+            except Exception:
                 # The weights may be whole all the same, or the check may be wrong, so the caller gets it all.
                 _move_files(file_names(fresh), fresh, folder)
                 raise

@@ -50,6 +50,7 @@ def trained(name, tuned, optimizer, folder, evaluate_between=False):
 
 @pytest.mark.parametrize("kind", ["adam", "nesterov"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_it_equals_the_reference_path_after_many_steps(name, kind, tmp_path):
     expected_scores, expected = trained(name, False, Optimizer(kind), tmp_path)
     scores, files = trained(name, True, Optimizer(kind), tmp_path)
@@ -125,6 +126,7 @@ def test_wide_layers_equal_the_reference_path(rows, steps, fresh_memory_is_nan, 
 
 
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.slow
 def test_any_graph_equals_the_reference_path(seed, fresh_memory_is_nan, tmp_path):
     schema = make_schema(dense=5)
     found = parameters_on_both_paths(declare(random_graph, schema, seed=seed), schema, 37 + seed, 3, tmp_path)
@@ -141,6 +143,7 @@ def test_a_rows_score_is_the_same_in_any_batch(model):
 
 
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])
+@pytest.mark.slow
 def test_evaluating_and_saving_leave_training_unchanged(tuned, tmp_path):
     trained("two tables", tuned, Optimizer(), tmp_path / "quiet")
     trained("two tables", tuned, Optimizer(), tmp_path / "busy", evaluate_between=True)

@@ -31,6 +31,8 @@ from trainer import train
 pytest.importorskip("triton")
 from ctrforge.engines.embedded.cuda import backend, embedder, recording
 
+pytestmark = pytest.mark.slow
+
 
 def engine(kernels):
     gpus = [[0]] if torch.cuda.is_available() else None

@@ -21,6 +21,8 @@ from tests.support.graphs import declared_case
 from tests.support.helpers import make_schema, weight_files
 from tests.support.launching import assert_same_weights
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = make_schema((7, 50, 3), lists=(1,))
 
 

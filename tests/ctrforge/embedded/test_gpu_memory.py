@@ -94,6 +94,7 @@ def training_in(folder, schema, **choices):
 @pytest.mark.parametrize(
     ("kernels", "compiles"), [("auto", False), ("reference", False), ("triton", False), ("reference", True)]
 )
+@pytest.mark.slow
 def test_closing_a_learner_frees_its_model_at_once(kernels, compiles, no_collector, tmp_path, monkeypatch):
     if kernels == "triton":
         pytest.importorskip("triton")

@@ -28,6 +28,8 @@ from trainer.planning.initial_model import InitialModel
 from trainer.planning.train_config import plan_training
 from trainer.settings import TrainSettings
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 from ctrforge.graph import concat, embedding, flatten, mlp
 

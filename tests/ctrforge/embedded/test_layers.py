@@ -33,6 +33,7 @@ def test_the_cases_use_every_layer():
 
 @both_paths
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_scores_equal_numpy_on_the_saved_files(name, tuned, tmp_path):
     declared, schema = declared_case(name, 0.3)
     network = make_network(declared, tuned)
@@ -45,6 +46,7 @@ def test_scores_equal_numpy_on_the_saved_files(name, tuned, tmp_path):
 
 @both_paths
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_gradients_equal_numerical_ones(name, tuned, tmp_path):
     declared, schema = declared_case(name, 0)
     table = random_table(schema, 9)

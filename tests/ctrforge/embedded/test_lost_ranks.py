@@ -7,6 +7,8 @@ import pytest
 from tests.support.launching import as_flags
 from tests.support.replicas import replicas
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def start(small, tmp_path):

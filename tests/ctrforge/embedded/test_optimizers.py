@@ -18,6 +18,7 @@ def logistic(x):
 @pytest.mark.parametrize("tuned", [False, True], ids=["reference", "tuned"])
 @pytest.mark.parametrize("update_type", ["global", "local"])
 @pytest.mark.parametrize("kind", ["adam", "adagrad", "sgd", "momentum", "nesterov"])
+@pytest.mark.slow
 def test_training_follows_the_literal_formula(kind, update_type, tuned, tmp_path):
     """Most of the 300 keys wait for many steps between two batches."""
     schema, schedule = make_schema((300,), dense=2), Schedule(0.02, 20, 100, 250, 2.0, 0.002)

@@ -59,6 +59,7 @@ def test_one_process(kernels, kind, accumulation, tmp_path):
     check_one_step(engine, engine.gpu_count, kind, tmp_path, accumulation)
 
 
+@pytest.mark.slow
 def test_several_ranks_sum_their_penalties_gradients(tmp_path):
     with choose_engine(EngineSettings(engine="embedded", device="cpu", gpus=[[0, 1]])) as ranks:
         check_one_step(ranks, 2, "l1", tmp_path / "l1")

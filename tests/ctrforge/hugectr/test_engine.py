@@ -101,6 +101,7 @@ def train_on_both(folder, settings, gpus, start_steps, ranks=1):
 
 @pytest.mark.parametrize(("release", "gpus"), [(TARGET, 1), (TARGET, 4), (LATEST, 1)])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_every_graph_trains_as_on_the_embedded_engine(name, release, gpus, install, tmp_path, monkeypatch):
     function, schema = CASES[name]
     # HugeCTR's Scale has a wrong gradient, which has a test of its own.
@@ -136,6 +137,7 @@ def test_the_warning_about_the_gradient_of_scale_is_true(install, tmp_path, capl
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in BEYOND_HUGECTR])
+@pytest.mark.slow
 def test_every_graph_trains_afresh_with_dropout_and_both_engines_score_it_alike(name, install, tmp_path):
     function, schema = CASES[name]
     data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
@@ -162,6 +164,7 @@ def test_every_graph_trains_afresh_with_dropout_and_both_engines_score_it_alike(
         ("sgd", "global"),
     ],
 )
+@pytest.mark.slow
 def test_each_optimizer_and_the_schedule_carry_over(optimizer, update_type, install, small, tmp_path):
     install()
     settings = {**small, "per_gpu_batch_size": None, "batch_size": 128, "dropout": 0, "keep": "last"}
@@ -175,6 +178,7 @@ def test_each_optimizer_and_the_schedule_carry_over(optimizer, update_type, inst
     )
 
 
+@pytest.mark.slow
 def test_on_real_criteo_rows_it_matches_the_embedded_engine_and_keeps_the_best(install, shared, tmp_path):
     files = {split: shared / f"data/criteo/{split}.tsv.gz" for split in ("train", "valid")}
     data = preprocess(**files, output=tmp_path / "data", preset="criteo-classic")
@@ -367,6 +371,7 @@ def test_one_command_compares_the_engines(install, model, data, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_dry_runs_script_does_the_same_job(more, install, run, tmp_path, capsys):
     hostile = tmp_path / 'it\'s "a"\n{folder}\\'
     install()
@@ -410,6 +415,7 @@ def test_a_dry_run_needs_no_gpu_and_prints_the_script_alone(run, tmp_path, monke
 
 @pytest.mark.parametrize("release", [TARGET, LATEST])
 @pytest.mark.parametrize("optimizer", ["momentum", "adagrad", "sgd"])
+@pytest.mark.slow
 def test_resuming_restores_weights_optimizer_state_and_schedule(optimizer, release, install, small, tmp_path):
     """Adam is left out, as HugeCTR loses its count of steps. Each start reads whole epochs."""
     settings = {**small, "gpus": [[0, 1]], "per_gpu_batch_size": 250, "optimizer": optimizer, "dropout": 0}

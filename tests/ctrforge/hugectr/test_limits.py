@@ -68,6 +68,7 @@ def test_any_model_name_can_be_scored_in_little_host_memory(name, install, setti
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_parquet_that_cudf_cant_decode_is_rewritten(
     options, is_readable, install, settings, capsys, tmp_path
 ):

@@ -159,6 +159,7 @@ def test_a_wrong_call_fails_the_check(release, mistake, install):
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.slow
 def test_gradients_match_finite_differences(gpus, install, source, tmp_path):
     install()
     random, sgd = np.random.default_rng(0), {"optimizer_type": "SGD"}

@@ -36,7 +36,7 @@ def local_batches(
             position += window.rows
 
     def scattered_windows() -> Iterator[tuple[int, Batch | CtrforgeError]]:
-        """Yields every window's total count of rows, and this rank's part of the window."""
+        """For each window of shuffled rows, yields its total count of rows and this rank's part of them."""
         for number, window in enumerate(reader.windows(seed, start)):
             source = number % group.size
             yield window.rows, group.scatter_rows(next(local_windows) if source == group.rank else [], source)
