@@ -131,7 +131,7 @@ class PreprocessSettings(RawFileSettings):
 
     max_size: int | None = _vocabulary(
         None,
-        help="largest size of a categorical column's vocabulary, or 0 for no limit "
+        help="most ids that a categorical column gets, including three reserved ones, or 0 for no limit "
         "(default: that of the preset or workflow)",
         minimum=0,
     )

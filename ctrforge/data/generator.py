@@ -43,7 +43,9 @@ class GenerateSettings(Settings):
         help="the TSV file to write; it is gzipped if its name ends in .gz", metavar="FILE"
     )
     seed: int = _log_setting(
-        0, help="random seed of the rows; every seed has the same link between features and clicks", minimum=0
+        0,
+        help="random seed of the rows; clicks depend on the features in the same way for every seed",
+        minimum=0,
     )
     cardinalities: tuple[int, ...] = _column_setting(
         CARDINALITIES,

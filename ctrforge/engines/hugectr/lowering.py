@@ -265,7 +265,7 @@ def _dense_layer(node: Node[Layer]) -> Call:
 
 
 def _layer_arguments(layer: Layer) -> dict[str, Any]:
-    """A layer's fields as HugeCTR's keyword arguments, leaving out those that are at its default."""
+    """A layer's fields as HugeCTR's keyword arguments, without those set to the enum member `Default`."""
 
     def spelled(name: str, value: Any) -> Any:
         enum = next((enum for ending, enum in _ENUMS.items() if name.endswith(ending)), None)

@@ -22,7 +22,7 @@ _FIRST_STEPS_RESERVED = 1 << 16
 
 
 class DeviceRows(NamedTuple):
-    """A batch's keys as table rows on the device, laid out like `Keys`. `rows` may have spare entries."""
+    """The table row of each key in a batch, on the device. `rows` may be longer than the list of keys."""
 
     rows: torch.Tensor
     offsets: torch.Tensor | None
