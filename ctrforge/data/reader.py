@@ -17,7 +17,7 @@ import numpy as np
 from ctrforge.data.batch import Batch, rebatched
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.decode import Origin, decode
-from ctrforge.data.parquet import open_parquet
+from ctrforge.data.parquet import OpenParquetFiles
 from ctrforge.data.schema import Schema
 from ctrforge.runtime.prefetch import prefetched
 
@@ -67,6 +67,7 @@ class Reader:
         self._schema = schema
         self._rows = dataset.rows
         self._workers = workers
+        self._files = OpenParquetFiles()
         self._pieces = []
         for part in dataset.parts:
             starts = [0, *itertools.accumulate(part.row_groups)]
@@ -162,6 +163,5 @@ class Reader:
         return batch.slice(0, piece.rows)
 
     def _decode(self, piece: Piece) -> Batch:
-        with open_parquet(piece.path) as file:
-            table = file.read_row_groups(piece.row_groups, columns=self._schema.columns, use_threads=False)
+        table = self._files.read(piece.path, piece.row_groups, self._schema.columns)
         return decode(table, self._schema, Origin(str(piece.path), piece.first_row + 1))

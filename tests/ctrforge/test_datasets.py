@@ -76,6 +76,14 @@ def test_evaluation_reads_every_row_once_in_order(dataset, batch_size):
     assert {len(batch) for batch in batches[:-1]} <= {batch_size}
 
 
+def test_a_file_is_opened_once_however_many_pieces_and_epochs_are_read(dataset, monkeypatch):
+    opened = []
+    open_file = pa.OSFile
+    monkeypatch.setattr(pa, "OSFile", lambda path: opened.append(path) or open_file(path))
+    stream(dataset, 2 * ROWS, seed=5)
+    assert sorted(opened) == [str(part.path) for part in dataset.parts]
+
+
 def test_each_epoch_is_a_new_permutation_with_rows_kept_whole(dataset, table):
     rows = stream(dataset, 2 * ROWS, seed=5)
     first, second = numbers(rows)[:ROWS], numbers(rows)[ROWS:]
