@@ -26,15 +26,16 @@ class Origin:
     source: str
     first: int = 1
     unit: str = "row"
-    # If blank rows were dropped, the original position of each row that remains.
+    # Each row's position after `first`, if rows were dropped or if some span several lines.
     kept: np.ndarray | None = None
+
+    def place(self, row: int) -> str:
+        """Where a row of the block came from, such as `log.csv, line 7`."""
+        return f"{self.source}, {self.unit} {self.first + int(row if self.kept is None else self.kept[row])}"
 
     def error(self, column: str, problem: str, row: int | None = None) -> DataError:
         """A DataError that names the file, the column and, if given, the row of a problem."""
-        place = ""
-        if row is not None:
-            place = f", {self.unit} {self.first + int(row if self.kept is None else self.kept[row])}"
-        return DataError(f"{self.source}{place}, column {column!r}: {problem}")
+        return DataError(f"{self.source if row is None else self.place(row)}, column {column!r}: {problem}")
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from ctrforge.errors import DataError
 from ctrforge.io import mirror
+from ctrforge.io.encoding import detect_encoding
 from ctrforge.io.folder import StoredFolder, checksum
-from ctrforge.io.paths import encoding_of, local_path, read_text
+from ctrforge.io.paths import local_path, read_text
 
 FILE_LIST = "_file_list.txt"
 
@@ -34,7 +35,7 @@ def is_file_list(path: Path) -> bool:
             start = stream.read(256)
     except OSError as error:
         raise DataError(f"{path} can't be read: {error.strerror}. Check the path.") from None
-    lines = start.decode(encoding_of(start), "replace").strip().splitlines()
+    lines = start.decode(detect_encoding(start), "replace").strip().splitlines()
     return bool(lines) and lines[0].strip().isdecimal()
 
 

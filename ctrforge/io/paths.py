@@ -1,6 +1,5 @@
 """Turns a location that a user typed into a local path, and reads and writes small files."""
 
-import codecs
 import contextlib
 import json
 import os
@@ -11,6 +10,7 @@ from typing import Any, BinaryIO
 
 from ctrforge.errors import CtrforgeError, OutputError, SettingsError
 from ctrforge.io import mirror
+from ctrforge.io.encoding import detect_encoding
 
 
 def bucket_mount() -> Path:
@@ -59,18 +59,11 @@ def mounted_path(path: Path) -> Path:
     return Path("/gcs", name) if name else path.absolute()
 
 
-def encoding_of(start: bytes) -> str:
-    """The encoding that a file's byte-order mark names; UTF-8 without one."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
 def read_text(path: Path, error_type: type[CtrforgeError]) -> str:
-    """Reads a text file in UTF-8, or in the encoding of its byte-order mark. Failures raise `error_type`."""
+    """Reads a small text file in any form of Unicode. Failures raise `error_type`."""
     try:
         content = mirror.fetch(path).read_bytes()
-        return content.decode(encoding_of(content))
+        return content.decode(detect_encoding(content))
     except OSError as error:
         raise error_type(f"{path} can't be read: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
