@@ -9,14 +9,15 @@ from ctrforge.errors import DataError
 from ctrforge.io import bucket, mirror
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
-from preprocess.readers.sources import find_files
+from preprocess.readers.folders import PARQUET_KINDS, find_files
+from preprocess.readers.formats import COMPRESSION_SUFFIXES
 from vertex.jobs.settings import MAX_DISK_GB, MIN_DISK_GB, JobSettings
 
 _SCRATCH_PER_RAW_BYTE = 1.2
 # An allowance for the system and the image.
 _RESERVED_GB = 50
 # A listing gives only the stored size, so a compressed file is assumed to expand this much.
-_EXPANSION = {".gz": 5, ".parquet": 5}
+_EXPANSION = {f".{suffix}": 5 for suffix in (*COMPRESSION_SUFFIXES, *PARQUET_KINDS)}
 
 
 def preprocessing_disk_gb(settings: JobSettings, raw_urls: Sequence[str]) -> int:

@@ -16,7 +16,7 @@ from ctrforge.io.paths import bucket_name, local_path, replacing_file
 from ctrforge.log import log
 from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FORMAT
-from preprocess.readers.sources import find_files
+from preprocess.readers.folders import find_files
 from preprocess.recipes import open_workflow
 from vertex.forwarded import without_flag
 
