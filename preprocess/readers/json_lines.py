@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,8 @@ def is_json_lines(chunk: bytes) -> bool:
 
 
 @dataclass(frozen=True)
-class JsonPartition:
-    """A chunk of whole lines of a JSON Lines file, which any worker can parse."""
+class JsonRows:
+    """A chunk of whole lines of JSON Lines."""
 
     chunk: bytes
     origin: Origin
@@ -51,8 +51,7 @@ class JsonPartition:
         wanted = options.file_columns
         for number, row in enumerate(self._objects()):
             if isinstance(row, str):
-                location = f"{self.origin.source}, line {self.origin.first + number}"
-                error = DataError(f"{location}: {row}.", "Put one object on each line.")
+                error = DataError(f"{self.origin.place(number)}: {row}.", "Put one object on each line.")
                 skip_or_raise(error, options.skips_bad_rows, stats)
             elif row is not None:
                 if not all(name in row for name in wanted):
@@ -67,9 +66,7 @@ class JsonPartition:
             for name in options.columns
         }
         columns = {name: clean_fields(column, name in options.untouched) for name, column in columns.items()}
-        return Block(
-            pa.table(columns), Origin(self.origin.source, self.origin.first, "line", np.array(kept, int))
-        )
+        return Block(pa.table(columns), replace(self.origin, kept=np.array(kept, int)))
 
 
 def _as_field(value: Any) -> str | None:

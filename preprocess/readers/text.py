@@ -18,17 +18,18 @@ from ctrforge.errors import DataError
 from preprocess.readers.bad_rows import skip_or_raise
 from preprocess.readers.block import EMPTY_ROWS, Block, ReadOptions, ReadStats
 from preprocess.readers.fast_parser import parse_plain
-from preprocess.readers.layout import SEPARATORS, TextLayout, split_fields
+from preprocess.readers.layout import SEPARATORS, TextLayout, one_byte_for, split_fields
+from preprocess.readers.records import restore_line_breaks
 
 # The words for a missing value. The compiled parser needs each to be at most four bytes long.
 MISSING_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "?")
-_PUNCTUATION = "".join([*SEPARATORS, '"'])
+_PUNCTUATION = '\t,;| "'
 _NO_BREAK_SPACE = "\xa0"
 
 
 @dataclass(frozen=True)
-class TextPartition:
-    """A chunk of whole lines of a delimited text file, which any worker can parse."""
+class TextRows:
+    """A chunk of whole rows of delimited text, one row a line."""
 
     chunk: bytes
     origin: Origin
@@ -39,38 +40,48 @@ class TextPartition:
     def read(self, options: ReadOptions, stats: ReadStats) -> Block:
         """Parses the chunk with the fastest parser that can handle it, and drops blank rows."""
         chunk = self.chunk
+        separator = self.layout.separator
+        # The parsers split at a single byte.
+        delimiter = one_byte_for(separator, chunk)
+        if delimiter != separator:
+            chunk = chunk.replace(separator.encode(), delimiter.encode())
         has_spaces = b" " in chunk or (not chunk.isascii() and _NO_BREAK_SPACE.encode() in chunk)
-        if not (has_spaces or options.untouched or b'"' in chunk):
+        has_quotes = b'"' in chunk
+        if not (has_spaces or options.untouched or has_quotes):
             width = len(self.layout.names)
             numeric = [name in options.numeric for name in options.columns]
-            plain = parse_plain(chunk, self.layout.separator, width, self.positions, numeric, MISSING_WORDS)
+            plain = parse_plain(chunk, delimiter, width, self.positions, numeric, MISSING_WORDS)
             if plain:
                 return Block(pa.table(plain, names=list(options.columns)), self.origin)
         if has_spaces:
             chunk = re.sub(rb"(?m)^ +$", b"", chunk)
-        table = self._parse_with_arrow(chunk, keeps_missing_words=bool(options.untouched))
+        table = self._parse_with_arrow(chunk, delimiter, keeps_missing_words=bool(options.untouched))
         good = None
         if table is None:
-            table, good = self._parse_by_line(chunk, options, stats)
+            table, good = self._parse_by_line(chunk, delimiter, options, stats)
         columns = table.columns
+        if has_quotes and delimiter != separator:
+            columns = [pc.replace_substring(column, delimiter, separator) for column in columns]
+        if has_quotes and b"\r" in chunk:
+            columns = list(map(restore_line_breaks, columns))
         if has_spaces or options.untouched or good is not None:
             pairs = zip(options.columns, columns, strict=True)
             columns = [clean_fields(column, name in options.untouched) for name, column in pairs]
         block = Block(pa.table(columns, names=list(options.columns)), self.origin)
-        filled = _filled_rows(block.table, chunk, " " if options.is_unlabelled else _PUNCTUATION)
+        punctuation = _PUNCTUATION + delimiter
+        filled = _filled_rows(block.table, chunk, " " if options.is_unlabelled else punctuation)
         if good is not None:
             filled &= good
         if options.is_unlabelled:
-            only_separators = filled & ~_filled_rows(block.table, chunk, _PUNCTUATION)
+            only_separators = filled & ~_filled_rows(block.table, chunk, punctuation)
             stats.counters[EMPTY_ROWS] += int(only_separators.sum())
         return block.only(filled)
 
-    def _parse_with_arrow(self, chunk: bytes, keeps_missing_words: bool) -> pa.Table | None:
+    def _parse_with_arrow(self, chunk: bytes, separator: str, keeps_missing_words: bool) -> pa.Table | None:
         """Parses the chunk with Arrow's CSV reader, or returns None if it must be parsed line by line.
 
         Every line gives a row, even a blank one, so that each row's line number is known.
         """
-        separator = self.layout.separator
         has_quotes = b'"' in chunk
         if separator == " " or (
             has_quotes and re.search(rb'(?m)(^|%b) +"' % re.escape(separator.encode()), chunk)
@@ -82,7 +93,10 @@ class TextPartition:
                 pa.py_buffer(chunk),
                 arrow_csv.ReadOptions(column_names=numbered, block_size=len(chunk) + 1, use_threads=False),
                 arrow_csv.ParseOptions(
-                    delimiter=separator, ignore_empty_lines=False, quote_char=has_quotes and '"'
+                    delimiter=separator,
+                    ignore_empty_lines=False,
+                    quote_char=has_quotes and '"',
+                    newlines_in_values=has_quotes,
                 ),
                 arrow_csv.ConvertOptions(
                     column_types=dict.fromkeys(numbered, pa.large_string()),
@@ -100,7 +114,7 @@ class TextPartition:
         return None if len(table) != chunk.count(b"\n") or _has_open_quote(last_line, separator) else table
 
     def _parse_by_line(
-        self, chunk: bytes, options: ReadOptions, stats: ReadStats
+        self, chunk: bytes, separator: str, options: ReadOptions, stats: ReadStats
     ) -> tuple[pa.Table, np.ndarray]:
         """Parses the chunk line by line, which is slow but can name a bad line.
 
@@ -108,11 +122,11 @@ class TextPartition:
         """
         rows = []
         good = []
-        for number, line in enumerate(chunk.decode().split("\n")[:-1], start=self.origin.first):
-            fields = split_fields(line.rstrip(" "), self.layout.separator)
+        for row, line in enumerate(chunk.decode().split("\n")[:-1]):
+            fields = split_fields(line.rstrip(" "), separator)
             is_whole = options.is_unlabelled and len(fields) == len(self.layout.names)
-            is_blank = not line.strip(" " if is_whole else _PUNCTUATION)
-            error = None if is_blank else self._line_error(line, number, len(fields))
+            is_blank = not line.strip(" " if is_whole else _PUNCTUATION + separator)
+            error = None if is_blank else self._row_error(row, len(fields), _has_open_quote(line, separator))
             if error:
                 skip_or_raise(error, options.skips_bad_rows, stats)
             good.append(not is_blank and not error)
@@ -120,16 +134,18 @@ class TextPartition:
         columns = [pa.array(column, pa.large_string()) for column in zip(*rows, strict=True)]
         return pa.table(columns, names=list(map(str, self.positions))), np.array(good)
 
-    def _line_error(self, line: str, number: int, field_count: int) -> DataError | None:
-        """The error for a line with an open quote or the wrong number of fields; None for a good line."""
+    def _row_error(self, row: int, field_count: int, has_open_quote: bool) -> DataError | None:
+        """The error for a row with an open quote or the wrong number of fields; None for a good row."""
         names = self.layout.names
-        separator = self.layout.separator
-        location = f"{self.origin.source}, line {number}"
-        if _has_open_quote(line, separator):
-            return DataError(f"{location}: a quote is not closed.", "Keep each row on one line.")
-        if field_count == len(names):
+        if field_count == len(names) and not has_open_quote:
             return None
-        separators = SEPARATORS.get(separator, repr(separator))
+        location = self.origin.place(row)
+        if has_open_quote:
+            return DataError(
+                f"{location}: a quote is not closed.",
+                "Close the field's quote, and double any quote inside it.",
+            )
+        separators = SEPARATORS.get(self.layout.separator, repr(self.layout.separator))
         absent = f", so column {names[field_count]!r} is absent" if field_count < len(names) else ""
         cause = f"{location}: it has {field_count} of {len(names)} fields separated by {separators}{absent}."
         remedy = "Correct the line; a last line may have been cut off."

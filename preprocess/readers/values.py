@@ -78,6 +78,8 @@ def scalar_column(column: pa.Array) -> pa.Array:
 def as_numbers(column: pa.Array, decimal: Decimal = "auto") -> np.ndarray:
     """Converts a column to float64, with NaN for missing values. Infinite values are refused."""
     column = scalar_column(column)
+    if pa.types.is_decimal(column.type):  # its text has a decimal point, whatever the user's files have
+        decimal = "point"
     if not is_number(column.type) and not pa.types.is_null(column.type):
         column = _parse_numbers(column if column.type == TEXT else as_text(column), decimal)
     if column.type != pa.float64():
@@ -100,7 +102,7 @@ def _parse_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
     if row is not None:
         raise BadValueError(
             f"in {text[row].as_py()!r}, the comma may mark decimals or thousands. "
-            "Pass --decimal comma or --decimal point.",
+            "Pass --decimal comma or --decimal point. If the column holds lists, pass --multi_hot.",
             row,
         )
     words = with_points(text, decimal)
@@ -159,6 +161,25 @@ def as_text(column: pa.Array) -> pa.Array:
     for character, pattern, replacement in _SPELLINGS:
         if character in content:
             text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def without_padding(column: pa.Array) -> pa.Array:
+    """Removes the zeros with which decimal types pad a category, as in `1.500000000` and `0E-9`.
+
+    Up to five decimals stay as they are, because `1.10` and `1.1` may be different versions.
+    """
+    if pa.types.is_dictionary(column.type) and pa.types.is_decimal(column.type.value_type):
+        column = column.dictionary_decode()
+    if not pa.types.is_decimal(column.type) and column.type not in (TEXT, pa.string()):
+        return column
+    text = column.cast(TEXT)
+    content = bytes_of(text)
+    if b"-" in content and b"0E-" in content:
+        text = pc.replace_substring_regex(text, r"^0E-\d+$", "0")
+    if b"." in content:
+        trimmed = pc.utf8_rtrim(pc.utf8_rtrim(text, "0"), ".")
+        text = pc.if_else(matching(text, r"^-?\d+\.\d{5,}0$"), trimmed, text)
     return text
 
 
