@@ -63,6 +63,16 @@ class ReadOptions:
     is_unlabelled: bool = False
     # Columns among `names` that a file may lack, either all or none.
     optional: Sequence[str] = ()
+    # Whether `names` were given for these very files, so that they may rename the columns of a header.
+    renames: bool = False
+    # Whether `columns` are only the labels, because the features are yet to be found.
+    has_only_labels: bool = False
+
+    def without(self, columns: Collection[str]) -> "ReadOptions":
+        """The same options, but for reading all columns except these."""
+        return (
+            replace(self, columns=[name for name in self.columns if name not in columns]) if columns else self
+        )
 
     @property
     def file_columns(self) -> list[str]:
@@ -89,6 +99,24 @@ class ReadOptions:
 
 
 @dataclass(frozen=True)
+class JoinedOrigin(Origin):
+    """The origin of a block that holds the rows of several small files, one file after another."""
+
+    parts: Sequence[Origin] = ()
+    # The position of each part's first row.
+    starts: np.ndarray = field(default_factory=lambda: np.zeros(1, int))
+
+    @classmethod
+    def of(cls, parts: Sequence[Origin], starts: np.ndarray) -> "JoinedOrigin":
+        return cls(listing(dict.fromkeys(part.source for part in parts), limit=3), parts=parts, starts=starts)
+
+    def place(self, row: int) -> str:
+        position = int(row if self.kept is None else self.kept[row])
+        number = int(np.searchsorted(self.starts, position, "right")) - 1
+        return self.parts[number].place(position - self.starts[number])
+
+
+@dataclass(frozen=True)
 class Block:
     """A table of consecutive raw rows, with their origin for use in error messages."""
 
@@ -102,12 +130,51 @@ class Block:
         kept = np.flatnonzero(mask) if self.origin.kept is None else self.origin.kept[mask]
         return Block(self.table.filter(mask), replace(self.origin, kept=kept))
 
+    def source_numbers(self) -> np.ndarray:
+        """For each row, which of the block's files it came from, counted from 0."""
+        origin = self.origin
+        if not isinstance(origin, JoinedOrigin):
+            return np.zeros(len(self.table), int)
+        positions = np.arange(len(self.table)) if origin.kept is None else origin.kept
+        return np.searchsorted(origin.starts, positions, "right") - 1
+
+    def rows_by_source(self, mask: np.ndarray | None = None) -> Counter[str]:
+        """How many rows came from each source. With `mask`, only the rows where it is true count."""
+        if not isinstance(self.origin, JoinedOrigin):
+            return Counter({self.origin.source: len(self.table) if mask is None else int(mask.sum())})
+        counts: Counter[str] = Counter()
+        for part, count in zip(self.origin.parts, np.bincount(self.source_numbers(), mask), strict=False):
+            counts[part.source] += int(count)
+        return counts
+
 
 def matches(found: Sequence[str], column: str) -> list[int]:
     """The positions of `column` in `found`: exact matches, or else those that ignore case and padding."""
     exact = [position for position, name in enumerate(found) if name == column]
     folded = column.strip().casefold()
     return exact or [position for position, name in enumerate(found) if name.strip().casefold() == folded]
+
+
+def rejoin_names(pieces: Sequence[str], found: Sequence[str]) -> list[str]:
+    """Puts together the neighbours in a flag's list that are one name in `found`, such as `Revenue, USD`."""
+    divided = {
+        tuple(piece.strip().casefold() for piece in name.split(",") if piece.strip()): name.strip()
+        for name in found
+        if "," in name
+    }
+    names: list[str] = []
+    start = 0
+    while start < len(pieces):
+        length = 1
+        name = pieces[start]
+        for key in sorted(filter(None, divided), key=len):
+            run = pieces[start : start + len(key)]
+            if tuple(piece.casefold() for piece in run) == key and not all(matches(found, p) for p in run):
+                length = len(key)
+                name = divided[key]
+        names.append(name)
+        start += length
+    return names
 
 
 def check_width(count: int, source: str) -> None:
