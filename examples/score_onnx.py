@@ -36,6 +36,13 @@ def as_text(value):
     return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
 
 
+def without_padding(value):
+    """Removes the zeros with which decimal types pad a category, as in 1.500000000 and 0E-9."""
+    if re.fullmatch(r"0E-\d+", str(value)):
+        return "0"
+    return str(value).rstrip("0").rstrip(".") if re.fullmatch(r"-?\d+\.\d{5,}0", str(value)) else value
+
+
 def as_number(value):
     """Reads a value as a float. A missing value is NaN, and booleans are 1 and 0."""
     return math.nan if value is None else float({"true": 1, "false": 0}.get(str(value).lower(), value))
@@ -95,9 +102,11 @@ def operator(step, folder, reserved):
     raise ValueError(f"this script does not know the operator {step['operator']}")
 
 
-def transform(feature, folder, reserved):
+def transform(feature, folder, workflow):
     """Returns a function from a column's raw value to its number, its id or its list of ids."""
-    steps = [operator(step, folder, reserved) for step in feature["steps"]]
+    steps = [operator(step, folder, workflow["ids"]) for step in feature["steps"]]
+    if steps and workflow.get("trims_decimals"):
+        steps.insert(0, without_padding)
     separator = next((s["arguments"]["separator"] for s in feature["steps"] if s["operator"] == "Split"), "|")
 
     def apply_steps(value):
@@ -123,7 +132,7 @@ class Model:
         if self.session.get_modelmeta().custom_metadata_map["ctrforge.model"] != self.export["model"]:
             raise ValueError(f"{file} and {assets} come from different models; export again")
         self.transforms = {
-            feature["name"]: transform(feature, assets / "workflow", self.workflow["ids"])
+            feature["name"]: transform(feature, assets / "workflow", self.workflow)
             for feature in self.workflow["features"]
         }
 

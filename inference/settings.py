@@ -35,7 +35,7 @@ class ScoringSettings(RawFileSettings, EngineSettings):
     @property
     def raw_only_flags(self) -> list[str]:
         """The given flags that apply to raw files only, and not to a preprocessed dataset."""
-        flags = [f"--{name}" for name in ("names", "separator", "decimal") if getattr(self, name)]
+        flags = [f"--{name}" for name in ("names", "separator", "encoding", "decimal") if getattr(self, name)]
         if self.on_bad_rows == "skip":
             flags.append("--on_bad_rows")
         return flags

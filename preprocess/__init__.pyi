@@ -82,6 +82,7 @@ def preprocess(
     device_pool_frac: float | None = None,
     names: str | Sequence[str] = (),
     separator: str | None = None,
+    encoding: str | None = None,
     decimal: Literal["auto", "point", "comma"] | None = None,
     on_bad_rows: Literal["error", "skip"] = "error",
 ) -> dict[str, Any]: ...

@@ -26,7 +26,7 @@ from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
 from preprocess.execution import summary
 from preprocess.execution.fit import extend, fit
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
-from preprocess.execution.roles import infer_workflow
+from preprocess.execution.roles import infer_workflow, label_options
 from preprocess.execution.shuffle import shuffled
 from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.split import split
@@ -37,7 +37,8 @@ from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
 from preprocess.ranking import ranking_sources
 from preprocess.readers.block import matches
-from preprocess.readers.sources import Source, as_sources
+from preprocess.readers.headers import parts_of_table, whole_names
+from preprocess.readers.sources import Source, as_sources, log_files_read
 from preprocess.recipes import find_recipe, is_for_ranking, with_overrides
 from preprocess.settings import PreprocessSettings
 from preprocess.workflow.definition import Workflow
@@ -58,7 +59,8 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     Returns:
         A dict with the folders written (`train`, `valid`, `workflow`), their sizes (`train_rows`,
             `valid_rows`), the total number of categorical ids (`keys`), and a summary of each feature
-            (`columns`). With `on_bad_rows="skip"`, the dict also has `skipped_rows`.
+            (`columns`). `files_read` counts the raw files that had rows, unless all input was in memory.
+            With `on_bad_rows="skip"`, the dict also has `skipped_rows`.
 
     Raises:
         SettingsError: If a setting or the workflow's definition is wrong.
@@ -69,7 +71,9 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     recipe = find_recipe(chosen)
     output = local_path(chosen.output)
     sources = {
-        name: as_sources(getattr(chosen, name), name) for name in ("train", "valid") if getattr(chosen, name)
+        name: as_sources(getattr(chosen, name), name, chosen.encoding)
+        for name in ("train", "valid")
+        if getattr(chosen, name)
     }
     if is_for_ranking(chosen, recipe):
         known = recipe.workflow if isinstance(recipe, FittedWorkflow) else None
@@ -119,7 +123,16 @@ def _fit_and_write(
     """
     with _scratch_folder(settings, stagings["workflow"]) as scratch:
         workflow = recipe.workflow if isinstance(recipe, FittedWorkflow) else recipe
-        workflow = with_overrides(workflow or infer_workflow(settings, sources["train"], pool), settings)
+        if workflow is None:
+            sources = {name: parts_of_table(own, label_options(settings)) for name, own in sources.items()}
+            inferred = infer_workflow(settings, sources["train"], sources.get("valid", ()), pool)
+            workflow = with_overrides(inferred, settings)
+        else:
+            workflow = with_overrides(workflow, settings)
+            options = replace(read_options_for(workflow), renames=bool(settings.names))
+            sources = {name: parts_of_table(own, options) for name, own in sources.items()}
+            keep = whole_names(settings.keep_columns, next(iter(sources.values())), options)
+            workflow = workflow.with_changes(keep=keep) if keep else workflow
         datasets = _raw_datasets(settings, workflow, sources, pool, scratch)
         fitted = _fit(settings, recipe, workflow, datasets, budget, scratch)
         entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
@@ -146,6 +159,8 @@ def _fit_and_write(
             name: column["unseen"] for name, column in columns.items() if column["unseen"] is not None
         }
     result = {f"{name}_rows": entries[name]["rows"] for name in datasets}
+    if files := sum(log_files_read(own, datasets[name].stats.rows) for name, own in sources.items()):
+        result["files_read"] = files
     if settings.on_bad_rows == "skip":
         # Both sides of a split read the same files, so only the training side's skipped rows count.
         result["skipped_rows"] = sum(
@@ -184,7 +199,7 @@ def _raw_datasets(
         if positions:  # the time is also a column of the workflow, which may spell it in another case
             time_column = workflow.columns[positions[-1]]
     options = read_options_for(workflow, settings.on_bad_rows == "skip", time_column)
-    parser = BlockParser(options, workflow, time_column)
+    parser = BlockParser(replace(options, renames=bool(settings.names)), workflow, time_column)
     datasets: dict[str, RawDataset] = {}
     for name in sources:
         datasets[name] = RawDataset(sources[name], parser, pool, training=datasets.get("train"))

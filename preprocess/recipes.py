@@ -75,8 +75,6 @@ def with_overrides(workflow: Workflow, settings: PreprocessSettings) -> Workflow
     changes = {
         name: getattr(settings, name) for name in ("positive", "regression", "names", "separator", "decimal")
     }
-    # With --label, the inferred workflow already has the kept columns, spelled as in the header.
-    changes["keep"] = () if settings.label else settings.keep_columns
     return workflow.with_changes(
         features=Columns(chains), **{name: value for name, value in changes.items() if value}
     )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from ctrforge.errors import SettingsError, listing
 from ctrforge.settings import Settings, setting
 from preprocess.memory import parse_limit
+from preprocess.readers.layout import split_fields
 from preprocess.readers.values import Decimal
 from preprocess.workflow.presets import PRESETS
 
@@ -36,13 +37,20 @@ class RawFileSettings(Settings):
     names: Sequence[Any] = _raw_files(
         (),
         metavar="COLUMN",
-        help="all column names, in order, of raw files without a header (default: the workflow's)",
+        help="all column names, in order, for text files without a header or in place of their header "
+        "(default: the workflow's)",
     )
     separator: str | None = _raw_files(
         None,
-        metavar="CHAR",
-        help="character between the fields of text files, or tab or space "
+        metavar="TEXT",
+        help="characters between the fields of text files, or tab or space "
         "(default: the workflow's, or detected)",
+    )
+    encoding: str | None = _raw_files(
+        None,
+        metavar="CODEC",
+        help="encoding of text files, such as cp1251 or shift_jis "
+        "(default: UTF-8, UTF-16, UTF-32 or Windows-1252, whichever fits)",
     )
     decimal: Decimal | None = _raw_files(
         None,
@@ -59,9 +67,22 @@ class RawFileSettings(Settings):
             given = getattr(self, name)
             items = given if isinstance(given, list | tuple) else [given]
             if name in self._NAME_LISTS:
-                items = [part.strip() for item in items for part in str(item).split(",") if part.strip()]
+                items = [part.strip() for item in items for part in _at_commas(str(item)) if part.strip()]
             object.__setattr__(self, name, items)
         super().__post_init__()
+        if self.encoding is not None:
+            try:
+                b"\0\0\0\0".decode(self.encoding, "replace")
+            except (LookupError, ValueError):
+                raise SettingsError(
+                    f"--encoding: there is no text encoding {self.encoding!r}.",
+                    "Give one of Python's names for it, such as utf-8, cp1252, cp1251, gbk or shift_jis.",
+                ) from None
+
+
+def _at_commas(names: str) -> list[str]:
+    """Divides a list of column names at its commas. As in CSV, a name in double quotes stays whole."""
+    return split_fields(names, ",")
 
 
 @dataclass(frozen=True, kw_only=True)

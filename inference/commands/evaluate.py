@@ -145,7 +145,7 @@ class _Evaluator:
 
     def run(self, baseline: Feed | None) -> EvaluationResult:
         settings, feed = self._settings, self._feed
-        slices = [self._grouping_for(column) for column in dict.fromkeys(settings.slice_by)]
+        slices = [self._grouping_for(column) for column in dict.fromkeys(feed.whole_names(settings.slice_by))]
         groups = None if settings.group_by is None else ValueGrouping(settings.group_by, feed)
 
         engine: EngineSettings = settings

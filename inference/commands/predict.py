@@ -63,7 +63,7 @@ def predict(**settings: Any) -> dict[str, Any]:
     output = output_path("--output", chosen.output, list(_WRITERS))
     feed = open_feed(chosen.model_dir, chosen, labelled=False)
     check_slot_sizes(chosen, [feed.model])
-    kept = list(dict.fromkeys(chosen.keep_columns))
+    kept = list(dict.fromkeys(feed.whole_names(chosen.keep_columns)))
     names = score_columns(feed.model.schema)
     if taken := [name for name in kept if name in names]:
         raise SettingsError(

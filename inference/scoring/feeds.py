@@ -16,7 +16,7 @@ from ctrforge.errors import DataError
 from ctrforge.metrics.stream import Scored, finite
 from ctrforge.store.model import WORKFLOW_FORMAT, Model, SavedModel
 from inference.scoring.unseen import Unseen
-from preprocess.readers.block import find_columns
+from preprocess.readers.block import find_columns, rejoin_names
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.storage import read_workflow
 
@@ -71,6 +71,10 @@ class Feed(ABC):
         collections.deque(tables, maxlen=0)
 
     @abstractmethod
+    def whole_names(self, names: Sequence[str]) -> list[str]:
+        """Puts together again the input's column names that a flag's list divided at their commas."""
+
+    @abstractmethod
     def _score_pass(
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]
     ) -> tuple[Iterable[Scored], Iterator[pa.Table]]:
@@ -109,6 +113,9 @@ class DatasetFeed(Feed):
         super().__init__(model, workflow_of(model), str(data.source))
         self.data = data
         self.files = [part.path for part in data.parts]
+
+    def whole_names(self, names: Sequence[str]) -> list[str]:
+        return rejoin_names(names, self.data.parts[0].columns)
 
     def _score_pass(
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]

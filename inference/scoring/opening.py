@@ -18,8 +18,9 @@ from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import read_options_for
 from preprocess.ranking import candidate_sources, headerless_layout
 from preprocess.readers.block import matches
-from preprocess.readers.sources import Source, as_sources, column_names
-from preprocess.workflow.definition import one_character
+from preprocess.readers.headers import column_names
+from preprocess.readers.sources import Source, as_sources
+from preprocess.workflow.definition import parse_separator
 from preprocess.workflow.fitted import FittedWorkflow
 
 
@@ -44,12 +45,12 @@ def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed
     fitted = workflow_of(saved) if saved else None
     if saved is None or fitted is None:
         raise DataError(f"{no_workflow_message(root, saved)} Give a dataset's folder or file list.")
-    sources = as_sources(list(settings.data), "data")
-    files = [source.content for source in sources if isinstance(source.content, Path)]
+    sources = as_sources(list(settings.data), "data", settings.encoding)
+    files = [source.content for source in sources if source.is_file]
     if labelled and saved.schema.task == "ranking" and not _has_labels(sources, fitted, settings):
-        if flags := settings.raw_only_flags:
+        if flags := [flag for flag in settings.raw_only_flags if flag != "--encoding"]:
             raise SettingsError(f"{flags[0]} does not apply to lists of held-out items. Leave it out.")
-        sources = candidate_sources(list(settings.data), fitted.workflow)
+        sources = candidate_sources(sources, fitted.workflow)
     elif not labelled and saved.schema.task == "ranking" and not (settings.names or settings.separator):
         names, separator = headerless_layout(sources, fitted.workflow)
         settings = replace(settings, names=names, separator=separator)
@@ -60,7 +61,7 @@ def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed
 
 def _has_labels(sources: Sequence[Source], fitted: FittedWorkflow, settings: ScoringSettings) -> bool:
     """Whether the raw sources are tables with the workflow's label column."""
-    options = replace(read_options_for(fitted.workflow), separator=one_character(settings.separator))
+    options = replace(read_options_for(fitted.workflow), separator=parse_separator(settings.separator))
     try:
         found = settings.names or column_names(sources, options)
     except DataError:  # not a table

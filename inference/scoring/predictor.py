@@ -21,7 +21,9 @@ from inference.scoring.raw_feed import RawFeed
 from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import error_context
 from preprocess.execution.transformation import Transformation
-from preprocess.readers.sources import as_array, as_sources
+from preprocess.readers.arrow_types import as_array
+from preprocess.readers.sources import as_sources
+from preprocess.readers.values import without_padding
 
 
 class Predictor:
@@ -135,7 +137,9 @@ class Predictor:
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise SettingsError(f"embeddings takes a list of values, such as [{values!r}].")
         with error_context(Origin("the given values", unit="item"), column):
-            ids = self._transformation.apply_chain(as_array(values), column).to_numpy().astype(np.int64)
+            items = as_array(values)
+            items = without_padding(items) if self._fitted.workflow.trims_decimals else items
+            ids = self._transformation.apply_chain(items, column).to_numpy().astype(np.int64)
         return np.hstack([self._tables[table].of(ids + offset) for table, offset in tables])
 
     @cached_property

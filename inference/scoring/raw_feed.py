@@ -24,9 +24,10 @@ from preprocess.execution.transform import transformed
 from preprocess.execution.transformation import Transformation
 from preprocess.execution.workers import Workers
 from preprocess.memory import Budget
-from preprocess.readers.block import EMPTY_ROWS
-from preprocess.readers.sources import Source
-from preprocess.workflow.definition import one_character
+from preprocess.readers.block import EMPTY_ROWS, ReadOptions
+from preprocess.readers.headers import parts_of_table, whole_names
+from preprocess.readers.sources import Source, log_files_read
+from preprocess.workflow.definition import Workflow, parse_separator
 from preprocess.workflow.fitted import FittedWorkflow
 
 
@@ -47,14 +48,19 @@ class RawFeed(Feed):
         labelled: bool,
         transformation: Transformation | None = None,
     ) -> None:
-        self._sources = sources
         self._settings = settings
         self._labelled = labelled
         self._workflow = fitted.workflow.with_changes(decimal=settings.decimal or fitted.workflow.decimal)
         self._fitted = fitted
         self._transformation = transformation
-        names = list(dict.fromkeys(source.name for source in sources))
+        self._options = self._read_options(self._workflow.for_scoring(labelled))
+        self._sources = parts_of_table(sources, self._options)
+        self._has_logged_files = False
+        names = list(dict.fromkeys(source.name for source in self._sources))
         super().__init__(model, fitted, names[0] + (f" and {len(names) - 1} more" if names[1:] else ""))
+
+    def whole_names(self, names: Sequence[str]) -> list[str]:
+        return whole_names(names, self._sources, self._options)
 
     def _score_pass(
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]
@@ -74,6 +80,9 @@ class RawFeed(Feed):
                     table = _with_zero_labels(table, self.model.schema.labels)
                 yield table.select(self.model.schema.columns)
             self.skipped = dataset.stats.skipped
+            if not self._has_logged_files:
+                self._has_logged_files = True
+                log_files_read(self._sources, dataset.stats.rows)
             if empty := dataset.stats.counters[EMPTY_ROWS]:
                 log.warning(f"{self.name}: lines with only separators were scored as rows: {empty:,}.")
 
@@ -98,20 +107,23 @@ class RawFeed(Feed):
                 copies[kept[-1]] = source_column
             else:
                 kept.append(name)
-        settings = self._settings
         workflow = self._workflow.for_scoring(self._labelled, kept)
-        options = replace(
+        options = replace(self._read_options(workflow), copies=copies)
+        workers = Workers(Budget.of(None, usable_cores()).workers)
+        return RawDataset(self._sources, BlockParser(options, workflow), workers), kept
+
+    def _read_options(self, workflow: Workflow) -> ReadOptions:
+        settings = self._settings
+        return replace(
             read_options_for(workflow, settings.on_bad_rows == "skip"),
             # `evaluate` groups rows by these columns, so "NA" must count as missing. `predict` copies it.
-            untouched=() if self._labelled else kept,
+            untouched=() if self._labelled else workflow.kept_columns,
             names=settings.names or workflow.header_names,
-            separator=one_character(settings.separator) or workflow.separator,
-            copies=copies,
+            renames=bool(settings.names),
+            separator=parse_separator(settings.separator) or workflow.separator,
             is_unlabelled=not self._labelled,
             optional=() if self._labelled or settings.names else self._workflow.labels,
         )
-        workers = Workers(Budget.of(None, usable_cores()).workers)
-        return RawDataset(self._sources, BlockParser(options, workflow), workers), kept
 
     def _transformed(self, dataset: RawDataset) -> Iterator[pa.Table]:
         """Yields the dataset's rows after the model's workflow has transformed them."""

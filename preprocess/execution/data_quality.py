@@ -11,9 +11,12 @@ from preprocess.readers.block import ReadStats
 from preprocess.readers.labels import check_label_signs
 from preprocess.readers.values import TEXT, bytes_of, matching
 from preprocess.workflow.definition import Workflow
+from preprocess.workflow.operators import Split
 
 # A number in which a point could separate thousands, such as 12 or 1.234.
 _GROUPED_BY_POINTS = r"^-?(0|[1-9]\d{0,2}(\.\d{3})?)$"
+# So few lists may all have one item by chance.
+_MIN_VALUES_TO_WARN = 20
 
 
 def count_number_formats(raw: pa.Array, values: np.ndarray, name: str, stats: ReadStats) -> None:
@@ -40,6 +43,12 @@ def count_number_formats(raw: pa.Array, values: np.ndarray, name: str, stats: Re
     counters[name, "comma"] += bool(matching(distinct, r"^[^,]*,\d*$").any())
 
 
+def count_rounded_ids(raw: pa.Array, name: str, stats: ReadStats) -> None:
+    """Counts the categories such as `1.23497E+11`, which is what a spreadsheet makes of a long id."""
+    if raw.type in (TEXT, pa.string()) and b"+" in bytes_of(text := raw.cast(TEXT)):
+        stats.counters[name, "rounded"] += int(matching(text, r"^\d([.,]\d+)?[eE]\+\d\d$").sum())
+
+
 def check_consistency(
     workflow: Workflow, time_column: str | None, stats: ReadStats, source: str, training_stats: ReadStats
 ) -> None:
@@ -63,10 +72,22 @@ def check_consistency(
 
 
 def data_quality_warnings(workflow: Workflow, stats: ReadStats) -> Iterator[str]:
-    """Yields warnings about features without any value, and about points that may separate thousands."""
+    """Yields warnings about features without values, and about ids, lists and numbers that look misread."""
     counters = stats.counters
     if blank := [name for name in workflow.chains if not counters[name, "present"]]:
         yield f"no row has a value for {listing(blank)}."
+    if rounded := [name for name in workflow.chains if counters[name, "rounded"]]:
+        yield (
+            f"{listing(rounded)} has ids such as 1.23457E+11. A spreadsheet or a float has rounded them, so "
+            "different ids have become one. Export the column again, as text."
+        )
+    for name, chain in workflow.chains.items():
+        is_unsplit = counters[name, "present"] >= _MIN_VALUES_TO_WARN and not counters[name, "split"]
+        if is_unsplit and chain and isinstance(chain[0], Split):
+            yield (
+                f"the list separator {chain[0].separator!r} never occurs in {name}, so each of its lists has "
+                "one item. If they have more, name their separator with --list_separator or in Split."
+            )
     grouped = [
         name
         for name in workflow.columns

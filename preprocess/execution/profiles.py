@@ -14,6 +14,7 @@ from preprocess.readers.values import (
     BadValueError,
     Decimal,
     as_text,
+    bytes_of,
     flags,
     is_a_number,
     matching,
@@ -21,7 +22,8 @@ from preprocess.readers.values import (
 )
 from preprocess.vocabulary.hashing import text_hashes
 
-LIST_SEPARATORS = "|,; "
+# In order of preference. Hive writes \x02 between the items of an array.
+LIST_SEPARATORS = "|,;^\x02 "
 _HASHES_KEPT = 4096
 # A number with a currency, a unit or other digits, such as $1.50, (3.25), 12 kg or 7%.
 _AMOUNT = (
@@ -43,6 +45,8 @@ class ColumnProfile:
     high: float = -np.inf
     # A k-minimum-values sketch, from which the number of distinct values is estimated.
     smallest_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    # A value such as `8,32`, which may be a number or a list.
+    comma_example: str | None = None
 
     def add(self, other: "ColumnProfile") -> None:
         """Merges in the profile of another block of the same column."""
@@ -54,6 +58,7 @@ class ColumnProfile:
         self.low = min(self.low, other.low)
         self.high = max(self.high, other.high)
         self.smallest_hashes = np.union1d(self.smallest_hashes, other.smallest_hashes)[:_HASHES_KEPT]
+        self.comma_example = self.comma_example or other.comma_example
 
     def fraction_of(self, kind: str) -> float:
         """The fraction of the present values that are of this kind."""
@@ -66,15 +71,20 @@ class ColumnProfile:
         return len(hashes) if len(hashes) < _HASHES_KEPT else (len(hashes) - 1) * 2**32 / hashes[-1]
 
 
-def profile_block(decimal: Decimal, block: Block, stats: ReadStats) -> dict[str, ColumnProfile]:
-    """Profiles each column of a block. The signature is the one that `RawDataset.map` calls."""
-    return {name: _profile_column(one_array(block.table, name), decimal) for name in block.table.column_names}
+def profile_block(
+    context: tuple[Decimal, str | None], block: Block, stats: ReadStats
+) -> dict[str, ColumnProfile]:
+    """Profiles each column of a block, for `RawDataset.map`. `context` is --decimal and --list_separator."""
+    return {
+        name: _profile_column(one_array(block.table, name), *context) for name in block.table.column_names
+    }
 
 
-def _profile_column(column: pa.Array, decimal: Decimal) -> ColumnProfile:
+def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | None) -> ColumnProfile:
     column = column.filter(pc.invert(column.is_null(nan_is_null=True)))
     if pa.types.is_nested(column.type):
-        has_categories = is_list(column.type) and not pa.types.is_floating(column.type.value_type)
+        items = column.type.value_type if is_list(column.type) else column.type
+        has_categories = not pa.types.is_floating(items) and not pa.types.is_nested(items)
         return ColumnProfile(len(column), {"list" if has_categories else "nested": len(column)})
     try:
         text = as_text(column)
@@ -93,13 +103,28 @@ def _profile_column(column: pa.Array, decimal: Decimal) -> ColumnProfile:
         "text": counts[~is_numeric],
         "fraction": counts[is_numeric][values != np.floor(values)],
         "amount": counts[matching(distinct, _AMOUNT) & ~is_numeric],
-        "nested": counts[matching(distinct, r'^\[[ "]*-?\d*\.\d*[1-9].*\]$')],
+        "nested": counts[matching(distinct, r'^\[([ "]*-?\d*\.\d*[1-9]| *[\[{]).*\]$')],
         "leading zero": counts[matching(distinct, r"^0\d+$")],
         "list": counts[matching(distinct, r"^\[.*\]$")],
-        **{
-            separator: counts[flags(pc.match_substring(distinct, separator))] for separator in LIST_SEPARATORS
-        },
     }
+    content = bytes_of(distinct)
+    for separator in filter(None, [*LIST_SEPARATORS, list_separator]):
+        if separator.encode() in content:
+            has_separator = flags(pc.match_substring(distinct, separator))
+            kinds[f"has {separator}"] = counts[has_separator]
+            kinds[f"text with {separator}"] = counts[has_separator & ~is_numeric]
+            kinds[f"list by {separator}"] = counts[_are_lists(distinct, separator) & ~is_numeric]
+    if b"." in content and is_numeric.any() and not is_number(column.type):
+        kinds["decimal point"] = counts[matching(distinct, r"^[-+]?\d*\.(\d{1,2}|\d{4,})$")]
+    comma_example = None
+    if b"," in content:
+        is_pair = matching(distinct, r"^\d+,(\d{1,2}|\d{4,})$")
+        comma_example = next(iter(distinct.filter(pa.array(is_pair))[:1].to_pylist()), None)
+        kinds["comma pair"] = counts[is_pair]
+        kinds["zero after comma"] = counts[matching(distinct, r",0\d")]
+        kinds["zero at end"] = counts[matching(distinct, r",\d*[1-9]0$")]
+        # The values as they were written, in which `3,00` is not yet 3.
+        kinds["bare integer"] = matching(column.cast(TEXT), r"^\d+$")
     numbers = np.repeat(values[finite], counts[is_numeric][finite])
     return ColumnProfile(
         present=len(text),
@@ -108,4 +133,22 @@ def _profile_column(column: pa.Array, decimal: Decimal) -> ColumnProfile:
         low=numbers.min(initial=np.inf),
         high=numbers.max(initial=-np.inf),
         smallest_hashes=np.unique(text_hashes(distinct))[:_HASHES_KEPT],
+        comma_example=comma_example,
     )
+
+
+def _are_lists(distinct: pa.Array, separator: str) -> np.ndarray:
+    """A mask of the values that are whole numbers with the separator between them, or lists of words.
+
+    A value counts as a list of words if its first and last items are also values on their own.
+    """
+    pattern = "".join(f"\\x{{{ord(character):x}}}" for character in separator)
+    are_lists = matching(distinct, rf"^\d+({pattern} ?\d+)+$")
+    if separator == " ":  # names often consist of other names
+        return are_lists
+    has_known_ends = flags(pc.match_substring(distinct, separator))
+    for rest in (f"(?s){pattern}.*", f"(?s)^.*{pattern} *"):
+        has_known_ends = has_known_ends & flags(
+            pc.is_in(pc.replace_substring_regex(distinct, rest, ""), distinct)
+        )
+    return are_lists | has_known_ends

@@ -1,7 +1,6 @@
 """Makes passes over raw data: each partition is read, checked and converted, then given to a function."""
 
 import contextlib
-import itertools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +12,23 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import Origin, is_list, one_array
-from ctrforge.errors import DataError, listing
+from ctrforge.errors import DataError
 from preprocess.execution.block_cache import CachedBlock, encode_categoricals
-from preprocess.execution.data_quality import check_consistency, count_number_formats
+from preprocess.execution.data_quality import check_consistency, count_number_formats, count_rounded_ids
 from preprocess.execution.workers import Workers
 from preprocess.readers.block import Block, ReadOptions, ReadStats
 from preprocess.readers.labels import as_labels, as_quantities
-from preprocess.readers.sources import Partition, Source, empty_error, partitions
-from preprocess.readers.times import as_times
-from preprocess.readers.values import BadValueError, as_lists, as_numbers, item_by_item
+from preprocess.readers.partitions import Partition, partitions
+from preprocess.readers.sources import Source, empty_error, names_of
+from preprocess.readers.times import as_times, time_parts
+from preprocess.readers.values import (
+    BadValueError,
+    as_lists,
+    as_numbers,
+    item_by_item,
+    lengths_of,
+    without_padding,
+)
 from preprocess.vocabulary.hashing import uniform_by_row
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.operators import Split
@@ -47,13 +54,14 @@ class HoldoutSplit:
     seed: int
     # The position of each partition's first row.
     starts: Sequence[int]
-    # For a split by time: the earliest time that is held out.
-    time: float | None = None
+    # For a split by time: the earliest time that is held out, in the two parts that `as_times` gives.
+    time: tuple[float, float] | None = None
 
     def is_held_out(self, block: Block, number: int) -> np.ndarray:
         """For each row of the block from partition `number`, whether the row goes to validation."""
         if self.time is not None:
-            return block.table[TIME_COLUMN].to_numpy() >= self.time
+            values, remainders = time_parts(block.table[TIME_COLUMN])
+            return (values > self.time[0]) | ((values == self.time[0]) & (remainders >= self.time[1]))
         return uniform_by_row(self.starts[number], len(block.table), self.seed) < self.fraction
 
 
@@ -74,7 +82,7 @@ class BlockParser:
     def parse(self, partition: Partition, number: int, stats: ReadStats) -> Block:
         """Reads, converts and splits one partition. `number` is the partition's position in the pass."""
         block = partition.read(self.options, stats)
-        stats.rows[block.origin.source] += len(block.table)
+        stats.rows.update(block.rows_by_source())
         if self.workflow is None:
             return block
         block = self._convert(block, self.workflow, stats)
@@ -94,7 +102,10 @@ class BlockParser:
             name = ""
             try:
                 for name in workflow.columns:
-                    columns[name] = _convert_column(one_array(block.table, name), name, workflow, attempt)
+                    if name in workflow.labels and workflow.task != "regression":
+                        columns[name] = _convert_label(block, name, workflow, attempt)
+                    else:
+                        columns[name] = _convert_column(one_array(block.table, name), name, workflow, attempt)
                 if self.time_column:
                     name = self.time_column
                     columns[TIME_COLUMN] = as_times(one_array(block.table, name), name, attempt)
@@ -106,33 +117,40 @@ class BlockParser:
                 block = block.only(~bad_value.rows)
                 continue
             stats.add(attempt)
-            # Count negative labels by source too, because one file may write -1 where another writes 0.
-            for label, value in itertools.product(workflow.labels, ("-1", "0")):
-                stats.counters[label, f"{value} in {block.origin.source}"] += attempt.counters[label, value]
             return Block(pa.table(columns), block.origin)
 
 
+def _convert_label(block: Block, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
+    """Converts a binary label to float32, and counts how its values are written."""
+    labels = as_labels(one_array(block.table, name), name, workflow.positives[name], stats)
+    stats.counters[name, "1"] += int((labels == 1).sum())
+    # Negative labels are counted by source, because one file may write -1 where another writes 0.
+    for value in (-1, 0):
+        for source, count in block.rows_by_source(labels == value).items():
+            stats.counters[name, f"{value} in {source}"] += count
+    return pa.array(np.maximum(labels, 0).astype(np.float32))
+
+
 def _convert_column(column: pa.Array, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
-    """Converts a label to float32, and a feature to the lists, text or numbers that its operators take."""
-    if name in workflow.positives and workflow.task == "regression":
+    """Converts a quantity label to float32, and a feature to the lists, text or numbers that it needs."""
+    if name in workflow.labels:
         values = as_quantities(column, workflow.decimal)
         count_number_formats(column, values, name, stats)
         return pa.array(values.astype(np.float32))
-    if name in workflow.positives:
-        labels = as_labels(column, name, workflow.positives[name], stats)
-        stats.counters.update({(name, str(value)): int((labels == value).sum()) for value in (-1, 0, 1)})
-        return pa.array(np.maximum(labels, 0).astype(np.float32))
     chain = workflow.chains.get(name)
     if chain is None:  # a kept column
         return column
     if chain and isinstance(chain[0], Split):
+        is_text = not is_list(column.type)
         column = as_lists(column, chain[0].separator)
+        stats.counters[name, "split"] += not is_text or bool((lengths_of(column) > 1).any())
         chain = chain[1:]
     stats.counters[name, "list"] += is_list(column.type)
 
     def read(items: pa.Array) -> pa.Array:
         if chain and chain[0].reads_text:
-            return items
+            count_rounded_ids(items, name, stats)
+            return without_padding(items) if workflow.trims_decimals else items
         values = as_numbers(items, workflow.decimal)
         count_number_formats(items, values, name, stats)
         return items if items.type == pa.float64() else pa.array(values)
@@ -190,7 +208,7 @@ class RawDataset:
     @property
     def name(self) -> str:
         """The names of the sources, for messages."""
-        return listing(dict.fromkeys(source.name for source in self.sources))
+        return names_of(self.sources)
 
     def with_parser(self, **changes: Any) -> "RawDataset":
         """A dataset of the same sources, with `changes` made to the fields of its parser."""
@@ -243,10 +261,9 @@ class RawDataset:
         self._cache = (blocks, self.stats) if folder else None
 
     def _check(self) -> None:
-        """Raises DataError for problems that show only after a whole pass, such as an empty file."""
-        for source in self.sources:
-            if not self.stats.rows[source.name] and not self.stats.skipped:
-                raise empty_error(source)
+        """Raises DataError for problems that only a whole pass shows, such as labels written in two ways."""
+        if not self.stats.rows.total() and not self.stats.skipped:
+            raise empty_error(self.sources)
         parser = self.parser
         if parser.workflow:
             training_stats = self.training.stats if self.training else ReadStats()

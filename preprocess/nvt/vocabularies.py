@@ -14,7 +14,7 @@ from ctrforge.errors import DataError
 from ctrforge.io import mirror
 from ctrforge.log import log
 from preprocess.execution.raw_dataset import error_context
-from preprocess.readers.sources import find_files
+from preprocess.readers.folders import find_files
 from preprocess.readers.values import as_text
 from preprocess.vocabulary.vocabulary import Vocabulary, counts_table
 from preprocess.workflow.definition import Workflow

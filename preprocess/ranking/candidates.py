@@ -59,7 +59,7 @@ def read_candidates(source: Source) -> Candidates:
     users = []
     items = []
     length = 0
-    for first, chunk in read_lines(source.content):
+    for first, chunk in read_lines(source):
         chunk_items: list[str] = []
         for number, line in enumerate(chunk.decode().split("\n"), start=first):
             if not _ID.search(line):

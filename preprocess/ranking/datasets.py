@@ -1,7 +1,6 @@
 """Turns raw implicit feedback into the labelled rows that a workflow takes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import pyarrow as pa
 
@@ -9,11 +8,18 @@ from ctrforge.errors import DataError, SettingsError, listing
 from ctrforge.log import log
 from preprocess.ranking.candidates import Candidates, has_negatives, read_candidates, with_tensor_negatives
 from preprocess.ranking.feedback import Feedback
-from preprocess.ranking.pairs import DEFAULT_NAMES, PairOptions, describe_columns, read_pairs
+from preprocess.ranking.pairs import (
+    DEFAULT_NAMES,
+    PairOptions,
+    describe_columns,
+    is_empty,
+    read_pairs,
+    with_content,
+)
 from preprocess.ranking.tensors import is_tensor_file, read_matrix
-from preprocess.readers.sources import Source, as_sources
+from preprocess.readers.sources import Source, names_of
 from preprocess.settings import PreprocessSettings
-from preprocess.workflow.definition import Workflow, one_character
+from preprocess.workflow.definition import Workflow, parse_separator
 from preprocess.workflow.operators import Categorify
 
 _LABEL = "label"
@@ -48,18 +54,21 @@ def ranking_sources(
     names = list(known.chains) if known else []
     options = PairOptions(
         names=settings.names,
-        separator=one_character(settings.separator),
+        separator=parse_separator(settings.separator),
         skips_bad_rows=settings.on_bad_rows == "skip",
         known=names,
         time_column=settings.split_by,
     )
-    read = [read_pairs(source, options, is_split) for source in sources.get("train", ())]
-    names = names or read[0][1]
-    train = Feedback(pa.concat_tables([pairs for pairs, _ in read])) if read else None
+    sources = {name: with_content(own, options) for name, own in sources.items()}
+    train = None
+    if "train" in sources:
+        train_pairs, train_names = read_pairs(sources["train"], options, is_split)
+        names = names or train_names
+        train = Feedback(train_pairs)
     valid = sources.get("valid") or sources["train"]
     pairs, candidates = _read_validation(valid, options) if not is_split else (None, [])
     if train and is_split:
-        pairs = train.hold_out_latest(_names_of(valid))
+        pairs = train.hold_out_latest(names_of(valid))
     if pairs is not None:
         if train is None:
             raise SettingsError(
@@ -70,32 +79,32 @@ def ranking_sources(
         ]
     elif settings.valid_negatives:
         raise SettingsError(
-            f"--valid_negatives draws negatives, but {_names_of(valid)} has its own. Leave it out."
+            f"--valid_negatives draws negatives, but {names_of(valid)} has its own. Leave it out."
         )
     columns = [*names, _LABEL]
     result = {
-        "valid": [Source(_names_of(valid), pa.concat_tables([each.rows(columns) for each in candidates]))]
+        "valid": [Source(names_of(valid), pa.concat_tables([each.rows(columns) for each in candidates]))]
     }
     if train:
         leaked = sum(train.count_known(each.users, each.held_out) for each in candidates)
         if leaked:
             log.warning(f"{leaked:,} held-out pairs are also training pairs, which inflates the metrics.")
-        result = {"train": [Source(_names_of(sources["train"]), train.rows(columns))], **result}
+        result = {"train": [Source(names_of(sources["train"]), train.rows(columns))], **result}
     return known or Workflow(names >> Categorify(), label=_LABEL).for_ranking(), result
 
 
-def candidate_sources(data: Any, workflow: Workflow | None = None) -> list[Source]:
+def candidate_sources(sources: Sequence[Source], workflow: Workflow | None = None) -> list[Source]:
     """Reads files of held-out items and their negatives as labelled rows for a ranking model."""
-    sources = as_sources(data, "data")
+    sources = with_content(sources, PairOptions())
     pairs, candidates = _read_validation(sources, PairOptions())
     if pairs is not None:
         raise DataError(
-            f"{_names_of(sources)} has no negatives to rank its items among.",
+            f"{names_of(sources)} has no negatives to rank its items among.",
             "Give lines of `(user,item)` and negatives, "
             "or the validation dataset that `ctrforge preprocess` makes.",
         )
     columns = [*(workflow.chains if workflow else DEFAULT_NAMES[:2]), _LABEL]
-    return [Source(_names_of(sources), pa.concat_tables([each.rows(columns) for each in candidates]))]
+    return [Source(names_of(sources), pa.concat_tables([each.rows(columns) for each in candidates]))]
 
 
 def headerless_layout(sources: Sequence[Source], workflow: Workflow) -> tuple[Sequence[str], str | None]:
@@ -110,18 +119,15 @@ def headerless_layout(sources: Sequence[Source], workflow: Workflow) -> tuple[Se
             "Evaluate on that file, or give a user and an item in each row.",
         )
     known = list(workflow.chains)
-    found, names, separator = describe_columns(sources[0], PairOptions(known=known))
+    first = next((source for source in sources if not is_empty(source)), sources[0])
+    found, names, separator = describe_columns(first, PairOptions(known=known))
     if separator and not names and not {*map(str.casefold, known)} <= {*map(str.casefold, found)}:
         raise DataError(
-            f"{sources[0].name} has the columns {listing(found)}, but the model's are {listing(known)}.",
+            f"{first.name} has the columns {listing(found)}, but the model's are {listing(known)}.",
             "Rename the columns.",
         )
     renamed = dict(zip(DEFAULT_NAMES, known, strict=False))
     return [renamed.get(name, name) for name in names], separator if names else None
-
-
-def _names_of(sources: Sequence[Source]) -> str:
-    return listing(source.name for source in sources)
 
 
 def _read_validation(
@@ -139,9 +145,9 @@ def _read_validation(
     others = [source for source in sources if not any(source is matrix for matrix in matrices)]
     if len(matrices) > 1 or not others:
         raise DataError(
-            f"{_names_of(matrices)}: give one tensor of negatives, beside the pairs that they belong to."
+            f"{names_of(matrices)}: give one tensor of negatives, beside the pairs that they belong to."
         )
-    pairs = pa.concat_tables([read_pairs(source, options, with_times=False)[0] for source in others])
+    pairs = read_pairs(others, options, with_times=False)[0]
     if matrices:
         return None, [with_tensor_negatives(pairs, matrices[0])]
     return pairs, []

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from ctrforge.data.negatives import Interactions
 from ctrforge.errors import DataError
 from preprocess.ranking.candidates import Candidates
+from preprocess.readers.times import time_parts
 
 
 class Feedback:
@@ -24,7 +25,7 @@ class Feedback:
         self._users, self._items = (column.indices.to_numpy().astype(np.int64) for column in (users, items))
         # Of equal times, the later row counts as later.
         has_times = "time" in pairs.column_names
-        order = np.argsort(pairs["time"].to_numpy(), kind="stable") if has_times else np.arange(len(pairs))
+        order = np.lexsort(time_parts(pairs["time"])[::-1]) if has_times else np.arange(len(pairs))
         self._keep(order[_last_of_each(self._keys(self._users, self._items)[order])])
 
     def _keys(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:

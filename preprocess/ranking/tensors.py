@@ -1,7 +1,6 @@
 """Reads matrices of ids from files that `torch.save` wrote."""
 
 import importlib.util
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from preprocess.readers.sources import Source
 
 def is_tensor_file(source: Source) -> bool:
     """Whether a source is a .pt or .pth file."""
-    return isinstance(source.content, Path) and source.content.suffix.lower() in (".pt", ".pth")
+    return source.is_file and source.content.suffix.lower() in (".pt", ".pth")
 
 
 def read_matrix(source: Source) -> np.ndarray:

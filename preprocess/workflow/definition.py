@@ -1,6 +1,7 @@
 """The definition of a workflow before fitting: its features with their operators, and its labels."""
 
 import copy
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from ctrforge.settings import converted
 from preprocess.readers.values import Decimal
 from preprocess.workflow.operators import Categorify, Columns, Operator, Split
 
-_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_SEPARATOR_NAMES = {"tab": "\t", "space": " "}
 
 
 def _as_tuple(names: Any) -> tuple[Any, ...]:
@@ -32,7 +33,7 @@ class Workflow:
         regression: Whether the labels are quantities, and not 0 or 1.
         keep: Columns to copy to the output unchanged.
         names: All column names, in order, for text files that have no header.
-        separator: The character between the fields of text files, or "tab" or "space". By default it is
+        separator: The characters between the fields of text files, or "tab" or "space". By default it is
             detected.
         decimal: The decimal mark of numbers in text files: "point", "comma" or "auto".
 
@@ -62,10 +63,12 @@ class Workflow:
             raise SettingsError(
                 "--positive makes a label 0 or 1, and --regression keeps its value. Drop one of the two."
             )
-        self.separator = one_character(separator)
+        self.separator = parse_separator(separator)
         self.decimal = converted(decimal, Decimal, "decimal")
         # For each feature, its operators in order.
         self.chains = _feature_chains(Columns.named(features), self.labels)
+        # False in workflows from the first release, whose ids were learned from the padded decimals.
+        self.trims_decimals = True
         self._check_roles()
 
     def _check_roles(self) -> None:
@@ -74,10 +77,9 @@ class Workflow:
         for name in self.kept_columns:
             if self.columns.count(name) > 1:
                 raise SettingsError(f"column {name!r} can't both be kept untouched and have another role.")
-        if self.header_names:
-            for name in self.columns:
-                if self.header_names.count(name) != 1:
-                    raise SettingsError(f"`names` must have column {name!r} exactly once.")
+        for name in self.columns:  # a column that is not among the names may come from a folder's name
+            if self.header_names.count(name) > 1:
+                raise SettingsError(f"`names` has column {name!r} more than once. Rename one of them.")
 
     @property
     def columns(self) -> list[str]:
@@ -97,6 +99,7 @@ class Workflow:
             "decimal": self.decimal,
         }
         changed = Workflow(**{**arguments, **changes})
+        changed.trims_decimals = self.trims_decimals
         return changed.for_ranking() if self.task == "ranking" else changed
 
     def for_ranking(self) -> "Workflow":
@@ -142,9 +145,16 @@ def _feature_chains(features: Columns, labels: Sequence[str]) -> dict[str, tuple
     return chains
 
 
-def one_character(separator: str | None) -> str | None:
-    """Converts the value of --separator, which may be a word such as `tab`, to one ASCII character."""
-    character = _SEPARATOR_NAMES.get(separator or "", separator)
-    if character is not None and (len(character.encode()) != 1 or character in '"\r\n'):
-        raise SettingsError(f"--separator must be one ASCII character, `tab` or `space`, not {separator!r}.")
-    return character
+def parse_separator(separator: str | None) -> str | None:
+    """Converts the value of --separator, which may be a word such as `tab` or an escape such as `\\x01`."""
+    if separator is None:
+        return None
+    text = _SEPARATOR_NAMES.get(separator, separator)
+    if re.fullmatch(r"(\\(t|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[0-7]{3}))+", text):
+        text = text.encode().decode("unicode_escape")
+    if not text or set(text) & set('"\r\n\0') or any("\ud800" <= character <= "\udfff" for character in text):
+        raise SettingsError(
+            f"--separator can't be {separator!r}.",
+            "Give the characters between two fields, without a quote or a line break, or `tab` or `space`.",
+        )
+    return text

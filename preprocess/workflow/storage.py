@@ -91,6 +91,7 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
         "keep": fitted.workflow.kept_columns,
         "separator": fitted.workflow.separator,
         "decimal": fitted.workflow.decimal,
+        "trims_decimals": fitted.workflow.trims_decimals,
         **_describe(fitted, write_vocabulary),
     }
 
@@ -118,6 +119,7 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
         workflow = Workflow(
             Columns(tuple(chains)), label=manifest["labels"], regression=task == "regression", **options
         )
+        workflow.trims_decimals = manifest.get("trims_decimals", False)
         if task == "ranking":
             workflow = workflow.for_ranking()
         lists = frozenset(feature["name"] for feature in manifest["features"] if feature.get("is_list"))
