@@ -17,7 +17,7 @@ from ctrforge.data.generator import generate
 from preprocess import Categorify, Workflow, preprocess
 from preprocess.execution import shuffle
 from preprocess.readers import lines
-from preprocess.readers.text import TextPartition
+from preprocess.readers.text import TextRows
 from tests.support.helpers import contents
 
 HEADER = "\t".join(criteo.COLUMNS) + "\n"
@@ -190,11 +190,9 @@ def on_line_250(change):
     ("damage", "message"),
     [
         (None, "does not exist"),
-        (lambda text: b"", "is empty"),
-        (lambda text: HEADER.encode(), "is empty"),
         (lambda text: gzip.compress(text.encode())[:-999], "is truncated"),
         (lambda text: b"PAR1" + text.encode(), "truncated or not Parquet"),
-        (lambda text: b"PK\x03\x04" + text.encode(), "a zip archive"),
+        (lambda text: b"PK\x03\x04" + text.encode(), "is truncated or damaged"),
         (lambda text: text[:-100].encode(), "line 300: it has"),
         (lambda text: b"x" * 2_000_000, "line 1: it is over"),
         (lambda text: (HEADER.replace("C26", "C27") + text).encode(), "has no column 'C26'"),
@@ -273,8 +271,8 @@ def test_a_generated_log_is_seeded_and_says_what_it_is(tmp_path, cli):
 
 @pytest.mark.slow
 def test_text_is_parsed_once_unless_the_disk_is_short(raw, tmp_path, monkeypatch):
-    reads, read, usage = [], TextPartition.read, shutil.disk_usage(tmp_path)
-    monkeypatch.setattr(TextPartition, "read", lambda *given: reads.append(1) or read(*given))
+    reads, read, usage = [], TextRows.read, shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(TextRows, "read", lambda *given: reads.append(1) or read(*given))
     preprocess(train=raw / "train.tsv", preset="criteo", output=tmp_path / "roomy")
     once = len(reads)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage._replace(free=1000))

@@ -14,7 +14,7 @@ from ctrforge import DataError, SettingsError
 from ctrforge.data.dataset import Dataset
 from preprocess import Categorify, FillMedian, Normalize, Workflow, memory, preprocess
 from preprocess.execution import shuffle
-from preprocess.readers import lines, sources
+from preprocess.readers import lines, partitions
 from preprocess.vocabulary import counting, vocabulary
 from tests.support.cloud import ENTRYPOINT
 from tests.support.helpers import contents
@@ -50,7 +50,7 @@ def many_values(rows, seed):
 )
 @pytest.mark.slow
 def test_counts_and_vocabularies_on_disk_give_the_same_files(options, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_BLOCK_ROWS", 500)
+    monkeypatch.setattr(partitions, "_BLOCK_ROWS", 500)
     monkeypatch.setattr(vocabulary, "ROWS_PER_CHUNK", 100)
     features = (["word", "tags", "few"] >> Categorify(**options)) + ("x" >> FillMedian() >> Normalize())
 

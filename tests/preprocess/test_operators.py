@@ -27,7 +27,7 @@ from preprocess import (
     get_embedding_sizes,
     preprocess,
 )
-from preprocess.readers import sources
+from preprocess.readers import partitions
 from preprocess.readers.fast_parser import parse_plain
 from preprocess.vocabulary.counting import count_values
 from preprocess.vocabulary.dictionary import dictionary_encode
@@ -38,7 +38,7 @@ from tests.support.helpers import GOLDEN
 @pytest.fixture
 def apply(tmp_path, monkeypatch):
     """Fits the operators on one column, over many small blocks, and returns the transformed rows."""
-    monkeypatch.setattr(sources, "_BLOCK_ROWS", 97)
+    monkeypatch.setattr(partitions, "_BLOCK_ROWS", 97)
 
     def run(operators, train, valid=None):
         features = ["x"]

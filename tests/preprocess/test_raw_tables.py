@@ -12,7 +12,6 @@ import pytest
 
 from ctrforge import DataError
 from ctrforge import graph as g
-from ctrforge.data.dataset import Dataset
 from ctrforge.data.decode import Origin
 from ctrforge.data.generator import generate
 from ctrforge.store.model import SavedModel
@@ -23,18 +22,13 @@ from preprocess.readers.block import ReadOptions, ReadStats
 from preprocess.readers.layout import TextLayout
 from preprocess.readers.values import as_numbers
 from tests.support.helpers import contents
+from tests.support.tables import rows_of
 from trainer import train
 
 
 @pytest.fixture(autouse=True)
 def many_chunks(monkeypatch):
     monkeypatch.setattr(lines, "CHUNK_BYTES", 9001)
-
-
-def rows_of(folder):
-    return pd.concat(
-        [pq.read_table(part.path).to_pandas() for part in Dataset.open(folder).parts], ignore_index=True
-    )
 
 
 def shop(rows=600, seed=0):
@@ -201,7 +195,7 @@ def test_the_compiled_parser_agrees_with_the_general_parsers(seed, monkeypatch):
     ]
     if seed % 5 == 0:
         rows[-1:] = random.choice(["", "1,2", "1,2\n3,4,5,6"]), "1,2,3"
-    partition = text.TextPartition(
+    partition = text.TextRows(
         "\n".join([*rows, ""]).encode(), Origin("file"), TextLayout(",", "abc", 0), [2, 0, 1]
     )
 
