@@ -107,7 +107,7 @@ class Lister:
                 raise DataError(f"no file matches {location}. Check the pattern.")
             # A name that the pattern spells out was chosen, even if it is a hidden one.
             spelled = [part for part in path.parts if part[0] in "._" and part.strip("_.*")]
-            found: list[DataFile] = []
+            found: list[Path] = []
             for entry in sorted(entries, key=os.path.islink):
                 parts = entry.relative_to(root).parts
                 matched = [part for part in parts if not any(fnmatch.fnmatchcase(part, s) for s in spelled)]
