@@ -1,5 +1,6 @@
 """Blocks of raw rows, the options and statistics of reading them, and the lookup of columns by name."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -67,6 +68,12 @@ class ReadOptions:
     renames: bool = False
     # Whether `columns` are only the labels, because the features are yet to be found.
     has_only_labels: bool = False
+    # Columns that a file may lack. All their values are then missing.
+    may_lack: Collection[str] = ()
+
+    def with_copies(self, copies: Mapping[str, str]) -> "ReadOptions":
+        """The same options, but also for reading each file column in `copies` under its key there."""
+        return replace(self, columns=[*self.columns, *copies], copies={**self.copies, **copies})
 
     def without(self, columns: Collection[str]) -> "ReadOptions":
         """The same options, but for reading all columns except these."""
@@ -76,8 +83,8 @@ class ReadOptions:
 
     @property
     def file_columns(self) -> list[str]:
-        """The columns that a file must have, which are `columns` without the copies."""
-        return [name for name in self.columns if name not in self.copies]
+        """The columns that a file must have, each once."""
+        return list(dict.fromkeys(self.copies.get(name, name) for name in self.columns))
 
     @property
     def allows_one_column(self) -> bool:
@@ -153,6 +160,14 @@ def matches(found: Sequence[str], column: str) -> list[int]:
     exact = [position for position, name in enumerate(found) if name == column]
     folded = column.strip().casefold()
     return exact or [position for position, name in enumerate(found) if name.strip().casefold() == folded]
+
+
+def root_of(name: str, columns: Sequence[str]) -> tuple[str, str] | None:
+    """Divides a name into the one of `columns` that it is a part of, and the path within that column."""
+    for cut in reversed(list(re.finditer(r"\.|\[\d+\]", name))):
+        if cut.start() and (found := matches(columns, name[: cut.start()])):
+            return columns[found[0]], name[cut.start() :]
+    return None
 
 
 def rejoin_names(pieces: Sequence[str], found: Sequence[str]) -> list[str]:

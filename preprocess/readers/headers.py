@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ctrforge.data.decode import Origin
 from ctrforge.data.parquet import open_parquet
-from preprocess.readers.block import ReadOptions, matches, rejoin_names
+from preprocess.readers.block import ReadOptions, matches, rejoin_names, root_of
 from preprocess.readers.folders import PassedOver
 from preprocess.readers.formats import OTHER_COLUMNS, NotATableError, is_parquet
 from preprocess.readers.json_lines import JsonRows, is_json_lines
@@ -113,7 +113,10 @@ def _why_not_a_part(source: Source, options: ReadOptions) -> str | None:
         return None
     wanted = [name for name in options.file_columns if not matches(list(source.folder_values), name)]
     wanted = rejoin_names(wanted, names)
-    if 2 * sum(bool(matches(names, name)) for name in wanted) <= len(wanted) and wanted:
+    if (
+        2 * sum(bool(matches(names, name) or root_of(name, names)) for name in wanted) <= len(wanted)
+        and wanted
+    ):
         return OTHER_COLUMNS
     if [name for name in names if name] not in options.possible_names or is_parquet(source.content):
         return None

@@ -1,7 +1,6 @@
 """Parses JSON Lines, which has one object a line, into the same blocks of strings as delimited text."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +10,9 @@ import pyarrow as pa
 from ctrforge.data.decode import Origin
 from ctrforge.errors import DataError
 from preprocess.readers.bad_rows import skip_or_raise
-from preprocess.readers.block import Block, ReadOptions, ReadStats
+from preprocess.readers.block import Block, ReadOptions, ReadStats, matches, root_of
+from preprocess.readers.fields import JSON_DECODER, as_field, value_at
 from preprocess.readers.text import clean_fields
-
-_DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda word: None if word == "NaN" else word
-)
 
 
 def is_json_lines(chunk: bytes) -> bool:
@@ -35,7 +31,7 @@ class JsonRows:
         """Yields each line's object; a description of the problem for a bad line; None for a blank one."""
         for line in self.chunk.decode().split("\n")[:-1]:
             try:
-                value = _DECODER.decode(line) if line.strip() else None
+                value = JSON_DECODER.decode(line) if line.strip() else None
                 yield value if isinstance(value, dict) or not line.strip() else "it is not a JSON object"
             except (ValueError, RecursionError) as error:
                 yield f"it is not JSON ({getattr(error, 'msg', 'nested too deeply')})"
@@ -49,28 +45,35 @@ class JsonRows:
         rows = []
         kept = []
         wanted = options.file_columns
+        roots: dict[tuple[str, ...], Any] = {}
         for number, row in enumerate(self._objects()):
             if isinstance(row, str):
                 error = DataError(f"{self.origin.place(number)}: {row}.", "Put one object on each line.")
                 skip_or_raise(error, options.skips_bad_rows, stats)
             elif row is not None:
                 if not all(name in row for name in wanted):
-                    folded = {key.strip().casefold(): value for key, value in row.items()}
-                    row = {name: row.get(name, folded.get(name.strip().casefold())) for name in wanted}
+                    row = _wanted_values(row, wanted, roots)
                 rows.append(row)
                 kept.append(number)
         columns = {
-            name: pa.array(
-                [_as_field(row[options.copies.get(name, name)]) for row in rows], pa.large_string()
-            )
+            name: pa.array([as_field(row[options.copies.get(name, name)]) for row in rows], pa.large_string())
             for name in options.columns
         }
         columns = {name: clean_fields(column, name in options.untouched) for name, column in columns.items()}
         return Block(pa.table(columns), replace(self.origin, kept=np.array(kept, int)))
 
 
-def _as_field(value: Any) -> str | None:
-    """A JSON value as the text that a CSV field would hold. A list stays in JSON's notation."""
-    if value is None or isinstance(value, str):
-        return value and value.encode(errors="replace").decode()
-    return json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()
+def _wanted_values(
+    row: dict[str, Any], wanted: Sequence[str], roots: dict[tuple[str, ...], Any]
+) -> dict[str, Any]:
+    """A row's value for each wanted column, whose key may be spelled otherwise, or lie inside a record.
+
+    `roots` remembers where the columns are in objects that have the same keys.
+    """
+    keys = tuple(row)
+    if keys not in roots:
+        found = {name: matches(keys, name) for name in wanted}
+        roots[keys] = {
+            name: (keys[hits[-1]], "") if hits else root_of(name, keys) for name, hits in found.items()
+        }
+    return {name: root and value_at(row[root[0]], root[1]) for name, root in roots[keys].items()}

@@ -8,7 +8,7 @@ from statistics import mode
 from typing import TypeVar
 
 from ctrforge.errors import DataError, listing
-from preprocess.readers.block import ReadOptions, check_width, matches, rejoin_names
+from preprocess.readers.block import ReadOptions, check_width, matches, rejoin_names, root_of
 from preprocess.readers.formats import NotATableError, refuse_sparse_format
 from preprocess.readers.lines import MAX_LINE_BYTES
 from preprocess.readers.records import join_lines
@@ -225,7 +225,9 @@ def _find_header(lines: Sequence[str], separators: Sequence[str], options: ReadO
             fields = split_fields(line, separator)
             folded = {name.replace("\r", "\n").strip().casefold() for name in fields}
             names = rejoin_names(wanted, fields) if options.has_only_labels and "," in line else wanted
-            found = sum(name.strip().casefold() in folded for name in names)
+            found = sum(
+                name.strip().casefold() in folded or root_of(name, fields) is not None for name in names
+            )
             if (len(fields) > 1 or options.allows_one_column) and 2 * found > len(names):
                 candidates.append(TextLayout(separator, fields, number + 1))
 

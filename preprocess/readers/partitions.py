@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,8 @@ from ctrforge.data.parquet import open_parquet
 from ctrforge.errors import DataError
 from preprocess.readers import lines
 from preprocess.readers.arrow_types import as_array, plain_table
-from preprocess.readers.block import Block, JoinedOrigin, ReadOptions, ReadStats, matches
+from preprocess.readers.block import Block, JoinedOrigin, ReadOptions, ReadStats, matches, root_of
+from preprocess.readers.fields import Fields
 from preprocess.readers.formats import is_parquet, other_format_error
 from preprocess.readers.json_lines import JsonRows, is_json_lines
 from preprocess.readers.layout import LayoutFinder
@@ -26,6 +27,8 @@ from preprocess.readers.values import TEXT
 
 _BLOCK_ROWS = 32_768
 _BLOCK_BYTES = 8 << 20
+# The NUL character keeps the name of a whole record apart from every wanted column.
+_ROOT_PREFIX = "\0"
 
 
 @dataclass(frozen=True)
@@ -44,22 +47,47 @@ class Partition:
     """Consecutive rows of one source, or of several small ones, that a worker can parse on its own."""
 
     rows: TableRows | TextRows | JsonRows
-    # For each column that comes from the names of folders, its value in each of the sources.
+    # For each column that comes from the names of folders, or that is absent, its value in each source.
     folder_values: Mapping[str, Sequence[str | None]]
+    # For each column that is a part of a record or vector: the file's column, and the path within it.
+    paths: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
     def read(self, options: ReadOptions, stats: ReadStats) -> Block:
         """Parses the rows into a block that has `options.columns`."""
-        if not self.folder_values:
+        if not self.folder_values and not self.paths:
             return self.rows.read(options, stats)
-        block = self.rows.read(options.without(self.folder_values), stats)
+        block = self.rows.read(_stored_columns(options, self.folder_values, self.paths), stats)
         numbers = block.source_numbers()
-        columns = {
-            name: pa.array(self.folder_values[name], TEXT).take(numbers)
-            if name in self.folder_values
-            else block.table[name]
-            for name in options.columns
-        }
-        return Block(pa.table(columns), block.origin)
+        fields = Fields(block.table, block.origin.source)
+
+        def column(name: str) -> pa.Array | pa.ChunkedArray:
+            if name in self.paths:
+                root, path = self.paths[name]
+                return fields.part(_ROOT_PREFIX + root, path, name)
+            if name in self.folder_values:
+                return pa.array(self.folder_values[name], TEXT).take(numbers)
+            return block.table[name]
+
+        return Block(pa.table({name: column(name) for name in options.columns}), block.origin)
+
+
+def _stored_columns(
+    options: ReadOptions, constants: Collection[str], paths: Mapping[str, tuple[str, str]]
+) -> ReadOptions:
+    """The options for the columns that a file itself stores, with each record or vector read once."""
+    roots = {_ROOT_PREFIX + root: root for root, _ in paths.values()}
+    return options.without([*constants, *paths]).with_copies(roots)
+
+
+class _Located(NamedTuple):
+    """Where a source has the wanted columns."""
+
+    # These two are as in `Partition`.
+    values: dict[str, list[str | None]]
+    paths: dict[str, tuple[str, str]]
+    # The columns to read from the source itself, and their positions there.
+    names: Sequence[str]
+    positions: list[int]
 
 
 def partitions(sources: Sequence[Source], options: ReadOptions) -> Iterator[Partition]:
@@ -95,7 +123,7 @@ class _Cutter:
     def __init__(self, options: ReadOptions) -> None:
         self._options = options
         self._layouts = LayoutFinder(options)
-        self._found: dict[Any, tuple[dict[str, str], list[int]]] = {}
+        self._found: dict[Any, tuple[dict[str, str], _Located]] = {}
 
     def cut(self, source: Source) -> Iterator[Partition]:
         if not source.is_file:
@@ -108,14 +136,25 @@ class _Cutter:
         wanted = {name: self._options.copies.get(name, name) for name in self._options.columns}
         return {name: keys[hits[0]] for name, column in wanted.items() if (hits := matches(keys, column))}
 
-    def _locate(self, source: Source, found: Sequence[str]) -> tuple[dict[str, list[str | None]], list[int]]:
-        """Returns the values that a source's folders give, and the positions of the other wanted columns."""
+    def _locate(self, source: Source, found: Sequence[str]) -> _Located:
+        """Finds the wanted columns in a source that has the columns `found`."""
         case = (tuple(found), tuple(source.folder_values))
         if case not in self._found:
+            options = self._options
             keys = self._folder_keys(source, found)
-            self._found[case] = keys, self._options.without(keys).positions(found, source.name)
-        keys, positions = self._found[case]
-        return {name: [source.folder_values[key]] for name, key in keys.items()}, positions
+            wanted = {name: options.copies.get(name, name) for name in options.columns if name not in keys}
+            others = {name: column for name, column in wanted.items() if not matches(found, column)}
+            paths = {name: path for name, column in others.items() if (path := root_of(column, found))}
+            absent = [name for name in others if name in options.may_lack and name not in paths]
+            stored = _stored_columns(options, [*keys, *absent], paths)
+            positions = stored.positions(found, source.name)
+            self._found[case] = (
+                keys,
+                _Located({name: [None] for name in absent}, paths, stored.columns, positions),
+            )
+        keys, located = self._found[case]
+        values = {name: [source.folder_values[key]] for name, key in keys.items()}
+        return located._replace(values={**located.values, **values})
 
     def _cut_text(self, source: Source) -> Iterator[Partition]:
         chunks = text_chunks(source)
@@ -130,13 +169,13 @@ class _Cutter:
                 yield Partition(JsonRows(text, Origin(source.name, first, "line")), values)
             return
         layout = self._layouts.find(source, line, chunk)
-        values, positions = self._locate(source, layout.names)
+        values, paths, _, positions = self._locate(source, layout.names)
         below_header = line + layout.lines_to_skip, chunk.split(b"\n", layout.lines_to_skip)[-1]
         for first, text in one_row_a_line(
             itertools.chain([below_header], chunks), layout.separator, len(layout.names)
         ):
             origin = Origin(source.name, first, "line", line_offsets(text))
-            yield Partition(TextRows(text, origin, layout, positions), values)
+            yield Partition(TextRows(text, origin, layout, positions), values, paths)
 
     def _cut_parquet(self, source: Source) -> Iterator[Partition]:
         with open_parquet(source.content, buffer_size=1 << 16) as file:
@@ -146,15 +185,14 @@ class _Cutter:
             schema = file.schema_arrow
             _check_is_raw(schema, source.name)
             found = schema.names
-            values, positions = self._locate(source, table_names(found, self._options))
+            values, paths, names, positions = self._locate(source, table_names(found, self._options))
             chosen = [found[position] for position in positions]
-            names = [name for name in self._options.columns if name not in values]
             size = sum(metadata.row_group(number).total_byte_size for number in range(file.num_row_groups))
             batch_rows = min(max(_BLOCK_BYTES * metadata.num_rows // max(size, 1), 1), _BLOCK_ROWS)
             first = 1
             for rows in file.iter_batches(batch_rows, columns=list(dict.fromkeys(chosen)), use_threads=False):
-                table = pa.Table.from_batches([rows]).select(chosen).rename_columns(names)
-                yield Partition(TableRows(table, Origin(source.name, first)), values)
+                table = pa.Table.from_batches([rows]).select(chosen).rename_columns(list(names))
+                yield Partition(TableRows(table, Origin(source.name, first)), values, paths)
                 first += len(rows)
 
     def _cut_table(self, source: Source) -> Iterator[Partition]:
@@ -165,14 +203,14 @@ class _Cutter:
         if is_arrow:
             _check_is_raw(frame.schema, source.name)
         found = table_names(frame.column_names if is_arrow else frame.columns, self._options)
-        _, positions = self._locate(source, found)
+        values, paths, names, positions = self._locate(source, found)
         for start in range(0, len(frame), _BLOCK_ROWS):
             if is_arrow:
                 arrays = frame.slice(start, _BLOCK_ROWS).select(positions).columns
             else:
                 arrays = [as_array(frame.iloc[start : start + _BLOCK_ROWS, column]) for column in positions]
-            table = pa.table(arrays, names=list(self._options.columns))
-            yield Partition(TableRows(table, Origin(source.name, start + 1)), {})
+            table = pa.table(arrays, names=list(names))
+            yield Partition(TableRows(table, Origin(source.name, start + 1)), values, paths)
 
 
 def _check_is_raw(fields: pa.Schema, source: str) -> None:
@@ -216,6 +254,8 @@ def _can_join(first: Partition, second: Partition) -> bool:
     one, other = first.rows, second.rows
     if type(one) is not type(other) or first.folder_values.keys() != second.folder_values.keys():
         return False
+    if first.paths != second.paths:
+        return False
     if isinstance(one, TableRows) and isinstance(other, TableRows):
         return one.table.schema.equals(other.table.schema)
     if isinstance(one, TextRows) and isinstance(other, TextRows):
@@ -235,4 +275,5 @@ def _join(group: Sequence[Partition]) -> Partition:
     else:
         joined = replace(parts[0], chunk=b"".join(rows.chunk for rows in parts), origin=origin)
     names = group[0].folder_values
-    return Partition(joined, {name: [part.folder_values[name][0] for part in group] for name in names})
+    values = {name: [part.folder_values[name][0] for part in group] for name in names}
+    return Partition(joined, values, group[0].paths)

@@ -45,7 +45,7 @@ def as_times(column: pa.Array, name: str, stats: ReadStats) -> pa.Array:
         dates = text.filter(pa.array(is_date)).dictionary_encode(null_encoding="encode")
         values = as_numbers(pc.if_else(is_date, pa.scalar(None, TEXT), text)).copy()
         remainders = _rounding_errors(text, values)
-        parsed = np.array([_seconds(word) for word in dates.dictionary.to_pylist()]).reshape(-1, 2)
+        parsed = np.array([iso_seconds(word) for word in dates.dictionary.to_pylist()]).reshape(-1, 2)
         values[is_date], remainders[is_date] = parsed[dates.indices.to_numpy()].T
     bad = np.isnan(values)
     if (row := first_true(bad)) is not None:
@@ -77,7 +77,7 @@ def _rounding_errors(text: pa.Array, values: np.ndarray) -> np.ndarray:
     return errors
 
 
-def _seconds(word: str | None) -> tuple[float, float]:
+def iso_seconds(word: str | None) -> tuple[float, float]:
     """Parses an ISO date or time as whole Unix seconds and a fraction. Other text gives NaN."""
     word = re.sub(r" ?(Z|UTC)$", "+00:00", (word or "").replace("/", "-"))
     fraction = 0.0

@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -15,6 +15,8 @@ from ctrforge.data.decode import first_true, is_list, is_number
 Decimal = Literal["auto", "point", "comma"]
 MAX_LIST_LENGTH = 65_536
 TEXT = pa.large_string()
+# The unit separator of ASCII, which stands between the values of a combination.
+KEY_SEPARATOR = "\x1f"
 _LARGEST_EXACT_FLOAT = {pa.float16(): 2**11, pa.float32(): 2**24, pa.float64(): 2**53}
 # How writers spell whole floats, times and booleans, and a character that each spelling must contain.
 _SPELLINGS = [
@@ -183,6 +185,16 @@ def without_padding(column: pa.Array) -> pa.Array:
     return text
 
 
+def as_key(columns: Sequence[pa.Array]) -> pa.Array:
+    """Combines the categories of some columns into one text a row, which is null if all are missing."""
+    texts = [as_text(without_padding(scalar_column(column))) for column in columns]
+    if len(texts) == 1:
+        return texts[0]
+    separator = pa.scalar(KEY_SEPARATOR, TEXT)
+    joined = pc.binary_join_element_wise(*texts, separator, null_handling="replace", null_replacement="")
+    return pc.if_else(np.any([flags(text.is_valid()) for text in texts], axis=0), joined, None)
+
+
 def _floats_as_text(column: pa.Array) -> pa.Array:
     """Converts floats to strings, writing whole values as integers."""
     values = as_numbers(column)
@@ -213,7 +225,7 @@ def as_lists(column: pa.Array, separator: str) -> pa.Array:
     bracketed = matching(text, r"^\[.*\]$")
     if bracketed.any():
         read = [
-            _read_list(words) if is_bracketed else None
+            read_list(words) if is_bracketed else None
             for words, is_bracketed in zip(text.to_pylist(), bracketed, strict=True)
         ]
         lists = pc.if_else(bracketed, pa.array(read, lists.type), lists)
@@ -223,7 +235,7 @@ def as_lists(column: pa.Array, separator: str) -> pa.Array:
     return in_lists(items.filter(pa.array(is_item)), np.bincount(rows, minlength=len(lists)))
 
 
-def _read_list(text: str) -> list[str | None]:
+def read_list(text: str) -> list[str | None]:
     """Parses the items of a list in brackets, as JSON, Python or numpy prints it."""
     readers: list[Callable[[str], Any]] = [
         lambda t: json.loads(t, parse_int=str, parse_float=str),
