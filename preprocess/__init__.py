@@ -2,17 +2,21 @@
 
 from preprocess.job import preprocess
 from preprocess.recipes import get_embedding_sizes
+from preprocess.workflow.columns import Columns
 from preprocess.workflow.definition import Workflow
+from preprocess.workflow.derived import DatePart, HashedCross, Rename
+from preprocess.workflow.encoders import JoinGroupby, TargetEncoding
+from preprocess.workflow.joins import JoinExternal
 from preprocess.workflow.operators import (
     Bucketize,
     Categorify,
     Clip,
-    Columns,
     FillMedian,
     FillMissing,
     HashBucket,
     LogOp,
     Normalize,
+    QuantileBuckets,
     Split,
 )
 
@@ -21,12 +25,19 @@ __all__ = [
     "Categorify",
     "Clip",
     "Columns",
+    "DatePart",
     "FillMedian",
     "FillMissing",
     "HashBucket",
+    "HashedCross",
+    "JoinExternal",
+    "JoinGroupby",
     "LogOp",
     "Normalize",
+    "QuantileBuckets",
+    "Rename",
     "Split",
+    "TargetEncoding",
     "Workflow",
     "get_embedding_sizes",
     "preprocess",

@@ -5,17 +5,21 @@ from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias
 
 from preprocess.recipes import get_embedding_sizes
+from preprocess.workflow.columns import Columns
 from preprocess.workflow.definition import Workflow
+from preprocess.workflow.derived import DatePart, HashedCross, Rename
+from preprocess.workflow.encoders import JoinGroupby, TargetEncoding
+from preprocess.workflow.joins import JoinExternal
 from preprocess.workflow.operators import (
     Bucketize,
     Categorify,
     Clip,
-    Columns,
     FillMedian,
     FillMissing,
     HashBucket,
     LogOp,
     Normalize,
+    QuantileBuckets,
     Split,
 )
 
@@ -24,12 +28,19 @@ __all__ = [
     "Categorify",
     "Clip",
     "Columns",
+    "DatePart",
     "FillMedian",
     "FillMissing",
     "HashBucket",
+    "HashedCross",
+    "JoinExternal",
+    "JoinGroupby",
     "LogOp",
     "Normalize",
+    "QuantileBuckets",
+    "Rename",
     "Split",
+    "TargetEncoding",
     "Workflow",
     "get_embedding_sizes",
     "preprocess",
@@ -66,8 +77,15 @@ def preprocess(
     categorical: str | Sequence[str] = (),
     continuous: str | Sequence[str] = (),
     multi_hot: str | Sequence[str] = (),
+    time: str | Sequence[str] = (),
     drop: str | Sequence[str] = (),
     list_separator: str | None = None,
+    time_zone: str | None = None,
+    join: str | Sequence[str] = (),
+    cross: str | Sequence[str] = (),
+    quantile_buckets: str | Sequence[str] = (),
+    count_encoding: str | Sequence[str] = (),
+    target_encoding: str | Sequence[str] = (),
     max_size: int | None = None,
     freq_threshold: int | None = None,
     extend: bool = False,

@@ -2,14 +2,18 @@
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ctrforge.data.schema import Task
-from ctrforge.errors import SettingsError
+from ctrforge.errors import SettingsError, listing
 from ctrforge.settings import converted
 from preprocess.readers.values import Decimal
-from preprocess.workflow.operators import Categorify, Columns, Operator, Split
+from preprocess.workflow.columns import Columns, Feature
+from preprocess.workflow.derived import DatePart
+from preprocess.workflow.encoders import Encoder, TargetEncoding
+from preprocess.workflow.operators import Categorify, Operator
+from preprocess.workflow.side_table import SideTable
 
 _SEPARATOR_NAMES = {"tab": "\t", "space": " "}
 
@@ -21,9 +25,9 @@ def _as_tuple(names: Any) -> tuple[Any, ...]:
 class Workflow:
     """Says which columns are features and labels, and which operators transform each feature.
 
-    A feature whose chain ends in Categorify, HashBucket or Bucketize is categorical, and any other is
-    continuous. Pass the workflow to `preprocess`, which fits and applies it. Only the constructor is public.
-    The other members serve ctrforge itself, and may change.
+    A feature whose chain ends in Categorify, HashBucket, Bucketize or QuantileBuckets is categorical, and
+    any other is continuous. Pass the workflow to `preprocess`, which fits and applies it. Only the
+    constructor is public. The other members serve ctrforge itself, and may change.
 
     Args:
         features: Columns with their operators, such as `(["user"] >> Categorify()) + ("age" >> Normalize())`.
@@ -65,31 +69,85 @@ class Workflow:
             )
         self.separator = parse_separator(separator)
         self.decimal = converted(decimal, Decimal, "decimal")
+        declared = Columns.named(features)
+        self.features = _checked_features(declared, self.labels)
         # For each feature, its operators in order.
-        self.chains = _feature_chains(Columns.named(features), self.labels)
+        self.chains = {name: feature.chain for name, feature in self.features.items()}
+        # The features that are parts of a time. A cross may name them as it names columns.
+        self.date_parts = {name for name in self.chains if isinstance(self.first_operator(name), DatePart)}
+        inputs = [
+            column
+            for name, feature in self.features.items()
+            for column in feature.inputs
+            if name in self.date_parts or column not in self.date_parts
+        ]
+        self.tables, self.input_columns = _resolve_joins(inputs, declared.tables)
+        # The columns by whose times target encoding orders the training rows.
+        self.time_columns = tuple(
+            dict.fromkeys(e.time for e in self.encoders.values() if isinstance(e, TargetEncoding) and e.time)
+        )
+        # Input columns that raw files may lack, because the first release did not need them for scoring.
+        self.optional_columns: tuple[str, ...] = ()
         # False in workflows from the first release, whose ids were learned from the padded decimals.
         self.trims_decimals = True
+        # For each kept column that is a copy of a side table's column, the name of that column.
+        self.kept_from_tables: Mapping[str, str] = {}
         self._check_roles()
 
     def _check_roles(self) -> None:
         if not self.chains or not self.labels or len(set(self.labels)) < len(self.labels):
             raise SettingsError("a workflow needs at least one feature, and one or more different labels.")
         for name in self.kept_columns:
-            if self.columns.count(name) > 1:
+            if self.outputs.count(name) > 1:
                 raise SettingsError(f"column {name!r} can't both be kept untouched and have another role.")
+        for name in set(self.labels) & set(self.input_columns):
+            raise SettingsError(f"the label {name!r} is an input of a feature. Leave it out there.")
+        for encoder in self.encoders.values():
+            if isinstance(encoder, TargetEncoding) and encoder.target not in self.labels:
+                raise SettingsError(
+                    f"TargetEncoding: {encoder.target!r} is no label. Choose from {listing(self.labels)}."
+                )
         for name in self.columns:  # a column that is not among the names may come from a folder's name
             if self.header_names.count(name) > 1:
                 raise SettingsError(f"`names` has column {name!r} more than once. Rename one of them.")
 
     @property
     def columns(self) -> list[str]:
-        """All columns that the workflow reads: its features, its labels and its kept columns."""
+        """All columns that the workflow reads from raw files."""
+        others = [
+            name for name in self.outputs if name not in self.chains and name not in self.kept_from_tables
+        ]
+        return list(dict.fromkeys([*self.input_columns, *self.time_columns, *others]))
+
+    @property
+    def outputs(self) -> list[str]:
+        """All columns that the workflow makes: its features, its labels and its kept columns."""
         return [*self.chains, *self.labels, *self.kept_columns]
+
+    @property
+    def declared(self) -> Columns:
+        """The features and side tables, as the constructor takes them."""
+        return Columns(tuple(self.features.values()), self.tables)
+
+    @property
+    def encoders(self) -> dict[str, Encoder]:
+        """The count or target encoder of each feature that has one."""
+        return {
+            name: first for name in self.chains if isinstance(first := self.first_operator(name), Encoder)
+        }
+
+    def first_operator(self, name: str) -> Operator | None:
+        return self.chains[name][0] if self.chains[name] else None
+
+    def vocabulary_owner(self, name: str) -> str:
+        """The first of the features with which this one shares its vocabulary, or else this one itself."""
+        group = self.features[name].group
+        return next(each.name for each in self.features.values() if each.group == group) if group else name
 
     def with_changes(self, **changes: Any) -> "Workflow":
         """A copy of the workflow in which `changes` replace the constructor's arguments of those names."""
         arguments: dict[str, Any] = {
-            "features": Columns(tuple(self.chains.items())),
+            "features": self.declared,
             "label": self.labels,
             "positive": list(self.positives.values()),
             "regression": self.task == "regression",
@@ -100,6 +158,7 @@ class Workflow:
         }
         changed = Workflow(**{**arguments, **changes})
         changed.trims_decimals = self.trims_decimals
+        changed.optional_columns = self.optional_columns
         return changed.for_ranking() if self.task == "ranking" else changed
 
     def for_ranking(self) -> "Workflow":
@@ -116,6 +175,7 @@ class Workflow:
         """
         scoring = copy.copy(self)
         scoring.kept_columns = tuple(keep)
+        scoring.time_columns = ()
         if not labelled:
             scoring.labels = ()
             scoring.positives = {}
@@ -129,20 +189,54 @@ def _positive_values(labels: Sequence[str], positive: Any) -> dict[str, str | No
     return {label: None if value is None else str(value) for label, value in zip(labels, values, strict=True)}
 
 
-def _feature_chains(features: Columns, labels: Sequence[str]) -> dict[str, tuple[Operator, ...]]:
-    """Checks each feature's chain of operators, and returns the chains by column."""
-    chains: dict[str, tuple[Operator, ...]] = {}
-    for name, chain in features.chains:
+def _checked_features(declared: Columns, labels: Sequence[str]) -> dict[str, Feature]:
+    """Checks each feature's chain of operators, and returns the features by name."""
+    features: dict[str, Feature] = {}
+    for feature in declared.features:
+        name, chain = feature.name, feature.chain
         if name in labels and not chain:  # NVTabular's recipes list the label among the features
             continue
-        if name in chains or name in labels:
-            raise SettingsError(f"column {name!r} is in the workflow twice. Give it one role and one chain.")
+        if name in features or name in labels:
+            raise SettingsError(
+                f"column {name!r} is in the workflow twice.",
+                "To make several features of one column, give each its own name with Rename.",
+            )
         if any(isinstance(operator, Categorify) for operator in chain[:-1]):
             raise SettingsError(f"column {name!r} has an operator after Categorify. Put Categorify last.")
-        if any(isinstance(operator, Split) for operator in chain[1:]):
-            raise SettingsError(f"column {name!r} has an operator before Split. Put Split first.")
-        chains[name] = chain
-    return chains
+        for late in (type(operator).__name__ for operator in chain[1:] if operator.must_be_first):
+            raise SettingsError(f"column {name!r} has an operator before {late}. Put {late} first.")
+        if len(feature.inputs) > 1 and not feature.is_cross:
+            raise SettingsError(
+                f"the group {list(feature.inputs)} needs an operator that takes several columns.",
+                "Begin with Categorify, HashedCross, JoinGroupby or TargetEncoding.",
+            )
+        if chain and isinstance(chain[0], Encoder) and isinstance(chain[-1], Categorify):
+            raise SettingsError(f"{name!r} holds numbers, which Categorify can't take. Use QuantileBuckets.")
+        features[name] = feature
+    return features
+
+
+def _resolve_joins(
+    inputs: Sequence[str], tables: Sequence[SideTable]
+) -> tuple[tuple[SideTable, ...], tuple[str, ...]]:
+    """Finds where the features' input columns come from.
+
+    Returns the side tables with only the columns that are needed, and the columns needed from the log.
+    """
+    needed = list(dict.fromkeys(inputs))
+    used: list[SideTable] = []
+    for position, side in reversed(list(enumerate(tables))):  # a key may come from an earlier table
+        own = [name for name in needed if side.provides(name)]
+        for name in own:
+            if other := next((other for other in tables[:position] if other.provides(name)), None):
+                raise SettingsError(
+                    f"both {other.name} and {side.name} have a column {name!r}.",
+                    "Leave it out of one of them with columns_ext.",
+                )
+        if own:
+            used.insert(0, side.select(own))
+            needed = list(dict.fromkeys([*(name for name in needed if name not in own), *side.on]))
+    return tuple(used), tuple(needed)
 
 
 def parse_separator(separator: str | None) -> str | None:

@@ -1,11 +1,12 @@
 """A workflow together with the statistics that it learned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ctrforge.data.schema import Schema, Slot
 from preprocess.vocabulary.vocabulary import Vocabulary
 from preprocess.workflow.definition import Workflow
-from preprocess.workflow.operators import Bucketize, Categorify, HashBucket, Statistic
+from preprocess.workflow.operators import Bucketize, Categorify, HashBucket, QuantileBuckets, Statistic
+from preprocess.workflow.statistics import Boundaries
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class FittedWorkflow:
     lists: frozenset[str] = frozenset()
     # The fingerprints of the workflows that this one extends, oldest first.
     ancestors: tuple[str, ...] = ()
+    # For each feature with an encoder, the categories that its statistic has numbers for.
+    encoded_categories: dict[str, Vocabulary] = field(default_factory=dict)
+    # The number of rows that the encoders learned from.
+    fitted_rows: int = 0
 
     @property
     def schema(self) -> Schema:
@@ -37,6 +42,10 @@ class FittedWorkflow:
                 return hashing.num_buckets
             case (*_, Bucketize() as bounds):
                 return len(bounds.boundaries) + 1
+            case (*earlier, QuantileBuckets()):
+                learned = self.statistics[name, len(earlier)]
+                assert isinstance(learned, Boundaries)
+                return len(learned.values) + 2
         return None
 
     @property
@@ -48,6 +57,11 @@ class FittedWorkflow:
     def vocabularies(self) -> dict[str, Vocabulary]:
         """The vocabulary of each column that has one."""
         return {name: value for (name, _), value in self.statistics.items() if isinstance(value, Vocabulary)}
+
+    @property
+    def lookups(self) -> dict[str, Vocabulary]:
+        """For each feature whose values are looked up, its vocabulary or its encoder's categories."""
+        return {**self.vocabularies, **self.encoded_categories}
 
     @property
     def first_ids(self) -> dict[str, int]:

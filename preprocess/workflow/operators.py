@@ -1,21 +1,19 @@
 """The operators of a workflow, which follow NVTabular's and compose as `columns >> operator >> operator`."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_type_hints
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import first_true
 from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
-from ctrforge.errors import SettingsError
+from ctrforge.log import log
 from ctrforge.metrics.moments import Moments
-from ctrforge.settings import converted
 from preprocess.memory import Budget
 from preprocess.readers.values import BadValueError, as_numbers, as_text, matching
 from preprocess.vocabulary.counting import ValueCounts, count_values
@@ -23,14 +21,16 @@ from preprocess.vocabulary.dictionary import dictionary_codes, is_dictionary_enc
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import MISSING, StringIndex
 from preprocess.vocabulary.vocabulary import Vocabulary
-from preprocess.workflow.statistics import ExactQuantiles, MeanStd, Median
+from preprocess.workflow.columns import Columns, Feature, Step
+from preprocess.workflow.statistics import Boundaries, Encoding, ExactQuantiles, MeanStd, Median
 
 # What a learning operator learns for one column.
-Statistic = MeanStd | Median | Vocabulary
+Statistic = Boundaries | Encoding | MeanStd | Median | Vocabulary
+_MAX_QUANTILE_BUCKETS = 1024
 
 
 @dataclass(frozen=True)
-class Operator(ABC):
+class Operator(Step):
     """Base class of the operators, each of which transforms the values of one column.
 
     On a list column, an operator transforms each item. Only an operator's constructor and `>>` are public.
@@ -39,19 +39,12 @@ class Operator(ABC):
 
     # Whether the operator takes a column as it was read. Other operators take it as numbers.
     reads_text: ClassVar[bool] = False
+    must_be_first: ClassVar[bool] = False
+    # Whether the operator can take the combined values of a group of columns.
+    takes_groups: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
-        for field in fields(self):
-            name = f"{type(self).__name__}: {field.name}"
-            value = converted(getattr(self, field.name), hints[field.name], name)
-            object.__setattr__(self, field.name, value)
-
-    def __rrshift__(self, names: str | Sequence[str]) -> "Columns":
-        return Columns.named(names) >> self
-
-    def _argument_error(self, problem: str) -> SettingsError:
-        return SettingsError(f"{type(self).__name__}: {problem}")
+    def applied_to(self, columns: Columns) -> Columns:
+        return columns.with_features(feature.then(self) for feature in columns.features)
 
     @abstractmethod
     def apply(self, column: pa.Array, statistic: Any) -> np.ndarray:
@@ -198,13 +191,18 @@ class Categorify(LearningOperator):
         max_size: The largest number of ids, including the reserved ones, or 0 for no limit.
         num_buckets: Values outside the vocabulary are hashed into this many ids, starting at 2. With 0, they
             all share one id.
+        encode_type: What a group of columns, such as `[["item", "history"]]`, becomes. With "joint", its
+            columns stay separate features and share one vocabulary. With "combo", the combination of their
+            values is one feature, named `item_history`.
     """
 
     reads_text = True
+    takes_groups = True
 
     freq_threshold: int = 0
     max_size: int = 0
     num_buckets: int = 0
+    encode_type: Literal["joint", "combo"] = "joint"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -214,6 +212,16 @@ class Categorify(LearningOperator):
             raise self._argument_error(
                 f"max_size must cover the {self.first_id} reserved ids, but is {self.max_size}."
             )
+
+    def applied_to(self, columns: Columns) -> Columns:
+        features = []
+        for feature in columns.features:
+            if self.encode_type == "joint" and len(feature.inputs) > 1 and not feature.is_cross:
+                members = (Feature.of(name, feature.chain) for name in feature.inputs)
+                features += [replace(member, group=feature.inputs[0]) for member in members]
+            else:
+                features.append(feature)
+        return columns.with_features(feature.then(self) for feature in features)
 
     @property
     def first_id(self) -> int:
@@ -266,6 +274,7 @@ class HashBucket(Operator):
     """
 
     reads_text = True
+    takes_groups = True
 
     num_buckets: int
     method: Literal["hash", "modulus"] = "hash"
@@ -304,7 +313,13 @@ class Bucketize(Operator):
     boundaries: tuple[float, ...]
 
     def __post_init__(self) -> None:
+        count: object = self.boundaries
         super().__post_init__()
+        if isinstance(count, int | np.integer) and count > 1:
+            log.warning(
+                f"Bucketize({count}) makes two buckets: below {count}, and from {count} on. If that is "
+                f"meant, write Bucketize([{count}]). For {count} buckets, write QuantileBuckets({count})."
+            )
         if not self.boundaries or any(low >= high for low, high in pairwise(self.boundaries)):
             raise self._argument_error(f"boundaries must ascend, and {list(self.boundaries)} don't.")
 
@@ -313,6 +328,38 @@ class Bucketize(Operator):
         if (row := first_true(np.isnan(values))) is not None:
             raise BadValueError("the value is missing. Put FillMissing before Bucketize.", row)
         return np.digitize(values, self.boundaries)
+
+
+@dataclass(frozen=True)
+class QuantileBuckets(LearningOperator):
+    """Replaces each number with the id of its range, where the ranges have equal numbers of training rows.
+
+    A missing value gets the id 0. Each range includes its upper boundary, and equal numbers share a range.
+    Use it as `columns >> QuantileBuckets(16)`. Only the constructor and `>>` are public.
+
+    Args:
+        num_buckets: The largest number of ranges.
+    """
+
+    num_buckets: int = 16
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 2 <= self.num_buckets <= _MAX_QUANTILE_BUCKETS:
+            raise self._argument_error(f"num_buckets must be from 2 to {_MAX_QUANTILE_BUCKETS}.")
+
+    def summarise(self, column: pa.Array) -> np.ndarray:
+        return as_numbers(column)
+
+    def new_accumulator(self, scratch: Path, budget: Budget) -> ExactQuantiles:
+        return ExactQuantiles(scratch)
+
+    def finish(self, accumulator: ExactQuantiles) -> Boundaries:
+        return Boundaries(tuple(np.unique(accumulator.quantiles(self.num_buckets)).tolist()))
+
+    def apply(self, column: pa.Array, statistic: Boundaries) -> np.ndarray:
+        values = as_numbers(column)
+        return np.where(np.isnan(values), 0, 1 + np.searchsorted(statistic.values, values))
 
 
 @dataclass(frozen=True)
@@ -327,6 +374,7 @@ class Split(Operator):
     """
 
     reads_text = True
+    must_be_first = True
 
     separator: str = "|"
 
@@ -338,55 +386,3 @@ class Split(Operator):
     def apply(self, column: pa.Array, statistic: None) -> pa.Array:
         """Returns the items unchanged, because `BlockParser` has already split the text."""
         return column
-
-
-# The operators by the names that YAML recipes and workflow.json use.
-OPERATORS: dict[str, type[Operator]] = {
-    operator.__name__: operator
-    for operator in (
-        Bucketize,
-        Categorify,
-        Clip,
-        FillMedian,
-        FillMissing,
-        HashBucket,
-        LogOp,
-        Normalize,
-        Split,
-    )
-}
-
-
-@dataclass(frozen=True)
-class Columns:
-    """A group of columns, each with its chain of operators, as `names >> operator` returns it.
-
-    `columns >> operator` appends an operator to every chain, and `columns + other` joins two groups. Pass the
-    result to `Workflow`. Only `>>` and `+` are public. The other members serve ctrforge itself, and may
-    change.
-    """
-
-    chains: tuple[tuple[str, tuple[Operator, ...]], ...]
-
-    @classmethod
-    def named(cls, names: "Columns | str | Sequence[str]") -> "Columns":
-        """Makes a group without operators from one name or several. A `Columns` is returned as it is."""
-        if isinstance(names, Columns):
-            return names
-        if isinstance(names, Operator):
-            raise SettingsError("`+` binds more tightly than `>>`. Write (a >> op) + (b >> op).")
-        listed = [names] if isinstance(names, str) else list(names)
-        if not all(isinstance(name, str) for name in listed):
-            raise SettingsError(f"columns are named by text, not by {names!r}.")
-        return cls(tuple((name, ()) for name in listed))
-
-    def __rshift__(self, operator: Operator) -> "Columns":
-        if not isinstance(operator, Operator):
-            raise SettingsError(f"`>>` takes an operator such as Normalize(), not {operator!r}.")
-        return Columns(tuple((name, (*chain, operator)) for name, chain in self.chains))
-
-    def __add__(self, other: "Columns | str | Sequence[str]") -> "Columns":
-        return Columns(self.chains + Columns.named(other).chains)
-
-    def __radd__(self, other: str | Sequence[str]) -> "Columns":
-        return Columns.named(other) + self

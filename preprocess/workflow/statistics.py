@@ -1,12 +1,14 @@
 """The statistics that numeric operators learn, and exact quantiles in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 _VALUES_PER_CHUNK = 1 << 20
+# Each rank needs 65,536 counters during a pass.
+_RANKS_PER_PASS = 32
 _SIGN_BIT = np.uint64(1 << 63)
 
 
@@ -23,6 +25,20 @@ class Median:
     """The median that FillMedian learned for a column."""
 
     value: float
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """The upper limits of the ranges that QuantileBuckets learned. The last range has no limit."""
+
+    values: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """The number that an encoder learned for each category, followed by the number for an unseen one."""
+
+    values: np.ndarray
 
 
 class ExactQuantiles:
@@ -49,18 +65,39 @@ class ExactQuantiles:
 
     def at(self, rank: int) -> float:
         """The value at position `rank` in ascending order, where 0 is the smallest."""
-        prefix = 0
+        return float(self._at_ranks([rank])[0])
+
+    def quantiles(self, parts: int) -> np.ndarray:
+        """The last value of each of `parts` equal parts of the sorted values, except the last part."""
+        ranks = [-(-self.count * part // parts) - 1 for part in range(1, parts) if self.count]
+        batches = (ranks[start : start + _RANKS_PER_PASS] for start in range(0, len(ranks), _RANKS_PER_PASS))
+        return np.concatenate([np.empty(0), *map(self._at_ranks, batches)])
+
+    def _at_ranks(self, ranks: Sequence[int]) -> np.ndarray:
+        if self.count <= _VALUES_PER_CHUNK:
+            bits = np.sort(next(self._chunks()))[list(ranks)]
+        else:
+            bits = self._select(np.array(ranks))
+        return np.where(bits >= _SIGN_BIT, bits ^ _SIGN_BIT, ~bits).view(np.float64)
+
+    def _select(self, ranks: np.ndarray) -> np.ndarray:
+        """The stored integers at these ranks, which it finds 16 bits at a time."""
+        prefixes = np.zeros(len(ranks), np.uint64)
         for shift in map(np.uint64, (48, 32, 16, 0)):
-            counts = np.zeros(1 << 16, np.int64)
+            distinct, numbers = np.unique(prefixes, return_inverse=True)
+            counts = np.zeros(len(distinct) << 16, np.int64)
             for chunk in self._chunks():
                 leading = chunk >> shift
-                digits = leading[leading >> np.uint64(16) == np.uint64(prefix)] & np.uint64(0xFFFF)
-                counts += np.bincount(digits.astype(np.int64), minlength=len(counts))
-            digit = int(np.searchsorted(counts.cumsum(), rank, "right"))
-            prefix = prefix << 16 | digit
-            rank -= int(counts[:digit].sum())
-        bits = np.array([prefix], np.uint64)
-        return float(np.where(bits >= _SIGN_BIT, bits ^ _SIGN_BIT, ~bits).view(np.float64)[0])
+                above = leading >> np.uint64(16)
+                found = np.searchsorted(distinct[:-1], above)
+                cells = found << 16 | (leading & np.uint64(0xFFFF)).astype(np.int64)
+                counts += np.bincount(cells[distinct[found] == above], minlength=len(counts))
+            for position, number in enumerate(numbers):
+                own = counts.reshape(len(distinct), -1)[number]
+                digit = int(np.searchsorted(own.cumsum(), ranks[position], "right"))
+                prefixes[position] = int(prefixes[position]) << 16 | digit
+                ranks[position] -= own[:digit].sum()
+        return prefixes
 
     def median(self) -> float:
         """The median of the values, or 0 if there are none."""
