@@ -60,7 +60,8 @@ class Predictor:
         self._model = model
         self._fitted = fitted
         self._lock = threading.Lock()
-        indexes = {name: vocabulary.index() for name, vocabulary in fitted.vocabularies.items()}
+        built = {lookup: lookup.index() for lookup in set(fitted.lookups.values())}
+        indexes = {name: built[lookup] for name, lookup in fitted.lookups.items()}
         self._transformation = Transformation(
             fitted.workflow, fitted.numeric_statistics, indexes, fitted.schema
         )
@@ -108,8 +109,8 @@ class Predictor:
 
     def vocabulary(self, column: str) -> list[str]:
         """The values in the vocabulary of a categorical `column`, as text and in the order of their ids."""
-        if column not in self._transformation.indexes:
-            raise self._no_column_error(column, "with a vocabulary", self._transformation.indexes)
+        if column not in self._fitted.vocabularies:
+            raise self._no_column_error(column, "with a vocabulary", self._fitted.vocabularies)
         return self._transformation.indexes[column].values.to_pylist()
 
     def embeddings(self, column: str, values: Iterable[Any]) -> np.ndarray:

@@ -97,7 +97,9 @@ class RawFeed(Feed):
 
         An extra column that is also a feature or label is read twice, so that one copy stays untransformed.
         """
-        used = {name.strip().casefold(): name for name in self._workflow.for_scoring(self._labelled).columns}
+        scoring = self._workflow.for_scoring(self._labelled)
+        joined = [name for side in scoring.tables for name in side.table.column_names]
+        used = {name.strip().casefold(): name for name in (*scoring.outputs, *scoring.columns, *joined)}
         kept = []
         copies = {}
         for name in columns:
@@ -108,6 +110,7 @@ class RawFeed(Feed):
             else:
                 kept.append(name)
         workflow = self._workflow.for_scoring(self._labelled, kept)
+        workflow.kept_from_tables = {name: column for name, column in copies.items() if column in joined}
         options = replace(self._read_options(workflow), copies=copies)
         workers = Workers(Budget.of(None, usable_cores()).workers)
         return RawDataset(self._sources, BlockParser(options, workflow), workers), kept

@@ -56,24 +56,32 @@ def check_consistency(
     for name, positive in workflow.positives.items():
         check_label_signs(name, positive, stats, source)
     has_commas = any(
-        stats.counters[name, "comma"] or training_stats.counters[name, "comma"] for name in workflow.columns
+        stats.counters[name, "comma"] or training_stats.counters[name, "comma"] for name in workflow.outputs
     )
     if has_commas and workflow.decimal == "auto":
-        for name in workflow.columns:
+        for name in workflow.outputs:
             if stats.counters[name, "point or thousands"]:
                 raise DataError(
                     f"{source}, column {name!r}: there are decimal commas, so a point as in 1.234 may mark "
                     "thousands. Pass --decimal comma if it does."
                 )
-    if time_column and stats.counters[time_column, "date"] and stats.counters[time_column, "not a date"]:
-        raise DataError(
-            f"{source}, column {time_column!r}: it mixes dates and numbers. Write all of them one way."
-        )
+    for name in filter(None, [time_column, *workflow.time_columns]):
+        if stats.counters[name, "date"] and stats.counters[name, "not a date"]:
+            raise DataError(
+                f"{source}, column {name!r}: it mixes dates and numbers. Write all of them one way."
+            )
 
 
 def data_quality_warnings(workflow: Workflow, stats: ReadStats) -> Iterator[str]:
     """Yields warnings about features without values, and about ids, lists and numbers that look misread."""
     counters = stats.counters
+    for side in workflow.tables:
+        joined, rows = counters[side.name, "joined"], counters[side.name, "to join"]
+        if 2 * joined < rows:
+            yield (
+                f"{side.name} has the {listing(side.on)} of only {joined:,} of {rows:,} rows, so the other "
+                "rows lack its columns. Check that both tables write the key alike."
+            )
     if blank := [name for name in workflow.chains if not counters[name, "present"]]:
         yield f"no row has a value for {listing(blank)}."
     if rounded := [name for name in workflow.chains if counters[name, "rounded"]]:
@@ -90,7 +98,7 @@ def data_quality_warnings(workflow: Workflow, stats: ReadStats) -> Iterator[str]
             )
     grouped = [
         name
-        for name in workflow.columns
+        for name in workflow.outputs
         if counters[name, "point"] and counters[name, "whole"] and not counters[name, "ungrouped"]
     ]
     if grouped and workflow.decimal == "auto":

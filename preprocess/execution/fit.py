@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.data.decode import Origin, one_array
+from preprocess.execution.encoding import fit_encoders
 from preprocess.execution.raw_dataset import RawDataset, error_context
 from preprocess.execution.transformation import Transformation
 from preprocess.execution.workers import Workers
@@ -28,7 +29,7 @@ def fit(start: FittedWorkflow, dataset: RawDataset, budget: Budget, scratch: Pat
 
     Fitting takes one pass over the data, and one more for each further learning operator in a chain.
     """
-    fitted = replace(start, statistics=dict(start.statistics))
+    fitted = fit_encoders(replace(start, statistics=dict(start.statistics)), dataset, budget, scratch)
     # The first pass is made even with nothing to learn, because it finds the columns that hold lists.
     _fit_pass(fitted, dataset, budget, scratch, known={})
     while _pending_operators(fitted):
@@ -94,9 +95,15 @@ def _fit_pass(
     A column's vocabulary in `known` is extended, and not learned from scratch.
     """
     pending = _pending_operators(fitted)
+    # Features that share a vocabulary are counted together, under the name of the first.
+    owners = {
+        name: fitted.workflow.vocabulary_owner(name) if isinstance(operator, Categorify) else name
+        for name, (_, operator) in pending.items()
+    }
     accumulators = {
         name: operator.new_accumulator(scratch / f"column{number}.{len(fitted.statistics)}", budget)
         for number, (name, (_, operator)) in enumerate(pending.items())
+        if owners[name] == name
     }
     counters = [each for each in accumulators.values() if isinstance(each, ValueCounts)]
     task = _FitTask(Transformation(fitted.workflow, fitted.numeric_statistics), pending)
@@ -104,7 +111,7 @@ def _fit_pass(
     for block_rows, summaries in dataset.map(_FitTask.summarise, task, scratch):
         row_count += block_rows
         for name, summary in summaries.items():
-            accumulators[name].add(summary)
+            accumulators[owners[name]].add(summary)
         while _total_bytes(counters) > max(budget.counts, 0):
             max(counters, key=lambda counter: counter.nbytes).spill()
     if not row_count:
@@ -123,13 +130,15 @@ def _fit_pass(
                 return operator.finish(accumulators.pop(name), known.get(name))
             return operator.finish(accumulators.pop(name))
 
+    names = list(accumulators)
     if known or has_spilled or _total_bytes(counters) >= budget.counts // 4:
         # DuckDB's merge takes all the memory, and must stay on the thread that receives signals.
-        statistics: Iterator[Statistic] = (finish(None, name) for name in pending)
+        statistics: Iterator[Statistic] = (finish(None, name) for name in names)
     else:
-        statistics = Workers(budget.workers).map(finish, None, pending)
-    for (name, (position, _)), statistic in zip(pending.items(), statistics, strict=True):
-        fitted.statistics[name, position] = statistic
+        statistics = Workers(budget.workers).map(finish, None, names)
+    learned = dict(zip(names, statistics, strict=True))
+    for name, (position, _) in pending.items():
+        fitted.statistics[name, position] = learned[owners[name]]
 
 
 def _total_bytes(counters: Iterable[ValueCounts]) -> int:

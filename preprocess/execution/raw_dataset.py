@@ -1,9 +1,10 @@
 """Makes passes over raw data: each partition is read, checked and converted, then given to a function."""
 
 import contextlib
+import itertools
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,17 @@ from preprocess.readers.values import (
 )
 from preprocess.vocabulary.hashing import uniform_by_row
 from preprocess.workflow.definition import Workflow
+from preprocess.workflow.inputs import feature_input
 from preprocess.workflow.operators import Split
+from preprocess.workflow.side_table import JoinedColumns
 
 # The column for the times of --split_by. The NUL character keeps it apart from every column of a user's file.
 TIME_COLUMN = "\0time"
+
+
+def time_name(column: str) -> str:
+    """The name under which a parsed block holds the times of `column`, for target encoding."""
+    return f"{TIME_COLUMN} {column}"
 
 
 @contextlib.contextmanager
@@ -100,12 +108,26 @@ class BlockParser:
             attempt = ReadStats()
             columns = {}
             name = ""
+            joined = JoinedColumns(block.table, workflow.tables)
             try:
-                for name in workflow.columns:
-                    if name in workflow.labels and workflow.task != "regression":
-                        columns[name] = _convert_label(block, name, workflow, attempt)
+                for output in workflow.outputs:
+                    feature = workflow.features.get(output)
+                    name = " x ".join(feature.inputs) if feature else output
+                    if output in workflow.labels and workflow.task != "regression":
+                        columns[output] = _convert_label(block, output, workflow, attempt)
+                        continue
+                    if feature:
+                        column = feature_input(workflow, output, joined)
+                    elif output in workflow.kept_from_tables:
+                        column = joined[workflow.kept_from_tables[output]]
                     else:
-                        columns[name] = _convert_column(one_array(block.table, name), name, workflow, attempt)
+                        column = one_array(block.table, output)
+                    columns[output] = _convert_column(column, output, workflow, attempt)
+                for side in workflow.tables:
+                    attempt.counters[side.name, "joined"] += joined.matches(side)
+                    attempt.counters[side.name, "to join"] += len(block.table)
+                for name in workflow.time_columns:
+                    columns[time_name(name)] = as_times(one_array(block.table, name), name, attempt)
                 if self.time_column:
                     name = self.time_column
                     columns[TIME_COLUMN] = as_times(one_array(block.table, name), name, attempt)
@@ -169,9 +191,36 @@ class _MapTask:
     cache_folder: Path | None
 
 
-def _parse_and_run(task: _MapTask, item: tuple[int, Partition]) -> tuple[Any, ReadStats, CachedBlock | None]:
+@dataclass(frozen=True)
+class RowValues:
+    """Features whose number for each training row is already known, in files of float32."""
+
+    files: Mapping[str, Path]
+    # The position of each block's first row, followed by the number of rows.
+    starts: Sequence[int]
+
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
+        """Yields each block's values."""
+        for start, stop in itertools.pairwise(self.starts):
+            yield {
+                name: np.fromfile(file, np.float32, stop - start, offset=4 * start)
+                for name, file in self.files.items()
+            }
+
+
+def _with_values(block: Block, values: Mapping[str, np.ndarray]) -> Block:
+    """The block in which `values` take the place of the categories that they encode."""
+    table = block.table
+    for name, numbers in values.items():
+        table = table.set_column(table.column_names.index(name), name, pa.array(numbers, pa.float64()))
+    return Block(table, block.origin)
+
+
+def _parse_and_run(
+    task: _MapTask, item: tuple[int, Partition, Mapping[str, np.ndarray]]
+) -> tuple[Any, ReadStats, CachedBlock | None]:
     """Parses a numbered partition, caches the block if the task asks for that, and runs the function."""
-    number, partition = item
+    number, partition, values = item
     stats = ReadStats()
     block = task.parser.parse(partition, number, stats)
     cached = None
@@ -179,13 +228,16 @@ def _parse_and_run(task: _MapTask, item: tuple[int, Partition]) -> tuple[Any, Re
         block = encode_categoricals(block, task.parser.workflow)
         with contextlib.suppress(OSError):  # the folder has gone, or the disk is full: the next pass parses
             cached = CachedBlock.write(block, task.cache_folder / str(number))
-    return task.function(task.context, block, stats), stats, cached
+    return task.function(task.context, _with_values(block, values), stats), stats, cached
 
 
-def _run_on_cached(task: _MapTask, cached: CachedBlock) -> tuple[Any, ReadStats]:
+def _run_on_cached(
+    task: _MapTask, item: tuple[CachedBlock, Mapping[str, np.ndarray]]
+) -> tuple[Any, ReadStats]:
+    cached, values = item
     stats = ReadStats()
     block = cached.read(delete=not task.cache_folder)
-    return task.function(task.context, block, stats), stats
+    return task.function(task.context, _with_values(block, values), stats), stats
 
 
 @dataclass
@@ -203,6 +255,8 @@ class RawDataset:
 
     def __post_init__(self) -> None:
         self.stats = ReadStats()
+        # Set once the encoders have been fitted on these rows.
+        self.row_values: RowValues | None = None
         self._cache: tuple[list[CachedBlock], ReadStats] | None = None
 
     @property
@@ -235,9 +289,14 @@ class RawDataset:
         if not scratch:
             self._cache = None
         self.stats.add(parsing_stats)
-        for result, stats in self.workers.map(_run_on_cached, task, blocks):
+        for result, stats in self.workers.map(
+            _run_on_cached, task, zip(blocks, self._values(), strict=False)
+        ):
             self.stats.add(stats)
             yield result
+
+    def _values(self) -> Iterable[Mapping[str, np.ndarray]]:
+        return self.row_values or itertools.repeat({})
 
     def _map_raw(self, task: _MapTask) -> Iterator[Any]:
         """Runs a task on the raw files. Caching stops if it would take over a quarter of the free disk."""
@@ -247,7 +306,7 @@ class RawDataset:
             folder = Path(tempfile.mkdtemp(dir=task.cache_folder))
             bytes_left = shutil.disk_usage(task.cache_folder).free // 4
         task = replace(task, cache_folder=folder)
-        items = enumerate(partitions(self.sources, self.parser.options))
+        items = zip(itertools.count(), partitions(self.sources, self.parser.options), self._values())
         blocks = []
         for result, stats, cached in self.workers.map(_parse_and_run, task, items):
             self.stats.add(stats)
@@ -287,12 +346,17 @@ def read_options_for(
     """The options with which to read the columns of `workflow`, and `time_column`, from raw files."""
     columns = list(dict.fromkeys([*workflow.columns, *([time_column] if time_column else [])]))
     numeric = {name for name, positive in workflow.positives.items() if positive is None}
-    numeric |= {name for name, chain in workflow.chains.items() if not (chain and chain[0].reads_text)}
+    as_text: set[Any] = {time_column, *workflow.time_columns, *workflow.kept_columns}
+    as_text.update(*(side.on for side in workflow.tables))
+    for feature in workflow.features.values():
+        (as_text if feature.chain and feature.chain[0].reads_text else numeric).update(feature.inputs)
     return ReadOptions(
         columns,
-        workflow.kept_columns,
+        [name for name in workflow.kept_columns if name not in workflow.input_columns],
         workflow.header_names,
         workflow.separator,
         skips_bad_rows,
-        numeric - {time_column},
+        numeric - as_text,
+        may_lack=set(workflow.optional_columns)
+        - {time_column, *workflow.time_columns, *workflow.kept_columns},
     )

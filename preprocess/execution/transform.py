@@ -3,17 +3,18 @@
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ctrforge.data.decode import is_list, one_array
+from ctrforge.data.decode import Origin, is_list, one_array
 from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
 from preprocess.execution.data_quality import data_quality_warnings
 from preprocess.execution.large_lookup import look_up_on_disk, read_positions
-from preprocess.execution.raw_dataset import RawDataset
+from preprocess.execution.raw_dataset import RawDataset, error_context
 from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.transformation import Transformation
 from preprocess.memory import Budget
@@ -34,12 +35,14 @@ def transformed(
 
     Afterwards, `dataset.stats` has the counts of each column's missing, present and unseen values.
     """
-    indexes = _indexes_that_fit(fitted.vocabularies, budget.indexes)
+    # The rows that encoders were fitted on already have their numbers.
+    lookups = fitted.vocabularies if dataset.row_values else fitted.lookups
+    indexes = _indexes_that_fit(lookups, budget.indexes)
     transformation = Transformation(fitted.workflow, fitted.numeric_statistics, indexes, fitted.schema)
     tables = _unify_kept_types(dataset.map(Transformation.transform, transformation), fitted, dataset.name)
-    oversized = [name for name in fitted.vocabularies if name not in indexes]
+    oversized = [name for name in lookups if name not in indexes]
     if oversized:
-        tables = _categorify_on_disk(tables, fitted, oversized, 3 * budget.indexes // 4, scratch)
+        tables = _look_up_on_disk(tables, fitted, oversized, 3 * budget.indexes // 4, scratch)
 
     first_ids = fitted.first_ids
     unseen = dict.fromkeys(first_ids, 0)
@@ -62,21 +65,30 @@ def count_unseen(ids: np.ndarray, first_id: int) -> int:
 
 def _indexes_that_fit(vocabularies: Mapping[str, Vocabulary], max_bytes: int) -> dict[str, StringIndex]:
     """Builds hash tables for as many vocabularies as fit in `max_bytes`, smallest first."""
+    distinct = sorted(dict.fromkeys(vocabularies.values()), key=lambda vocabulary: vocabulary.index_bytes)
     bytes_left = max_bytes
-    if sum(vocabulary.index_bytes for vocabulary in vocabularies.values()) > max_bytes:
+    if sum(vocabulary.index_bytes for vocabulary in distinct) > max_bytes:
         bytes_left //= 4  # the lookup on disk needs the other three quarters
     indexes = {}
-    for name in sorted(vocabularies, key=lambda name: vocabularies[name].index_bytes):
-        bytes_left -= vocabularies[name].index_bytes
+    for vocabulary in distinct:
+        bytes_left -= vocabulary.index_bytes
         if bytes_left >= 0:
-            indexes[name] = vocabularies[name].index()
-    return indexes
+            indexes[vocabulary] = vocabulary.index()
+    return {name: indexes[vocabulary] for name, vocabulary in vocabularies.items() if vocabulary in indexes}
 
 
-def _categorify(fitted: FittedWorkflow, name: str) -> Categorify:
+def _from_positions(fitted: FittedWorkflow, name: str, column: pa.Array, positions: np.ndarray) -> pa.Array:
+    """A feature's final values, given its text and the position of each item in the feature's lookup."""
+    if encoder := fitted.workflow.encoders.get(name):
+        statistic: Any = fitted.statistics[name, 0]
+        numbers = pa.array(encoder.apply(pa.array(positions), statistic))
+        slot = next((slot for slot in fitted.schema.slots if slot.name == name), None)
+        with error_context(Origin("the encoded rows"), name):
+            return Transformation(fitted.workflow, fitted.numeric_statistics).finish(numbers, name, slot)
     operator = fitted.workflow.chains[name][-1]
     assert isinstance(operator, Categorify)
-    return operator
+    ids = operator.ids_for(items_of(column), positions)
+    return in_lists(ids, lengths_of(column)) if is_list(column.type) else pa.array(ids)
 
 
 def _unify_kept_types(tables: Iterable[pa.Table], fitted: FittedWorkflow, source: str) -> Iterator[pa.Table]:
@@ -101,10 +113,10 @@ def _unify_kept_types(tables: Iterable[pa.Table], fitted: FittedWorkflow, source
         yield table
 
 
-def _categorify_on_disk(
+def _look_up_on_disk(
     tables: Iterable[pa.Table], fitted: FittedWorkflow, names: list[str], max_bytes: int, scratch: Path
 ) -> Iterator[pa.Table]:
-    """Replaces the text in the columns `names` with ids, using vocabularies that don't fit in memory.
+    """Replaces the text in the columns `names` with features, using vocabularies that don't fit in memory.
 
     All rows are spilled to `scratch` before the first table is yielded.
     """
@@ -115,13 +127,11 @@ def _categorify_on_disk(
                 write([table])
         for number, name in enumerate(names):
             blocks = (items_of(one_array(table, name)) for table in read_tables(folder / "rows"))
-            look_up_on_disk(fitted.vocabularies[name], blocks, max_bytes, folder / str(number))
+            look_up_on_disk(fitted.lookups[name], blocks, max_bytes, folder / str(number))
         found = (read_positions(folder / str(number)) for number in range(len(names)))
         for table, *positions in zip(read_tables(folder / "rows"), *found, strict=True):
             for name, column_positions in zip(names, positions, strict=True):
-                column = one_array(table, name)
-                ids = _categorify(fitted, name).ids_for(items_of(column), column_positions)
-                encoded = in_lists(ids, lengths_of(column)) if is_list(column.type) else pa.array(ids)
+                encoded = _from_positions(fitted, name, one_array(table, name), column_positions)
                 table = table.set_column(table.column_names.index(name), name, encoded)
             # Copy, because the columns share a buffer with the raw text, and would keep it in memory.
             yield table.take(np.arange(len(table)))

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import first_true, is_list, one_array
-from ctrforge.data.schema import Schema
+from ctrforge.data.schema import Schema, Slot
 from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.values import (
+    TEXT,
     BadValueError,
     as_numbers,
     as_text,
@@ -22,6 +24,7 @@ from preprocess.readers.values import (
 )
 from preprocess.vocabulary.string_index import StringIndex
 from preprocess.workflow.definition import Workflow
+from preprocess.workflow.encoders import Encoder
 from preprocess.workflow.operators import Categorify, Statistic
 
 
@@ -29,8 +32,8 @@ from preprocess.workflow.operators import Categorify, Statistic
 class Transformation:
     """A workflow with all that a worker needs to apply it to a block.
 
-    `indexes` holds the hash tables of the vocabularies that fit in memory. A Categorify without one leaves
-    its column as text. `schema` is None while the workflow is still being fitted.
+    `indexes` holds the hash tables of the vocabularies and encoders that fit in memory. A feature
+    without one is left as text. `schema` is None while the workflow is still being fitted.
     """
 
     workflow: Workflow
@@ -39,16 +42,29 @@ class Transformation:
     schema: Schema | None = None
 
     def apply_chain(self, items: pa.Array, name: str, stop: int | None = None) -> pa.Array:
-        """Applies the operators of column `name` to `items`: all of them, or those before position `stop`."""
+        """Applies the operators of feature `name` to `items`: all, or those before position `stop`."""
         for position, operator in enumerate(self.workflow.chains[name][:stop]):
-            if not isinstance(operator, Categorify):
-                result = operator.apply(items, self.statistics.get((name, position)))
-            elif name in self.indexes:
-                result = operator.apply(items, self.indexes[name])
-            else:
-                return as_text(items)
+            statistic: Any = self.statistics.get((name, position))
+            if isinstance(operator, Encoder) and items.type == pa.float64():
+                continue  # these are training rows, which were encoded out of fold
+            if isinstance(operator, Categorify | Encoder):
+                if name not in self.indexes:
+                    return as_text(items)
+                if isinstance(operator, Encoder):
+                    items = pa.array(self.indexes[name].find(items))
+                else:
+                    statistic = self.indexes[name]
+            result = operator.apply(items, statistic)
             items = result if isinstance(result, pa.Array) else pa.array(result)
         return items
+
+    def finish(self, column: pa.Array, name: str, slot: Slot | None) -> pa.Array:
+        """Applies all operators of a feature, and gives the result the type that datasets have."""
+        column = _as_in_training(column, slot is not None and slot.is_list, slot is not None)
+        column = item_by_item(column, partial(self.apply_chain, name=name))
+        if slot is None:
+            return column if column.type == TEXT and name in self.workflow.encoders else _as_float32(column)
+        return _narrow_ids(column, slot.size)
 
     def transform(self, block: Block, stats: ReadStats) -> pa.Table:
         """Transforms a block's features, and counts their missing and present values in `stats`.
@@ -63,11 +79,8 @@ class Transformation:
             items = items_of(column)
             missing = items.is_null(nan_is_null=True).true_count
             stats.counters.update({(name, "missing"): missing, (name, "present"): len(items) - missing})
-            slot = slots.get(name)
             with error_context(block.origin, name):
-                column = _as_in_training(column, slot is not None and slot.is_list, slot is not None)
-                column = item_by_item(column, partial(self.apply_chain, name=name))
-                columns[name] = _as_float32(column) if slot is None else _narrow_ids(column, slot.size)
+                columns[name] = self.finish(column, name, slots.get(name))
         for name in (*self.workflow.labels, *self.workflow.kept_columns):
             columns[name] = block.table[name]
         return pa.table(columns)

@@ -30,6 +30,8 @@ from preprocess.readers.values import as_numbers, as_text, items_of
 from preprocess.settings import PreprocessSettings
 from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow.definition import Workflow
+from preprocess.workflow.derived import DatePart
+from preprocess.workflow.encoders import Encoder
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.operators import (
     Categorify,
@@ -37,6 +39,7 @@ from preprocess.workflow.operators import (
     HashBucket,
     LearningOperator,
     Normalize,
+    QuantileBuckets,
     Split,
     Statistic,
 )
@@ -51,6 +54,13 @@ def fit_on_nvtabular(
     workflow: Workflow, dataset: RawDataset, settings: PreprocessSettings, scratch: Path
 ) -> FittedWorkflow:
     """Fits the workflow by running script.py in NVTabular's environment, with files in `scratch`."""
+    for name, feature in workflow.features.items():
+        if feature.group or any(isinstance(op, Encoder | QuantileBuckets) for op in feature.chain):
+            raise SettingsError(
+                f"--engine nvtabular can't fit {name!r}: encoders, quantile buckets and shared vocabularies "
+                "are fitted by ctrforge only.",
+                "Leave --engine out.",
+            )
     python = _find_python(settings)
     learning = [
         name
@@ -119,7 +129,7 @@ def _nvtabular_steps(workflow: Workflow, name: str) -> list[dict[str, Any]]:
                 arguments = {"max_size": operator.max_size - operator.first_id + FIRST_ID}
             else:
                 arguments = {"max_size": 0}
-        if not isinstance(operator, Split):
+        if not isinstance(operator, Split | DatePart):
             steps.append({"position": position, "operator": type(operator).__name__, "arguments": arguments})
     return steps
 
@@ -133,7 +143,7 @@ def _operator_inputs(
     for name in names:
         items = items_of(one_array(block.table, name))
         with error_context(block.origin, name):
-            first_operator = next(op for op in workflow.chains[name] if not isinstance(op, Split))
+            first_operator = next(op for op in workflow.chains[name] if not isinstance(op, Split | DatePart))
             if first_operator.reads_text:
                 columns[name] = as_text(items).drop_null().cast(pa.string())
             else:

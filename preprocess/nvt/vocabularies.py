@@ -17,24 +17,28 @@ from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.folders import find_files
 from preprocess.readers.values import as_text
 from preprocess.vocabulary.vocabulary import Vocabulary, counts_table
+from preprocess.workflow.columns import Feature
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
-from preprocess.workflow.operators import Categorify, Columns
+from preprocess.workflow.operators import Categorify
 
 
 def with_vocabularies(workflow: Workflow, folder: Path) -> FittedWorkflow:
     """A partly fitted workflow, in which each Categorify has its vocabulary from NVTabular's `folder`."""
     if (mirror.sync_listing(folder) / "categories").is_dir():
         folder = folder / "categories"
-    chains = dict(workflow.chains)
+    features = dict(workflow.features)
     statistics = {}
     for name, chain in workflow.chains.items():
-        if chain and isinstance(chain[-1], Categorify):
+        # NVTabular stores crosses and shared vocabularies in other layouts, so those are fitted here.
+        if chain and isinstance(chain[-1], Categorify) and features[name] == Feature.of(name, chain):
             vocabulary, first_id = read_vocabulary(folder, name)
             statistics[name, len(chain) - 1] = vocabulary
             buckets = first_id - UNKNOWN_ID if first_id > FIRST_ID else 0
-            chains[name] = (*chain[:-1], replace(chain[-1], num_buckets=buckets, max_size=0))
-    return FittedWorkflow(workflow.with_changes(features=Columns(tuple(chains.items()))), dict(statistics))
+            imported = (*chain[:-1], replace(chain[-1], num_buckets=buckets, max_size=0))
+            features[name] = replace(features[name], chain=imported)
+    changed = workflow.with_changes(features=workflow.declared.with_features(features.values()))
+    return FittedWorkflow(changed, dict(statistics))
 
 
 def read_vocabulary(folder: Path, name: str) -> tuple[Vocabulary, int]:
