@@ -1,14 +1,20 @@
 """Profiles the values of each raw column, so that the column's role can be inferred."""
 
+import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrforge.data.decode import is_list, is_number, one_array
+from ctrforge.data.decode import is_list, is_number
 from ctrforge.metrics.moments import Moments
+from preprocess.execution.leaks import sample_of
+from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.block import Block, ReadStats
+from preprocess.readers.calendar import COMPACT_DATE, ISO_TIME, calendar_part
+from preprocess.readers.fields import Fields, decoded_rows
 from preprocess.readers.values import (
     TEXT,
     BadValueError,
@@ -17,13 +23,26 @@ from preprocess.readers.values import (
     bytes_of,
     flags,
     is_a_number,
+    lengths_of,
     matching,
     with_points,
 )
 from preprocess.vocabulary.hashing import text_hashes
+from preprocess.workflow.side_table import JoinedColumns, SideTable
 
 # In order of preference. Hive writes \x02 between the items of an array.
 LIST_SEPARATORS = "|,;^\x02 "
+# A record with more fields is a map from arbitrary keys, and not a set of columns.
+MAX_FIELDS = 200
+# As in the Avazu log, where 14102100 is the first hour of 21 October 2014.
+COMPACT_HOUR_FORMAT = "%y%m%d%H"
+_TIME_LAYOUTS = (
+    ("iso time", ISO_TIME, None),
+    ("compact date", COMPACT_DATE, None),
+    ("compact hour", r"^\d{8}$", COMPACT_HOUR_FORMAT),
+)
+_VECTOR = r'^\[([-+.,"\d\seE]|null|nan|NaN)*\]$'
+_MAX_DEPTH = 8
 _HASHES_KEPT = 4096
 # A number with a currency, a unit or other digits, such as $1.50, (3.25), 12 kg or 7%.
 _AMOUNT = (
@@ -47,6 +66,10 @@ class ColumnProfile:
     smallest_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     # A value such as `8,32`, which may be a number or a list.
     comma_example: str | None = None
+    # The lengths of the column's lists, or of its shortest and longest ones.
+    lengths: set[int] = field(default_factory=set)
+    # For a column of records, the profile of each field.
+    fields: dict[str, "ColumnProfile"] = field(default_factory=dict)
 
     def add(self, other: "ColumnProfile") -> None:
         """Merges in the profile of another block of the same column."""
@@ -59,6 +82,10 @@ class ColumnProfile:
         self.high = max(self.high, other.high)
         self.smallest_hashes = np.union1d(self.smallest_hashes, other.smallest_hashes)[:_HASHES_KEPT]
         self.comma_example = self.comma_example or other.comma_example
+        self.lengths |= other.lengths
+        for key, profile in other.fields.items():
+            if key in self.fields or len(self.fields) <= MAX_FIELDS:
+                self.fields.setdefault(key, ColumnProfile()).add(profile)
 
     def fraction_of(self, kind: str) -> float:
         """The fraction of the present values that are of this kind."""
@@ -71,13 +98,61 @@ class ColumnProfile:
         return len(hashes) if len(hashes) < _HASHES_KEPT else (len(hashes) - 1) * 2**32 / hashes[-1]
 
 
-def profile_block(
-    context: tuple[Decimal, str | None], block: Block, stats: ReadStats
-) -> dict[str, ColumnProfile]:
-    """Profiles each column of a block, for `RawDataset.map`. `context` is --decimal and --list_separator."""
-    return {
-        name: _profile_column(one_array(block.table, name), *context) for name in block.table.column_names
-    }
+@dataclass(frozen=True)
+class Profiler:
+    """What a worker needs to profile the columns of a block."""
+
+    columns: Sequence[str]
+    labels: Sequence[str]
+    tables: Sequence[SideTable]
+    decimal: Decimal
+    list_separator: str | None
+
+    def profile(self, block: Block, stats: ReadStats) -> tuple[dict[str, ColumnProfile], dict[str, pa.Array]]:
+        """Returns each column's profile, and a sample of the rows for `LeakFinder`."""
+        joined = JoinedColumns(block.table, self.tables)
+        sampled = {label: joined[label] for label in self.labels}
+        profiles = {}
+        for name in self.columns:
+            with error_context(block.origin, name):
+                profiles[name] = self._profile(name, joined[name], block.origin.source, sampled)
+        return profiles, sample_of(sampled)
+
+    def _profile(
+        self, name: str, column: pa.Array, source: str, sampled: dict[str, pa.Array]
+    ) -> ColumnProfile:
+        """Profiles a column, or the fields of its records. Adds what holds single values to `sampled`."""
+        keys = _record_keys(column) if name.count(".") < _MAX_DEPTH else []
+        if not keys:
+            sampled[name] = column
+            return _profile_column(column, self.decimal, self.list_separator)
+        present = len(column) - column.null_count
+        profile = ColumnProfile(present, {"nested": present})
+        fields = Fields(pa.table({name: column}), source)
+        for key in keys[: MAX_FIELDS + 1]:
+            path = f"{name}.{key}"
+            profile.fields[key] = self._profile(path, fields.part(name, f".{key}", path), source, sampled)
+        return profile
+
+
+def _record_keys(column: pa.Array) -> list[str]:
+    """The names of the fields in a column of structs, maps or JSON objects. Any other column has none."""
+    if pa.types.is_struct(column.type):
+        return [field.name for field in column.type]
+    if not pa.types.is_map(column.type):
+        is_text = column.type in (TEXT, pa.string())
+        if not is_text or not pc.all(pc.starts_with(column, "{")).as_py():
+            return []
+    rows = decoded_rows(column)
+    if not all(row is None or isinstance(row, dict) for row in rows):
+        return []
+    return list(dict.fromkeys(key for row in rows if row for key in row))
+
+
+def _extremes(lengths: np.ndarray) -> set[int]:
+    """The shortest and the longest of the lists that are not empty."""
+    lengths = lengths[lengths > 0]
+    return {int(lengths.min()), int(lengths.max())} if len(lengths) else set()
 
 
 def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | None) -> ColumnProfile:
@@ -85,7 +160,10 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
     if pa.types.is_nested(column.type):
         items = column.type.value_type if is_list(column.type) else column.type
         has_categories = not pa.types.is_floating(items) and not pa.types.is_nested(items)
-        return ColumnProfile(len(column), {"list" if has_categories else "nested": len(column)})
+        lengths = _extremes(lengths_of(column)) if is_number(items) else set()
+        return ColumnProfile(
+            len(column), {"list" if has_categories else "nested": len(column)}, lengths=lengths
+        )
     try:
         text = as_text(column)
     except BadValueError:  # bytes, or floats beyond whole numbers
@@ -107,6 +185,8 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
         "leading zero": counts[matching(distinct, r"^0\d+$")],
         "list": counts[matching(distinct, r"^\[.*\]$")],
     }
+    kinds |= {kind: counts[mask] for kind, mask in _time_kinds(distinct).items()}
+    vectors = distinct.filter(matching(distinct, _VECTOR))
     content = bytes_of(distinct)
     for separator in filter(None, [*LIST_SEPARATORS, list_separator]):
         if separator.encode() in content:
@@ -134,7 +214,20 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
         high=numbers.max(initial=-np.inf),
         smallest_hashes=np.unique(text_hashes(distinct))[:_HASHES_KEPT],
         comma_example=comma_example,
+        lengths=_extremes(pc.count_substring_regex(vectors, r"[^\[\],\s]+").to_numpy()),
     )
+
+
+def _time_kinds(distinct: pa.Array) -> dict[str, np.ndarray]:
+    """For each way to write times that all the values follow, a mask of the values."""
+    kinds = {}
+    for kind, pattern, format in _TIME_LAYOUTS:
+        if matching(distinct[:1], pattern).any() and matching(distinct, pattern).all():
+            with contextlib.suppress(BadValueError):  # such as 31 February
+                calendar_part(distinct, "year", "UTC", format)
+                kinds[kind] = np.ones(len(distinct), bool)
+                kinds["time of day"] = matching(distinct, ":")
+    return kinds
 
 
 def _are_lists(distinct: pa.Array, separator: str) -> np.ndarray:
