@@ -9,12 +9,14 @@ docs/prediction.md has the formats.
 
 import bisect
 import csv
+import datetime
 import itertools
 import json
 import math
 import os
 import re
 import sys
+import zoneinfo
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +67,58 @@ def hashed(text):
     return murmurhash3_32(text, seed=0, positive=True)
 
 
+def as_key(values):
+    """The text of one category or of a combination, as crosses, encoders and side tables have it."""
+    texts = [as_text(without_padding(value)) for value in values]
+    return None if texts.count(None) == len(texts) else "\x1f".join(text or "" for text in texts)
+
+
+def date_part(value, part, time_zone, format):
+    """One part of a time, which is a datetime, ISO text, a date such as 20240531, or a Unix time."""
+    if as_text(value) is None:
+        return None
+    text = re.sub(r"^(\d+)\.0+$", r"\1", str(value))
+    if format:
+        moment, has_time = datetime.datetime.strptime(text, format), bool(re.search("%[HIXc]", format))
+    elif re.fullmatch(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])", text):
+        moment, has_time = datetime.datetime.strptime(text, "%Y%m%d"), False
+    elif re.fullmatch(r"-?[\d.]+(e\+?\d+)?", text):
+        seconds = float(text) / 1000 ** bisect.bisect_right([1e11, 1e14, 1e17], abs(float(text)))
+        moment, has_time = datetime.datetime.fromtimestamp(seconds // 1, datetime.timezone.utc), True
+    else:
+        iso = re.sub(r" ?(Z|UTC)$", "+00:00", re.sub(r"[.,]\d+", "", text).replace("/", "-"))
+        moment, has_time = datetime.datetime.fromisoformat(iso), len(iso) > 10
+    if has_time:
+        moment = moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc)
+        moment = moment.astimezone(zoneinfo.ZoneInfo(time_zone))
+    return moment.weekday() if part == "weekday" else getattr(moment, part)
+
+
+def column_value(row, name):
+    """A row's value for a column, or for a part of a record or vector, such as `device.os` or `vec[0]`."""
+    parts = re.fullmatch(r"(.+)(?:\.([^.\[]+)|\[(\d+)\])", name)
+    if name in row or not parts:
+        return row[name]
+    whole = column_value(row, parts[1])
+    whole = json.loads(whole) if isinstance(whole, str) else whole
+    if parts[2]:
+        return dict(whole or {}).get(parts[2])
+    return whole[int(parts[3])] if whole and int(parts[3]) < len(whole) else None
+
+
+def side_table(entry, folder):
+    """Returns a function that adds a side table's columns to a row."""
+    keys, *columns = pq.read_table(folder / entry["file"]).to_pydict().values()
+    rows = dict(zip(keys, zip(*columns, strict=True), strict=True))
+    absent = [None] * len(columns)
+
+    def join(row):
+        key = as_key([column_value(row, name) for name in entry["on"]])
+        return {**row, **dict(zip(entry["columns"], rows.get(key, absent), strict=True))}
+
+    return join
+
+
 def operator(step, folder, reserved):
     """Returns a function that applies one operator of workflow.json to one value."""
     arguments = step["arguments"]
@@ -97,13 +151,40 @@ def operator(step, folder, reserved):
                 return reserved["unknown"] + (hashed(text) % buckets if buckets > 1 else 0)
 
             return categorify
-        case "Split":
+        case "QuantileBuckets":
+            limits = step["boundaries"]
+            return lambda value: (
+                0 if math.isnan(as_number(value)) else 1 + bisect.bisect_left(limits, as_number(value))
+            )
+        case "JoinGroupby" | "TargetEncoding":
+            learned = pq.read_table(folder / step["encoding"]).to_pydict()
+            numbers = dict(zip(learned["value"], learned["encoding"], strict=True))
+            return lambda value: numbers.get(as_key([value]) or "", step["unseen"])
+        case "Split" | "DatePart":  # these have been applied already
             return lambda value: value
     raise ValueError(f"this script does not know the operator {step['operator']}")
 
 
+def feature_input(feature, row, features):
+    """The raw value that a feature's operators start from. `features` has all features by name."""
+    inputs = feature.get("inputs", [feature["name"]])
+    if is_date_part(feature):
+        return date_part(column_value(row, inputs[0]), **feature["steps"][0]["arguments"])
+    values = [
+        feature_input(features[name], row, features)
+        if is_date_part(features.get(name))
+        else column_value(row, name)
+        for name in inputs
+    ]
+    return values[0] if len(values) == 1 else as_key(values)
+
+
+def is_date_part(feature):
+    return bool(feature and feature["steps"]) and feature["steps"][0]["operator"] == "DatePart"
+
+
 def transform(feature, folder, workflow):
-    """Returns a function from a column's raw value to its number, its id or its list of ids."""
+    """Returns a function from a feature's raw value to its number, its id or its list of ids."""
     steps = [operator(step, folder, workflow["ids"]) for step in feature["steps"]]
     if steps and workflow.get("trims_decimals"):
         steps.insert(0, without_padding)
@@ -127,10 +208,12 @@ class Model:
         self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
         self.export = json.loads((assets / "export.json").read_bytes())
         self.workflow = json.loads((assets / "workflow/workflow.json").read_bytes())
-        if (self.export["format_version"], self.workflow["format_version"]) != (1, 1):
+        if self.export["format_version"] > 1 or self.workflow["format_version"] > 2:
             raise ValueError(f"{assets} has a newer format than this script reads")
         if self.session.get_modelmeta().custom_metadata_map["ctrforge.model"] != self.export["model"]:
             raise ValueError(f"{file} and {assets} come from different models; export again")
+        self.features = {feature["name"]: feature for feature in self.workflow["features"]}
+        self.joins = [side_table(entry, assets / "workflow") for entry in self.workflow.get("tables", [])]
         self.transforms = {
             feature["name"]: transform(feature, assets / "workflow", self.workflow)
             for feature in self.workflow["features"]
@@ -138,12 +221,18 @@ class Model:
 
     def score(self, rows):
         """Returns [rows, labels] scores for a list of rows, each a dict of raw values."""
+        rows = [{**dict.fromkeys(self.workflow.get("optional", [])), **row} for row in rows]
+        for join in self.joins:
+            rows = [join(row) for row in rows]
         inputs = {source["name"]: self.make_input(source, rows) for source in self.export["inputs"]}
         return self.session.run([self.export["output"]["name"]], inputs)[0]
 
     def make_input(self, source, rows):
         """Makes the array for one input that export.json describes, from raw rows."""
-        columns = [[self.transforms[c["name"]](row[c["name"]]) for row in rows] for c in source["columns"]]
+        columns = [
+            [self.transforms[name](feature_input(self.features[name], row, self.features)) for row in rows]
+            for name in (column["name"] for column in source["columns"])
+        ]
         if source["kind"] == "dense":
             return np.array(columns, np.float32).T
         offsets = np.array([column["offset"] for column in source["columns"]])
@@ -167,7 +256,7 @@ def read_rows(file, workflow):
         lines = csv.reader(itertools.chain([first], stream), delimiter=separator)
         fields = next(csv.reader([first], delimiter=separator))
         names = workflow.get("names")
-        if not names or workflow["features"][0]["name"] in fields:
+        if not names or len(set(names) & set(fields)) > len(fields) // 2:
             names = next(lines)
         elif len(fields) < len(names):
             names = [name for name in names if name not in workflow["labels"]]

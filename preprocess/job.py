@@ -32,17 +32,20 @@ from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
 from preprocess.execution.workers import Workers, start_workers
+from preprocess.feature_flags import with_flagged_features, with_newer_tables
 from preprocess.memory import Budget, parse_limit, release_memory
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
 from preprocess.ranking import ranking_sources
 from preprocess.readers.block import matches
-from preprocess.readers.headers import parts_of_table, whole_names
+from preprocess.readers.headers import column_names, parts_of_table, whole_names
 from preprocess.readers.sources import Source, as_sources, log_files_read
 from preprocess.recipes import find_recipe, is_for_ranking, with_overrides
-from preprocess.settings import PreprocessSettings
+from preprocess.settings import FEATURE_FLAGS, PreprocessSettings
 from preprocess.workflow.definition import Workflow
+from preprocess.workflow.encoders import TargetEncoding
 from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.joins import read_join_flags
 from preprocess.workflow.storage import fingerprint, write_workflow
 
 # How many partitions a Dask cluster works on at a time, at most, unless --num_workers says otherwise.
@@ -122,17 +125,7 @@ def _fit_and_write(
     Returns the entries of each folder's manifest, and the counts for the result of `preprocess`.
     """
     with _scratch_folder(settings, stagings["workflow"]) as scratch:
-        workflow = recipe.workflow if isinstance(recipe, FittedWorkflow) else recipe
-        if workflow is None:
-            sources = {name: parts_of_table(own, label_options(settings)) for name, own in sources.items()}
-            inferred = infer_workflow(settings, sources["train"], sources.get("valid", ()), pool)
-            workflow = with_overrides(inferred, settings)
-        else:
-            workflow = with_overrides(workflow, settings)
-            options = replace(read_options_for(workflow), renames=bool(settings.names))
-            sources = {name: parts_of_table(own, options) for name, own in sources.items()}
-            keep = whole_names(settings.keep_columns, next(iter(sources.values())), options)
-            workflow = workflow.with_changes(keep=keep) if keep else workflow
+        workflow, sources = _workflow_for(settings, recipe, sources, pool)
         datasets = _raw_datasets(settings, workflow, sources, pool, scratch)
         fitted = _fit(settings, recipe, workflow, datasets, budget, scratch)
         entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
@@ -154,6 +147,8 @@ def _fit_and_write(
             entries[name]["workflow_ancestors"] = list(fitted.ancestors)
 
     columns = summary.describe_columns(fitted, {name: dataset.stats for name, dataset in datasets.items()})
+    if isinstance(recipe, FittedWorkflow):
+        _warn_if_labels_are_seen(fitted, entries.get("train", {}).get("rows"))
     if "valid" in entries:
         entries["valid"]["unseen"] = {
             name: column["unseen"] for name, column in columns.items() if column["unseen"] is not None
@@ -169,6 +164,35 @@ def _fit_and_write(
     result["keys"] = sum(slot.size for slot in fitted.schema.slots)
     result["columns"] = columns
     return entries, result
+
+
+def _workflow_for(
+    settings: PreprocessSettings,
+    recipe: Workflow | FittedWorkflow | None,
+    sources: Mapping[str, list[Source]],
+    pool: Workers,
+) -> tuple[Workflow, Mapping[str, list[Source]]]:
+    """The workflow that the recipe and the flags describe, and the sources that are parts of its table."""
+    workflow = recipe.workflow if isinstance(recipe, FittedWorkflow) else recipe
+    if workflow is None:
+        options = label_options(settings)
+    else:
+        workflow = with_overrides(workflow, settings)
+        options = replace(read_options_for(workflow), renames=bool(settings.names))
+        if settings.join:  # some of the workflow's columns aren't the log's
+            options = replace(options, columns=workflow.labels, has_only_labels=True)
+    sources = {name: parts_of_table(own, options) for name, own in sources.items()}
+    first = next(iter(sources.values()))
+    has_flagged_features = any(getattr(settings, flag) for flag in ("join", *FEATURE_FLAGS))
+    header = [*column_names(first, options), *first[0].folder_values] if has_flagged_features else []
+    tables = read_join_flags(settings.join, header, settings.encoding)
+    if workflow is None:
+        workflow = infer_workflow(settings, sources["train"], sources.get("valid", ()), tables, pool)
+    elif keep := whole_names(settings.keep_columns, first, options):
+        workflow = workflow.with_changes(keep=keep)
+    if isinstance(recipe, FittedWorkflow):
+        return with_newer_tables(workflow, tables), sources
+    return with_overrides(with_flagged_features(workflow, settings, header, tables), settings), sources
 
 
 @contextlib.contextmanager
@@ -234,6 +258,17 @@ def _fit(
         else FittedWorkflow(workflow, {})
     )
     return fit(start, datasets["train"], budget, scratch)
+
+
+def _warn_if_labels_are_seen(fitted: FittedWorkflow, train_rows: int | None) -> None:
+    """Warns if a fitted workflow is applied to what look like the very rows that its target encoding saw."""
+    has_targets = any(isinstance(encoder, TargetEncoding) for encoder in fitted.workflow.encoders.values())
+    if has_targets and train_rows == fitted.fitted_rows:
+        log.warning(
+            f"--train has {train_rows:,} rows, as had the files that the target encoding was fitted on. "
+            "If they are the same rows, each now sees its own label, and a model will overfit. "
+            "Fit the recipe afresh."
+        )
 
 
 def _rows_per_file(

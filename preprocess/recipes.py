@@ -15,14 +15,28 @@ from ctrforge.io.folder import StoredFolder
 from ctrforge.io.paths import local_path
 from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
-from preprocess.settings import PreprocessSettings
+from preprocess.settings import FEATURE_FLAGS, PreprocessSettings
+from preprocess.workflow.columns import Columns, Step
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
-from preprocess.workflow.operators import OPERATORS, Categorify, Columns, Operator
+from preprocess.workflow.joins import JoinExternal
+from preprocess.workflow.operators import Categorify
 from preprocess.workflow.presets import PRESETS
+from preprocess.workflow.registry import STEPS
+from preprocess.workflow.side_table import SideTable
 from preprocess.workflow.storage import read_workflow
 
-_RECIPE_FIELDS = ("features", "label", "positive", "regression", "keep", "names", "separator", "decimal")
+_RECIPE_FIELDS = (
+    "features",
+    "join",
+    "label",
+    "positive",
+    "regression",
+    "keep",
+    "names",
+    "separator",
+    "decimal",
+)
 
 
 def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | None:
@@ -35,11 +49,11 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
     if not isinstance(found, Workflow | FittedWorkflow | None):
         raise SettingsError(f"--workflow must be a file, a folder or a Workflow, not {type(found).__name__}.")
     if isinstance(found, FittedWorkflow):
-        refused = ["vocabularies", "regression"]
+        refused = ["vocabularies", "regression", *FEATURE_FLAGS]
         if not settings.extend:
-            refused += ["max_size", "freq_threshold"]
+            refused += ["max_size", "freq_threshold", "join"]
         for name in refused:
-            if getattr(settings, name) is not None:
+            if getattr(settings, name) not in (None, ()):
                 raise SettingsError(f"--{name} can't change a workflow that is already fitted. Leave it out.")
     elif settings.extend:
         raise SettingsError("--extend needs a fitted workflow. Give its folder as --workflow.")
@@ -49,6 +63,9 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
         raise SettingsError("--train must be given, for the workflow to learn from.")
     if settings.valid_negatives and not is_for_ranking(settings, found):
         raise SettingsError("--valid_negatives applies to ranking only. Leave it out.")
+    for name in ("join", *FEATURE_FLAGS):
+        if getattr(settings, name) and is_for_ranking(settings, found):
+            raise SettingsError(f"--{name} does not apply to ranking. Leave it out.")
     if settings.split_by and not (settings.valid_fraction or is_for_ranking(settings, found)):
         raise SettingsError("--split_by applies with --valid_fraction only. Leave it out.")
     return found
@@ -68,15 +85,18 @@ def with_overrides(workflow: Workflow, settings: PreprocessSettings) -> Workflow
         for name in ("max_size", "freq_threshold")
         if getattr(settings, name) is not None
     }
-    chains = tuple(
-        (name, tuple(replace(op, **limits) if isinstance(op, Categorify) else op for op in chain))
-        for name, chain in workflow.chains.items()
+    features = workflow.declared.with_features(
+        replace(
+            each,
+            chain=tuple(replace(op, **limits) if isinstance(op, Categorify) else op for op in each.chain),
+        )
+        for each in workflow.features.values()
     )
     changes = {
         name: getattr(settings, name) for name in ("positive", "regression", "names", "separator", "decimal")
     }
     return workflow.with_changes(
-        features=Columns(chains), **{name: value for name, value in changes.items() if value}
+        features=features, **{name: value for name, value in changes.items() if value}
     )
 
 
@@ -143,18 +163,37 @@ def _from_mapping(content: dict[Any, Any]) -> Workflow:
         raise SettingsError(
             "YAML reads an unquoted yes, no, on or off as true or false. Put `positive` in quotes."
         )
-    chains = [
-        (name, tuple(map(_parse_operator, _as_list(group.get("operators")))))
-        for group in groups
-        for name in map(str, _as_list(group["columns"]))
-    ]
+    features = Columns((), tuple(map(_side_table, _as_list(content.get("join")))))
+    for group in groups:
+        listed = _as_list(group["columns"])
+        columns = Columns.named(
+            [list(map(str, item)) if isinstance(item, list) else str(item) for item in listed]
+        )
+        for step in _as_list(group.get("operators")):
+            columns >>= _parse_operator(step)
+        features += columns
     names = {
         field: list(map(str, _as_list(content[field])))
         for field in ("label", "keep", "names")
         if field in content
     }
     separator = {"separator": str(content["separator"])} if content.get("separator") is not None else {}
-    return Workflow(**{**content, **names, **separator, "features": Columns(tuple(chains))})
+    others = {field: value for field, value in content.items() if field != "join"}
+    return Workflow(**{**others, **names, **separator, "features": features})
+
+
+def _side_table(item: Any) -> SideTable:
+    """Reads the side table that an item of a YAML recipe's `join` describes."""
+    if not isinstance(item, dict) or not {"file", "key"} <= item.keys() <= {
+        "file",
+        "key",
+        "table_key",
+        "columns",
+    }:
+        raise SettingsError(
+            "each item of `join` needs `file` and `key`, and may have `table_key` and `columns`."
+        )
+    return JoinExternal(item["file"], item["key"], item.get("table_key"), item.get("columns")).read()
 
 
 def _is_feature_group(group: Any) -> bool:
@@ -165,20 +204,20 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]
 
 
-def _parse_operator(step: Any) -> Operator:
+def _parse_operator(step: Any) -> Step:
     """Builds an operator from its YAML form, such as `Normalize` or `Clip: {min_value: 0}`."""
     if isinstance(step, dict) and len(step) == 1:
         name, arguments = next(iter(step.items()))
     else:
         name = str(step)
         arguments = None
-    if name not in OPERATORS:
+    if name not in STEPS:
         raise SettingsError(
-            f"there is no operator {name!r}.{suggestion(str(name), OPERATORS)}",
-            f"Choose from {listing(OPERATORS)}.",
+            f"there is no operator {name!r}.{suggestion(str(name), STEPS)}",
+            f"Choose from {listing(STEPS)}.",
         )
     try:
-        return OPERATORS[name](**arguments or {})
+        return STEPS[name](**arguments or {})
     except TypeError:
-        taken = listing(field.name for field in fields(OPERATORS[name]))
+        taken = listing(field.name for field in fields(STEPS[name]))
         raise SettingsError(f"{name} takes the arguments {taken}, not {arguments!r}.") from None

@@ -8,11 +8,14 @@ from typing import Any, ClassVar, Literal
 from ctrforge.errors import SettingsError, listing
 from ctrforge.settings import Settings, setting
 from preprocess.memory import parse_limit
+from preprocess.readers.calendar import find_zone
 from preprocess.readers.layout import split_fields
 from preprocess.readers.values import Decimal
+from preprocess.workflow.joins import split_join_flag
 from preprocess.workflow.presets import PRESETS
 
-_ROLE_FLAGS = ("categorical", "continuous", "multi_hot", "drop")
+_ROLE_FLAGS = ("categorical", "continuous", "multi_hot", "time", "drop")
+FEATURE_FLAGS = ("cross", "quantile_buckets", "count_encoding", "target_encoding")
 _MEMORY_FRACTIONS = ("part_mem_fraction", "device_limit_frac", "device_pool_frac")
 
 _raw_files = partial(setting, group="Reading raw files")
@@ -20,6 +23,7 @@ _data = partial(setting, group="Input and output")
 _validation = partial(setting, group="Validation split")
 _recipe = partial(setting, group="Workflow (give one of --label, --preset and --workflow)")
 _roles = partial(setting, group="Column roles (with --label)")
+_features = partial(setting, group="Derived features")
 _vocabulary = partial(setting, group="Vocabularies")
 _resources = partial(setting, group="Resources")
 _nvtabular = partial(setting, group="NVTabular")
@@ -89,8 +93,8 @@ def _at_commas(names: str) -> list[str]:
 class PreprocessSettings(RawFileSettings):
     """The flags of `ctrforge preprocess`, which are also the arguments of `preprocess()`."""
 
-    _NAME_LISTS = ("label", "names", "keep_columns", *_ROLE_FLAGS)
-    _VALUE_LISTS = ("train", "valid", "positive")
+    _NAME_LISTS = ("label", "names", "keep_columns", *_ROLE_FLAGS, *FEATURE_FLAGS)
+    _VALUE_LISTS = ("train", "valid", "positive", "join")
 
     train: Sequence[Any] = _data(
         (),
@@ -145,9 +149,39 @@ class PreprocessSettings(RawFileSettings):
     categorical: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to treat as categories or ids")
     continuous: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to treat as numeric quantities")
     multi_hot: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to treat as lists of categories")
+    time: Sequence[Any] = _roles(
+        (), metavar="COLUMN", help="columns to treat as times, each of which gives an hour and a weekday"
+    )
     drop: Sequence[Any] = _roles((), metavar="COLUMN", help="columns to leave out of the datasets")
     list_separator: str | None = _roles(
         None, metavar="TEXT", help="text between the items of a multi-hot column's lists (default: detected)"
+    )
+    time_zone: str | None = _roles(
+        None,
+        metavar="ZONE",
+        help="time zone of the hours and weekdays that times give, such as Asia/Shanghai (default: UTC)",
+    )
+
+    join: Sequence[Any] = _features(
+        (),
+        metavar="FILE:KEY",
+        help="side tables whose columns are added to each row by a key, and stored with the workflow",
+    )
+    cross: Sequence[Any] = _features(
+        (), metavar="A:B", help="groups of columns whose combined values become one categorical feature"
+    )
+    quantile_buckets: Sequence[Any] = _features(
+        (),
+        metavar="COLUMN",
+        help="numeric columns that also become a category of up to 16 equally full ranges",
+    )
+    count_encoding: Sequence[Any] = _features(
+        (), metavar="COLUMN", help="columns, or groups such as A:B, whose values' counts become a feature"
+    )
+    target_encoding: Sequence[Any] = _features(
+        (),
+        metavar="COLUMN",
+        help="columns, or groups such as A:B, whose values' mean labels in other rows become a feature",
     )
 
     max_size: int | None = _vocabulary(
@@ -211,7 +245,11 @@ class PreprocessSettings(RawFileSettings):
             )
         if not (self.train or self.valid):
             raise SettingsError("--train must be given. See --help.")
-        self._only_with((*_ROLE_FLAGS, "list_separator"), bool(self.label), "--label")
+        self._only_with((*_ROLE_FLAGS, "list_separator", "time_zone"), bool(self.label), "--label")
+        if self.time_zone:
+            find_zone(self.time_zone, "--time_zone")
+        for text in self.join:
+            split_join_flag(str(text))
         self._only_with(
             ("nvtabular_python", *_MEMORY_FRACTIONS), self.engine == "nvtabular", "--engine nvtabular"
         )

@@ -18,12 +18,13 @@ from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FORMAT
 from preprocess.readers.folders import find_files
 from preprocess.recipes import open_workflow
+from preprocess.workflow.joins import split_join_flag
 from vertex.forwarded import without_flag
 
 # The settings whose files are small enough to upload. `model` and `workflow` may end in `:name`.
 _STAGED_SETTINGS = ("config", "schema", "model", "workflow")
 # The settings whose data must already be in a bucket.
-_DATA_SETTINGS = ("train", "valid", "train_data", "valid_data", "init_from", "vocabularies")
+_DATA_SETTINGS = ("train", "valid", "train_data", "valid_data", "init_from", "vocabularies", "join")
 _RAW_SUFFIXES = {".csv", ".gz", ".parquet", ".tsv"}
 
 
@@ -48,6 +49,7 @@ def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
             continue
         locations = given[name] if isinstance(given[name], list) else [given[name]]
         for location in map(str, locations):
+            location = split_join_flag(location)[0] if name == "join" else location
             if url := as_url(location):
                 urls.append((name, url))
             elif name in _DATA_SETTINGS:
@@ -65,7 +67,7 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
         except DataError as error:  # the job's service account may have rights that the user lacks
             log.warning(error)
             continue
-        if name in ("train", "valid"):
+        if name in ("train", "valid", "join"):
             find_files(url)
         elif not os.path.exists(path):
             raise DataError(f"{url} does not exist. Check the path.")
