@@ -13,10 +13,11 @@ import pytest
 from ctrforge import DataError, SettingsError
 from ctrforge.data.dataset import Dataset
 from preprocess import Categorify, FillMedian, Normalize, Workflow, memory, preprocess
-from preprocess.execution import shuffle
+from preprocess.execution import encoding, shuffle
 from preprocess.readers import lines, partitions
 from preprocess.vocabulary import counting, vocabulary
 from tests.support.cloud import ENTRYPOINT
+from tests.support.derived import every_operator, log
 from tests.support.helpers import contents
 
 
@@ -81,6 +82,23 @@ def test_counts_and_vocabularies_on_disk_give_the_same_files(options, tmp_path, 
     assert contents(tmp_path / "disk").keys() == contents(tmp_path / "memory").keys()
 
 
+def derived_rows(folder, **settings):
+    """Every kind of derived feature: the rows of both datasets, and the workflow's fingerprint."""
+    preprocess(train=log(1500), valid_fraction=0.2, workflow=every_operator(), output=folder, **settings)
+    rows = [pq.read_table(folder / part / "part_0.parquet") for part in ("train", "valid")]
+    return rows, Dataset.open(folder / "train").provenance
+
+
+@pytest.mark.slow
+def test_encoders_on_disk_and_in_small_blocks_give_the_same_rows(tmp_path, monkeypatch):
+    expected, splits, real = derived_rows(tmp_path / "memory"), [], encoding.partition_table
+    monkeypatch.setattr(partitions, "_BLOCK_ROWS", 400)
+    monkeypatch.setattr(encoding, "partition_table", lambda *given: splits.append(1) or real(*given))
+    monkeypatch.setattr(memory.Budget, "of", lambda *_: memory.Budget(2, 16_000, 200 << 20, 3000))
+    assert derived_rows(tmp_path / "disk") == expected
+    assert splits
+
+
 @pytest.mark.slow
 def test_two_dask_workers_give_the_local_files(raw, tmp_path, monkeypatch):
     from distributed import LocalCluster
@@ -98,6 +116,10 @@ def test_two_dask_workers_give_the_local_files(raw, tmp_path, monkeypatch):
             preprocess(
                 **settings, continuous="C1", output=tmp_path / "bad", scheduler=cluster.scheduler_address
             )
+        monkeypatch.setattr(partitions, "_BLOCK_ROWS", 400)
+        assert derived_rows(tmp_path / "a", scheduler=cluster.scheduler_address) == derived_rows(
+            tmp_path / "b"
+        )
     assert result_files(tmp_path / "dask") == result_files(tmp_path / "local") != {}
 
 

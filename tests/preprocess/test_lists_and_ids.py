@@ -43,6 +43,12 @@ def test_pairs_of_ids_are_not_taken_for_numbers_with_a_decimal_comma(others, one
     assert lengths() == list(map(len, lists))
 
 
+def test_many_lists_of_three_show_that_the_pairs_are_lists_too(run):
+    lists = [["1", "2", str(n)] for n in range(10)] + [["8", "32"], ["8"], ["9"], ["12"]] * 200
+    assert run({"seen": list(map(",".join, lists))}).code == 0
+    assert lengths() == list(map(len, lists))
+
+
 @pytest.mark.parametrize("form", ["{:.2f}", "{:g}", "{:.1f}"])
 def test_numbers_with_a_decimal_comma_are_still_numbers(form, run):
     values = np.round(np.random.default_rng(0).uniform(0, 20, 300), 2)

@@ -5,13 +5,16 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from preprocess import Categorify, FillMedian, Normalize, Workflow, preprocess
+from tests.support.derived import USERS, log
 from tests.support.golden import assert_same_rows, golden_files, golden_recipe
 from tests.support.helpers import GOLDEN, ROOT
+from tests.support.tables import rows_of
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +100,47 @@ def test_a_python_without_nvtabular_is_named(cli, raw, tmp_path):
     cli(*command, "--engine", "nvtabular", "--nvtabular_python", sys.executable).refused(
         "can't run NVTabular"
     )
+
+
+# The same text runs on NVTabular's operators and on ours. With kfold=1, NVTabular learns from all rows.
+DERIVED = """
+joined = ["user"] >> ops.JoinExternal(users, on="user")
+features = (
+    (joined["age"] >> ops.FillMissing(-1) >> ops.Rename(postfix="_filled"))
+    + ([["user", "item"]] >> ops.Categorify(encode_type="joint"))
+    + ([["item", "site"]] >> ops.Categorify(encode_type="combo"))
+    + (["item", ["user", "site"]] >> ops.JoinGroupby(stats=["count"], **counting))
+    + (["user", ["item", "site"]] >> ops.TargetEncoding("click", kfold=kfold, p_smooth=5))
+    + (["user", "item"] >> ops.HashedCross(20))
+)
+"""
+TRANSFORM = f"""
+import nvtabular, pandas
+from nvtabular import ops
+users, kfold = pandas.read_parquet("users.parquet"), 1
+counting = dict(cont_cols=["click"])  # it fails without a column, though it only counts
+{DERIVED}
+data = nvtabular.Dataset(pandas.read_parquet("log.parquet"), cpu=True)
+nvtabular.Workflow(features).fit_transform(data).to_ddf().compute().to_parquet("theirs.parquet")
+"""
+
+
+def test_derived_features_have_nvtabulars_names_and_values(python, tmp_path):
+    table = log(600)[["click", "user", "item", "site"]].dropna().reset_index(drop=True)
+    table.to_parquet(tmp_path / "log.parquet")
+    USERS.to_parquet(tmp_path / "users.parquet")
+    subprocess.run([python, "-c", TRANSFORM], cwd=tmp_path, check=True)
+    theirs = pq.read_table(tmp_path / "theirs.parquet").to_pandas()
+    names = {"ops": sys.modules["preprocess"], "users": USERS, "kfold": 3, "counting": {}}
+    exec(DERIVED, names)
+    workflow = Workflow(names["features"], label="click")
+    preprocess(train=table, valid=table, workflow=workflow, output=tmp_path, shuffle=False)
+    ours = rows_of(tmp_path / "valid").drop(columns="click")
+    assert set(ours) == set(theirs)
+    for name in ("age_filled", "item_count", "user_site_count", "TE_user_click", "TE_item_site_click"):
+        assert ours[name].tolist() == pytest.approx(theirs[name].tolist(), abs=1e-6), name
+    # It orders equally frequent values in its own way, so the ids need only correspond, count for count.
+    for columns in (["user", "item"], ["item_site"]):
+        our_ids, their_ids = (rows[columns].to_numpy().ravel() for rows in (ours, theirs))
+        assert len(set(zip(our_ids, their_ids, strict=True))) == len(set(our_ids)) == len(set(their_ids))
+        assert np.bincount(our_ids).tolist() == np.bincount(their_ids).tolist()

@@ -123,7 +123,7 @@ def test_the_workflow_in_yaml_runs(cli, tmp_path):
     ("settings", "pages"),
     [
         (GenerateSettings, ["preprocessing.md"]),
-        (PreprocessSettings, ["preprocessing.md", "input.md", "tasks.md"]),
+        (PreprocessSettings, ["preprocessing.md", "features.md", "input.md", "tasks.md"]),
         (TrainSettings, ["training.md", "distributed.md", "engine.md", "hugectr.md", "tasks.md"]),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (PredictSettings, ["prediction.md", "hugectr.md"]),

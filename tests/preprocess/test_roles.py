@@ -1,0 +1,131 @@
+"""The roles of times, codes, indexes, records and vectors, and the warning of a leak."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from ctrforge import DataError
+from preprocess import Categorify, Workflow, preprocess
+from tests.support.derived import log
+from tests.support.tables import rows_of
+
+RANDOM = np.random.default_rng(0)
+TIMES = pd.Series(pd.date_range("2024-03-01", periods=400, freq="47min"))
+
+
+@pytest.fixture
+def run(cli, tmp_path):
+    def run(table, *flags, form="csv"):
+        file = tmp_path / f"log.{form}"
+        table = table if "click" in table else table.assign(click=np.arange(len(table)) % 7 % 2, app="a")
+        if form == "jsonl":
+            table.to_json(file, orient="records", lines=True)
+        else:
+            getattr(table, f"to_{form}")(file, index=False)
+        common = ["--label", "click", "--output", tmp_path, "--shuffle=false", "--json"]
+        return cli("preprocess", "--train", file, *common, *flags)
+
+    return run
+
+
+def cardinalities(outcome):
+    return {name: column["cardinality"] for name, column in outcome.json["columns"].items() if name != "app"}
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "expected"),
+    [
+        ("when", TIMES, {"when_hour": 27, "when_weekday": 10}),
+        ("time_ms", TIMES.map(lambda t: t.value // 10**6), {"time_ms_hour": 27, "time_ms_weekday": 10}),
+        ("createdAt", TIMES.map(pd.Timestamp.timestamp), {"createdAt_hour": 27, "createdAt_weekday": 10}),
+        ("hour", TIMES.dt.strftime("%y%m%d%H"), {"hour_hour": 27, "hour_weekday": 10}),
+        ("when", TIMES.dt.date, {"when_weekday": 10}),
+        ("date", TIMES.dt.strftime("%Y%m%d"), {"date_weekday": 10}),
+        ("shop", TIMES.dt.strftime("%Y%m%d"), {"shop": 16}),
+        ("play_time_ms", np.arange(400) * 977, {"play_time_ms": None}),
+        ("when", ["2024-02-31", "2024-02-01"] * 200, {"when": 5}),
+        ("ip", np.arange(400) % 50 * 3001, {"ip": None, "ip_code": 53}),
+        ("f1", np.arange(400) * 3001, {"f1": None}),
+        ("price", np.arange(400) % 50 * 3001, {"price": None}),
+        ("Unnamed: 0", np.arange(400) % 100, {}),
+        ("index", np.arange(40), {}),
+        ("index", np.arange(40) % 4, {"index": 7}),
+    ],
+)
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_roles(name, values, expected, form, run):
+    assert cardinalities(run(pd.DataFrame({name: values}), form=form)) == expected
+
+
+def test_flags_override_times_and_give_the_zone(run, tmp_path):
+    table = pd.DataFrame({"a": ["2024-03-01 23:30"] * 4, "b": 1_709_335_800, "b_hour": "taken"})
+    outcome = run(table, "--categorical", "a", "--time", "b", "--time_zone", "Asia/Kolkata")
+    assert list(cardinalities(outcome)) == ["a", "b_hour_", "b_weekday", "b_hour"]
+    assert pd.read_parquet(next(tmp_path.glob("workflow/categories/*.b_hour_.*")))["value"].tolist() == ["5"]
+    assert "--time_zone has no effect" in run(table, "--drop", "a", "--time_zone", "Asia/Kolkata").err
+
+
+def test_the_time_of_the_split_gives_features_but_later_files_may_lack_it(run, tmp_path):
+    outcome = run(pd.DataFrame({"when": TIMES}), "--split_by", "when", "--valid_fraction", 0.1)
+    assert list(cardinalities(outcome)) == ["when_hour", "when_weekday"]
+    preprocess(valid=pa.table({"app": ["a"], "click": [1]}), workflow=tmp_path, output=tmp_path / "later")
+    assert rows_of(tmp_path / "later/valid").to_dict("records") == [
+        {"when_hour": 1, "when_weekday": 1, "app": 3, "click": 1}
+    ]
+
+
+def nested_log():
+    table = log(200)[["click", "vec"]]
+    table["device"] = [{"os": "ab"[n % 2], "screen": {"size": n / 8}} if n % 9 else None for n in range(200)]
+    return table
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl", "csv"])
+def test_records_and_vectors_become_columns(form, run, tmp_path):
+    table = written = nested_log()
+    if form == "csv":
+        written = table.assign(device=table["device"].map(lambda record: record and json.dumps(record)))
+    expected = {"vec[0]": None, "vec[1]": None, "device.os": 5, "device.screen.size": None}
+    assert cardinalities(run(written, form=form)) == expected
+    rows = rows_of(tmp_path / "train")
+    flat = pd.DataFrame(table["vec"].tolist(), columns=["vec[0]", "vec[1]"]).assign(click=table["click"])
+    flat["device.os"] = table["device"].map(lambda record: record and record["os"])
+    flat["device.screen.size"] = table["device"].map(lambda record: record and record["screen"]["size"])
+    for name in ("vec[0]", "vec[1]", "device.screen.size"):
+        standard = (flat[name] - flat[name].mean()) / flat[name].std()
+        np.testing.assert_allclose(rows[name], standard.fillna(0), atol=1e-6)
+    preprocess(valid=flat, workflow=tmp_path, output=tmp_path / "flat", shuffle=False)
+    pd.testing.assert_frame_equal(rows_of(tmp_path / "flat/valid"), rows)
+
+
+def test_flags_name_fields_and_vectors_of_whole_numbers(run):
+    table = nested_log().assign(vec=[[n, 2 * n, 3] for n in range(200)], ragged=[[0.5], [0.5, 1.5]] * 100)
+    outcome = run(table, "--drop", "Device.screen", "--continuous", "vec", form="parquet")
+    assert list(cardinalities(outcome)) == ["vec[0]", "vec[1]", "vec[2]", "device.os"]
+    assert "vectors of different lengths" in outcome.err
+    run(table, "--drop", "device.oss", form="parquet").refused("no column 'device.oss'", "device.os")
+
+
+@pytest.mark.parametrize("value", [1.5, "text", {"kind": "a"}])
+def test_a_field_of_something_that_lacks_it_is_refused(value, tmp_path):
+    workflow = Workflow("device.os" >> Categorify(), label="click")
+    with pytest.raises(DataError, match=r"has no column 'device\.os'"):
+        preprocess(train=pa.table({"device": [value], "click": [1]}), workflow=workflow, output=tmp_path)
+
+
+def test_a_column_that_decides_the_label_is_named(run):
+    click = np.sort(RANDOM.random(400) < 0.2)
+    leaks = {
+        "install_time": TIMES.where(click),
+        "watched": click + RANDOM.random(400),
+        "skipped": -2.0 * click + RANDOM.random(400),
+        "status": np.where(click, RANDOM.choice(["a", "c"], 400), RANDOM.choice(["b", "d"], 400)),
+    }
+    honest = {"strong": click + RANDOM.normal(0, 0.6, 400), "user": RANDOM.integers(0, 300, 400)}
+    table = pd.DataFrame({"click": click, **leaks, **honest})
+    warned = [line.split("'")[1] for line in run(table).err.splitlines() if "alone decides" in line]
+    assert warned == list(leaks)
+    assert "alone decides" not in run(table, "--drop", *leaks).err
