@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ctrforge.data.batch import Batch
+from ctrforge.data.batch import WEIGHTS, Batch
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
@@ -27,6 +27,9 @@ class Batches(IterableDataset[Columns]):
 
     A list column gives a pair of ids and offsets. `categorical`, `continuous` and `labels` default to all
     columns of that kind. `rank` and `world_size` default to those of `torch.distributed`.
+
+    If the dataset has row weights, `weight` names their column, and every batch has it. `negative_rate` is
+    the share of the negative rows that preprocessing kept.
     """
 
     def __init__(
@@ -47,6 +50,8 @@ class Batches(IterableDataset[Columns]):
         self.categorical = _select_columns(categorical, dataset.categorical, "categorical")
         self.continuous = _select_columns(continuous, dataset.dense, "continuous")
         self.labels = _select_columns(labels, dataset.labels, "label")
+        self.weight = dataset.weight
+        self.negative_rate = dataset.negative_rate
         if not self.categorical and not self.continuous:
             raise SettingsError("no feature column is chosen. Name one in `categorical` or `continuous`.")
         has_group = distributed.is_available() and distributed.is_initialized()
@@ -60,7 +65,8 @@ class Batches(IterableDataset[Columns]):
         slots = replace(dataset, categorical=self.categorical).schema().slots
         self.cardinalities = {slot.name: slot.size for slot in slots}
         # A group for each slot, so that each column's ids are decoded into their own array.
-        self._schema = Schema(self.labels, self.continuous, tuple((slot,) for slot in slots), any_labels=True)
+        groups = tuple((slot,) for slot in slots)
+        self._schema = Schema(self.labels, self.continuous, groups, any_labels=True, weight=self.weight)
         self._reader = Reader(dataset, self._schema)
         self._first_row = dataset.rows * rank // world_size
         self._sizes = _batch_sizes(dataset.rows, batch_size, drop_last, rank, world_size)
@@ -100,6 +106,8 @@ class Batches(IterableDataset[Columns]):
             columns[slot.name] = (ids, torch.from_numpy(keys.cell_offsets())) if slot.is_list else ids
         for names, values in ((self.continuous, batch.dense), (self.labels, batch.labels)):
             columns.update(zip(names, torch.from_numpy(values.T.copy()), strict=True))
+        if self.weight:
+            columns[self.weight] = torch.from_numpy(batch.extras[WEIGHTS].copy())
         return columns
 
 

@@ -118,7 +118,7 @@ class Model:
         self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
         self.export = json.loads((assets / "export.json").read_bytes())
         self.workflow = json.loads((assets / "workflow/workflow.json").read_bytes())
-        if (self.export["format_version"], self.workflow["format_version"]) != (1, 1):
+        if self.export["format_version"] > 1 or self.workflow["format_version"] > 2:
             raise ValueError(f"{assets} has a newer format than this script reads")
         if self.session.get_modelmeta().custom_metadata_map["ctrforge.model"] != self.export["model"]:
             raise ValueError(f"{file} and {assets} come from different models; export again")
@@ -161,7 +161,7 @@ def read_rows(file, workflow):
         if not names or workflow["features"][0]["name"] in fields:
             names = next(lines)
         elif len(fields) < len(names):
-            names = [name for name in names if name not in workflow["labels"]]
+            names = [name for name in names if name not in [*workflow["labels"], workflow.get("weight")]]
         for fields in filter(None, lines):
             words = (field.strip() for field in fields)
             yield dict(zip(names, (None if word in MISSING_WORDS else word for word in words), strict=True))

@@ -60,6 +60,8 @@ def preprocess(
     workflow: _Path | Workflow | None = None,
     positive: str | float | Sequence[str | float] = (),
     regression: bool | None = None,
+    weight: str | None = None,
+    negative_rate: float | None = None,
     valid_fraction: float | None = None,
     split_by: str | None = None,
     valid_negatives: int | None = None,

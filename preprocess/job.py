@@ -31,6 +31,7 @@ from preprocess.execution.shuffle import shuffled
 from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
+from preprocess.execution.weighting import check_can_downsample, downsampled, with_weight_if_present
 from preprocess.execution.workers import Workers, start_workers
 from preprocess.memory import Budget, parse_limit, release_memory
 from preprocess.nvt.engine import fit_on_nvtabular
@@ -120,6 +121,8 @@ def _fit_and_write(
     with _scratch_folder(settings, stagings["workflow"]) as scratch:
         workflow = recipe.workflow if isinstance(recipe, FittedWorkflow) else recipe
         workflow = with_overrides(workflow or infer_workflow(settings, sources["train"], pool), settings)
+        if settings.negative_rate:
+            check_can_downsample(workflow)
         datasets = _raw_datasets(settings, workflow, sources, pool, scratch)
         fitted = _fit(settings, recipe, workflow, datasets, budget, scratch)
         entries = {"workflow": write_workflow(stagings["workflow"], fitted)}
@@ -127,16 +130,22 @@ def _fit_and_write(
         for number, (name, dataset) in enumerate(datasets.items()):
             release_memory()
             log.info("writing %s", stagings[name].root)
-            tables = transformed(fitted, dataset, budget, scratch)
+            as_read = dataset.parser.workflow or workflow  # validation files may lack the weight column
+            schema = replace(fitted.schema, weight=as_read.weight)
+            tables = transformed(replace(fitted, workflow=as_read), dataset, budget, scratch)
+            # Only after the fit. Otherwise values seen with a click would pass --freq_threshold more often.
+            rate = settings.negative_rate if name == "train" and settings.negative_rate != 1 else None
+            if rate:
+                tables = downsampled(tables, workflow.labels[0], rate, settings.seed)
             # In validation data for ranking, each held-out item must stay in front of its negatives.
             if settings.shuffle and (workflow.task, name) != ("ranking", "valid"):
                 random = np.random.default_rng([settings.seed, number])
-                tables = shuffled(tables, random, scratch, fitted.schema.columns)
+                tables = shuffled(tables, random, scratch, schema.columns)
             file_rows = None
             if settings.output_files:
                 tables, file_rows = _rows_per_file(tables, settings.output_files, scratch / f"{name}.arrow")
             entries[name] = write_dataset(
-                stagings[name], tables, fitted.schema, workflow_fingerprint, file_rows, workflow.kept_columns
+                stagings[name], tables, schema, workflow_fingerprint, file_rows, workflow.kept_columns, rate
             )
             entries[name]["workflow_ancestors"] = list(fitted.ancestors)
 
@@ -187,6 +196,9 @@ def _raw_datasets(
     parser = BlockParser(options, workflow, time_column)
     datasets: dict[str, RawDataset] = {}
     for name in sources:
+        if name == "valid" and workflow.weight:
+            workflow = with_weight_if_present(workflow, sources[name])
+            parser = BlockParser(read_options_for(workflow, options.skips_bad_rows), workflow)
         datasets[name] = RawDataset(sources[name], parser, pool, training=datasets.get("train"))
     if settings.valid_fraction:
         datasets["train"], datasets["valid"] = split(

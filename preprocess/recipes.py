@@ -22,7 +22,17 @@ from preprocess.workflow.operators import OPERATORS, Categorify, Columns, Operat
 from preprocess.workflow.presets import PRESETS
 from preprocess.workflow.storage import read_workflow
 
-_RECIPE_FIELDS = ("features", "label", "positive", "regression", "keep", "names", "separator", "decimal")
+_RECIPE_FIELDS = (
+    "features",
+    "label",
+    "positive",
+    "regression",
+    "keep",
+    "names",
+    "separator",
+    "decimal",
+    "weight",
+)
 
 
 def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | None:
@@ -49,6 +59,9 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
         raise SettingsError("--train must be given, for the workflow to learn from.")
     if settings.valid_negatives and not is_for_ranking(settings, found):
         raise SettingsError("--valid_negatives applies to ranking only. Leave it out.")
+    for name in ("weight", "negative_rate"):
+        if getattr(settings, name) and is_for_ranking(settings, found):
+            raise SettingsError(f"--{name} does not apply to ranking. Leave it out.")
     if settings.split_by and not (settings.valid_fraction or is_for_ranking(settings, found)):
         raise SettingsError("--split_by applies with --valid_fraction only. Leave it out.")
     return found
@@ -77,6 +90,13 @@ def with_overrides(workflow: Workflow, settings: PreprocessSettings) -> Workflow
     }
     # With --label, the inferred workflow already has the kept columns, spelled as in the header.
     changes["keep"] = () if settings.label else settings.keep_columns
+    if settings.weight == "":
+        workflow = workflow.without_weight()
+    elif settings.weight and not settings.label:
+        changes["weight"] = settings.weight
+        # Unless --names places it, the weight follows the other columns in a file without a header.
+        if workflow.header_names and settings.weight not in workflow.header_names:
+            changes["names"] = settings.names or [*workflow.header_names, settings.weight]
     return workflow.with_changes(
         features=Columns(chains), **{name: value for name, value in changes.items() if value}
     )
@@ -155,8 +175,10 @@ def _from_mapping(content: dict[Any, Any]) -> Workflow:
         for field in ("label", "keep", "names")
         if field in content
     }
-    separator = {"separator": str(content["separator"])} if content.get("separator") is not None else {}
-    return Workflow(**{**content, **names, **separator, "features": Columns(tuple(chains))})
+    texts = {
+        field: str(content[field]) for field in ("separator", "weight") if content.get(field) is not None
+    }
+    return Workflow(**{**content, **names, **texts, "features": Columns(tuple(chains))})
 
 
 def _is_feature_group(group: Any) -> bool:

@@ -17,6 +17,7 @@ _MEMORY_FRACTIONS = ("part_mem_fraction", "device_limit_frac", "device_pool_frac
 _raw_files = partial(setting, group="Reading raw files")
 _data = partial(setting, group="Input and output")
 _validation = partial(setting, group="Validation split")
+_weighting = partial(setting, group="Weights and downsampling")
 _recipe = partial(setting, group="Workflow (give one of --label, --preset and --workflow)")
 _roles = partial(setting, group="Column roles (with --label)")
 _vocabulary = partial(setting, group="Vocabularies")
@@ -86,7 +87,9 @@ class PreprocessSettings(RawFileSettings):
         (), metavar="COLUMN", help="columns to copy to the datasets unchanged, without using them as features"
     )
     shuffle: bool = _data(True, help="shuffle the rows of each dataset across all of its files")
-    seed: int = _data(0, help="random seed of the validation split and the shuffle", minimum=0)
+    seed: int = _data(
+        0, help="random seed of the validation split, the downsampling and the shuffle", minimum=0
+    )
     output_files: int | None = _data(
         None, help="number of Parquet files in each dataset (default: one for each million rows)", minimum=1
     )
@@ -106,6 +109,18 @@ class PreprocessSettings(RawFileSettings):
     )
     positive: Sequence[Any] = _recipe((), help="value of the label that counts as 1; give one for each label")
     regression: bool | None = _recipe(None, help="treat the labels as quantities, and not as 0 or 1")
+
+    weight: str | None = _weighting(
+        None,
+        metavar="COLUMN",
+        help="column that says how much each row counts in the loss and in the metrics, or '' for none "
+        "(default: the workflow's)",
+    )
+    negative_rate: float | None = _weighting(
+        None,
+        help="share of the training rows with label 0 to keep, chosen at random; a model trained on them "
+        "corrects its scores for this (default: 1)",
+    )
 
     valid_fraction: float | None = _validation(
         None, help="fraction of the training rows to hold out for validation, in place of --valid"
@@ -200,6 +215,11 @@ class PreprocessSettings(RawFileSettings):
             fraction = getattr(self, name)
             if fraction is not None and not 0 < fraction < 1:
                 raise SettingsError(f"--{name} must be a share between 0 and 1, not {fraction:g}.")
+        self._only_with(("negative_rate",), bool(self.train), "--train")
+        if self.negative_rate is not None and not 0 < self.negative_rate <= 1:
+            raise SettingsError(
+                f"--negative_rate must be a share above 0 and up to 1, not {self.negative_rate:g}."
+            )
         if self.memory_limit:
             parse_limit(self.memory_limit)
 

@@ -16,6 +16,7 @@ from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics
 from ctrforge.store.checkpoint import CheckpointFolder
 from ctrforge.store.model import EVENTS_FILE, METRICS_FILE, Model, SavedModel
+from trainer.calibrating import calibrated
 from trainer.saving.kept_model import KeptModel
 from trainer.saving.model_writer import ModelWriter
 from trainer.settings import TrainSettings
@@ -125,16 +126,30 @@ class Finishing:
     def score(
         self, open_model: Callable[[], Model], writer: ModelWriter, metrics: Metrics, event_log: bytes
     ) -> Metrics:
-        """Evaluates the saved model on the validation data, and stores and returns the updated metrics."""
+        """Evaluates the saved model on the validation data, and stores and returns the updated metrics.
+
+        With --calibrate, it first calibrates the model. The new weights are committed with their metrics, so
+        a failure leaves the model as it was trained.
+        """
+        changed = None
         with self.attempt(_FINAL_SCORING):
-            metrics = {**metrics, **self._measure(open_model()), "seconds": self.state.seconds}
+            model = open_model()
+            fitted: Metrics = {}
+            if self.settings.calibrate:
+                with contextlib.closing(self.engine.load(model)) as scorer:
+                    scored = scorer.score(self.config.valid, *self._batches())
+                    model, fitted = calibrated(model, scored, self.config, writer.work)
+                changed = model.root
+            metrics = {**metrics, **self._measure(model), **fitted, "seconds": self.state.seconds}
         result = self.events.emit("result", metrics["steps"], **metrics)
         if _FINAL_SCORING in self.failures:
             retry = ", and the same command tries the scoring again" if "run" in self.description else ""
             self.failures[_FINAL_SCORING] += f" {METRICS_FILE} has the metrics of training{retry}."
+            if self.settings.calibrate:
+                self.failures[_FINAL_SCORING] += " The model is not calibrated yet."
         else:
-            with self.attempt(f"updating {METRICS_FILE}"):
-                writer.commit_results(self.description, metrics, event_log + as_line(result))
+            with self.attempt("saving the calibration" if changed else f"updating {METRICS_FILE}"):
+                writer.commit_results(self.description, metrics, event_log + as_line(result), changed)
         return metrics
 
     def _measure(self, model: Model) -> Metrics:
@@ -142,8 +157,10 @@ class Finishing:
         if not self.engine.can_score:
             log.info("HugeCTR can't score saved files here, so the metrics are those of training")
             return {}
+        return self.engine.load(model).measure(self.config.valid, *self._batches(), self.config.valid_groups)
+
+    def _batches(self) -> tuple[int, int | None]:
+        """The size of the final evaluation's batches, and any limit on their number."""
         # The scorer counts batches on each GPU, and the settings count them over all GPUs.
         gpus = self.engine.gpu_count
-        batch_size = self.config.eval_rows // gpus
-        batches = self.settings.eval_batches * gpus
-        return self.engine.load(model).measure(self.config.valid, batch_size, batches or None)
+        return self.config.eval_rows // gpus, self.settings.eval_batches * gpus or None

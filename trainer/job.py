@@ -17,6 +17,7 @@ from ctrforge.metrics.stream import Metrics
 from ctrforge.settings import takes
 from ctrforge.store.model import describe_model
 from ctrforge.store.weights import ModelFiles
+from trainer.calibrating import check_can_calibrate
 from trainer.callbacks.early_stopping import MIN_GAIN
 from trainer.planning.identity import resumable_settings, run_identity
 from trainer.planning.initial_model import InitialModel, initial_model
@@ -69,6 +70,8 @@ def _train_as_leader(
     config, run_schedule = plan_training(settings, engine.gpu_count, train_data, valid_data, initial)
     train_data.check_fits(schema)
     check_validation(config, schema, settings.eval_batches)
+    if settings.calibrate:
+        check_can_calibrate(schema, valid_data, engine)
 
     model_dir = settings.model_folder
     check_folders(settings)
@@ -91,7 +94,13 @@ def _train_as_leader(
             monitor=run_schedule.monitor,
             eval_start=run_schedule.eval_start,
         )
-        return {"engine": engine.name, "script": engine.dry_run(graph, schema, config, options)}
+        script = engine.dry_run(graph, schema, config, options)
+        if script and (settings.calibrate or train_data.negative_rate != 1):
+            log.warning(
+                "the script saves the model without the correction for --negative_rate and without "
+                "--calibrate. Only `ctrforge train` adds those."
+            )
+        return {"engine": engine.name, "script": script}
 
     log.info(f"training {plan}")
     description = describe_model(
@@ -99,6 +108,8 @@ def _train_as_leader(
     )
     if unseen := valid_data.folder.manifest.get("unseen"):
         description["unseen"] = unseen
+    if train_data.negative_rate != 1:
+        description["negative_rate"] = train_data.negative_rate
     identity = run_identity(settings, initial, files, config, engine)
     state = RunState(identity, resumable_settings(settings, run_schedule, engine), started)
     metrics = Run(settings, engine, initial, files, config, run_schedule, description, state).complete()

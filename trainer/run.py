@@ -137,6 +137,7 @@ class Run:
             self.initial.schema,
             config.train.provenance,
             lambda: stack.enter_context(local_scratch()),
+            config.train.negative_rate,
         )
         if workflow := find_workflow(config.train):
             workflow.copy_to(kept.folder / WORKFLOW_FOLDER)

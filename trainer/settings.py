@@ -11,6 +11,7 @@ from ctrforge.engines.interface import Compression, PrecisionName
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError
 from ctrforge.io.paths import local_path
+from ctrforge.metrics.definitions import definition_of
 from ctrforge.metrics.monitor import Monitor
 from ctrforge.optimizer import Optimizer, OptimizerKind, UpdateType
 from ctrforge.runtime.environment import vertex_folder
@@ -220,6 +221,17 @@ class TrainSettings(EngineSettings):
     keep: Literal["best", "last"] = _stopping(
         "best", help="save the model of the best evaluation, or the model of the last step"
     )
+    group_by: str | None = _evaluation(
+        None,
+        help="also measure AUC within each value of this column of the validation data, such as the user; "
+        "--metric group_auc needs it",
+        metavar="COLUMN",
+    )
+    calibrate: bool = _evaluation(
+        False,
+        help="after training, fit a scale and a shift of the model's logits on the validation data, and save "
+        "them in the model",
+    )
     eval_interval: int | None = _evaluation(
         None,
         help="steps between evaluations on the validation data; 0 evaluates only at the end (default: chosen"
@@ -368,7 +380,13 @@ class TrainSettings(EngineSettings):
         if self.profile_steps and not self.profile:
             raise SettingsError("--profile_steps applies with --profile only. Add --profile.")
         if self.metric:
-            topk = Monitor.named(self.metric, "--metric", self.target).topk
+            monitor = Monitor.named(self.metric, "--metric", self.target)
+            if definition_of(monitor.metric).needs_groups and not self.group_by:
+                raise SettingsError(
+                    f"--metric {self.metric} needs groups of rows.",
+                    "Add --group_by with a column such as the user.",
+                )
+            topk = monitor.topk
             if topk and self.topk not in (None, topk):
                 raise SettingsError(
                     f"--metric {self.metric} and --topk {self.topk} disagree. Leave --topk out."

@@ -96,7 +96,13 @@ class FileListReader:
 
 
 def _warn_of_misread_data(dataset: Dataset, numbers: Sequence[str], rules: KeyRules) -> None:
-    """Warns of column types and ids that HugeCTR would misread or refuse."""
+    """Warns of weights, column types and ids that HugeCTR would ignore, misread or refuse."""
+    if dataset.weight:
+        warn_once(f"{dataset.source}: HugeCTR has no row weights, so column {dataset.weight!r} is ignored.")
+    if dataset.negative_rate != 1:
+        warn_once(
+            f"{dataset.source} was made with --negative_rate, which a script's model doesn't correct for."
+        )
     part = dataset.parts[0]
     key_bits = 64 if rules.i64 else 32
     types = {field.name: getattr(field.type, "value_type", field.type) for field in part.fields}

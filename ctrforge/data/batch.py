@@ -1,9 +1,12 @@
 """The in-memory batch that the engines read: labels, dense features and each table's keys."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
+
+# The name of the rows' float32 weights among a batch's extras.
+WEIGHTS = "weights"
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -67,11 +70,13 @@ class Batch:
     """A batch of rows, as a model reads them.
 
     `labels` and `dense` are float32 matrices. `sparse` has each table's int64 keys, with slot offsets added.
+    `extras` has any further arrays by name, each with one entry for each row.
     """
 
     labels: np.ndarray
     dense: np.ndarray
     sparse: tuple[Keys, ...]
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -79,12 +84,14 @@ class Batch:
     def take(self, rows: np.ndarray) -> "Batch":
         """A copy of the rows with the given numbers, in that order."""
         sparse = tuple(keys.take(rows) for keys in self.sparse)
-        return Batch(self.labels.take(rows, axis=0), self.dense.take(rows, axis=0), sparse)
+        extras = {name: values.take(rows, axis=0) for name, values in self.extras.items()}
+        return Batch(self.labels.take(rows, axis=0), self.dense.take(rows, axis=0), sparse, extras)
 
     def slice(self, start: int, stop: int) -> "Batch":
         """A view of the rows from `start` up to `stop`."""
         sparse = tuple(keys.slice(start, stop) for keys in self.sparse)
-        return Batch(self.labels[start:stop], self.dense[start:stop], sparse)
+        extras = {name: values[start:stop] for name, values in self.extras.items()}
+        return Batch(self.labels[start:stop], self.dense[start:stop], sparse, extras)
 
     @staticmethod
     def join(parts: Sequence["Batch"]) -> "Batch":
@@ -95,6 +102,7 @@ class Batch:
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.dense for part in parts]),
             tuple(Keys.join(keys) for keys in zip(*(part.sparse for part in parts), strict=True)),
+            {name: np.concatenate([part.extras[name] for part in parts]) for name in parts[0].extras},
         )
 
 

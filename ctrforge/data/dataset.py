@@ -21,8 +21,11 @@ from ctrforge.errors import DataError, SettingsError, listing
 from ctrforge.io.folder import Format, StoredFolder
 from ctrforge.io.paths import read_json
 
-DATASET_FORMAT = Format("dataset", 1, "_manifest.json", DataError, unchecked_suffix=".parquet")
+# Version 2 has row weights or downsampled negatives. Any other dataset is still written as version 1.
+DATASET_FORMAT = Format("dataset", 2, "_manifest.json", DataError, unchecked_suffix=".parquet")
 FINGERPRINT_KEY = b"ctrforge.workflow_fingerprint"
+WEIGHT_KEY = b"ctrforge.weight"
+NEGATIVE_RATE_KEY = b"ctrforge.negative_rate"
 METADATA_FILE = "_metadata.json"
 SCHEMA_FILE = "schema.pbtxt"
 _DIGEST_BYTES = 256 << 20
@@ -134,6 +137,38 @@ class Dataset:
     @property
     def task(self) -> Task:
         return self.folder.manifest.get("task", "binary")
+
+    @cached_property
+    def weight(self) -> str | None:
+        """The name of the column that holds the rows' weights, if there is one."""
+        return self._common_setting("weight", WEIGHT_KEY)
+
+    @cached_property
+    def negative_rate(self) -> float:
+        """The share of the negative rows that preprocessing kept."""
+        return float(self._common_setting("negative_rate", NEGATIVE_RATE_KEY) or 1)
+
+    def _common_setting(self, name: str, key: bytes) -> str | None:
+        """The value of a flag of `preprocess`, which must be the same for all files.
+
+        Each file is stamped with it, because the files may come from several folders.
+        """
+        files: dict[str | None, Path] = {}
+        for part in self.parts:
+            value = (part.fields.metadata or {}).get(key, b"").decode(errors="replace")
+            if not value and part.path == self.folder.path(part.path.name):  # another tool has rewritten it
+                value = str(self.folder.manifest.get(name, ""))
+            files.setdefault(value or None, part.path)
+        if len(files) > 1:
+            first, second, *_ = (
+                f"{path} with --{name} {value}" if value else f"{path} without --{name}"
+                for value, path in files.items()
+            )
+            raise DataError(
+                f"the files were not preprocessed alike: {first}, and {second}.",
+                f"Preprocess all of them with the same --{name}.",
+            )
+        return next(iter(files))
 
     def digest(self) -> str:
         """A hash of the data files that identifies the dataset, wherever it is stored.

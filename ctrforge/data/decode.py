@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrforge.data.batch import Batch, Keys, offsets_of, spans
+from ctrforge.data.batch import WEIGHTS, Batch, Keys, offsets_of, spans
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import DataError
 
@@ -73,7 +73,27 @@ def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
             check_labels(values, name, origin)
     groups = zip(schema.sparse, schema.offsets, strict=True)
     sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
-    return Batch(labels, _matrix(table, schema.dense, origin), sparse)
+    extras = {WEIGHTS: decode_weights(table, schema.weight, origin)} if schema.weight else {}
+    return Batch(labels, _matrix(table, schema.dense, origin), sparse, extras)
+
+
+def decode_weights(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
+    """A column of row weights as float32. A bad weight raises DataError."""
+    values = _numbers(one_array(table, name), name, origin).astype(np.float64)
+    row = first_true(bad_weights(values))
+    if row is not None:
+        raise origin.error(name, bad_weight_message(values[row]), row)
+    return values.astype(np.float32)
+
+
+def bad_weights(values: np.ndarray) -> np.ndarray:
+    """Which float64 weights are missing, negative, or too large for float32."""
+    return ~((values >= 0) & (values <= np.finfo(np.float32).max))
+
+
+def bad_weight_message(value: float) -> str:
+    found = "missing" if np.isnan(value) else f"{value:g}"
+    return f"the weight is {found}, but must be a number from 0 to 3.4e38. Correct or drop the row."
 
 
 def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:

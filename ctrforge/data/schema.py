@@ -49,6 +49,8 @@ class Schema:
     task: Task = "binary"
     # For ranking, the k of the top-k metrics: a held-out item among the first k counts as a hit.
     topk: int = 10
+    # The column of row weights to read or write as well. It is never stored, because no score depends on it.
+    weight: str | None = None
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -56,7 +58,8 @@ class Schema:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*(slot.name for slot in self.slots), *self.dense, *self.labels]))
+        weight = [self.weight] if self.weight else []
+        return list(dict.fromkeys([*(slot.name for slot in self.slots), *self.dense, *self.labels, *weight]))
 
     @property
     def offsets(self) -> list[list[int]]:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ctrforge.data.dataset import FINGERPRINT_KEY, METADATA_FILE, SCHEMA_FILE
+from ctrforge.data.dataset import FINGERPRINT_KEY, METADATA_FILE, NEGATIVE_RATE_KEY, SCHEMA_FILE, WEIGHT_KEY
 from ctrforge.data.file_list import FILE_LIST, write_file_list
 from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
@@ -33,12 +33,13 @@ _PARQUET_OPTIONS = {
 
 
 def arrow_schema(schema: Schema) -> pa.Schema:
-    """The Arrow schema of a dataset's files: int64 ids, and float32 dense columns and labels.
+    """The Arrow schema of a dataset's files: int64 ids, and float32 dense columns, labels and weights.
 
     HugeCTR's reader would silently misread any other types.
     """
     keys = [(slot.name, pa.list_(pa.int64()) if slot.is_list else pa.int64()) for slot in schema.slots]
-    return pa.schema([*keys, *((name, pa.float32()) for name in (*schema.dense, *schema.labels))])
+    floats = [*schema.dense, *schema.labels, *([schema.weight] if schema.weight else [])]
+    return pa.schema([*keys, *((name, pa.float32()) for name in floats)])
 
 
 def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
@@ -77,10 +78,12 @@ def write_dataset(
     fingerprint: str | None,
     file_sizes: Iterable[int] | None = None,
     kept: Sequence[str] = (),
+    negative_rate: float | None = None,
 ) -> dict[str, Any]:
     """Writes a dataset's Parquet and metadata files into `staging`, and returns its manifest's entries.
 
     `file_sizes` gives the number of rows in each file. `kept` names columns to write beside the schema's.
+    `negative_rate` is the share of the negatives that `tables` still have, if they were downsampled.
     """
     check_pyarrow()
     max_keys = {slot.name: 1 for slot in schema.slots if slot.is_list}
@@ -90,8 +93,10 @@ def write_dataset(
     # The first group can take a whole pass over the rows. Only on this thread can a signal interrupt that.
     first = list(itertools.islice(groups, 1))
     fields = pa.schema([*fields, *(group.schema.field(name) for _, group in first for name in kept)])
-    if fingerprint:  # stamped on every file, so that a file from another workflow is detected
-        fields = fields.with_metadata({FINGERPRINT_KEY: fingerprint})
+    # Stamped on every file, so that a file which was made otherwise is detected.
+    stamps = {FINGERPRINT_KEY: fingerprint, WEIGHT_KEY: schema.weight, NEGATIVE_RATE_KEY: negative_rate}
+    if any(stamps.values()):
+        fields = fields.with_metadata({key: str(value) for key, value in stamps.items() if value})
     typed = (
         (n, group.select(fields.names).combine_chunks().cast(fields))
         for n, group in itertools.chain(first, groups)
@@ -111,7 +116,10 @@ def write_dataset(
     slots = tuple(replace(slot, max_keys=max_keys.get(slot.name, 1)) for slot in schema.slots)
     (staging.path / SCHEMA_FILE).write_text(schema_text(replace(schema, sparse=(slots,))), encoding="ascii")
     task = {} if schema.task == "binary" else {"task": schema.task}
+    weighting = {"weight": schema.weight, "negative_rate": negative_rate}
     return {
+        "format_version": 2 if any(weighting.values()) else 1,
+        **{name: value for name, value in weighting.items() if value},
         "rows": sum(file_rows.values()),
         "workflow_fingerprint": fingerprint,
         "max_keys": max_keys,

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines.scorer import Scorer
@@ -65,6 +67,10 @@ class TrainConfig:
     profiles: bool = False
     # The metric that picks the best model. The engine's validation must report it.
     metric: str = "auc"
+    # The mean of the training rows' weights. The loss divides each weight by it, so their unit has no effect.
+    mean_weight: float = 1.0
+    # For group AUC, the int32 number of each validation row's group, which is negative for no group.
+    valid_groups: np.ndarray | None = None
     # Weights to start from, in place of random ones.
     initial: Weights | None = None
     resume: Resume | None = None
@@ -127,7 +133,8 @@ class Steppable(ABC):
 class Learner(Steppable):
     """A model in training on an engine.
 
-    Validation always scores the same rows. Neither validating nor saving changes the training state.
+    Validation always scores the same rows. Neither validating nor saving changes the training state. If the
+    training negatives were downsampled, the validation metrics are corrected for that, and the files are not.
     """
 
     @abstractmethod

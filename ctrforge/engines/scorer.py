@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.data.writer import ROW_GROUP_ROWS, regrouped, write_dataset
+from ctrforge.engines.validation import measure_dataset
 from ctrforge.io.paths import writing
 from ctrforge.io.staging import replacing
 from ctrforge.metrics.stream import Metrics, Scored
-from ctrforge.metrics.tasks import measure
 
 # Row groups in one temporary dataset. About four million rows make up for loading the model again.
 GROUPS_STAGED = 128
@@ -52,6 +53,8 @@ class Scorer(ABC):
         """Frees the parts of the model that other processes hold."""
         return None
 
-    def measure(self, data: Dataset, batch_size: int, max_batches: int | None = None) -> Metrics:
-        """Scores the dataset, and returns its task's metrics."""
-        return measure(self.score(data, batch_size, max_batches), self.schema, str(data.source), data.rows)
+    def measure(
+        self, data: Dataset, batch_size: int, max_batches: int | None = None, groups: np.ndarray | None = None
+    ) -> Metrics:
+        """Scores the dataset, and returns its task's metrics. With each row's group, it adds group AUC."""
+        return measure_dataset(self.score(data, batch_size, max_batches), self.schema, data, groups)

@@ -17,14 +17,14 @@ from ctrforge.optimizer import Optimizer
 
 def graph_to_json(graph: Graph, optimizers: Sequence[Optimizer], sizes: Sequence[TableSize]) -> str:
     """Returns a graph as HugeCTR's JSON text. `optimizers` and `sizes` have an entry for each table."""
-    tables = [_node_to_json(table) for table in graph.tables]
+    tables = [node_to_json(table) for table in graph.tables]
     for entry, optimizer, size in zip(tables, optimizers, sizes, strict=True):
         entry["optimizer"] = optimizer.to_json()
         entry["sparse_embedding_hparam"].update(
             workspace_size_per_gpu_in_mb=size.workspace_mb,
             max_vocabulary_size_global=size.capacity * size.gpus,
         )
-    layers = [_data_to_json(graph.data), *tables, *map(_node_to_json, graph.nodes)]
+    layers = [_data_to_json(graph.data), *tables, *map(node_to_json, graph.nodes)]
     return json.dumps(_as_hugectr_numbers({"layers": layers}), indent=2, sort_keys=True)
 
 
@@ -96,7 +96,7 @@ def data_from_json(entry: dict[str, Any]) -> DataLayer:
     return DataLayer(labels, entry["dense"]["top"], entry["dense"]["dense_dim"], sparse)
 
 
-def _node_to_json(node: Node[Layer]) -> dict[str, Any]:
+def node_to_json(node: Node[Layer]) -> dict[str, Any]:
     names = {"bottom": _one_or_many(node.bottoms), "top": _one_or_many(node.tops)}
     return {"type": node.layer.type, **names, **node.layer.to_json()}
 

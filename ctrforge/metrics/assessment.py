@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctrforge.metrics.definitions import definition_of
+from ctrforge.metrics.stream import RowWeights
 
 # Starts a pass over one label's rows. Each chunk has [rows] labels and [rows, models] scores, where the first
 # model is the one that is evaluated, and a second is its baseline.
 ReadScores = Callable[[], Iterator[tuple[np.ndarray, np.ndarray]]]
+# Starts a pass over the weights of the same rows.
+ReadWeights = Callable[[], RowWeights]
 # The points of each curve, by name, with one row for each point.
 Curves = dict[str, np.ndarray]
 
@@ -25,6 +28,22 @@ class Assessment(NamedTuple):
 
     metrics: dict[str, float]
     curves: Sequence[Curves] = ()
+
+
+def no_weights() -> RowWeights:
+    """The `ReadWeights` of rows that all count alike."""
+    return None
+
+
+def weighted_deviations(
+    values: np.ndarray, means: Any, weights: np.ndarray, mean_weight: float
+) -> np.ndarray:
+    """Each row's influence on the weighted `means` of the columns of `values`.
+
+    The plain mean of the result varies as the weighted mean does, if each row is one draw whatever its
+    weight. Counting a weight as that many draws would make an interval depend on the weights' unit.
+    """
+    return (values - means) * (weights.astype(np.float64) / mean_weight)[:, None]
 
 
 def with_intervals(name: str, values: Sequence[float], covariance: np.ndarray | None) -> dict[str, float]:

@@ -1,7 +1,10 @@
-"""Metrics for labels of 0 or 1, such as AUC and log loss. They take four bytes a row for each model."""
+"""Metrics for labels of 0 or 1, such as AUC and log loss.
+
+They take four bytes a row for each model, or 16 with weights.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,23 +16,34 @@ from ctrforge.metrics.assessment import (
     Assessment,
     Curves,
     ReadScores,
+    ReadWeights,
+    no_weights,
+    weighted_deviations,
     with_intervals,
 )
+from ctrforge.metrics.class_scores import ClassScores
 from ctrforge.metrics.moments import Moments
-from ctrforge.metrics.stream import Metrics, Scored, average_over_labels, finite
+from ctrforge.metrics.stream import (
+    Metrics,
+    RowWeights,
+    Scored,
+    average_over_labels,
+    finite,
+    weighted_sum,
+    with_weights,
+)
 
 _EPSILON = float(np.finfo(np.float32).eps)
-_CHUNK_SIZE = 1 << 16
 _CURVE_POINTS = 200
 # Precision over fewer rows than this is too noisy to draw.
 _MIN_ROWS_FOR_PRECISION = 10
 
 
-def one_class_error(source: str, label: str, value: int, rows: int) -> DataError:
-    """The error for rows whose labels are all equal, and so have no AUC."""
+def one_class_error(source: str, label: str, value: int, rows: int | None) -> DataError:
+    """The error for rows whose labels are all equal, and so have no AUC. `rows` is None with weights."""
+    which = "evaluated rows with a weight above 0" if rows is None else f"{rows:,} evaluated rows"
     return DataError(
-        f"{source}, column {label!r}: all {rows:,} evaluated rows have label {value}, "
-        "and AUC needs both classes.",
+        f"{source}, column {label!r}: all {which} have label {value}, and AUC needs both classes.",
         "Evaluate on rows with and without clicks.",
     )
 
@@ -39,18 +53,24 @@ class BinaryAccumulator:
 
     def __init__(self) -> None:
         self._scores_by_class = (bytearray(), bytearray())
+        self._weights_by_class = (bytearray(), bytearray())
         self.rows = 0
-        self._correct = 0
+        self._correct = 0.0
         self._loss = 0.0
 
-    def add(self, labels: np.ndarray, scores: np.ndarray) -> None:
-        is_positive = labels > 0.5
-        self._scores_by_class[0].extend(scores[~is_positive].astype(np.float32).tobytes())
-        self._scores_by_class[1].extend(scores[is_positive].astype(np.float32).tobytes())
+    def add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> None:
+        """Adds rows. Either every call has `weights`, or none has."""
         self.rows += len(labels)
-        self._correct += int(((scores > 0.5) == is_positive).sum())
+        if weights is not None:
+            labels, scores, weights = (values[weights > 0] for values in (labels, scores, weights))
+        is_positive = labels > 0.5
+        for label, in_class in enumerate((~is_positive, is_positive)):
+            self._scores_by_class[label].extend(scores[in_class].astype(np.float32).tobytes())
+            if weights is not None:
+                self._weights_by_class[label].extend(weights[in_class].astype(np.float32).tobytes())
+        self._correct += float(weighted_sum((scores > 0.5) == is_positive, weights))
         clipped = np.clip(scores.astype(np.float64), _EPSILON, 1 - _EPSILON)
-        self._loss -= float(np.log(np.where(is_positive, clipped, 1 - clipped)).sum())
+        self._loss -= float(weighted_sum(np.log(np.where(is_positive, clipped, 1 - clipped)), weights))
 
     def check_both_classes(self, source: str, label: str) -> None:
         """Raises unless there are both positive and negative rows."""
@@ -59,65 +79,77 @@ class BinaryAccumulator:
             raise one_class_error(source, label, 1 if positives else 0, self.rows)
 
     @cached_property
-    def sorted_scores(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scores of the negatives and of the positives, each in ascending order."""
-        negatives, positives = (np.frombuffer(scores, np.float32) for scores in self._scores_by_class)
-        negatives.sort()
-        positives.sort()
+    def sorted_scores(self) -> tuple[ClassScores, ClassScores]:
+        """The scores of the negatives and of the positives, without the rows of weight 0."""
+        negatives, positives = (
+            ClassScores(
+                np.frombuffer(scores, np.float32), np.frombuffer(weights, np.float32) if weights else None
+            )
+            for scores, weights in zip(self._scores_by_class, self._weights_by_class, strict=True)
+        )
         return negatives, positives
 
     def metrics(self) -> dict[str, float]:
-        """The metrics that training and evaluation both report. AUC is absent without both classes."""
+        """The metrics that training and evaluation both report. Some are absent without both classes."""
         negatives, positives = self.sorted_scores
-        metrics = {}
+        weight = negatives.weight + positives.weight
+        metrics = {"logloss": self._loss / weight}
         if len(negatives) and len(positives):
-            metrics["auc"] = _auc(negatives, positives)
-        metrics["logloss"] = self._loss / self.rows
-        metrics["accuracy"] = self._correct / self.rows
+            # log1p keeps the entropy above 0 even if one class has nearly all the weight.
+            rare = min(negatives.weight, positives.weight) / weight
+            entropy = -rare * math.log(rare) - (1 - rare) * math.log1p(-rare)
+            metrics = {"auc": _auc(negatives, positives), **metrics}
+            metrics["normalised_entropy"] = metrics["logloss"] / entropy
+        metrics["accuracy"] = self._correct / weight
         return metrics
 
 
-def measure(stream: Iterable[Scored], label_names: Sequence[str], source: str) -> Metrics:
-    """Computes `rows`, `auc`, `logloss` and `accuracy` in one pass. Each label must have both classes."""
+def measure(
+    stream: Iterable[Scored], label_names: Sequence[str], source: str, weights: RowWeights = None
+) -> Metrics:
+    """Computes `rows` and the metrics of training in one pass. Each label must have both classes."""
     accumulators = {name: BinaryAccumulator() for name in label_names}
-    for labels, scores in finite(stream, source):
+    for (labels, scores), row_weights in with_weights(finite(stream, source), weights):
         for column, accumulator in enumerate(accumulators.values()):
-            accumulator.add(labels[:, column], scores[:, column])
+            accumulator.add(labels[:, column], scores[:, column], row_weights)
     for name, accumulator in accumulators.items():
         accumulator.check_both_classes(source, name)
     by_label = {name: accumulator.metrics() for name, accumulator in accumulators.items()}
     return {"rows": accumulators[label_names[0]].rows, **average_over_labels(by_label)}
 
 
-def accumulate_models(read_scores: ReadScores) -> list[BinaryAccumulator]:
+def accumulate_models(read_scores: ReadScores, weights: RowWeights = None) -> list[BinaryAccumulator]:
     """Reads all rows into an accumulator for the model, and another for any baseline."""
     accumulators: list[BinaryAccumulator] = []
-    for labels, scores in read_scores():
+    for (labels, scores), row_weights in with_weights(read_scores(), weights):
         accumulators = accumulators or [BinaryAccumulator() for _ in scores.T]
         for accumulator, model_scores in zip(accumulators, scores.T, strict=True):
-            accumulator.add(labels, model_scores)
+            accumulator.add(labels, model_scores, row_weights)
     return accumulators
 
 
-def assess(read_scores: ReadScores, with_curves: bool = False) -> Assessment:
+def assess(
+    read_scores: ReadScores, with_curves: bool = False, read_weights: ReadWeights = no_weights
+) -> Assessment:
     """Computes every binary metric of one label. Those that need both classes are absent without them."""
-    accumulators = accumulate_models(read_scores)
+    accumulators = accumulate_models(read_scores, read_weights())
     by_model = [accumulator.metrics() for accumulator in accumulators]
     negatives, positives = accumulators[0].sorted_scores
     has_both_classes = "auc" in by_model[0]
-    mean_label = len(positives) / accumulators[0].rows
-    mean_score = (_sum(negatives) + _sum(positives)) / accumulators[0].rows
+    weight = negatives.weight + positives.weight
+    mean_label = positives.weight / weight
+    mean_score = (negatives.score_sum() + positives.score_sum()) / weight
 
     metrics: dict[str, float] = {}
     if has_both_classes:
         aucs = [model["auc"] for model in by_model]
-        metrics.update(with_intervals("auc", aucs, _delong_covariance(read_scores, accumulators)))
+        covariance = _delong_covariance(read_scores, read_weights(), accumulators, np.array(aucs))
+        metrics.update(with_intervals("auc", aucs, covariance))
     metrics["logloss"] = by_model[0]["logloss"]
     if len(by_model) > 1:
         metrics["baseline_logloss"] = by_model[1]["logloss"]
     if has_both_classes:
-        entropy = -mean_label * math.log(mean_label) - (1 - mean_label) * math.log1p(-mean_label)
-        metrics["normalised_entropy"] = metrics["logloss"] / entropy
+        metrics["normalised_entropy"] = by_model[0]["normalised_entropy"]
         metrics["pr_auc"] = _average_precision(negatives, positives)
     metrics.update(by_model[0])
     if mean_label:
@@ -129,99 +161,91 @@ def assess(read_scores: ReadScores, with_curves: bool = False) -> Assessment:
     return Assessment(metrics, [curves(*accumulator.sorted_scores) for accumulator in accumulators])
 
 
-def _sum(scores: np.ndarray) -> float:
-    return float(scores.sum(dtype=np.float64))
+def _auc(negatives: ClassScores, positives: ClassScores) -> float:
+    """The exact AUC: the chance that a positive outscores a negative, each drawn by its weight."""
+    twice_the_wins = 0
+    for scores, weights in positives.chunks():
+        wins = negatives.twice_weight_below(scores)
+        twice_the_wins += int(wins.sum()) if weights is None else weighted_sum(wins, weights).item()
+    return min(twice_the_wins / (2 * negatives.weight * positives.weight), 1.0)  # weights are rounded
 
 
-def _in_chunks(values: np.ndarray) -> Iterator[np.ndarray]:
-    return (values[start : start + _CHUNK_SIZE] for start in range(0, len(values), _CHUNK_SIZE))
-
-
-def _twice_count_below(ascending: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Twice the count of sorted values below each score, where a tie counts half. Doubling keeps it whole."""
-    return np.searchsorted(ascending, scores, "left") + np.searchsorted(ascending, scores, "right")
-
-
-def _count_at_least(ascending: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    return len(ascending) - np.searchsorted(ascending, thresholds)
-
-
-def _auc(negatives: np.ndarray, positives: np.ndarray) -> float:
-    """The exact AUC of sorted scores: the chance that a positive outscores a negative."""
-    twice_the_wins = sum(int(_twice_count_below(negatives, chunk).sum()) for chunk in _in_chunks(positives))
-    return twice_the_wins / (2 * len(negatives) * len(positives))
-
-
-def _average_precision(negatives: np.ndarray, positives: np.ndarray) -> float:
-    """The mean precision at the threshold of each positive's score, from sorted scores."""
+def _average_precision(negatives: ClassScores, positives: ClassScores) -> float:
+    """The mean precision at the threshold of each positive's score."""
     total = 0.0
-    for thresholds in _in_chunks(positives):
-        true_positives = _count_at_least(positives, thresholds)
-        false_positives = _count_at_least(negatives, thresholds)
-        total += float((true_positives / (true_positives + false_positives)).sum())
-    return total / len(positives)
+    for thresholds, weights in positives.chunks():
+        precisions = _precision(positives.weight_from(thresholds), negatives.weight_from(thresholds))
+        total += float(weighted_sum(precisions, weights))
+    return total / positives.weight
 
 
-def _delong_covariance(read_scores: ReadScores, accumulators: list[BinaryAccumulator]) -> np.ndarray:
+def _precision(true_positives: np.ndarray, false_positives: np.ndarray) -> np.ndarray:
+    # Both are 0 if rounding has lost the top rows' weights among far larger ones.
+    return true_positives / np.maximum(true_positives + false_positives, np.finfo(np.float64).tiny)
+
+
+def _delong_covariance(
+    read_scores: ReadScores, weights: RowWeights, accumulators: list[BinaryAccumulator], aucs: np.ndarray
+) -> np.ndarray:
     """The covariance of the models' AUCs (DeLong et al., 1988), from each row's rank in the other class."""
     by_class = Moments(), Moments()
-    for labels, scores in read_scores():
+    for (labels, scores), row_weights in with_weights(read_scores(), weights):
         for label, moments in enumerate(by_class):
-            class_scores = scores[(labels > 0.5) == label]
-            class_scores = class_scores[np.argsort(class_scores[:, 0])]  # searches in order stay in the cache
-            placements = []
-            for accumulator, model_scores in zip(accumulators, class_scores.T, strict=True):
+            in_class = (labels > 0.5) == label
+            rows = np.flatnonzero(in_class if row_weights is None else in_class & (row_weights > 0))
+            rows = rows[np.argsort(scores[rows, 0])]  # searches in order stay in the cache
+            by_model = []
+            for accumulator, model_scores in zip(accumulators, scores[rows].T, strict=True):
                 other_class = accumulator.sorted_scores[1 - label]
-                placements.append(_twice_count_below(other_class, model_scores) / (2 * len(other_class)))
-            moments.add(Moments.of_columns(np.stack(placements, axis=1)))
+                by_model.append(other_class.twice_weight_below(model_scores) / (2 * other_class.weight))
+            placements = np.stack(by_model, axis=1)
+            if row_weights is not None:
+                own_class = accumulators[0].sorted_scores[label]
+                means = aucs if label else 1 - aucs
+                mean_weight = own_class.weight / len(own_class)
+                placements = weighted_deviations(placements, means, row_weights[rows], mean_weight)
+            moments.add(Moments.of_columns(placements))
     return by_class[0].covariance_of_means + by_class[1].covariance_of_means
 
 
-def curves(negatives: np.ndarray, positives: np.ndarray) -> Curves:
-    """The ROC, precision-recall and calibration curves and the histogram, from each class's sorted scores."""
-    thresholds = np.unique(np.r_[_evenly_sampled(negatives), _evenly_sampled(positives)])
-    false_positives = _count_at_least(negatives, thresholds)
-    true_positives = _count_at_least(positives, thresholds)
-    predicted = true_positives + false_positives
-    rows = len(negatives) + len(positives)
-    recall = true_positives / len(positives)
+def curves(negatives: ClassScores, positives: ClassScores) -> Curves:
+    """The ROC, precision-recall and calibration curves and the histogram, from each class's scores."""
+    thresholds = np.unique([scores.evenly_sampled(_CURVE_POINTS) for scores in (negatives, positives)])
+    false_positives = negatives.weight_from(thresholds)
+    true_positives = positives.weight_from(thresholds)
+    share_below = 1 - (true_positives + false_positives) / (negatives.weight + positives.weight)
+    recall = true_positives / positives.weight
 
     def quantiles(shares: np.ndarray) -> np.ndarray:
-        return thresholds[np.searchsorted(1 - predicted / rows, shares).clip(max=len(thresholds) - 1)]
+        return thresholds[np.searchsorted(share_below, shares).clip(max=len(thresholds) - 1)]
 
     deciles = np.unique(quantiles(np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS))
     # A few high scores would squeeze all the others into one bar, so the last bar takes them in.
-    top = max(float(quantiles(np.array([0.99]))[0]), float(positives[len(positives) * 9 // 10]), 1e-6)
-    has_enough_rows = predicted >= min(_MIN_ROWS_FOR_PRECISION, rows // 10)
+    top = max(float(quantiles(np.array([0.99]))[0]), float(positives.scores[len(positives) * 9 // 10]), 1e-6)
+    rows = len(negatives) + len(positives)
+    rows_below = np.searchsorted(negatives.scores, thresholds) + np.searchsorted(positives.scores, thresholds)
+    has_enough_rows = rows - rows_below >= min(_MIN_ROWS_FOR_PRECISION, rows // 10)
     return {
-        "roc": np.r_[[[0, 0]], np.c_[false_positives / len(negatives), recall][::-1]],
-        "precision_recall": np.c_[recall, true_positives / predicted][has_enough_rows][::-1],
+        "roc": np.r_[[[0, 0]], np.c_[false_positives / negatives.weight, recall][::-1]],
+        "precision_recall": np.c_[recall, _precision(true_positives, false_positives)][has_enough_rows][::-1],
         "calibration": _calibration_curve(negatives, positives, deciles),
         "histogram": _histogram(negatives, positives, np.linspace(0, min(1.1 * top, 1), HISTOGRAM_BINS + 1)),
     }
 
 
-def _evenly_sampled(ascending: np.ndarray) -> np.ndarray:
-    return ascending[np.linspace(0, len(ascending) - 1, _CURVE_POINTS).round().astype(int)]
+def _calibration_curve(negatives: ClassScores, positives: ClassScores, edges: np.ndarray) -> np.ndarray:
+    """The mean score, the share of positives and the weight of each bin that has rows."""
+    negative_weights, negative_sums = negatives.bins(edges)
+    positive_weights, positive_sums = positives.bins(edges)
+    weights = negative_weights + positive_weights
+    totals = np.c_[negative_sums + positive_sums, positive_weights][weights > 0]
+    weights = weights[weights > 0]
+    return np.c_[totals / weights[:, None], weights]
 
 
-def _split_at(ascending: np.ndarray, edges: np.ndarray) -> list[np.ndarray]:
-    return np.split(ascending, np.searchsorted(ascending, edges.astype(np.float32)))
-
-
-def _calibration_curve(negatives: np.ndarray, positives: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The mean score, the share of positives and the count of rows of each bin that has rows."""
-    points = []
-    for negative, positive in zip(_split_at(negatives, edges), _split_at(positives, edges), strict=True):
-        if count := len(negative) + len(positive):
-            points.append(((_sum(negative) + _sum(positive)) / count, len(positive) / count, count))
-    return np.array(points)
-
-
-def _histogram(negatives: np.ndarray, positives: np.ndarray, edges: np.ndarray) -> np.ndarray:
+def _histogram(negatives: ClassScores, positives: ClassScores, edges: np.ndarray) -> np.ndarray:
     """Each bin's two edges, its share of the negatives and its share of the positives."""
     negative_shares, positive_shares = (
-        np.array([len(part) for part in _split_at(scores, edges[1:-1])]) / len(scores)
-        for scores in (negatives, positives)
+        scores.bins(edges[1:-1])[0] / scores.weight for scores in (negatives, positives)
     )
     return np.c_[edges[:-1], edges[1:], negative_shares, positive_shares]

@@ -27,6 +27,8 @@ class MetricDefinition(NamedTuple):
     at_k: bool = False
     # Whether validation during training computes it, so that a run can stop on it.
     in_training: bool = True
+    # Whether it is computed only with --group_by.
+    needs_groups: bool = False
     # Whether early stopping measures a gain as a share of the value, which may be of any size.
     relative_gain: bool = False
 
@@ -41,7 +43,7 @@ METRICS = (
     MetricDefinition("ndcg", "NDCG", "Hits, weighted by their rank", _RANKING, maximum=1, at_k=True),
     MetricDefinition("auc", "AUC", "0.5 is chance, and 1 is perfect", _BINARY + _RANKING, maximum=1),
     MetricDefinition(
-        "group_auc", "group AUC", "AUC within each group", _BINARY + _RANKING, maximum=1, in_training=False
+        "group_auc", "group AUC", "AUC within each group", _BINARY + _RANKING, maximum=1, needs_groups=True
     ),
     MetricDefinition("logloss", "log loss", "Lower is better", _BINARY + _RANKING, lower_is_better=True),
     MetricDefinition(
@@ -50,7 +52,6 @@ METRICS = (
         "1 is no better than a constant",
         _BINARY,
         lower_is_better=True,
-        in_training=False,
     ),
     MetricDefinition("pr_auc", "PR-AUC", "Average precision", _BINARY, maximum=1, in_training=False),
     MetricDefinition(

@@ -16,7 +16,7 @@ def display_name(metric: str) -> str:
 
 
 def _simplified(name: str) -> str:
-    return re.sub(r"[ _-]", "", name.lower())
+    return re.sub(r"[ _-]", "", name.lower()).replace("normalized", "normalised")
 
 
 def _parse_metric(text: str, source: str) -> str:

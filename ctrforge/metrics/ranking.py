@@ -87,6 +87,7 @@ def measure(
             yield labels, scores
 
     binary_metrics = binary.measure(counting_ranks(), [label], source)
+    del binary_metrics["normalised_entropy"]  # the share of positives is only that of the sampled lists
     rows = binary_metrics["rows"]
     if all_rows is None or rows == all_rows:
         accumulator.complete_last_list()
@@ -120,6 +121,7 @@ def assess(read_scores: ReadScores, with_curves: bool = False, *, topk: int) -> 
     if has_both_classes:
         metrics.update(with_intervals("auc", [model["auc"] for model in binary_by_model], None))
     metrics.update(binary_by_model[0])
+    metrics.pop("normalised_entropy", None)
 
     if not (with_curves and has_both_classes):
         return Assessment(metrics)

@@ -1,7 +1,7 @@
 """The types that all metrics take and return, and the steps that all tasks share."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from ctrforge.metrics.definitions import INTERVAL_SUFFIXES
 # A batch's labels and scores, each [rows, labels]. A score is a probability, or a value in the label's units.
 Scored = tuple[np.ndarray, np.ndarray]
 Metrics = dict[str, Any]
+# The weights of a stream's rows, in the same order and in chunks of any size. None gives every row weight 1.
+RowWeights = Iterable[np.ndarray] | None
+_Chunk = TypeVar("_Chunk", bound=tuple[np.ndarray, ...])
 
 
 class NonFiniteScoresError(DataError):
@@ -29,6 +32,28 @@ def finite(stream: Iterable[Scored], source: str) -> Iterator[Scored]:
             )
         rows += len(labels)
         yield labels, scores
+
+
+def with_weights(stream: Iterable[_Chunk], weights: RowWeights) -> Iterator[tuple[_Chunk, np.ndarray | None]]:
+    """Yields each chunk of a stream with the weights of its rows."""
+    if weights is None:
+        yield from ((chunk, None) for chunk in stream)
+        return
+    source = iter(weights)
+    pending = np.empty(0, np.float32)
+    for chunk in stream:
+        rows = len(chunk[0])
+        while len(pending) < rows:
+            pending = np.concatenate([pending, next(source)])
+        yield chunk, pending[:rows]
+        pending = pending[rows:]
+
+
+def weighted_sum(values: np.ndarray, weights: np.ndarray | None) -> Any:
+    """The float64 sum of `values` over the first axis, with each row times its weight."""
+    if weights is None:
+        return values.sum(0, dtype=np.float64)
+    return weights.astype(np.float64) @ values
 
 
 def average_over_labels(by_label: Mapping[str, Mapping[str, float]]) -> Metrics:

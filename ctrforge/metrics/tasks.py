@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from ctrforge.metrics import binary, ranking, regression
-from ctrforge.metrics.assessment import Assessment, ReadScores
+from ctrforge.metrics.assessment import Assessment, ReadScores, ReadWeights, no_weights
 from ctrforge.metrics.definitions import METRICS
-from ctrforge.metrics.stream import Metrics, Scored
+from ctrforge.metrics.stream import Metrics, RowWeights, Scored
 
 
 class TaskSchema(Protocol):
@@ -28,32 +28,42 @@ class TaskSchema(Protocol):
 
 
 def measure(
-    stream: Iterable[Scored], schema: TaskSchema, source: str, all_rows: int | None = None
+    stream: Iterable[Scored],
+    schema: TaskSchema,
+    source: str,
+    all_rows: int | None = None,
+    weights: RowWeights = None,
 ) -> Metrics:
     """Computes the validation metrics of a task, in one pass over the scored batches.
 
-    `all_rows` is the dataset's count of rows, for a stream that may stop before the dataset's end.
+    `all_rows` is the dataset's count of rows, for a stream that may stop before the dataset's end. Data for
+    ranking has no `weights`.
     """
     if schema.task == "ranking":
         return ranking.measure(stream, schema.labels[0], source, schema.topk, all_rows)
     if schema.task == "regression":
-        return regression.measure(stream, schema.labels, source)
-    return binary.measure(stream, schema.labels, source)
+        return regression.measure(stream, schema.labels, source, weights)
+    return binary.measure(stream, schema.labels, source, weights)
 
 
-def assess(read_scores: ReadScores, schema: TaskSchema, with_curves: bool = False) -> Assessment:
+def assess(
+    read_scores: ReadScores,
+    schema: TaskSchema,
+    with_curves: bool = False,
+    read_weights: ReadWeights = no_weights,
+) -> Assessment:
     """Computes all of a task's metrics for one label, with their intervals and optionally their curves."""
     if schema.task == "ranking":
         return ranking.assess(read_scores, with_curves, topk=schema.topk)
     if schema.task == "regression":
-        return regression.assess(read_scores, with_curves)
-    return binary.assess(read_scores, with_curves)
+        return regression.assess(read_scores, with_curves, read_weights)
+    return binary.assess(read_scores, with_curves, read_weights)
 
 
-def metric_names(schema: TaskSchema) -> list[str]:
+def metric_names(schema: TaskSchema, has_groups: bool = False) -> list[str]:
     """The keys of the metrics that a run of this task can stop on, with the default first."""
     return [
         f"{metric.name}@{schema.topk}" if metric.at_k else metric.name
         for metric in METRICS
-        if metric.in_training and schema.task in metric.tasks
+        if metric.in_training and schema.task in metric.tasks and (has_groups or not metric.needs_groups)
     ]

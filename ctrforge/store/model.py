@@ -12,7 +12,8 @@ from ctrforge.io.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights
 
 MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
-WORKFLOW_FORMAT = Format("workflow", 1, "workflow.json", DataError)
+# Version 2 has a weight column. Any other workflow is still written as version 1.
+WORKFLOW_FORMAT = Format("workflow", 2, "workflow.json", DataError)
 METRICS_FILE = "metrics.json"
 EVENTS_FILE = "events.jsonl"
 WORKFLOW_FOLDER = "workflow"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctrforge.cli import Command
+from ctrforge.data.weights import warn_if_downsampled
 from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import DataError, SettingsError, WorkflowMismatchError, listing
@@ -21,6 +22,7 @@ from ctrforge.store.key_layout import share_of_keys_found
 from inference.evaluation.measuring import ScoredRows, SegmentMetrics
 from inference.evaluation.result import EvaluationResult, GateResult
 from inference.evaluation.segments import Grouping, RangeGrouping, ValueGrouping
+from inference.evaluation.weights import WeightColumn
 from inference.outputs import output_path, writing_output
 from inference.report.page import render_report
 from inference.scoring.feeds import DatasetFeed, Feed
@@ -90,6 +92,8 @@ def _run(settings: EvaluateSettings) -> EvaluationResult:
     feed = open_feed(settings.model_dir, settings, labelled=True)
     if feed.model.schema.task == "regression":
         _refuse_auc_settings(settings, feed)
+    if isinstance(feed, DatasetFeed):
+        warn_if_downsampled(feed.data)
     baseline = None if settings.baseline is None else _open_baseline(settings.baseline, settings, feed)
     check_slot_sizes(settings, [feed.model, baseline.model] if baseline else [feed.model])
     with contextlib.ExitStack() as stack:
@@ -141,6 +145,9 @@ class _Evaluator:
         self._settings = settings
         self._feed = feed
         self._stack = stack
+        self._weights = WeightColumn(feed.weight, feed.name) if feed.weight else None
+        if self._weights:
+            stack.callback(self._weights.spool.close)
         self._schema = feed.model.schema
 
     def run(self, baseline: Feed | None) -> EvaluationResult:
@@ -158,7 +165,9 @@ class _Evaluator:
         unseen.warn(feed.name)
         all_scores = [scores, self._score_baseline(baseline, engine, labels)] if baseline else [scores]
 
-        rows = ScoredRows(self._schema, feed.name, labels, all_scores)
+        rows = ScoredRows(
+            self._schema, feed.name, labels, all_scores, self._weights.checked() if self._weights else None
+        )
         if groups:
             groups.release_index()  # before the metrics take memory
         overall = rows.overall(with_curves=settings.report is not None)
@@ -203,6 +212,10 @@ class _Evaluator:
         for grouping in groupings:
             self._stack.callback(grouping.spool.close)
         columns = list(dict.fromkeys(grouping.column for grouping in groupings))
+        # The first pass reads the weights, which then hold for a baseline too.
+        weights = self._weights if self._weights and not self._weights.spool else None
+        if weights and weights.column not in columns:
+            columns.append(weights.column)
         with choose_engine(engine, "score") as running:
             for chunk in feed.scored(running.load(feed.model), self._settings.batch_size, columns):
                 labels.add(chunk.labels[:, positions])
@@ -212,6 +225,8 @@ class _Evaluator:
                 for grouping in groupings:
                     values = chunk.columns[grouping.column].combine_chunks()
                     grouping.add(values, None if grouping is groups else is_item)
+                if weights:
+                    weights.add(chunk.columns)
         release_memory()
         return labels, scores
 

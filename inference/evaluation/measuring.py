@@ -12,7 +12,7 @@ from ctrforge.metrics.assessment import Assessment
 from ctrforge.metrics.binary import one_class_error
 from ctrforge.metrics.grouped import group_auc
 from ctrforge.metrics.spool import Spool
-from ctrforge.metrics.stream import Metrics, average_over_labels
+from ctrforge.metrics.stream import Metrics, RowWeights, average_over_labels
 from ctrforge.metrics.tasks import assess
 from inference.evaluation.segments import Grouping, ValueGrouping
 
@@ -26,12 +26,15 @@ class SegmentMetrics:
 
     rows: int
     by_label: dict[str, Assessment]
+    # The sum of the rows' weights, if they have any.
+    total_weight: float | None = None
 
     @property
     def metrics(self) -> Metrics:
         """All labels' metrics in one dict. Several labels give a mean, and each one's as `metric/label`."""
         by_label = {label: assessment.metrics for label, assessment in self.by_label.items()}
-        return {"rows": self.rows, **average_over_labels(by_label)}
+        weight = {} if self.total_weight is None else {"total_weight": self.total_weight}
+        return {"rows": self.rows, **weight, **average_over_labels(by_label)}
 
 
 @dataclass(frozen=True)
@@ -44,21 +47,25 @@ class ScoredRows:
     labels: Spool
     # The model's, and then any baseline's.
     scores: Sequence[Spool]
+    weights: Spool | None = None
 
     def overall(self, with_curves: bool) -> SegmentMetrics:
         """Computes the metrics of all rows. Raises if a label of 0 or 1 has only one class."""
         result = self._assess(len(self.labels), None, with_curves)
         for column, (label, assessment) in enumerate(result.by_label.items()):
             if self.schema.task != "regression" and "auc" not in assessment.metrics:
+                if self.weights:
+                    raise one_class_error(self.source, label, int(assessment.metrics["mean_label"]), None)
                 value = int(next(iter(self.labels))[0, column] > 0.5)
                 raise one_class_error(self.source, label, value, result.rows)
         return result
 
     def by_segment(self, grouping: Grouping) -> dict[str, SegmentMetrics]:
-        """Computes the metrics of each segment that has rows, keyed by its condition, such as `=US`."""
+        """Computes the metrics of each segment whose rows have weight, keyed by a condition such as `=US`."""
         results = {}
         for segment in grouping.segments():
-            if rows := sum(int(mask.sum()) for mask in self._masks(grouping, segment.number)):
+            rows = sum(int(mask.sum()) for mask in self._masks(grouping, segment.number))
+            if rows and self._total_weight((grouping, segment.number)) != 0:
                 results[segment.condition] = self._assess(rows, (grouping, segment.number), with_curves=False)
         return results
 
@@ -79,7 +86,7 @@ class ScoredRows:
     def _group_auc(self, model_scores: Spool, column: int, groups: ValueGrouping) -> tuple[float, int]:
         chunks = zip(self.labels, model_scores, groups.spool, strict=True)
         stream = ((labels[:, column], scores[:, column], numbers) for labels, scores, numbers in chunks)
-        return group_auc(stream, len(self.labels))
+        return group_auc(stream, len(self.labels), self.weights)
 
     def _masks(self, grouping: Grouping, number: int) -> Iterator[np.ndarray]:
         """Yields, for each chunk of rows, which of them are in the segment with this number."""
@@ -101,9 +108,20 @@ class ScoredRows:
             if len(selected_labels):
                 yield selected_labels, np.stack([model[rows, column] for model in scores], axis=1)
 
+    def _read_weights(self, segment: _SegmentId | None) -> RowWeights:
+        """The weights of the rows that `_read` yields."""
+        if self.weights is None or segment is None:
+            return self.weights
+        return (weights[mask] for weights, mask in zip(self.weights, self._masks(*segment), strict=True))
+
+    def _total_weight(self, segment: _SegmentId | None) -> float | None:
+        weights = self._read_weights(segment)
+        return None if weights is None else sum(float(chunk.sum(dtype=np.float64)) for chunk in weights)
+
     def _assess(self, rows: int, segment: _SegmentId | None, with_curves: bool) -> SegmentMetrics:
+        read_weights = partial(self._read_weights, segment)
         by_label = {
-            label: assess(partial(self._read, column, segment), self.schema, with_curves)
+            label: assess(partial(self._read, column, segment), self.schema, with_curves, read_weights)
             for column, label in enumerate(self.schema.labels)
         }
-        return SegmentMetrics(rows, by_label)
+        return SegmentMetrics(rows, by_label, self._total_weight(segment))

@@ -46,6 +46,8 @@ def _header(title: str, result: EvaluationResult) -> Element:
         facts["Baseline"] = as_typed(result.baseline.root)
     facts["Data"] = as_typed(result.source)
     facts["Rows"] = format_number(metrics["rows"])
+    if "total_weight" in metrics:
+        facts["Total weight"] = format_number(metrics["total_weight"])
     if skipped := result.diagnostics.get("skipped_rows"):
         facts["Skipped rows"] = format_number(skipped)
     if "groups" in metrics:

@@ -49,6 +49,8 @@ class Feed(ABC):
     is_raw: bool
     files: Sequence[Path] = ()
     skipped = 0
+    # The input's column of row weights, if it has one. `scored` gives it as numbers.
+    weight: str | None = None
 
     def __init__(self, model: Model, fitted: FittedWorkflow | None, name: str) -> None:
         self.model = model
@@ -109,6 +111,7 @@ class DatasetFeed(Feed):
         super().__init__(model, workflow_of(model), str(data.source))
         self.data = data
         self.files = [part.path for part in data.parts]
+        self.weight = data.weight
 
     def _score_pass(
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]

@@ -22,6 +22,7 @@ from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.transform import transformed
 from preprocess.execution.transformation import Transformation
+from preprocess.execution.weighting import with_weight_if_present
 from preprocess.execution.workers import Workers
 from preprocess.memory import Budget
 from preprocess.readers.block import EMPTY_ROWS
@@ -51,6 +52,10 @@ class RawFeed(Feed):
         self._settings = settings
         self._labelled = labelled
         self._workflow = fitted.workflow.with_changes(decimal=settings.decimal or fitted.workflow.decimal)
+        if labelled:
+            layout = settings.names, one_character(settings.separator)
+            self._workflow = with_weight_if_present(self._workflow, sources, *layout)
+            self.weight = self._workflow.weight
         self._fitted = fitted
         self._transformation = transformation
         names = list(dict.fromkeys(source.name for source in sources))
@@ -93,13 +98,13 @@ class RawFeed(Feed):
         copies = {}
         for name in columns:
             source_column = name if name in used.values() else used.get(name.strip().casefold())
-            if source_column:
+            if source_column and name != self.weight:
                 kept.append(f"{name} (as written)")
                 copies[kept[-1]] = source_column
             else:
                 kept.append(name)
         settings = self._settings
-        workflow = self._workflow.for_scoring(self._labelled, kept)
+        workflow = self._workflow.for_scoring(self._labelled, [name for name in kept if name != self.weight])
         options = replace(
             read_options_for(workflow, settings.on_bad_rows == "skip"),
             # `evaluate` groups rows by these columns, so "NA" must count as missing. `predict` copies it.
@@ -108,7 +113,9 @@ class RawFeed(Feed):
             separator=one_character(settings.separator) or workflow.separator,
             copies=copies,
             is_unlabelled=not self._labelled,
-            optional=() if self._labelled or settings.names else self._workflow.labels,
+            optional=()
+            if self._labelled or settings.names
+            else (*self._workflow.labels, *self._workflow.weight_columns),
         )
         workers = Workers(Budget.of(None, usable_cores()).workers)
         return RawDataset(self._sources, BlockParser(options, workflow), workers), kept

@@ -22,6 +22,7 @@ from preprocess.readers.labels import as_labels, as_quantities
 from preprocess.readers.sources import Partition, Source, empty_error, partitions
 from preprocess.readers.times import as_times
 from preprocess.readers.values import BadValueError, as_lists, as_numbers, item_by_item
+from preprocess.readers.weights import as_weights
 from preprocess.vocabulary.hashing import uniform_by_row
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.operators import Split
@@ -122,6 +123,10 @@ def _convert_column(column: pa.Array, name: str, workflow: Workflow, stats: Read
         labels = as_labels(column, name, workflow.positives[name], stats)
         stats.counters.update({(name, str(value)): int((labels == value).sum()) for value in (-1, 0, 1)})
         return pa.array(np.maximum(labels, 0).astype(np.float32))
+    if name == workflow.weight:
+        values = as_weights(column, workflow.decimal)
+        count_number_formats(column, values, name, stats)
+        return pa.array(values.astype(np.float32))
     chain = workflow.chains.get(name)
     if chain is None:  # a kept column
         return column
@@ -271,6 +276,7 @@ def read_options_for(
     columns = list(dict.fromkeys([*workflow.columns, *([time_column] if time_column else [])]))
     numeric = {name for name, positive in workflow.positives.items() if positive is None}
     numeric |= {name for name, chain in workflow.chains.items() if not (chain and chain[0].reads_text)}
+    numeric |= set(workflow.weight_columns)
     return ReadOptions(
         columns,
         workflow.kept_columns,

@@ -58,17 +58,18 @@ def infer_workflow(settings: PreprocessSettings, sources: Sequence[Source], work
 
     labels = as_in_header(settings.label)
     keep = as_in_header(settings.keep_columns)
+    weight = as_in_header([settings.weight])[0] if settings.weight else None
     given: dict[str, Role] = {}
     for role in get_args(Role):
         for name in as_in_header(getattr(settings, role)):
-            if name in (*given, *labels, *keep):
+            if name in (*given, *labels, *keep, weight):
                 raise SettingsError(f"column {name!r} is given two roles. Name it once.")
             given[name] = role
     reasons = dict.fromkeys(given, "that role in the flags")
     if settings.split_by and (split_column := as_in_header([settings.split_by])[0]) not in given:
         given[split_column] = "drop"
         reasons[split_column] = "the values that --split_by orders the rows by"
-    features = [name.strip() for name in header if name.strip() not in ("", *labels, *keep)]
+    features = [name.strip() for name in header if name.strip() not in ("", *labels, *keep, weight)]
 
     profiles = {name: ColumnProfile() for name in features if given.get(name) != "drop"}
     dataset = RawDataset(sources, BlockParser(replace(options, columns=[*profiles, *labels])), workers)
@@ -88,7 +89,9 @@ def infer_workflow(settings: PreprocessSettings, sources: Sequence[Source], work
         raise DataError(
             f"{sources[0].name} has no column to learn from. Give a column a role, as with --categorical."
         )
-    return Workflow(Columns(tuple(chains)), label=labels, positive=settings.positive or None, keep=keep)
+    return Workflow(
+        Columns(tuple(chains)), label=labels, positive=settings.positive or None, keep=keep, weight=weight
+    )
 
 
 def _infer_role(name: str, profile: ColumnProfile) -> tuple[Role, str]:

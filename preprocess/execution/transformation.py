@@ -53,7 +53,7 @@ class Transformation:
     def transform(self, block: Block, stats: ReadStats) -> pa.Table:
         """Transforms a block's features, and counts their missing and present values in `stats`.
 
-        The labels and the kept columns follow the features unchanged.
+        The labels, the weight and the kept columns follow the features unchanged.
         """
         assert self.schema
         slots = {slot.name: slot for slot in self.schema.slots}
@@ -68,7 +68,7 @@ class Transformation:
                 column = _as_in_training(column, slot is not None and slot.is_list, slot is not None)
                 column = item_by_item(column, partial(self.apply_chain, name=name))
                 columns[name] = _as_float32(column) if slot is None else _narrow_ids(column, slot.size)
-        for name in (*self.workflow.labels, *self.workflow.kept_columns):
+        for name in (*self.workflow.labels, *self.workflow.weight_columns, *self.workflow.kept_columns):
             columns[name] = block.table[name]
         return pa.table(columns)
 

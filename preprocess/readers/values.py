@@ -75,8 +75,8 @@ def scalar_column(column: pa.Array) -> pa.Array:
     return column
 
 
-def as_numbers(column: pa.Array, decimal: Decimal = "auto") -> np.ndarray:
-    """Converts a column to float64, with NaN for missing values. Infinite values are refused."""
+def as_numbers(column: pa.Array, decimal: Decimal = "auto", allows_infinite: bool = False) -> np.ndarray:
+    """Converts a column to float64, with NaN for missing values. By default, infinite values are refused."""
     column = scalar_column(column)
     if not is_number(column.type) and not pa.types.is_null(column.type):
         column = _parse_numbers(column if column.type == TEXT else as_text(column), decimal)
@@ -84,7 +84,7 @@ def as_numbers(column: pa.Array, decimal: Decimal = "auto") -> np.ndarray:
         column = column.cast(pa.float64(), safe=False)
     values = column.to_numpy(zero_copy_only=False)
     infinite = np.isinf(values)
-    if (row := first_true(infinite)) is not None:
+    if not allows_infinite and (row := first_true(infinite)) is not None:
         raise BadValueError("the value is infinite. Correct it, or leave it blank.", row, infinite)
     return values
 

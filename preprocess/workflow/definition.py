@@ -35,6 +35,7 @@ class Workflow:
         separator: The character between the fields of text files, or "tab" or "space". By default it is
             detected.
         decimal: The decimal mark of numbers in text files: "point", "comma" or "auto".
+        weight: The column that says how much each row counts in the loss and in the metrics.
 
     Raises:
         SettingsError: If a column has two roles, or a chain's operators are in an impossible order.
@@ -51,7 +52,9 @@ class Workflow:
         names: Sequence[str] = (),
         separator: str | None = None,
         decimal: Decimal = "auto",
+        weight: str | None = None,
     ) -> None:
+        self.weight: str | None = converted(weight, str, "weight") if weight else None
         self.labels = _as_tuple(label)
         self.kept_columns = _as_tuple(keep)
         self.header_names = tuple(names)
@@ -71,6 +74,10 @@ class Workflow:
     def _check_roles(self) -> None:
         if not self.chains or not self.labels or len(set(self.labels)) < len(self.labels):
             raise SettingsError("a workflow needs at least one feature, and one or more different labels.")
+        if self.weight and self.columns.count(self.weight) > 1:
+            raise SettingsError(
+                f"column {self.weight!r} can't both be the weight and have another role. Give it one role."
+            )
         for name in self.kept_columns:
             if self.columns.count(name) > 1:
                 raise SettingsError(f"column {name!r} can't both be kept untouched and have another role.")
@@ -81,8 +88,13 @@ class Workflow:
 
     @property
     def columns(self) -> list[str]:
-        """All columns that the workflow reads: its features, its labels and its kept columns."""
-        return [*self.chains, *self.labels, *self.kept_columns]
+        """All columns that the workflow reads: its features, labels, weight and kept columns."""
+        return [*self.chains, *self.labels, *self.weight_columns, *self.kept_columns]
+
+    @property
+    def weight_columns(self) -> tuple[str, ...]:
+        """The weight column if there is one, as a sequence."""
+        return (self.weight,) if self.weight else ()
 
     def with_changes(self, **changes: Any) -> "Workflow":
         """A copy of the workflow in which `changes` replace the constructor's arguments of those names."""
@@ -95,9 +107,14 @@ class Workflow:
             "names": () if self.task == "ranking" else self.header_names,
             "separator": self.separator,
             "decimal": self.decimal,
+            "weight": self.weight,
         }
         changed = Workflow(**{**arguments, **changes})
         return changed.for_ranking() if self.task == "ranking" else changed
+
+    def without_weight(self) -> "Workflow":
+        """A copy of the workflow for files that lack its weight column."""
+        return self.with_changes(weight=None, names=[n for n in self.header_names if n != self.weight])
 
     def for_ranking(self) -> "Workflow":
         """A copy of the workflow for the ranking task, whose raw files hold user-item pairs."""
@@ -107,7 +124,7 @@ class Workflow:
         return ranking
 
     def for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":
-        """A copy of the workflow that reads the features, the labels only if `labelled`, and `keep`.
+        """A copy of the workflow that reads the features, `keep`, and if `labelled` the labels and weight.
 
         The columns in `keep` must be neither features nor labels that are read.
         """
@@ -116,6 +133,7 @@ class Workflow:
         if not labelled:
             scoring.labels = ()
             scoring.positives = {}
+            scoring.weight = None
         return scoring
 
 

@@ -21,7 +21,7 @@ from preprocess.workflow.operators import OPERATORS, Columns, Statistic
 from preprocess.workflow.statistics import MeanStd, Median
 
 # These entries say how files are read, and not what a row becomes, so the fingerprint leaves them out.
-_READ_OPTIONS = ("names", "keep", "separator", "decimal")
+_READ_OPTIONS = ("names", "keep", "separator", "decimal", "weight")
 
 
 def _describe(
@@ -83,7 +83,10 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
                 next_id += len(chunk)
         return file
 
+    weight = fitted.workflow.weight
     return {
+        "format_version": 2 if weight else 1,
+        **({"weight": weight} if weight else {}),
         "fingerprint": fingerprint(fitted),
         "ids": {"padding": 0, "missing": 1, "unknown": 2, "first": FIRST_ID},
         "ancestors": list(fitted.ancestors),

@@ -120,7 +120,8 @@ def test_a_metrics_name_is_read_in_any_spelling(text, key, shown, is_minimised):
 
 @pytest.mark.parametrize("text", ["f1", "hr", "hr@0", "hr@5/y", "auc@5", "auc/", "mae"])
 def test_a_metric_that_training_lacks_is_refused(text):
-    with pytest.raises(SettingsError, match="must be auc, logloss, accuracy, hr@K, ndcg@K, rmse or rmspe"):
+    choices = "auc, group_auc, logloss, normalised_entropy, accuracy, hr@K, ndcg@K, rmse or rmspe"
+    with pytest.raises(SettingsError, match=f"must be {choices}"):
         Monitor.named(text, "--metric")
 
 

@@ -33,6 +33,7 @@ class Preflight(Callback):
         log.info("checking that the model can be saved, loaded and scored")
         try:
             self._save(self.kept.attempt)
+            self.kept.correct(self.kept.attempt)
             self.learner.try_validation()
             if self.engine.can_score:
                 with _tolerate_out_of_memory():

@@ -61,6 +61,7 @@ def run_identity(
         **{name: getattr(config.optimizer, name) for name in ("beta1", "beta2", "epsilon", "momentum")},
         "negative_samples": config.negatives,
         "metric": config.metric,
+        **({"group_by": settings.group_by} if config.metric.startswith("group_auc") else {}),
     }
 
 
@@ -92,6 +93,8 @@ def resumable_settings(settings: TrainSettings, run_schedule: RunSchedule, engin
         "in_place": settings.continues_in_place,
         "device": engine.device,
         **{name: getattr(settings, name) for name in _NUMERICAL_SETTINGS},
+        # Left out unless they are set, so that a model of an earlier release still counts as its run's.
+        **{name: value for name in ("calibrate", "group_by") if (value := getattr(settings, name))},
     }
 
 

@@ -19,6 +19,7 @@ from ctrforge.store.model import SavedModel
 from ctrforge.store.weights import Weights
 from trainer.planning.model_source import ModelSource
 from trainer.planning.targets import with_scaled_targets, with_targets_of
+from trainer.planning.warm_start import trained_network
 from trainer.settings import TrainSettings
 
 # Enough rows to estimate the share of known keys to two digits.
@@ -77,8 +78,9 @@ def initial_model(
             schema, model.schema, bool(settings.slot_size_array), is_ancestor
         )
         weights = _with_shifted_keys(model.weights(mapped=True), model.schema, model_schema)
+    network, weights = trained_network(model, weights, data.negative_rate)
     tables = map(_resized, model.graph.tables, model_schema.sparse) if is_ancestor else model.graph.tables
-    graph = Graph(model.graph.data.with_list_lengths(model_schema), [*tables, *model.graph.nodes])
+    graph = Graph(model.graph.data.with_list_lengths(model_schema), [*tables, *network.nodes])
     initial = InitialModel(model.files.name, graph.with_explicit_reuse(), model_schema, {}, weights)
 
     if settings.model is not None or given:

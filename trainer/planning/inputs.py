@@ -6,9 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from ctrforge.data.batch import WEIGHTS
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
+from ctrforge.data.weights import warn_if_downsampled, zero_weights_error
 from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import DataError, OutputError, SettingsError
 from ctrforge.io.folder import StoredFolder, holds_other_files
@@ -59,6 +61,11 @@ def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> 
 
 def _with_task(settings: TrainSettings, schema: Schema, train: Dataset) -> Schema:
     """Sets the schema's task and top K from the settings, and refuses the flags of another task."""
+    if settings.regression and train.negative_rate != 1:
+        raise SettingsError(
+            f"{train.source} was made with --negative_rate, which a regression can't correct for.",
+            "Preprocess without --negative_rate, or leave --regression out.",
+        )
     if settings.regression and schema.task != "ranking":
         schema = replace(schema, task="regression")
     for names, task, remedy in [
@@ -87,17 +94,30 @@ def check_validation(config: TrainConfig, schema: Schema, eval_batches: int) -> 
     # The evaluations during training and the final one each have a cap on their rows.
     caps = (config.max_eval_batches or 0) * batch_size, eval_batches * batch_size
     shortest, longest = sorted(min(cap or valid.rows, valid.rows) for cap in caps)
+    warn_if_downsampled(valid)
     rows = 0
-    nonzero = np.zeros(len(schema.labels))
-    for batch in Reader(valid, schema).once(batch_size, math.ceil(longest / batch_size)):
-        nonzero += np.count_nonzero(batch.labels[: max(shortest - rows, 0)], axis=0)
+    # The labels and the groups of the rows that count in every evaluation.
+    labels, groups = [], []
+    reader = Reader(valid, replace(schema, weight=valid.weight))
+    for batch in reader.once(batch_size, math.ceil(longest / batch_size)):
+        counted = np.arange(min(len(batch), shortest - rows))
+        if valid.weight:
+            counted = counted[batch.extras[WEIGHTS][counted] > 0]
+        labels.append(batch.labels[counted] != 0)
+        if config.valid_groups is not None:
+            groups.append(config.valid_groups[rows + counted])
         rows += len(batch)
     source = str(valid.source)
     if shortest < valid.rows:
         source += " (the rows that --max_eval_batches and --eval_batches allow)"
-    for name, count in zip(schema.labels, nonzero, strict=True):
-        if schema.task != "regression" and count in (0, shortest):
-            raise one_class_error(source, name, int(count > 0), shortest)
+    if valid.weight and not any(map(len, labels)):
+        raise zero_weights_error(source, valid.weight)
+    for name, is_nonzero in zip(schema.labels, np.concatenate(labels).T, strict=True):
+        count = is_nonzero.sum()
+        if schema.task != "regression" and count in (0, len(is_nonzero)):
+            raise one_class_error(source, name, int(count > 0), None if valid.weight else shortest)
+        if groups:
+            _check_a_group_has_both_classes(np.concatenate(groups), is_nonzero, source)
         if not count and config.metric.startswith("rmspe"):
             raise DataError(f"{source}, column {name!r}: every label is 0, so there is no RMSPE. Use rmse.")
         if schema.task == "ranking" and count == 1 and shortest < valid.rows:
@@ -105,6 +125,14 @@ def check_validation(config: TrainConfig, schema: Schema, eval_batches: int) -> 
                 f"{source} has no user's whole list. "
                 "Raise --max_eval_batches and --eval_batches, or set them to 0."
             )
+
+
+def _check_a_group_has_both_classes(groups: np.ndarray, is_positive: np.ndarray, source: str) -> None:
+    if not (np.intersect1d(groups[is_positive], groups[~is_positive]) >= 0).any():
+        raise DataError(
+            f"{source}: no value of --group_by has rows of both classes, so there is no AUC within a group.",
+            "Give --group_by a column such as the user.",
+        )
 
 
 def check_folders(settings: TrainSettings) -> None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
+from ctrforge.data.weights import mean_weight
 from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import SettingsError, listing
 from ctrforge.metrics.monitor import Monitor
 from ctrforge.metrics.tasks import metric_names
 from ctrforge.optimizer import Schedule
+from trainer.planning.groups import validation_groups
 from trainer.planning.initial_model import InitialModel
 from trainer.planning.run_schedule import RunSchedule
 from trainer.settings import TrainSettings
@@ -71,6 +73,8 @@ def plan_training(
         compiles=settings.compile,
         profiles=settings.profile,
         metric=monitor.metric,
+        mean_weight=mean_weight(train),
+        valid_groups=validation_groups(settings.group_by, train, valid, initial.schema),
         initial=initial.weights,
     )
     return config, run_schedule
@@ -78,7 +82,7 @@ def plan_training(
 
 def check_metric(monitor: Monitor, schema: Schema) -> None:
     """Refuses a monitored metric that the data's task or labels don't have."""
-    names = metric_names(schema)
+    names = metric_names(schema, has_groups=True)
     kind, _, label = monitor.metric.partition("/")
     if kind not in names:
         raise SettingsError(f"this data has no --metric {monitor.metric}. Choose from {listing(names)}.")

@@ -79,6 +79,7 @@ class CheckpointWriter(contextlib.ExitStack):
     def _write(self, learner: Learner, folder: Path, transfer: Callable[[Path, Path], None]) -> None:
         """Writes the learner's state into `folder`, and adds the kept model's files with `transfer`."""
         learner.save_checkpoint(folder, self._kept.files)
+        self._kept.correct(folder)  # a checkpoint opens as a model
         for name, file in self._kept.checkpoint_files().items():
             transfer(file, folder / name)
 

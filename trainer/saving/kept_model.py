@@ -1,6 +1,7 @@
 """Holds a run's best or last weights on a local disk, until the final model is committed."""
 
 import contextlib
+import math
 import os
 import shutil
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from ctrforge.errors import ModelError, OutputError, cause_of
 from ctrforge.io.paths import writing
 from ctrforge.io.transfer import copy_file, file_names
 from ctrforge.log import log
+from ctrforge.store.calibration import Calibration, write_calibrated
 from ctrforge.store.checkpoint import BEST_FOLDER, Checkpoint
 from ctrforge.store.model import WORKFLOW_FOLDER, FreshModel
 from ctrforge.store.weights import ModelFiles
@@ -30,10 +32,12 @@ class KeptModel:
         schema: Schema,
         provenance: Provenance,
         make_fallback: Callable[[], Path],
+        negative_rate: float = 1.0,
     ) -> None:
         """Makes the folder under `work`.
 
         `make_fallback` returns a folder on another disk, to which the model moves if `work` can't be written.
+        `negative_rate` is the share of the negatives that the training data has kept.
         """
         self._make_fallback: Callable[[], Path] | None = make_fallback
         self.folder = work / "model"
@@ -43,6 +47,7 @@ class KeptModel:
         # Why the latest save failed, if it did.
         self.failure: Exception | None = None
         self.files = files
+        self._negative_rate = negative_rate
         self._schema = schema
         self._provenance = provenance
         self.folder.mkdir()
@@ -54,6 +59,13 @@ class KeptModel:
     def open(self, folder: Path | None = None) -> FreshModel:
         """Opens the kept weights as a model, or those that the engine has written into `folder`."""
         return FreshModel(folder or self.folder, self.files, self._schema, self._provenance)
+
+    def correct(self, folder: Path) -> None:
+        """Corrects the model that the engine has written into `folder`, if its negatives were downsampled."""
+        if self._negative_rate != 1:
+            files = self.files
+            correction = [Calibration(shift=math.log(self._negative_rate))]
+            write_calibrated(folder / files.graph, folder / files.dense, correction, folder, files)
 
     def save(self, learner: Learner, step: int) -> bool:
         """Replaces the kept weights with the learner's. Returns False if they could not be saved."""
@@ -96,6 +108,7 @@ class KeptModel:
             with writing(self.attempt):
                 self.attempt.mkdir()
                 learner.save(self.attempt, self.files)
+            self.correct(self.attempt)
         except Exception as error:
             return error
         return None
@@ -103,8 +116,9 @@ class KeptModel:
     def _attempt_opens(self) -> bool:
         """Whether the files in the `attempt` folder open as a model whose tables all have rows."""
         try:
+            self.correct(self.attempt)  # the failure may have come before the correction
             tables = self.open(self.attempt).weights(mapped=True).tables
-        except ModelError:
+        except (ModelError, OutputError):
             return False
         return all(len(table.keys) for table in tables)
 

@@ -54,9 +54,13 @@ class ModelWriter:
                 )
             time.sleep(pauses.pop(0))
 
-    def commit_results(self, content: dict[str, Any], metrics: Metrics, event_log: bytes) -> None:
-        """Replaces the committed model's manifest, metrics and event log, and leaves its other files."""
+    def commit_results(
+        self, content: dict[str, Any], metrics: Metrics, event_log: bytes, changed: Path | None = None
+    ) -> None:
+        """Replaces the committed model's manifest, metrics and event log, and any files in `changed`."""
         with self._staging(metrics, event_log) as staging:
+            if changed:
+                staging.add(changed)
             self.committed = staging.commit(content)
 
     @contextlib.contextmanager

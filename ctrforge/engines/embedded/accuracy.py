@@ -11,8 +11,8 @@ from ctrforge.graph.layers.losses import CrossEntropyLoss, SquaredErrorLoss
 class TrainAccuracy:
     """A running count of the training labels that were predicted correctly.
 
-    `counts` is two zeros, as an array or as a tensor, and `add` takes values of the same kind. On a GPU the
-    counts stay on the device, so that no step waits for them.
+    `counts` is two float64 zeros, as an array or as a tensor, and `add` takes values of the same kind. On a
+    GPU the counts stay on the device, so that no step waits for them.
     """
 
     def __init__(self, graph: Graph, counts: Any) -> None:
@@ -21,17 +21,21 @@ class TrainAccuracy:
         self._correct = counts[:1]
         self._total = counts[1:]
 
-    def add(self, logits: Sequence[Any], labels: Sequence[Any]) -> None:
-        """Counts one batch, given the logits and the labels of each loss."""
+    def add(self, logits: Sequence[Any], labels: Sequence[Any], weights: Any = None) -> None:
+        """Counts one batch, given the logits and the labels of each loss, and any weights of the rows."""
         if self._is_regression:
             return
         for loss, logit, label in zip(self._losses, logits, labels, strict=True):
             predicted = logit[:, 1:] > logit[:, :1] if isinstance(loss, CrossEntropyLoss) else logit > 0
-            self._correct += (predicted == label).sum()
-            self._total += math.prod(label.shape)
+            if weights is None:
+                self._correct += (predicted == label).sum()
+                self._total += math.prod(label.shape)
+            else:
+                self._correct += ((predicted == label) * weights[:, None]).sum()
+                self._total += weights.sum() * label.shape[1]
 
     def compute_and_reset(self) -> float | None:
         """Returns the accuracy since the last call, or None if no label was counted."""
-        correct, total = int(self._correct[0]), int(self._total[0])
+        correct, total = float(self._correct[0]), float(self._total[0])
         self._correct[:] = self._total[:] = 0
         return correct / total if total else None

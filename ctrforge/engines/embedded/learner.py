@@ -3,10 +3,13 @@
 import contextlib
 import time
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
+from ctrforge.data.batch import WEIGHTS, Batch
 from ctrforge.data.reader import Reader
 from ctrforge.data.sampling_reader import SamplingReader
 from ctrforge.data.schema import Schema
@@ -21,11 +24,11 @@ from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.step import StagedBatch, StepOptions
 from ctrforge.engines.embedded.tracing import StepProfiler, span
 from ctrforge.engines.interface import Learner, TrainConfig
+from ctrforge.engines.validation import corrected_for_downsampling, measure_dataset
 from ctrforge.errors import EngineError, ModelError
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.io.paths import read_json, write_json
 from ctrforge.metrics.stream import Metrics
-from ctrforge.metrics.tasks import measure
 from ctrforge.runtime.environment import usable_cores
 from ctrforge.store.checkpoint import STATE_FOLDER
 from ctrforge.store.weights import ModelFiles
@@ -53,7 +56,20 @@ def training_reader(training: TrainConfig, schema: Schema, device: torch.device)
     workers = min(training.workers, 1 + usable_cores() // _CORES_PER_DECODER[device.type])
     if training.negatives:
         return SamplingReader(training.train, schema, workers, training.negatives, training.seed)
-    return Reader(training.train, schema, workers)
+    return Reader(training.train, replace(schema, weight=training.train.weight), workers)
+
+
+def _with_relative_weights(
+    batches: Generator[Batch, None, None], mean: float
+) -> Generator[Batch, None, None]:
+    """Divides the rows' weights by their mean over the dataset.
+
+    A batch's own mean would bias the gradient against heavy rows, and the ranks would have to exchange it.
+    """
+    with contextlib.closing(batches):
+        for batch in batches:
+            weights = np.divide(batch.extras[WEIGHTS], mean, dtype=np.float64).astype(np.float32)
+            yield replace(batch, extras={**batch.extras, WEIGHTS: weights})
 
 
 class EmbeddedLearner(Learner):
@@ -79,6 +95,8 @@ class EmbeddedLearner(Learner):
             batches = local_batches(communicator, reader, *order)
         else:
             batches = reader.forever(*order)
+        if training.train.weight:
+            batches = _with_relative_weights(batches, training.mean_weight)
         self._batches: Generator[StagedBatch, None, None] = prefetch_to_device(
             batches, self._network.stage, device
         )
@@ -132,7 +150,8 @@ class EmbeddedLearner(Learner):
         if not state.communicator.is_leader:
             list(scored)  # scoring sends the results to the leader
             return {}
-        return measure(scored, self._schema, str(training.valid.source), training.valid.rows)
+        scored = corrected_for_downsampling(scored, training.train.negative_rate)
+        return measure_dataset(scored, self._schema, training.valid, training.valid_groups)
 
     def statistics(self) -> Metrics:
         return {

@@ -101,7 +101,13 @@ def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: in
     check_optimizer(training.optimizer)
     _check_gradients(graph, training.batch_size // gpus)
     metrics = ("auc", "logloss") if reports_log_loss(graph) else ("auc",)
+    weight = training.train.weight or training.valid.weight
     is_asked_for = {
+        f"row weights, and the data was preprocessed with --weight {weight}": weight,
+        "group AUC, which --group_by asks for": training.valid_groups is not None,
+        "--metric logloss for data with --negative_rate, as it validates on uncorrected scores": (
+            training.metric == "logloss" and training.train.negative_rate != 1
+        ),
         "--negative_samples, as its reader only repeats the files": training.negatives,
         "--accumulate_batches": training.accumulation > 1,
         "--compile": training.compiles,

@@ -1,6 +1,7 @@
 """The HugeCTR engine behind the engine interface."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -30,6 +31,8 @@ def _copy_checkpoint(resume: Resume, graph: Graph, folder: Path) -> None:
             shutil.copytree(source, folder / new_name)
         elif source.exists():
             shutil.copyfile(source, folder / new_name)
+    # Drops any calibration layer, whose weights follow those of the network that trains.
+    os.truncate(folder / lowering.INITIAL_FILES.dense, 4 * graph.dense_parameter_count)
 
 
 def _check_launch(launch: Launch, machines: int) -> None:

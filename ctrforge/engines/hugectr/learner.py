@@ -45,6 +45,8 @@ class HugeCTRLearner(Learner):
     ) -> None:
         self._machines, self._graph, self._sizes, self._staged = machines, graph, sizes, staged
         self._optimizer, self._scratch_dir = training.optimizer, scratch_dir
+        # HugeCTR computes its loss from the scores as they are before the correction.
+        self._is_downsampled = training.train.negative_rate != 1
         # Removes the staged data.
         self.scratch = contextlib.ExitStack()
 
@@ -55,7 +57,9 @@ class HugeCTRLearner(Learner):
         found = self._machines.call("evaluate", self._staged.eval_batches)
         if not all(map(math.isfinite, found.values())):
             raise NonFiniteScoresError("HugeCTR's validation metrics are not numbers.")
-        loss = {"logloss": found["AverageLoss"]} if "AverageLoss" in found else {}
+        loss = (
+            {"logloss": found["AverageLoss"]} if "AverageLoss" in found and not self._is_downsampled else {}
+        )
         return {"rows": self._staged.eval_batches * self._staged.eval_batch_size, "auc": found["AUC"], **loss}
 
     def try_validation(self) -> None:

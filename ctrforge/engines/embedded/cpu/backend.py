@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from ctrforge.data.batch import Batch
+from ctrforge.data.batch import WEIGHTS, Batch
 from ctrforge.engines.embedded.accuracy import TrainAccuracy
 from ctrforge.engines.embedded.cpu.buffers import Parameters, floats
 from ctrforge.engines.embedded.cpu.kernels.updates import rule_for, update_dense
@@ -24,7 +24,7 @@ class NumbaBackend(Backend):
     def __init__(self, state: State, options: StepOptions) -> None:
         self._state = state
         self._micro_batches = options.micro_batches
-        self.accuracy = TrainAccuracy(state.graph, np.zeros(2, np.int64))
+        self.accuracy = TrainAccuracy(state.graph, np.zeros(2))
         self._is_regularized = any(loss.layer.lambda_ for loss in state.graph.losses)
         self._gradient = torch.zeros_like(state.dense[0])
         weights = state.by_layer(state.dense[0])
@@ -53,7 +53,7 @@ class NumbaBackend(Backend):
         if self._is_regularized:
             self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
         plan.run(batch, contexts, training=True)
-        self.accuracy.add(plan.logits, plan.labels)
+        self.accuracy.add(plan.logits, plan.labels, batch.extras.get(WEIGHTS))
         return plan.losses(), self._gradient, [buffer.gradient for buffer in plan.embedded]
 
     def logits(self, batch: Batch, embedded: Sequence[torch.Tensor]) -> list[torch.Tensor]:

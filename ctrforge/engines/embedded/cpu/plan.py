@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import torch
 
-from ctrforge.data.batch import Batch
+from ctrforge.data.batch import WEIGHTS, Batch
 from ctrforge.engines.embedded.cpu import arithmetic, in_pytorch, operations
 from ctrforge.engines.embedded.cpu.buffers import (
     Buffer,
@@ -75,6 +75,8 @@ class Plan:
         self.labels = [buffer.value.numpy() for buffer in labels]
         self.logits = [buffer.value.numpy() for buffer in logits]
         self._loss_values = [buffer.value.numpy() for buffer in self._losses]
+        self._loss_gradients = [buffer.gradient.numpy() for buffer in self._losses]
+        self._row_weights: np.ndarray | None = None
 
     def run(self, rows: Batch, contexts: Contexts, training: bool) -> None:
         """Computes the logits, and in training also the losses and all gradients.
@@ -88,14 +90,28 @@ class Plan:
             start += labels.shape[1]
         if training not in self._programs:
             self._programs[training] = self._record(training)
+        if training:
+            self._set_row_weights(rows.extras.get(WEIGHTS))
         for operation in self._operations:
             operation.prepare(contexts)
         self._programs[training].run()
 
+    def _set_row_weights(self, weights: np.ndarray | None) -> None:
+        """Scales the gradient with which each row's backward pass begins. No kernel knows of weights."""
+        if weights is None and self._row_weights is None:
+            return
+        self._row_weights = None if weights is None else weights[:, None]
+        factors = 1 if self._row_weights is None else self._row_weights
+        for gradient in self._loss_gradients:
+            gradient[:] = factors * (self._loss_scale / self._examples)
+
     def losses(self) -> torch.Tensor:
         """Returns the mean of each loss in the last training run, times `loss_scale`."""
         with np.errstate(all="ignore"):  # the loop reports divergence
-            means = [values.sum() * (self._loss_scale / values.size) for values in self._loss_values]
+            by_loss = self._loss_values
+            if self._row_weights is not None:
+                by_loss = [values * self._row_weights for values in by_loss]
+            means = [values.sum() * (self._loss_scale / values.size) for values in by_loss]
             return torch.from_numpy(np.array(means, np.float32))
 
     def _record(self, training: bool) -> Program:

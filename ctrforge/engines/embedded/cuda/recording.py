@@ -128,12 +128,14 @@ class RecordedStep(Step):
         for (rows, offsets), source in zip(batch.sparse, self._state.graph.data.sparse, strict=True):
             most = len(rows) if offsets is None else max(len(batch) * sum(source.max_keys), len(rows))
             sparse.append(DeviceRows(rows.new_zeros(most), None if offsets is None else offsets.clone()))
-        return DeviceBatch(batch.labels.clone(), batch.dense.clone(), sparse)
+        extras = {name: values.clone() for name, values in batch.extras.items()}
+        return DeviceBatch(batch.labels.clone(), batch.dense.clone(), sparse, extras)
 
 
 def _fits(batch: DeviceBatch, static: DeviceBatch) -> bool:
     """Tells whether a batch can be copied into the static tensors."""
-    return batch.labels.shape == static.labels.shape and all(
+    is_alike = batch.labels.shape == static.labels.shape and list(batch.extras) == list(static.extras)
+    return is_alike and all(
         (given.offsets is None) == (target.offsets is None) and len(given.rows) <= len(target.rows)
         for given, target in zip(batch.sparse, static.sparse, strict=True)
     )

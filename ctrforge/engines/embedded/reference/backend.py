@@ -1,12 +1,12 @@
 """The dense layers in plain PyTorch on any device, easy to check against the formulae."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ctrforge.data.batch import Batch
+from ctrforge.data.batch import WEIGHTS, Batch
 from ctrforge.engines.embedded.accuracy import TrainAccuracy
 from ctrforge.engines.embedded.forward import Context, forward
 from ctrforge.engines.embedded.memory import to_device
@@ -19,7 +19,7 @@ from ctrforge.graph.layers.losses import Loss
 
 @dataclass(frozen=True)
 class DeviceBatch:
-    """A batch whose labels and dense features are on the device.
+    """A batch whose labels, dense features and extras are on the device.
 
     `sparse` holds each table's keys, in the form that the table's embedder takes.
     """
@@ -27,18 +27,25 @@ class DeviceBatch:
     labels: torch.Tensor
     dense: torch.Tensor
     sparse: Sequence[Any]
+    extras: Mapping[str, torch.Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def slice(self, start: int, stop: int) -> "DeviceBatch":
         """Returns a range of rows for the dense layers, without their keys."""
-        return DeviceBatch(self.labels[start:stop], self.dense[start:stop], ())
+        extras = {name: values[start:stop] for name, values in self.extras.items()}
+        return DeviceBatch(self.labels[start:stop], self.dense[start:stop], (), extras)
 
     def tensors(self) -> list[torch.Tensor]:
         """Returns every tensor that the batch holds on the device."""
         keys = [tensor for keys in self.sparse if isinstance(keys, tuple) for tensor in keys]
-        return [self.labels, self.dense, *(tensor for tensor in keys if tensor is not None)]
+        return [
+            self.labels,
+            self.dense,
+            *self.extras.values(),
+            *(tensor for tensor in keys if tensor is not None),
+        ]
 
 
 class ReferenceBackend(Backend):
@@ -47,13 +54,15 @@ class ReferenceBackend(Backend):
     def __init__(self, state: State, options: StepOptions) -> None:
         self._state = state
         self._options = options
-        self.accuracy = TrainAccuracy(state.graph, torch.zeros(2, dtype=torch.int64, device=state.device))
+        self.accuracy = TrainAccuracy(state.graph, torch.zeros(2, dtype=torch.float64, device=state.device))
         # Not a bound method: that would make a cycle, which keeps the GPU's memory until the collector runs.
         self._training_pass = compiled(_losses_and_logits) if options.compiles else _losses_and_logits
 
     def stage(self, batch: Batch) -> DeviceBatch:
         device = self._state.device
-        return DeviceBatch(to_device(batch.labels, device), to_device(batch.dense, device), batch.sparse)
+        labels, dense = to_device(batch.labels, device), to_device(batch.dense, device)
+        extras = {name: to_device(values, device) for name, values in batch.extras.items()}
+        return DeviceBatch(labels, dense, batch.sparse, extras)
 
     def embedding_buffers(self, rows: int, training: bool) -> list[torch.Tensor]:
         graph = self._state.graph
@@ -67,15 +76,17 @@ class ReferenceBackend(Backend):
             contexts = with_tensor_streams(contexts)
         weights = state.dense[0].detach().requires_grad_()
         vectors = [pooled.detach().requires_grad_() for pooled in embedded]
+        row_weights = batch.extras.get(WEIGHTS)
+        inputs = batch.labels, batch.dense, vectors, weights, contexts
         with torch.enable_grad(), precision.matmul_precision():
             with precision.autocast():
-                losses, logits = self._training_pass(
-                    state, self._options.micro_batches, batch.labels, batch.dense, vectors, weights, contexts
-                )
+                losses, logits = self._training_pass(state, self._options.micro_batches, row_weights, *inputs)
             dense_gradient, *gradients = torch.autograd.grad(
                 precision.scaled(losses.sum()), [weights, *vectors], materialize_grads=True
             )
-        self.accuracy.add(logits, batch.labels.split(list(state.graph.data.labels.values()), dim=1))
+        self.accuracy.add(
+            logits, batch.labels.split(list(state.graph.data.labels.values()), dim=1), row_weights
+        )
         # Autograd may return views that repeat a value or share memory, so each gradient gets its own.
         for pooled, gradient in zip(embedded, gradients, strict=True):
             pooled.copy_(gradient)
@@ -92,11 +103,14 @@ class ReferenceBackend(Backend):
 
 
 def _losses_and_logits(
-    state: State, micro_batches: int, *arguments: Any
+    state: State, micro_batches: int, row_weights: torch.Tensor | None, *arguments: Any
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """Returns a micro-batch's share of each loss, and its logits. `arguments` go to `_run_graph`."""
     values = _run_graph(state, *arguments)
-    losses = torch.stack([values[node.name].mean() for node in state.graph.losses]) / micro_batches
+    by_loss = [values[node.name] for node in state.graph.losses]
+    if row_weights is not None:
+        by_loss = [by_row * row_weights[:, None] for by_row in by_loss]
+    losses = torch.stack([by_row.mean() for by_row in by_loss]) / micro_batches
     return losses, [values[name].detach().clone() for name in state.graph.logits]
 
 
