@@ -87,21 +87,29 @@ def test_the_unit_of_the_weights_changes_nothing(task):
     assert weighted.metrics == pytest.approx(assessed(task, labels, scores).metrics)
 
 
-@pytest.mark.slow
+def aucs_by_pairs(labels, scores, weights):
+    """The AUC for each row of `weights`."""
+    positives, negatives = weights[:, labels == 1], weights[:, labels == 0]
+    wins = (1 + np.sign(scores[labels == 1, None] - scores[labels == 0])) / 2
+    return (positives @ wins * negatives).sum(1) / positives.sum(1) / negatives.sum(1)
+
+
+def rmses(labels, scores, weights):
+    return np.sqrt(weights @ (scores - labels) ** 2 / weights.sum(1))
+
+
 @pytest.mark.parametrize(
     ("task", "name", "metric"),
-    [(BINARY, "auc", sk.roc_auc_score), (REGRESSION, "rmse", sk.root_mean_squared_error)],
+    [(BINARY, "auc", aucs_by_pairs), (REGRESSION, "rmse", rmses)],
     ids=["auc", "rmse"],
 )
 def test_intervals_are_as_wide_as_the_bootstraps(task, name, metric):
     labels, scores, weights = scored_rows(task)
-    draws = np.random.default_rng(2).integers(len(labels), size=(300, len(labels)))
-    values = np.array(
-        [[metric(labels[d], scores[d, model], sample_weight=weights[d]) for model in (0, 1)] for d in draws]
-    )
+    draws = np.random.default_rng(2).multinomial(len(labels), np.full(len(labels), 1 / len(labels)), 2000)
+    values = np.stack([metric(labels, scores[:, model], draws * weights) for model in (0, 1)], axis=1)
     found = assessed(task, labels, scores, weights).metrics
     for key, resampled in [(name, values[:, 0]), (f"{name}_difference", values[:, 0] - values[:, 1])]:
-        assert found[f"{key}_high"] - found[f"{key}_low"] == pytest.approx(3.92 * resampled.std(), rel=0.12)
+        assert found[f"{key}_high"] - found[f"{key}_low"] == pytest.approx(3.92 * resampled.std(), rel=0.05)
 
 
 def test_the_curves_are_weighted():

@@ -51,6 +51,11 @@ def test_a_stored_dataset_trains(sample, tmp_path):
     assert (tmp_path / "workflow/workflow.json").exists()
 
 
+def test_a_stored_dataset_keeps_its_weight_and_negative_rate():
+    data = Dataset.open(SAMPLES / "v2-weights/downsampled")
+    assert (data.weight, data.negative_rate) == ("user", 0.5)
+
+
 @pytest.mark.parametrize("stored", sorted(SAMPLES.glob("v*/checkpoints")), ids=lambda path: path.parent.name)
 def test_a_stored_checkpoint_resumes(stored, tmp_path, capsys):
     data = stored.parent / "train"

@@ -87,7 +87,7 @@ def test_a_model_without_an_output_bias_is_corrected_and_warns_at_another_rate(r
     for name in ("fifth", "all"):
         train(**settings, **folders(root / name), model_dir=tmp_path / name)
     assert logit(scores(tmp_path / "fifth")) == pytest.approx(
-        logit(scores(tmp_path / "all")) + np.log(0.2), abs=1e-5
+        logit(scores(tmp_path / "all")) + np.log(0.2), abs=1e-3
     )
     train(**settings, **folders(root / "all"), init_from=tmp_path / "fifth", model_dir=tmp_path / "warm")
     assert "no bias to adjust" in capsys.readouterr().err

@@ -55,7 +55,6 @@ def test_training_and_evaluation_agree_with_scikit_learn(trained, folder, tmp_pa
     }
     best = max(events(folder / "model", "validation"), key=lambda event: event["group_auc"])
     assert trained["saved_step"] == best["step"]
-    VALID.assign(user=VALID.user.replace("unseen", None)).to_csv(tmp_path / "valid.csv", index=False)
     options = {"model_dir": folder / "model", "group_by": "user", "slice_by": ["site", "w"]}
     on_dataset = evaluate(**options, data=folder / "valid", report=tmp_path / "report.html")
     for found in (trained, best, on_dataset):
