@@ -55,8 +55,9 @@ def write_calibrated(
 
     The new files may replace the ones that are read. Other hard links to those keep their content.
     """
-    graph = without_calibration(read_graph(graph_file))
-    arrays = [read_array(dense_file, "<f4")[: graph.dense_parameter_count]]
+    stored = read_graph(graph_file)
+    graph = without_calibration(stored)
+    arrays = [read_array(dense_file, "<f4", stored.dense_parameter_count)[: graph.dense_parameter_count]]
     # The entries are edited and not written anew, because HugeCTR's own have more fields than a Graph.
     content = read_json(graph_file, ModelError)
     loss_entries: dict[str, dict[str, object]] = {

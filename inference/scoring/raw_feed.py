@@ -105,6 +105,7 @@ class RawFeed(Feed):
                 kept.append(name)
         settings = self._settings
         workflow = self._workflow.for_scoring(self._labelled, [name for name in kept if name != self.weight])
+        not_for_scoring = (*self._workflow.labels, *self._workflow.weight_columns)
         options = replace(
             read_options_for(workflow, settings.on_bad_rows == "skip"),
             # `evaluate` groups rows by these columns, so "NA" must count as missing. `predict` copies it.
@@ -113,9 +114,7 @@ class RawFeed(Feed):
             separator=one_character(settings.separator) or workflow.separator,
             copies=copies,
             is_unlabelled=not self._labelled,
-            optional=()
-            if self._labelled or settings.names
-            else (*self._workflow.labels, *self._workflow.weight_columns),
+            optional=() if self._labelled or settings.names else not_for_scoring,
         )
         workers = Workers(Budget.of(None, usable_cores()).workers)
         return RawDataset(self._sources, BlockParser(options, workflow), workers), kept

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from ctrforge import AfterTrainingError, EngineError, SettingsError
 from ctrforge import graph as g
+from ctrforge.engines.hugectr import saving
 from inference import Predictor, evaluate, export
 from preprocess import preprocess
 from tests.standins import LATEST, TARGET, install  # noqa: F401
@@ -105,6 +106,21 @@ def test_hugectr_saves_resumes_and_calibrates_a_corrected_model(root, install, t
     assert found["calibration"] == pytest.approx(1, abs=0.2)
     train(**settings, calibrate=True)
     assert evaluate(model_dir=tmp_path, data=VALID, **HUGECTR)["calibration"] == pytest.approx(1, abs=1e-4)
+
+
+def test_a_model_that_fails_hugectrs_check_of_its_files_is_corrected_too(
+    root, install, tmp_path, monkeypatch
+):
+    def fail(*_):
+        raise EngineError("a file is too short.")
+
+    install(TARGET)
+    settings = {**QUICK, **HUGECTR, **folders(root / "fifth"), "max_iter": 1, "preflight": False}
+    train(**settings, model_dir=tmp_path / "sound")
+    monkeypatch.setattr(saving, "check_saved_files", fail)
+    with pytest.raises(AfterTrainingError, match="checking its files"):
+        train(**settings, model_dir=tmp_path / "doubted")
+    assert scores(tmp_path / "doubted") == pytest.approx(scores(tmp_path / "sound"))
 
 
 @pytest.mark.parametrize(
