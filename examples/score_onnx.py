@@ -259,7 +259,7 @@ def read_rows(file, workflow):
         if not names or len(set(names) & set(fields)) > len(fields) // 2:
             names = next(lines)
         elif len(fields) < len(names):
-            names = [name for name in names if name not in workflow["labels"]]
+            names = [name for name in names if name not in [*workflow["labels"], workflow.get("weight")]]
         for fields in filter(None, lines):
             words = (field.strip() for field in fields)
             yield dict(zip(names, (None if word in MISSING_WORDS else word for word in words), strict=True))

@@ -36,6 +36,7 @@ _RECIPE_FIELDS = (
     "names",
     "separator",
     "decimal",
+    "weight",
 )
 
 
@@ -63,7 +64,7 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
         raise SettingsError("--train must be given, for the workflow to learn from.")
     if settings.valid_negatives and not is_for_ranking(settings, found):
         raise SettingsError("--valid_negatives applies to ranking only. Leave it out.")
-    for name in ("join", *FEATURE_FLAGS):
+    for name in ("weight", "negative_rate", "join", *FEATURE_FLAGS):
         if getattr(settings, name) and is_for_ranking(settings, found):
             raise SettingsError(f"--{name} does not apply to ranking. Leave it out.")
     if settings.split_by and not (settings.valid_fraction or is_for_ranking(settings, found)):
@@ -95,6 +96,13 @@ def with_overrides(workflow: Workflow, settings: PreprocessSettings) -> Workflow
     changes = {
         name: getattr(settings, name) for name in ("positive", "regression", "names", "separator", "decimal")
     }
+    if settings.weight == "":
+        workflow = workflow.without_weight()
+    elif settings.weight and not settings.label:
+        changes["weight"] = settings.weight
+        # Unless --names places it, the weight follows the other columns in a file without a header.
+        if workflow.header_names and settings.weight not in workflow.header_names:
+            changes["names"] = settings.names or [*workflow.header_names, settings.weight]
     return workflow.with_changes(
         features=features, **{name: value for name, value in changes.items() if value}
     )
@@ -177,19 +185,16 @@ def _from_mapping(content: dict[Any, Any]) -> Workflow:
         for field in ("label", "keep", "names")
         if field in content
     }
-    separator = {"separator": str(content["separator"])} if content.get("separator") is not None else {}
+    texts = {
+        field: str(content[field]) for field in ("separator", "weight") if content.get(field) is not None
+    }
     others = {field: value for field, value in content.items() if field != "join"}
-    return Workflow(**{**others, **names, **separator, "features": features})
+    return Workflow(**{**others, **names, **texts, "features": features})
 
 
 def _side_table(item: Any) -> SideTable:
     """Reads the side table that an item of a YAML recipe's `join` describes."""
-    if not isinstance(item, dict) or not {"file", "key"} <= item.keys() <= {
-        "file",
-        "key",
-        "table_key",
-        "columns",
-    }:
+    if not isinstance(item, dict) or item.keys() - {"table_key", "columns"} != {"file", "key"}:
         raise SettingsError(
             "each item of `join` needs `file` and `key`, and may have `table_key` and `columns`."
         )

@@ -12,6 +12,7 @@ from ctrforge.io.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights
 
 MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
+# Version 2 has derived features or a weight column. Any other workflow is still written as version 1.
 WORKFLOW_FORMAT = Format("workflow", 2, "workflow.json", DataError)
 METRICS_FILE = "metrics.json"
 EVENTS_FILE = "events.jsonl"

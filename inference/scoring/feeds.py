@@ -49,6 +49,8 @@ class Feed(ABC):
     is_raw: bool
     files: Sequence[Path] = ()
     skipped = 0
+    # The input's column of row weights, if it has one. `scored` gives it as numbers.
+    weight: str | None = None
 
     def __init__(self, model: Model, fitted: FittedWorkflow | None, name: str) -> None:
         self.model = model
@@ -113,6 +115,7 @@ class DatasetFeed(Feed):
         super().__init__(model, workflow_of(model), str(data.source))
         self.data = data
         self.files = [part.path for part in data.parts]
+        self.weight = data.weight
 
     def whole_names(self, names: Sequence[str]) -> list[str]:
         return rejoin_names(names, self.data.parts[0].columns)

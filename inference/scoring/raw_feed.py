@@ -22,6 +22,7 @@ from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.transform import transformed
 from preprocess.execution.transformation import Transformation
+from preprocess.execution.weighting import with_weight_if_present
 from preprocess.execution.workers import Workers
 from preprocess.memory import Budget
 from preprocess.readers.block import EMPTY_ROWS, ReadOptions
@@ -53,8 +54,12 @@ class RawFeed(Feed):
         self._workflow = fitted.workflow.with_changes(decimal=settings.decimal or fitted.workflow.decimal)
         self._fitted = fitted
         self._transformation = transformation
+        self._sources = parts_of_table(sources, self._read_options(self._workflow.for_scoring(labelled)))
+        if labelled:
+            layout = settings.names, parse_separator(settings.separator)
+            self._workflow = with_weight_if_present(self._workflow, self._sources, *layout)
+            self.weight = self._workflow.weight
         self._options = self._read_options(self._workflow.for_scoring(labelled))
-        self._sources = parts_of_table(sources, self._options)
         self._has_logged_files = False
         names = list(dict.fromkeys(source.name for source in self._sources))
         super().__init__(model, fitted, names[0] + (f" and {len(names) - 1} more" if names[1:] else ""))
@@ -104,12 +109,12 @@ class RawFeed(Feed):
         copies = {}
         for name in columns:
             source_column = name if name in used.values() else used.get(name.strip().casefold())
-            if source_column:
+            if source_column and name != self.weight:
                 kept.append(f"{name} (as written)")
                 copies[kept[-1]] = source_column
             else:
                 kept.append(name)
-        workflow = self._workflow.for_scoring(self._labelled, kept)
+        workflow = self._workflow.for_scoring(self._labelled, [name for name in kept if name != self.weight])
         workflow.kept_from_tables = {name: column for name, column in copies.items() if column in joined}
         options = replace(self._read_options(workflow), copies=copies)
         workers = Workers(Budget.of(None, usable_cores()).workers)
@@ -117,6 +122,7 @@ class RawFeed(Feed):
 
     def _read_options(self, workflow: Workflow) -> ReadOptions:
         settings = self._settings
+        not_for_scoring = (*self._workflow.labels, *self._workflow.weight_columns)
         return replace(
             read_options_for(workflow, settings.on_bad_rows == "skip"),
             # `evaluate` groups rows by these columns, so "NA" must count as missing. `predict` copies it.
@@ -125,7 +131,7 @@ class RawFeed(Feed):
             renames=bool(settings.names),
             separator=parse_separator(settings.separator) or workflow.separator,
             is_unlabelled=not self._labelled,
-            optional=() if self._labelled or settings.names else self._workflow.labels,
+            optional=() if self._labelled or settings.names else not_for_scoring,
         )
 
     def _transformed(self, dataset: RawDataset) -> Iterator[pa.Table]:

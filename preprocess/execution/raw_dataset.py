@@ -30,6 +30,7 @@ from preprocess.readers.values import (
     lengths_of,
     without_padding,
 )
+from preprocess.readers.weights import as_weights
 from preprocess.vocabulary.hashing import uniform_by_row
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.inputs import feature_input
@@ -157,6 +158,10 @@ def _convert_column(column: pa.Array, name: str, workflow: Workflow, stats: Read
     """Converts a quantity label to float32, and a feature to the lists, text or numbers that it needs."""
     if name in workflow.labels:
         values = as_quantities(column, workflow.decimal)
+        count_number_formats(column, values, name, stats)
+        return pa.array(values.astype(np.float32))
+    if name == workflow.weight:
+        values = as_weights(column, workflow.decimal)
         count_number_formats(column, values, name, stats)
         return pa.array(values.astype(np.float32))
     chain = workflow.chains.get(name)
@@ -346,6 +351,7 @@ def read_options_for(
     """The options with which to read the columns of `workflow`, and `time_column`, from raw files."""
     columns = list(dict.fromkeys([*workflow.columns, *([time_column] if time_column else [])]))
     numeric = {name for name, positive in workflow.positives.items() if positive is None}
+    numeric |= set(workflow.weight_columns)
     as_text: set[Any] = {time_column, *workflow.time_columns, *workflow.kept_columns}
     as_text.update(*(side.on for side in workflow.tables))
     for feature in workflow.features.values():

@@ -59,17 +59,19 @@ def infer_workflow(
 
     labels = as_in_header(settings.label)
     keep = as_in_header(settings.keep_columns)
+    weight = as_in_header([settings.weight])[0] if settings.weight else None
+    not_features = {*labels, *keep, weight}
     # Each column's role and the reason for it, where that doesn't depend on its values.
     given: dict[str, tuple[Any, str]] = {}
     for flag in FLAGGED_ROLES:
         for name in as_in_header(getattr(settings, flag)):
-            if name in (*given, *labels, *keep):
+            if name in (*given, *not_features):
                 raise SettingsError(f"column {name!r} is given two roles. Name it once.")
             given[name] = flag, "that role in the flags"
     split_columns = set(as_in_header([settings.split_by] if settings.split_by else [])) - set(given)
     for name, reason in _unusable_columns(header, keys, sources, valid, options).items():
         given.setdefault(name, ("drop", reason))
-    columns = [name for name in header if name not in ("", *labels, *keep)]
+    columns = [name for name in header if name not in ("", *not_features)]
     dropped = {name for name, (role, _) in given.items() if role == "drop"}
 
     profiles = {name: ColumnProfile() for name in columns if name not in dropped}
@@ -90,7 +92,7 @@ def infer_workflow(
         )
 
     roles: dict[str, tuple[Role, str]] = {}
-    for name in (name for name in profiles if name not in (*labels, *keep)):
+    for name in (name for name in profiles if name not in not_features):
         if name in split_columns and not holds_times(name, profiles[name]):
             roles[name] = "drop", "the values that --split_by orders the rows by"
         else:
@@ -106,7 +108,7 @@ def infer_workflow(
     _check_features(features, settings, sources[0].name)
 
     declared = Columns(tuple(_with_free_names(features, [*header, *labels])), tuple(tables))
-    workflow = Workflow(declared, label=labels, positive=settings.positive or None, keep=keep)
+    workflow = Workflow(declared, label=labels, positive=settings.positive or None, keep=keep, weight=weight)
     workflow.optional_columns = tuple(name for name in split_columns if name in workflow.input_columns)
     if not settings.regression:
         used = [name for name, (role, _) in roles.items() if role != "drop"]

@@ -69,7 +69,7 @@ class Transformation:
     def transform(self, block: Block, stats: ReadStats) -> pa.Table:
         """Transforms a block's features, and counts their missing and present values in `stats`.
 
-        The labels and the kept columns follow the features unchanged.
+        The labels, the weight and the kept columns follow the features unchanged.
         """
         assert self.schema
         slots = {slot.name: slot for slot in self.schema.slots}
@@ -81,7 +81,7 @@ class Transformation:
             stats.counters.update({(name, "missing"): missing, (name, "present"): len(items) - missing})
             with error_context(block.origin, name):
                 columns[name] = self.finish(column, name, slots.get(name))
-        for name in (*self.workflow.labels, *self.workflow.kept_columns):
+        for name in (*self.workflow.labels, *self.workflow.weight_columns, *self.workflow.kept_columns):
             columns[name] = block.table[name]
         return pa.table(columns)
 

@@ -77,8 +77,8 @@ def scalar_column(column: pa.Array) -> pa.Array:
     return column
 
 
-def as_numbers(column: pa.Array, decimal: Decimal = "auto") -> np.ndarray:
-    """Converts a column to float64, with NaN for missing values. Infinite values are refused."""
+def as_numbers(column: pa.Array, decimal: Decimal = "auto", allows_infinite: bool = False) -> np.ndarray:
+    """Converts a column to float64, with NaN for missing values. By default, infinite values are refused."""
     column = scalar_column(column)
     if pa.types.is_decimal(column.type):  # its text has a decimal point, whatever the user's files have
         decimal = "point"
@@ -88,7 +88,7 @@ def as_numbers(column: pa.Array, decimal: Decimal = "auto") -> np.ndarray:
         column = column.cast(pa.float64(), safe=False)
     values = column.to_numpy(zero_copy_only=False)
     infinite = np.isinf(values)
-    if (row := first_true(infinite)) is not None:
+    if not allows_infinite and (row := first_true(infinite)) is not None:
         raise BadValueError("the value is infinite. Correct it, or leave it blank.", row, infinite)
     return values
 

@@ -40,6 +40,7 @@ class Workflow:
         separator: The characters between the fields of text files, or "tab" or "space". By default it is
             detected.
         decimal: The decimal mark of numbers in text files: "point", "comma" or "auto".
+        weight: The column that says how much each row counts in the loss and in the metrics.
 
     Raises:
         SettingsError: If a column has two roles, or a chain's operators are in an impossible order.
@@ -56,7 +57,9 @@ class Workflow:
         names: Sequence[str] = (),
         separator: str | None = None,
         decimal: Decimal = "auto",
+        weight: str | None = None,
     ) -> None:
+        self.weight: str | None = converted(weight, str, "weight") if weight else None
         self.labels = _as_tuple(label)
         self.kept_columns = _as_tuple(keep)
         self.header_names = tuple(names)
@@ -97,6 +100,10 @@ class Workflow:
     def _check_roles(self) -> None:
         if not self.chains or not self.labels or len(set(self.labels)) < len(self.labels):
             raise SettingsError("a workflow needs at least one feature, and one or more different labels.")
+        if self.weight and (self.outputs.count(self.weight) > 1 or self.weight in self.input_columns):
+            raise SettingsError(
+                f"column {self.weight!r} can't both be the weight and have another role. Give it one role."
+            )
         for name in self.kept_columns:
             if self.outputs.count(name) > 1:
                 raise SettingsError(f"column {name!r} can't both be kept untouched and have another role.")
@@ -121,8 +128,13 @@ class Workflow:
 
     @property
     def outputs(self) -> list[str]:
-        """All columns that the workflow makes: its features, its labels and its kept columns."""
-        return [*self.chains, *self.labels, *self.kept_columns]
+        """All columns that the workflow makes: its features, labels, weight and kept columns."""
+        return [*self.chains, *self.labels, *self.weight_columns, *self.kept_columns]
+
+    @property
+    def weight_columns(self) -> tuple[str, ...]:
+        """The weight column if there is one, as a sequence."""
+        return (self.weight,) if self.weight else ()
 
     @property
     def declared(self) -> Columns:
@@ -155,11 +167,16 @@ class Workflow:
             "names": () if self.task == "ranking" else self.header_names,
             "separator": self.separator,
             "decimal": self.decimal,
+            "weight": self.weight,
         }
         changed = Workflow(**{**arguments, **changes})
         changed.trims_decimals = self.trims_decimals
         changed.optional_columns = self.optional_columns
         return changed.for_ranking() if self.task == "ranking" else changed
+
+    def without_weight(self) -> "Workflow":
+        """A copy of the workflow for files that lack its weight column."""
+        return self.with_changes(weight=None, names=[n for n in self.header_names if n != self.weight])
 
     def for_ranking(self) -> "Workflow":
         """A copy of the workflow for the ranking task, whose raw files hold user-item pairs."""
@@ -169,7 +186,7 @@ class Workflow:
         return ranking
 
     def for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":
-        """A copy of the workflow that reads the features, the labels only if `labelled`, and `keep`.
+        """A copy of the workflow that reads the features, `keep`, and if `labelled` the labels and weight.
 
         The columns in `keep` must be neither features nor labels that are read.
         """
@@ -179,6 +196,7 @@ class Workflow:
         if not labelled:
             scoring.labels = ()
             scoring.positives = {}
+            scoring.weight = None
         return scoring
 
 

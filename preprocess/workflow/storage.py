@@ -31,7 +31,7 @@ from preprocess.workflow.table_files import (
 )
 
 # These entries say how files are read, and not what a row becomes, so the fingerprint leaves them out.
-_READ_OPTIONS = ("names", "keep", "separator", "decimal")
+_READ_OPTIONS = ("names", "keep", "separator", "decimal", "weight")
 
 
 def _describe(
@@ -120,7 +120,8 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
                 next_id += len(chunk)
         return file
 
-    derived = {
+    in_version_2 = {
+        "weight": fitted.workflow.weight,
         "tables": [
             write_side_table(staging.path, *numbered) for numbered in enumerate(fitted.workflow.tables)
         ],
@@ -137,7 +138,7 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
         "separator": fitted.workflow.separator,
         "decimal": fitted.workflow.decimal,
         "trims_decimals": fitted.workflow.trims_decimals,
-        **{key: value for key, value in derived.items() if value},
+        **{key: value for key, value in in_version_2.items() if value},
         **_describe(fitted, write_vocabulary, store_encoding),
     }
 
@@ -150,7 +151,7 @@ def _version_needed(workflow: Workflow) -> int:
         and not any(getattr(operator, "encode_type", None) == "combo" for operator in feature.chain)
         for name, feature in workflow.features.items()
     )
-    return 1 if is_plain and not workflow.tables else 2
+    return 1 if is_plain and not (workflow.tables or workflow.weight) else 2
 
 
 def read_workflow(folder: StoredFolder) -> FittedWorkflow:
