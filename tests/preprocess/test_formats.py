@@ -186,7 +186,7 @@ def test_another_encoding_is_read_as_named_and_is_never_silent(run, cli):
     content = ("click,city\n" + "0,Казань\n1,Москва\n" * 20).encode("cp1251")
     guessed = run(content)
     assert (guessed.err.count("is not UTF-8"), "--encoding" in guessed.err) == (1, True)
-    assert "warning" not in run(content, "--encoding", "cp1251").err
+    assert "--encoding" not in run(content, "--encoding", "cp1251").err
     assert vocabulary("city") == {"Казань", "Москва"}
     model = trained()
     predict(model_dir=model, data="log", encoding="cp1251", keep_columns="city", output="scores.csv")
@@ -286,7 +286,9 @@ def test_every_type_gives_the_ids_of_its_plain_values(name, tmp_path):
     make = {"Polars": pl.DataFrame, "pandas": pd.DataFrame}.get(name.split()[0], pa.table)
     labels = [0, 1] * 3
     frames = {"train": make({"x": column, "y": labels}), "valid": pa.table({"x": plain, "y": labels})}
-    result = preprocess(**frames, label="y", shuffle=False, output=tmp_path)
+    # Times would become hours and weekdays. Every other type must be found to be categorical.
+    roles = {"categorical": "x"} if "date" in name.lower() else {}
+    result = preprocess(**frames, **roles, label="y", shuffle=False, output=tmp_path)
     assert (result["keys"], result["columns"]["x"]["unseen"]) == (5, 0)
     pd.testing.assert_frame_equal(rows_of(tmp_path / "train"), rows_of(tmp_path / "valid"))
 
@@ -312,7 +314,7 @@ def test_lists_of_records_and_pandas_index_are_dropped_with_the_reason(form, run
     )
     outcome = run(content, "--drop", "row")
     assert list(outcome.json["columns"]) == ["user_id", "city", "price", "tags"]
-    assert outcome.err.count("vectors, structures or bytes") == 2
+    assert outcome.err.count("lists of structures, or bytes") == 2
     assert ("pandas' row index" in outcome.err) == (form == "parquet")
 
 

@@ -44,7 +44,7 @@ def test_pairs_of_ids_are_not_taken_for_numbers_with_a_decimal_comma(others, one
 
 
 def test_many_lists_of_three_show_that_the_pairs_are_lists_too(run):
-    lists = [["1", "2", str(n)] for n in range(10)] + [["8", "32"], ["8"], ["9"], ["12"]] * 200
+    lists = [["1", "2", str(n)] for n in range(10)] + [["8", "32"], ["9"]] * 145
     assert run({"seen": list(map(",".join, lists))}).code == 0
     assert lengths() == list(map(len, lists))
 

@@ -1,6 +1,8 @@
 """With the real NVTabular, in the environment that `make nvtabular` makes."""
 
+import functools
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -105,14 +107,14 @@ def test_a_python_without_nvtabular_is_named(cli, raw, tmp_path):
 # The same text runs on NVTabular's operators and on ours. With kfold=1, NVTabular learns from all rows.
 DERIVED = """
 joined = ["user"] >> ops.JoinExternal(users, on="user")
-features = (
-    (joined["age"] >> ops.FillMissing(-1) >> ops.Rename(postfix="_filled"))
-    + ([["user", "item"]] >> ops.Categorify(encode_type="joint"))
-    + ([["item", "site"]] >> ops.Categorify(encode_type="combo"))
-    + (["item", ["user", "site"]] >> ops.JoinGroupby(stats=["count"], **counting))
-    + (["user", ["item", "site"]] >> ops.TargetEncoding("click", kfold=kfold, p_smooth=5))
-    + (["user", "item"] >> ops.HashedCross(20))
-)
+groups = [
+    joined["age"] >> ops.FillMissing(-1) >> ops.Rename(postfix="_filled"),
+    [["user", "item"]] >> ops.Categorify(encode_type="joint"),
+    [["item", "site"]] >> ops.Categorify(encode_type="combo"),
+    ["item", ["user", "site"]] >> ops.JoinGroupby(stats=["count"], **counting),
+    ["user", ["item", "site"]] >> ops.TargetEncoding("click", kfold=kfold, p_smooth=5),
+    ["user", "item"] >> ops.HashedCross(20),
+]
 """
 TRANSFORM = f"""
 import nvtabular, pandas
@@ -120,8 +122,11 @@ from nvtabular import ops
 users, kfold = pandas.read_parquet("users.parquet"), 1
 counting = dict(cont_cols=["click"])  # it fails without a column, though it only counts
 {DERIVED}
-data = nvtabular.Dataset(pandas.read_parquet("log.parquet"), cpu=True)
-nvtabular.Workflow(features).fit_transform(data).to_ddf().compute().to_parquet("theirs.parquet")
+parts = []
+for features in groups:
+    data = nvtabular.Dataset(pandas.read_parquet("log.parquet"), cpu=True)
+    parts.append(nvtabular.Workflow(features).fit_transform(data).to_ddf().compute())
+pandas.concat(parts, axis=1).to_parquet("theirs.parquet")
 """
 
 
@@ -133,7 +138,7 @@ def test_derived_features_have_nvtabulars_names_and_values(python, tmp_path):
     theirs = pq.read_table(tmp_path / "theirs.parquet").to_pandas()
     names = {"ops": sys.modules["preprocess"], "users": USERS, "kfold": 3, "counting": {}}
     exec(DERIVED, names)
-    workflow = Workflow(names["features"], label="click")
+    workflow = Workflow(functools.reduce(operator.add, names["groups"]), label="click")
     preprocess(train=table, valid=table, workflow=workflow, output=tmp_path, shuffle=False)
     ours = rows_of(tmp_path / "valid").drop(columns="click")
     assert set(ours) == set(theirs)
