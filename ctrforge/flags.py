@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import re
 import shlex
 import typing
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
 from ctrforge.errors import SettingsError, UnknownFlagError, setting_suggestion
+from ctrforge.io.config_file import parse_config, unique_keys
 from ctrforge.io.paths import local_path, read_text
 from ctrforge.settings import REQUIRED, Option, is_sequence
 
@@ -85,7 +85,16 @@ def read_layers(
         if strict and name not in known:
             near = setting_suggestion(name, known)
             raise SettingsError(f"{config_file}: there is no setting {name!r}.{near}")
+        if name in known and by_name[name].metavar == "COLUMN" and _has_boolean(config[name]):
+            raise SettingsError(
+                f"{config_file}: `{name}` takes column names, but YAML reads yes, no, on and off as true or false. "
+                "Put the name in quotes."
+            )
     return config, flags
+
+
+def _has_boolean(value: Any) -> bool:
+    return any(isinstance(item, bool) for item in (value if isinstance(value, list) else [value]))
 
 
 def _by_heading(options: Iterable[Option]) -> dict[str, list[Option]]:
@@ -172,7 +181,7 @@ def _with_underscores(word: str) -> str:
 
 def _read_config(file: str) -> dict[str, Any]:
     config = read_mapping(file, "map settings to values, such as `lr: 0.001`")
-    return {str(name).replace("-", "_"): value for name, value in config.items()}
+    return unique_keys(((str(name).replace("-", "_"), value) for name, value in config.items()), file)
 
 
 def read_mapping(file: str, expected: str) -> dict[Any, Any]:
@@ -180,17 +189,7 @@ def read_mapping(file: str, expected: str) -> dict[Any, Any]:
 
     `expected` completes the error message "FILE must ..." for a file that holds anything else.
     """
-    text = read_text(local_path(file), SettingsError)
-    try:
-        config = json.loads(text)  # first, because YAML refuses JSON that is indented with tabs
-    except json.JSONDecodeError:
-        import yaml  # here, so that the engine and its benchmarks run without it
-
-        try:
-            config = yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError) as error:
-            cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
-            raise SettingsError(f"{file} is neither JSON nor YAML: {cause}") from None
+    config = parse_config(read_text(local_path(file), SettingsError), file)
     if not isinstance(config, dict):
         raise SettingsError(f"{file} must {expected}.")
     return config

@@ -75,7 +75,8 @@ def converted(value: Any, hint: Any, name: str) -> Any:
     try:
         return _convert(value, hint)
     except ValueError as error:
-        raise SettingsError(f"{name} must be {error}, not {value!r}.") from None
+        remedy = " In YAML, put yes, no, on and off in quotes." if isinstance(value, bool) else ""
+        raise SettingsError(f"{name} must be {error}, not {value!r}.{remedy}") from None
 
 
 def setting(default: Any = REQUIRED, *, help: str, **details: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from ctrforge.errors import SettingsError, listing, suggestion
 from ctrforge.flags import read_mapping
+from ctrforge.io.config_file import unique_keys
 from ctrforge.metrics.monitor import Monitor
 from ctrforge.settings import converted
 from vertex.tuning.space import PARENT_FIELDS, Kind, Parameter, every_parameter
@@ -83,7 +84,8 @@ def _fields(value: Any, place: str, required: Sequence[str], optional: Sequence[
     """
     if not isinstance(value, dict):
         raise SettingsError(f"{place} must map fields to values, not be {value!r}.")
-    fields = {re.sub(r"_(\w)", lambda m: m[1].upper(), str(name)): item for name, item in value.items()}
+    names = [re.sub(r"_(\w)", lambda m: m[1].upper(), str(name)) for name in value]
+    fields = unique_keys(zip(names, value.values(), strict=True), place)
     known = [*required, *optional]
     for name in fields:
         if name in _REFUSED:
