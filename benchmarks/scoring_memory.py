@@ -21,6 +21,7 @@ import pyarrow.parquet as pq
 from benchmarks.memory import measure, measure_process
 from ctrforge.data.schema import Schema
 from ctrforge.io.folder import checksum
+from ctrforge.io.manifest_checksum import with_checksum
 from ctrforge.metrics.spool import Spool
 from inference.evaluation.measuring import ScoredRows
 
@@ -112,7 +113,7 @@ def enlarge(model: Path, size: float) -> int:
             file.write(trained)
         entry = {"bytes": (table / name).stat().st_size, "sha256": checksum(table / name)}
         manifest["files"][f"{table.name}/{name}"] = entry
-    (model / "manifest.json").write_text(json.dumps(manifest))
+    (model / "manifest.json").write_text(json.dumps(with_checksum(manifest)))
     return sum(file.stat().st_size for file in table.iterdir())
 
 

@@ -87,8 +87,8 @@ def read_layers(
             raise SettingsError(f"{config_file}: there is no setting {name!r}.{near}")
         if name in known and by_name[name].metavar == "COLUMN" and _has_boolean(config[name]):
             raise SettingsError(
-                f"{config_file}: `{name}` takes column names, but YAML reads yes, no, on and off as true or false. "
-                "Put the name in quotes."
+                f"{config_file}: `{name}` takes column names, but YAML reads yes, no, on and off as true or "
+                "false. Put the name in quotes."
             )
     return config, flags
 

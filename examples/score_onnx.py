@@ -9,6 +9,7 @@ docs/prediction.md has the formats.
 
 import bisect
 import csv
+import hashlib
 import itertools
 import json
 import math
@@ -122,6 +123,10 @@ class Model:
             raise ValueError(f"{assets} has a newer format than this script reads")
         if self.session.get_modelmeta().custom_metadata_map["ctrforge.model"] != self.export["model"]:
             raise ValueError(f"{file} and {assets} come from different models; export again")
+        for name, entry in self.export["files"].items():
+            is_workflow = name.startswith("workflow/")
+            if is_workflow and hashlib.sha256((assets / name).read_bytes()).hexdigest() != entry["sha256"]:
+                raise ValueError(f"{assets / name} has been edited or damaged; export again")
         self.transforms = {
             feature["name"]: transform(feature, assets / "workflow", self.workflow["ids"])
             for feature in self.workflow["features"]

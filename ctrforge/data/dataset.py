@@ -20,6 +20,7 @@ from ctrforge.data.schema import Provenance, Schema, Slot, Task
 from ctrforge.errors import DataError, SettingsError, listing
 from ctrforge.io.folder import Format, StoredFolder
 from ctrforge.io.paths import read_json
+from ctrforge.log import log
 
 DATASET_FORMAT = Format("dataset", 1, "_manifest.json", DataError, unchecked_suffix=".parquet")
 FINGERPRINT_KEY = b"ctrforge.workflow_fingerprint"
@@ -112,6 +113,7 @@ class Dataset:
         if not any(part.rows for part in parts):
             raise DataError(f"{source} has no rows. Preprocess files that have some.")
 
+        _check_descriptions(folder, [METADATA_FILE] if schema_file else [METADATA_FILE, SCHEMA_FILE])
         stored_schemas = [file for file in (folder.path(SCHEMA_FILE), root / SCHEMA_FILE) if file.exists()]
         schema_file = schema_file or next(iter(stored_schemas), None)
         features = read_features(schema_file) if schema_file else []
@@ -125,6 +127,7 @@ class Dataset:
         )
         for path, stamp in stamps.items():
             provenance.check_same(Provenance(stamp), f"the rest of {source}", path)
+        _warn_of_rewritten_parts(folder, parts)
         return cls(source, folder, parts, labels, dense, categorical, provenance)
 
     @property
@@ -205,6 +208,24 @@ class Dataset:
                 for value in part.integer_ranges.get(slot.name, ()):
                     if not 0 <= value < slot.size:
                         raise origin.error(slot.name, outside_slot(value, slot))
+
+
+def _check_descriptions(folder: StoredFolder, names: Sequence[str]) -> None:
+    """Refuses an edit to the files that give a dataset's roles and sizes, if its manifest lists them."""
+    for name in names:
+        if name in folder.manifest.get("files", ()) and folder.path(name).exists():
+            folder.verified(name)
+
+
+def _warn_of_rewritten_parts(folder: StoredFolder, parts: Sequence[Part]) -> None:
+    """Warns of data files whose size has changed. Other tools may write them, so they are still read."""
+    recorded = {folder.path(name): entry["bytes"] for name, entry in folder.manifest.get("files", {}).items()}
+    paths = [part.path for part in parts if part.path in recorded]
+    if changed := [path.name for path in paths if path.stat().st_size != recorded[path]]:
+        log.warning(
+            f"{folder.root} has files that were changed after preprocessing: {listing(changed)}. "
+            "If that was not intended, preprocess again."
+        )
 
 
 def _read_roles(

@@ -13,6 +13,7 @@ from typing import Any
 
 from ctrforge.errors import CtrforgeError, DataError, ModelError
 from ctrforge.io import mirror
+from ctrforge.io.manifest_checksum import CHECKSUM_KEY, is_edited
 from ctrforge.io.paths import read_json
 from ctrforge.io.transfer import copy_file, for_each_file
 
@@ -57,6 +58,11 @@ class StoredFolder:
             return cls(root, format, read_manifest(staging / format.manifest_name, format), staging)
         file = root / format.manifest_name
         return cls(root, format, read_manifest(file, format) if os.path.exists(file) else {})
+
+    @property
+    def lacks_checksum(self) -> bool:
+        """Whether the manifest is from the first release, so that only its entries can show an edit."""
+        return CHECKSUM_KEY not in self.manifest
 
     def path(self, name: str) -> Path:
         """The path of one of the folder's files, which an unfinished commit may have left in staging."""
@@ -145,14 +151,24 @@ def check_version(file: Path, version: Any, format: Format) -> None:
 
 
 def read_manifest(file: Path, format: Format) -> dict[str, Any]:
-    """Reads a manifest, and checks its format, its version and the shape of its file list."""
+    """Reads a manifest, and checks its format, its version, the shape of its file list and its checksum."""
     manifest = read_json(file, format.error_type)
     version, files = manifest.get("format_version"), manifest.get("files")
     check_version(file, version, format)
     is_ours = manifest.get("format") == format.name and isinstance(version, int)
     if not is_ours or not isinstance(files, dict) or not all(map(_is_file_entry, files, files.values())):
         raise format.error_type(f"{file} is damaged, or not a {format.name}'s manifest. Check the folder.")
+    if is_edited(manifest):
+        raise edited_error(file, format)
     return manifest
+
+
+def edited_error(file: Path, format: Format, sign: str = "its checksum") -> CtrforgeError:
+    """The error for a manifest whose entries no longer match `sign`."""
+    return format.error_type(
+        f"{file} has been edited or damaged: its entries don't match {sign}.",
+        f"Undo the edit, restore the {format.name}, or make it again.",
+    )
 
 
 def _is_file_entry(name: str, entry: Any) -> bool:

@@ -31,6 +31,7 @@ from ctrforge.io.folder import (
     read_manifest,
     stagings,
 )
+from ctrforge.io.manifest_checksum import with_checksum
 from ctrforge.io.paths import write_json, writing
 from ctrforge.io.transfer import file_names, for_each_file, link_file
 
@@ -92,7 +93,7 @@ class Staging:
         }
         _check_no_path_conflicts(self.root, manifest)
         draft = self.path / f"{self.format.manifest_name}.draft"
-        write_json(draft, manifest)
+        write_json(draft, with_checksum(manifest))
         for_each_file(lambda name: mirror.publish(self.path / name), [*written, draft.name])
         mirror.move(draft, self.path / self.format.manifest_name)
         return files

@@ -13,13 +13,12 @@ from typing import Any
 
 from ctrforge.errors import ModelError, OutputError
 from ctrforge.io import mirror
-from ctrforge.io.folder import Format, NewerFormatError, StoredFolder, check_version
+from ctrforge.io.folder import NewerFormatError, StoredFolder, check_version
 from ctrforge.io.paths import read_json, write_json, writing
 from ctrforge.io.staging import Staging
 from ctrforge.log import log
-from ctrforge.store.model import MODEL_FORMAT
+from ctrforge.store.model import CHECKPOINT_FORMAT, MODEL_FORMAT
 
-CHECKPOINT_FORMAT = Format("checkpoint", 1, "checkpoint.json", ModelError)
 STATE_FOLDER = "state"
 BEST_FOLDER = "best"
 # The second newest is kept in case the newest is damaged.

@@ -1,5 +1,8 @@
 """Opens a model folder: HugeCTR's graph and weight files, and a manifest that names the columns."""
 
+import copy
+import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +10,12 @@ from ctrforge.data.schema import Provenance, Schema
 from ctrforge.errors import DataError, GraphError, ModelError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_from_json
-from ctrforge.io.folder import Format, StoredFolder
+from ctrforge.io.folder import Format, StoredFolder, edited_error
 from ctrforge.io.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights
 
 MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
+CHECKPOINT_FORMAT = Format("checkpoint", 1, "checkpoint.json", ModelError)
 WORKFLOW_FORMAT = Format("workflow", 1, "workflow.json", DataError)
 METRICS_FILE = "metrics.json"
 EVENTS_FILE = "events.jsonl"
@@ -37,6 +41,15 @@ def read_graph(file: Path) -> Graph:
         return graph_from_json(read_json(file, ModelError))
     except GraphError as error:
         raise ModelError(f"{file}: {error}") from None
+
+
+def layers_digest(graph_json: dict[str, Any], schema: Schema) -> str:
+    """A hash of a graph's JSON and of its input columns, which ignores the optimizer and the workspace."""
+    layers = copy.deepcopy(graph_json["layers"])
+    for table in layers[1 : 1 + len(schema.sparse)]:
+        del table["optimizer"], table["sparse_embedding_hparam"]["workspace_size_per_gpu_in_mb"]
+        del table["sparse_embedding_hparam"]["max_vocabulary_size_global"]
+    return hashlib.sha256(json.dumps([layers, schema.to_json()], sort_keys=True).encode()).hexdigest()
 
 
 class Model:
@@ -87,6 +100,26 @@ class SavedModel(Model):
                 raise ValueError("its slot sizes differ from its schema's")
             if not self.graph.data.matches(self.schema):
                 raise ValueError(f"its schema does not fit the inputs of {self.files.graph}")
+            if folder.lacks_checksum and not self._has_trained_schema():
+                sign = "the columns and slot sizes that the model was trained with"
+                raise edited_error(folder.path(MODEL_FORMAT.manifest_name), MODEL_FORMAT, sign)
+
+    def _has_trained_schema(self) -> bool:
+        """Whether the manifest's schema agrees with what else the training run recorded of it."""
+        manifest = self.folder.manifest
+        run = manifest.get("run", {})
+        if CHECKPOINT_FORMAT.manifest_name in manifest["files"]:
+            run = read_json(self.locate(CHECKPOINT_FORMAT.manifest_name), ModelError)
+        identity = run.get("identity", {})
+        # Only the embedded engine saves the very graph that the run's identity has a hash of.
+        if identity.get("engine") == "embedded":
+            return layers_digest(read_json(self.graph_file, ModelError), self.schema) == identity["model"]
+        settings = manifest["settings"]
+        sizes = {slot.name: slot.size for slot in self.schema.slots}
+        if given := settings.get("slot_size_array"):
+            return set(sizes.values()) <= set(given)
+        # A warm start takes its slot sizes from the earlier model, and not from the data.
+        return bool(settings.get("init_from")) or sizes.items() <= self.provenance.cardinalities.items()
 
     @classmethod
     def find(cls, root: Path) -> "SavedModel | None":

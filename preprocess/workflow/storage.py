@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrforge.data.schema import FIRST_ID
-from ctrforge.io.folder import StoredFolder
+from ctrforge.io.folder import StoredFolder, edited_error
 from ctrforge.io.staging import Staging
 from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow.definition import Workflow
@@ -121,4 +121,7 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
         if task == "ranking":
             workflow = workflow.for_ranking()
         lists = frozenset(feature["name"] for feature in manifest["features"] if feature.get("is_list"))
-        return FittedWorkflow(workflow, statistics, lists, tuple(manifest.get("ancestors", ())))
+        fitted = FittedWorkflow(workflow, statistics, lists, tuple(manifest.get("ancestors", ())))
+        if folder.lacks_checksum and fingerprint(fitted) != manifest["fingerprint"]:
+            raise edited_error(folder.path(folder.format.manifest_name), folder.format, "its fingerprint")
+        return fitted

@@ -18,6 +18,7 @@ from ctrforge.engines.embedded.forward import forward
 from ctrforge.graph.declare import declare
 from ctrforge.graph.layers import routing
 from ctrforge.graph.layers.base import LAYER_TYPES
+from ctrforge.io.manifest_checksum import with_checksum
 from ctrforge.store.weights import ModelFiles, Weights
 from inference import export, predict
 from inference.onnx_export.builder import OnnxBuilder
@@ -184,4 +185,4 @@ def test_an_export_is_described_as_its_versions_sample_is(tmp_path):
     export(model_dir=ROOT / "tests/data/formats/v1/model", output=tmp_path / "model.onnx")
     written = json.loads((tmp_path / "model.assets/export.json").read_text())
     sample = ROOT / f"tests/data/exports/v{written['format_version']}/model.assets/export.json"
-    assert written == json.loads(sample.read_text())
+    assert written == with_checksum(json.loads(sample.read_text()))

@@ -7,8 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
-from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
-from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT, SavedModel
+from ctrforge.store.model import CHECKPOINT_FORMAT, MODEL_FORMAT, WORKFLOW_FORMAT, SavedModel
 from inference import evaluate
 from preprocess import preprocess
 from tests.support.helpers import ROOT

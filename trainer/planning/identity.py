@@ -13,6 +13,7 @@ from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
 from ctrforge.optimizer import Optimizer
+from ctrforge.store.model import layers_digest
 from ctrforge.store.weights import ModelFiles, release_pages
 from trainer.planning.initial_model import InitialModel
 from trainer.planning.run_schedule import RunSchedule
@@ -67,11 +68,7 @@ def run_identity(
 def model_digest(graph: Graph, schema: Schema) -> str:
     """A hash of a model's layers and input columns, which ignores the optimizer and the workspace."""
     sizes = table_sizes(graph, schema, Optimizer())
-    layers = json.loads(graph_to_json(graph, [Optimizer()] * len(sizes), sizes))["layers"]
-    for table in layers[1 : 1 + len(sizes)]:
-        del table["optimizer"], table["sparse_embedding_hparam"]["workspace_size_per_gpu_in_mb"]
-        del table["sparse_embedding_hparam"]["max_vocabulary_size_global"]
-    return _digest([json.dumps([layers, schema.to_json()], sort_keys=True).encode()])
+    return layers_digest(json.loads(graph_to_json(graph, [Optimizer()] * len(sizes), sizes)), schema)
 
 
 def resumable_settings(settings: TrainSettings, run_schedule: RunSchedule, engine: Engine) -> dict[str, Any]:

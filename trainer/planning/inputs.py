@@ -16,8 +16,7 @@ from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from ctrforge.metrics.binary import one_class_error
 from ctrforge.metrics.monitor import Monitor
-from ctrforge.store.checkpoint import CHECKPOINT_FORMAT
-from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT
+from ctrforge.store.model import CHECKPOINT_FORMAT, MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from trainer.settings import TrainSettings
 
 
@@ -138,6 +137,10 @@ def find_workflow(train: Dataset) -> StoredFolder | None:
     path = train.folder.root.resolve().parent / WORKFLOW_FOLDER
     folder = StoredFolder.open(path, WORKFLOW_FORMAT)
     if folder.manifest.get("fingerprint") == train.provenance.fingerprint:
+        if folder.lacks_checksum:
+            from preprocess.workflow.storage import read_workflow  # slow to import
+
+            read_workflow(folder)  # refuses an edited workflow now, and not when the model first scores
         return folder
     log.warning("the training data's workflow is not at %s, so the model will not take raw rows.", path)
     return None

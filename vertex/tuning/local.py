@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.errors import DataError, GraphError, JobError, OutputError, SettingsError, as_typed, listing
-from ctrforge.io.folder import Format, StoredFolder, check_version
+from ctrforge.io.folder import Format, StoredFolder, check_version, edited_error
 from ctrforge.io.locking import exclusive
+from ctrforge.io.manifest_checksum import is_edited, with_checksum
 from ctrforge.io.paths import local_path, read_json, replacing_file
 from ctrforge.io.staging import replacing
 from ctrforge.log import log
@@ -124,6 +125,8 @@ class _StudyRecord:
             return cls(root, identity, [])
         with StoredFolder(root, STUDY_FORMAT, read_json(file, DataError)).reading_manifest() as stored:
             check_version(file, stored["format_version"], STUDY_FORMAT)
+            if is_edited(stored):
+                raise edited_error(file, STUDY_FORMAT)
             trials = [
                 Trial(**{_OLD_FIELD_NAMES.get(k, k): x for k, x in trial.items()})
                 for trial in stored["trials"]
@@ -146,7 +149,7 @@ class _StudyRecord:
         version = {"format": STUDY_FORMAT.name, "format_version": STUDY_FORMAT.version}
         content = {**version, "identity": self.identity, "trials": list(map(asdict, self.trials))}
         with replacing_file(self.root / STUDY_FORMAT.manifest_name) as stream:
-            stream.write(json.dumps(content, indent=2).encode())
+            stream.write(json.dumps(with_checksum(content), indent=2).encode())
 
 
 def _run(study: Study, record: _StudyRecord, settings: TuneSettings, counts: dict[str, int]) -> None:
@@ -220,7 +223,7 @@ def _keep_best(record: _StudyRecord, monitor: Monitor) -> None:
     kept = StoredFolder.open(target, MODEL_FORMAT).manifest
     if not (model.manifest or kept):  # deleting the trials alone, to make room, does no harm
         raise DataError(f"the best model is gone from {model.root} and {target}. Choose a new --output.")
-    if model.manifest and kept != model.manifest:
+    if model.manifest and with_checksum(kept) != with_checksum(model.manifest):
         with replacing(target, MODEL_FORMAT) as staging:
             model.copy_to(staging.path)
             (staging.path / MODEL_FORMAT.manifest_name).unlink()
