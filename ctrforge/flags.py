@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import re
 import shlex
 import typing
@@ -90,7 +91,20 @@ def read_layers(
                 f"{config_file}: `{name}` takes column names, but YAML reads yes, no, on and off as true or "
                 "false. Put the name in quotes."
             )
+    if strict and config_file is not None:
+        _check_config_is_no_output(config_file, {**config, **flags})
     return config, flags
+
+
+def _check_config_is_no_output(config_file: str, values: dict[str, Any]) -> None:
+    """Refuses an output that is the config file. The command itself never learns of that input."""
+    config = os.path.realpath(local_path(config_file))
+    for name in ("output", "report"):
+        given = values.get(name)
+        if given and isinstance(given, str) and os.path.realpath(local_path(given)) == config:
+            raise SettingsError(
+                f"--{name} {given} is also the --config file, and would be lost. Write to another place."
+            )
 
 
 def _has_boolean(value: Any) -> bool:

@@ -16,6 +16,7 @@ from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.writer import write_dataset
 from ctrforge.errors import OutputError, SettingsError, as_typed
 from ctrforge.io.folder import Format, holds_other_files
+from ctrforge.io.ownership import check_inputs_survive
 from ctrforge.io.paths import is_on_mount, local_path
 from ctrforge.io.scratch import local_scratch
 from ctrforge.io.staging import Staging, commit_together, replacing_together
@@ -71,6 +72,7 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     sources = {
         name: as_sources(getattr(chosen, name), name) for name in ("train", "valid") if getattr(chosen, name)
     }
+    inputs = [source.content for group in sources.values() for source in group]
     if is_for_ranking(chosen, recipe):
         known = recipe.workflow if isinstance(recipe, FittedWorkflow) else None
         workflow, sources = ranking_sources(chosen, sources, known)
@@ -79,7 +81,7 @@ def preprocess(**settings: Any) -> dict[str, Any]:
         chosen = replace(chosen, names=(), separator=None, split_by=None)
     datasets = [*sources, *(["valid"] if chosen.valid_fraction else [])]
     formats = {"workflow": WORKFLOW_FORMAT, **dict.fromkeys(datasets, DATASET_FORMAT)}
-    _check_output(output, formats)
+    _check_output(output, formats, [file for file in inputs if isinstance(file, Path)])
     count = chosen.num_workers or (_MAX_DASK_PARTITIONS if chosen.scheduler else usable_cores())
     budget = Budget.of(parse_limit(chosen.memory_limit) if chosen.memory_limit else None, count)
     scheduler = chosen.scheduler if chosen.engine == "embedded" else None
@@ -235,11 +237,12 @@ def _rows_per_file(
     return read_tables(spill), [(total + number) // files for number in reversed(range(files))]
 
 
-def _check_output(output: Path, formats: Mapping[str, Format]) -> None:
-    """Raises OutputError if writing to `output` would destroy a model's workflow or a user's files."""
+def _check_output(output: Path, formats: Mapping[str, Format], inputs: list[Path]) -> None:
+    """Raises OutputError if writing to `output` would destroy a model's workflow, an input or other files."""
     if os.path.exists(output / MODEL_FORMAT.manifest_name) and os.path.exists(output / "workflow"):
         raise OutputError(f"{output} holds a model, whose workflow would be lost. Choose another --output.")
     for name, format in formats.items():
+        check_inputs_survive(inputs, output / name, format)
         if holds_other_files(output / name, format):
             raise OutputError(
                 f"{output / name} holds files that ctrforge did not write. "

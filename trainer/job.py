@@ -18,9 +18,10 @@ from ctrforge.settings import takes
 from ctrforge.store.model import describe_model
 from ctrforge.store.weights import ModelFiles
 from trainer.callbacks.early_stopping import MIN_GAIN
+from trainer.folders import check_folders
 from trainer.planning.identity import resumable_settings, run_identity
 from trainer.planning.initial_model import InitialModel, initial_model
-from trainer.planning.inputs import check_folders, check_validation, open_datasets, training_schema
+from trainer.planning.inputs import check_validation, find_workflow, open_datasets, training_schema
 from trainer.planning.model_source import ModelSource, model_arguments
 from trainer.planning.train_config import plan_training
 from trainer.run import Run
@@ -71,8 +72,9 @@ def _train_as_leader(
     check_validation(config, schema, settings.eval_batches)
 
     model_dir = settings.model_folder
-    check_folders(settings)
     files = ModelFiles(settings.model_name or (initial.name if is_model_name(initial.name) else "model"))
+    workflow = find_workflow(train_data)
+    check_folders(settings, files, graph, workflow)
     sizes = config.table_sizes(graph, schema, engine.gpu_count)
     plan = f"{files.name} on {train_data.rows:,} rows ({engine.name} engine, {engine.device})\n{run_schedule}"
     log.info(summarize(graph, sizes, config.optimizer, config.pass_rows))
@@ -101,7 +103,9 @@ def _train_as_leader(
         description["unseen"] = unseen
     identity = run_identity(settings, initial, files, config, engine)
     state = RunState(identity, resumable_settings(settings, run_schedule, engine), started)
-    metrics = Run(settings, engine, initial, files, config, run_schedule, description, state).complete()
+    metrics = Run(
+        settings, engine, initial, workflow, files, config, run_schedule, description, state
+    ).complete()
     return {**metrics, "model_dir": as_typed(model_dir)}
 
 

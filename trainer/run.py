@@ -15,7 +15,7 @@ from ctrforge.io.folder import StoredFolder
 from ctrforge.io.locking import exclusive
 from ctrforge.io.paths import is_on_mount, read_json
 from ctrforge.io.scratch import local_scratch
-from ctrforge.io.staging import replacing
+from ctrforge.io.staging import recover, replacing
 from ctrforge.log import log
 from ctrforge.loop import Callback, Loop
 from ctrforge.metrics.stream import Metrics
@@ -26,13 +26,12 @@ from ctrforge.store.weights import ModelFiles
 from trainer.callbacks.checkpoints import Checkpoints
 from trainer.callbacks.early_stopping import EarlyStopping
 from trainer.callbacks.preflight import Preflight
-from trainer.callbacks.profiling import DEFAULT_PROFILE_STEPS, PROFILE_FOLDER, Profiling
+from trainer.callbacks.profiling import DEFAULT_PROFILE_STEPS, TRACE_FILE, Profiling
 from trainer.callbacks.progress import ProgressLines, progress_bar
 from trainer.callbacks.reporting import EventReporter
 from trainer.callbacks.throughput import Throughput
 from trainer.finishing import AWAITS_SCORING, Finishing
 from trainer.planning.initial_model import InitialModel
-from trainer.planning.inputs import find_workflow
 from trainer.planning.run_schedule import RunSchedule
 from trainer.resuming import remove_unneeded_checkpoints, resume
 from trainer.saving.checkpoint_writer import CheckpointWriter
@@ -56,6 +55,8 @@ class Run:
     settings: TrainSettings
     engine: Engine
     initial: InitialModel
+    # The workflow that made the training data, if it lies beside them.
+    workflow: StoredFolder | None
     files: ModelFiles
     config: TrainConfig
     run_schedule: RunSchedule
@@ -83,6 +84,7 @@ class Run:
                 metrics = self._train(writer, folder, finishing, stack)
             else:
                 log.info(f"{model_dir} already holds this run's model; --restart trains it again")
+                recover(model_dir, MODEL_FORMAT)
                 state.progress.step = int(metrics["steps"])
                 if earlier.manifest.get(AWAITS_SCORING):
                     metrics = finishing.score_again(earlier, self._claim_folders(folder, stack), metrics)
@@ -138,8 +140,8 @@ class Run:
             config.train.provenance,
             lambda: stack.enter_context(local_scratch()),
         )
-        if workflow := find_workflow(config.train):
-            workflow.copy_to(kept.folder / WORKFLOW_FOLDER)
+        if self.workflow:
+            self.workflow.copy_to(kept.folder / WORKFLOW_FOLDER)
         checkpoint = None if settings.restart else resume(folder, state, kept)
         if checkpoint:
             resume_point = Resume(checkpoint.step, checkpoint.path, self.files)
@@ -200,7 +202,7 @@ class Run:
                     raise
                 if not selection.step and kept.save(learner, progress.step):
                     selection.step = progress.step
-        if self.settings.profile and not (kept.folder / PROFILE_FOLDER).exists():
+        if self.settings.profile and not (kept.folder / TRACE_FILE).exists():
             log.warning("the run ended before a step was traced. Lower --throughput_warmup.")
 
     def _start_event(self) -> dict[str, Any]:

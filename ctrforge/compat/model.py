@@ -25,7 +25,8 @@ from ctrforge.errors import GraphError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_to_json, reading_graph
 from ctrforge.graph.summary import layer_table
-from ctrforge.io.paths import local_path, read_json, replacing_file
+from ctrforge.io.output_file import replacing_file
+from ctrforge.io.paths import local_path, read_json
 from ctrforge.log import log
 from ctrforge.optimizer import Schedule
 

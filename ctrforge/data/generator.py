@@ -15,7 +15,9 @@ from pyarrow import csv
 from ctrforge.cli import Command
 from ctrforge.data import criteo
 from ctrforge.errors import DataError, SettingsError, as_typed, listing
-from ctrforge.io.paths import local_path, replacing_file
+from ctrforge.io.output_file import replacing_file
+from ctrforge.io.ownership import check_not_stored
+from ctrforge.io.paths import local_path
 from ctrforge.metrics.binary import measure
 from ctrforge.metrics.stream import Scored
 from ctrforge.settings import Settings, setting, takes
@@ -149,6 +151,7 @@ def generate(**settings: Any) -> dict[str, Any]:
     """
     chosen = GenerateSettings.from_values(settings)
     path = local_path(chosen.output)
+    check_not_stored(path)
     random = np.random.default_rng(chosen.seed)
     options = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
 

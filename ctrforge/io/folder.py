@@ -156,7 +156,7 @@ def read_manifest(file: Path, format: Format) -> dict[str, Any]:
     version, files = manifest.get("format_version"), manifest.get("files")
     check_version(file, version, format)
     is_ours = manifest.get("format") == format.name and isinstance(version, int)
-    if not is_ours or not isinstance(files, dict) or not all(map(_is_file_entry, files, files.values())):
+    if not is_ours or not isinstance(files, dict) or not all(map(is_file_entry, files, files.values())):
         raise format.error_type(f"{file} is damaged, or not a {format.name}'s manifest. Check the folder.")
     if is_edited(manifest):
         raise edited_error(file, format)
@@ -171,7 +171,7 @@ def edited_error(file: Path, format: Format, sign: str = "its checksum") -> Ctrf
     )
 
 
-def _is_file_entry(name: str, entry: Any) -> bool:
+def is_file_entry(name: str, entry: Any) -> bool:
     """Whether a manifest's entry gives a size, and names a path that stays inside the folder."""
     path = PurePosixPath(name)
     inside = bool(path.parts) and not path.is_absolute() and ".." not in path.parts

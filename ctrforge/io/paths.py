@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ctrforge.errors import CtrforgeError, OutputError, SettingsError
 from ctrforge.io import mirror
@@ -103,21 +103,3 @@ def writing(path: Path) -> Iterator[None]:
         raise OutputError(
             f"{path} can't be written: {error.strerror or error}. Choose a writable place with free space."
         ) from error
-
-
-@contextlib.contextmanager
-def replacing_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens a temporary file to write, and atomically replaces `path` with it if the block succeeds."""
-    if os.path.exists(path) and not path.is_file():
-        raise OutputError(f"{path} is not a regular file. Name a file to write.")
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
-    with writing(path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(draft, "wb") as stream:
-                yield stream
-            os.replace(draft, target)
-            mirror.publish(target)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -9,7 +9,6 @@ together are held back by one file, whose removal commits them all.
 import contextlib
 import fcntl
 import hashlib
-import json
 import os
 import socket
 import time
@@ -18,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ctrforge.errors import CtrforgeError, OutputError
+from ctrforge.errors import OutputError
 from ctrforge.io import mirror
 from ctrforge.io.folder import (
     STAGING_PREFIX,
@@ -32,6 +31,8 @@ from ctrforge.io.folder import (
     stagings,
 )
 from ctrforge.io.manifest_checksum import with_checksum
+from ctrforge.io.output_file import copy_permissions, is_running
+from ctrforge.io.ownership import check_not_stored, check_replaceable, listed_files
 from ctrforge.io.paths import write_json, writing
 from ctrforge.io.transfer import file_names, for_each_file, link_file
 
@@ -91,7 +92,8 @@ class Staging:
             **content,
             "files": files,
         }
-        _check_no_path_conflicts(self.root, manifest)
+        if self.path != self.root:
+            check_replaceable(self.root, self.format, files)
         draft = self.path / f"{self.format.manifest_name}.draft"
         write_json(draft, with_checksum(manifest))
         for_each_file(lambda name: mirror.publish(self.path / name), [*written, draft.name])
@@ -111,7 +113,7 @@ def _staging_name(owner: str | None) -> str:
 
 def check_writable(folder: Path) -> None:
     """Creates a folder, and writes a probe file, because creating a folder in a bucket never fails."""
-    probe = folder / ".probe"  # a fixed name, so that the next run removes one that a killed run left
+    probe = folder / ".ctrforge-probe"  # a fixed name, so that the next run removes a killed run's
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -139,7 +141,8 @@ def _staged(root: Path, format: Format, name: str) -> Iterator[Staging]:
     with removed_if_left_empty(root):
         try:
             with writing(root):
-                _check_manifest_is_ours(root, format)
+                check_replaceable(root, format, [])
+                check_not_stored(root / format.manifest_name, below=root)
                 root.mkdir(parents=True, exist_ok=True)
                 _finish_commits(root, format)
                 _drop_abandoned(root, format, name.partition("+")[2])
@@ -186,6 +189,15 @@ def commit_together(siblings: Mapping[str, Staging], contents: Mapping[str, dict
         _finish_commits(staging.root, staging.format)
 
 
+def recover(root: Path, format: Format) -> None:
+    """Finishes any commit that a crash interrupted, and deletes what dead processes had only staged."""
+    if committed_stagings(root, format):
+        with writing(root):
+            _finish_commits(root, format)
+    with contextlib.suppress(OSError):  # a folder that is read-only still has its content
+        _drop_abandoned(root, format, owner_tag="")
+
+
 def _finish_commits(root: Path, format: Format) -> None:
     """Moves the files of every committed staging folder into `root`, including any that a crash left.
 
@@ -206,7 +218,7 @@ def _drop_abandoned(root: Path, format: Format, owner_tag: str) -> None:
     for staging in stagings(root):
         name, _, tag = staging.name.partition("+")
         _, _, process, host = name.split("-", 3)
-        has_died = host == socket.gethostname() and process.isdigit() and not _is_running(int(process))
+        has_died = host == socket.gethostname() and process.isdigit() and not is_running(int(process))
         if has_died or (tag and tag == owner_tag):
             _drop_unless_committed(staging, format)
 
@@ -224,49 +236,19 @@ def _drop_unless_committed(staging: Path, format: Format) -> None:
             mirror.remove(hold)
 
 
-def _is_running(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
-
-
-def _check_manifest_is_ours(root: Path, format: Format) -> None:
-    """Refuses to overwrite another program's JSON file that has the manifest's name."""
-    file = root / format.manifest_name
-    try:
-        content = json.loads(mirror.fetch(file).read_bytes())
-    except (FileNotFoundError, ValueError):  # a damaged manifest is replaced like any other
-        return
-    if not isinstance(content, dict) or content.get("format") != format.name:
-        raise OutputError(f"{file} is not a {format.name}'s manifest and would be lost. Use another folder.")
-
-
-def _check_no_path_conflicts(root: Path, manifest: dict[str, Any]) -> None:
-    """Refuses a commit that could not finish, because a folder stands where a file goes or the reverse."""
-    for name in manifest["files"]:
-        if (root / name).is_dir():
-            raise OutputError(f"{root / name} is a folder, but a file goes there. Move it away.")
-        for parent in PurePosixPath(name).parents:
-            if (root / parent).is_file():
-                raise OutputError(f"{root / parent} is a file, but a folder goes there. Move it away.")
-
-
 def _promote(staging: Path, root: Path, format: Format) -> None:
     """Moves a committed staging folder's files into `root`, deletes outdated ones, and moves the manifest
     last.
     """
     new_files = read_manifest(staging / format.manifest_name, format)["files"]
-    try:
-        old_files = read_manifest(root / format.manifest_name, format)["files"]
-    except CtrforgeError:
-        old_files = {}
+    old_files = listed_files(root / format.manifest_name, format.name) or set()
+    for name in [*new_files, format.manifest_name]:
+        copy_permissions(root / name, staging / name)
     for name in new_files:
         if (staging / name).exists():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             mirror.move(staging / name, root / name)
-    for name in old_files.keys() - new_files.keys():
+    for name in old_files - {*new_files, format.manifest_name}:
         mirror.remove(root / name)
         for parent in PurePosixPath(name).parents[:-1]:
             with contextlib.suppress(OSError):

@@ -14,8 +14,10 @@ from typing import Any
 from ctrforge.errors import ModelError, OutputError
 from ctrforge.io import mirror
 from ctrforge.io.folder import NewerFormatError, StoredFolder, check_version
+from ctrforge.io.ownership import listed_files, starts_as_record
 from ctrforge.io.paths import read_json, write_json, writing
 from ctrforge.io.staging import Staging
+from ctrforge.io.transfer import file_names
 from ctrforge.log import log
 from ctrforge.store.model import CHECKPOINT_FORMAT, MODEL_FORMAT
 
@@ -45,19 +47,28 @@ class Checkpoint:
         check_version(file, record.get("format_version"), CHECKPOINT_FORMAT)
         return record
 
+    def added_files(self) -> list[str]:
+        """The files that someone has put into the checkpoint's folder since it was committed."""
+        listed = listed_files(self.path / MODEL_FORMAT.manifest_name, MODEL_FORMAT.name)
+        return [name for name in file_names(self.path) if name not in listed] if listed else []
+
     def remove(self) -> None:
-        """Deletes the checkpoint.
+        """Deletes the checkpoint, but none of its `added_files`.
 
         The manifest goes first and checkpoint.json last, so what a crash leaves is uncommitted but
         recognisable.
         """
         marker = self.path / CHECKPOINT_FORMAT.manifest_name
         with writing(self.path):
+            added = {self.path / name for name in self.added_files()}
             mirror.remove(self.path / MODEL_FORMAT.manifest_name)
             for file in list(self.path.rglob("*")):
-                if file != marker and not file.is_dir():
+                if file != marker and file not in added and not file.is_dir():
                     mirror.remove(file)
-            mirror.discard(self.path)
+            if added:
+                mirror.remove(marker)
+            else:
+                mirror.discard(self.path)
 
 
 class CheckpointFolder:
@@ -126,9 +137,12 @@ class CheckpointFolder:
 
 def _is_ours(path: Path) -> bool:
     """Whether a folder is a whole or partial checkpoint of ctrforge's, or holds no files at all."""
-    if os.path.exists(path / CHECKPOINT_FORMAT.manifest_name):
+    marker = path / CHECKPOINT_FORMAT.manifest_name
+    if starts_as_record(marker, CHECKPOINT_FORMAT.name) and marker.stat().st_size:
         return True
-    with contextlib.suppress(ModelError):
-        if CHECKPOINT_FORMAT.manifest_name in StoredFolder.open(path, MODEL_FORMAT).manifest.get("files", ()):
-            return True
-    return path.is_dir() and not any(file.is_file() for file in path.rglob("*"))
+    if marker.name in (listed_files(path / MODEL_FORMAT.manifest_name, MODEL_FORMAT.name) or ()):
+        return True
+    # A kill can leave the marker empty, and it is the first file that is written.
+    return path.is_dir() and all(
+        name == marker.name and not marker.stat().st_size for name in file_names(path)
+    )

@@ -8,7 +8,7 @@ from ctrforge.log import log
 from ctrforge.loop import Callback, Progress
 from trainer.trackers.events import EventStream
 
-PROFILE_FOLDER = "profile"
+TRACE_FILE = "profile/trace.json"
 DEFAULT_PROFILE_STEPS = 5
 
 
@@ -26,7 +26,7 @@ class Profiling(Callback):
     ) -> None:
         self._learner = learner
         self._events = events
-        self._file = model_folder / PROFILE_FOLDER / "trace.json"
+        self._file = model_folder / TRACE_FILE
         self._first_step = first_step
         self._last_step = last_step
         self._is_tracing = False

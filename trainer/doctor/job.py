@@ -1,6 +1,8 @@
 """The `doctor` function and the `ctrforge doctor` command."""
 
+import contextlib
 import json
+import os
 import tempfile
 import time
 from collections.abc import Mapping
@@ -8,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.cli import Command
-from ctrforge.io.paths import local_path, replacing_file, writing
+from ctrforge.errors import OutputError
+from ctrforge.io.output_file import replacing_file
+from ctrforge.io.paths import local_path, read_json, writing
 from ctrforge.settings import takes
 from trainer.doctor import reference, report
 from trainer.doctor.children import ChildRunner
@@ -32,6 +36,7 @@ def doctor(**settings: Any) -> dict[str, Any]:
     steps = StepLog()
     output = None if chosen.output is None else local_path(chosen.output)
     if output:
+        check_report_is_ours(output)
         with writing(output):  # now, so that a wrong path doesn't waste the checks
             output.mkdir(parents=True, exist_ok=True)
 
@@ -61,6 +66,17 @@ def doctor(**settings: Any) -> dict[str, Any]:
         with replacing_file(output / RESULT_FILE) as stream:
             stream.write(json.dumps(result, indent=2).encode() + b"\n")
     return result
+
+
+def check_report_is_ours(output: Path) -> None:
+    """Refuses an output folder in which a file has the report's name, but is no report of the doctor's."""
+    file = output / RESULT_FILE
+    if not os.path.lexists(file):
+        return
+    with contextlib.suppress(OutputError):
+        if {"ok", "engine", "steps"} <= read_json(file, OutputError).keys():
+            return
+    raise OutputError(f"{file} is not a report of the doctor's, and would be lost. Choose another --output.")
 
 
 class _DoctorCommand(Command):

@@ -1,7 +1,6 @@
 """Opens the trainer's datasets, and checks all that can be known about them before the first step."""
 
 import math
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +9,13 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines.interface import TrainConfig
-from ctrforge.errors import DataError, OutputError, SettingsError
-from ctrforge.io.folder import StoredFolder, holds_other_files
+from ctrforge.errors import DataError, SettingsError
+from ctrforge.io.folder import StoredFolder
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from ctrforge.metrics.binary import one_class_error
 from ctrforge.metrics.monitor import Monitor
-from ctrforge.store.model import CHECKPOINT_FORMAT, MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT
+from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from trainer.settings import TrainSettings
 
 
@@ -104,30 +103,6 @@ def check_validation(config: TrainConfig, schema: Schema, eval_batches: int) -> 
                 f"{source} has no user's whole list. "
                 "Raise --max_eval_batches and --eval_batches, or set them to 0."
             )
-
-
-def check_folders(settings: TrainSettings) -> None:
-    """Refuses a --model_dir or --checkpoint_dir in which the run would destroy something else."""
-    folder = settings.model_folder
-    checkpoints = settings.checkpoint_folder.resolve()
-    if checkpoints == folder.resolve():
-        raise SettingsError(
-            "--checkpoint_dir is the same folder as --model_dir. Name another, or leave it out."
-        )
-    if os.path.exists(folder / CHECKPOINT_FORMAT.manifest_name):
-        raise OutputError(
-            f"{folder} is a checkpoint, which the model would replace. Use another --model_dir."
-        )
-    if (
-        settings.restart
-        and settings.init_from
-        and checkpoints in local_path(settings.init_from).resolve().parents
-    ):
-        raise SettingsError("--restart would delete the snapshot of --init_from. Use another --model_dir.")
-    if os.path.exists(folder / WORKFLOW_FOLDER) and holds_other_files(folder, MODEL_FORMAT):
-        raise OutputError(
-            f"{folder} holds a workflow that the model's would replace. Use another --model_dir."
-        )
 
 
 def find_workflow(train: Dataset) -> StoredFolder | None:

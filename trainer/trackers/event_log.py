@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from trainer.trackers.events import Event, Sink
 from trainer.trackers.log_file import LogFile
 
 EVENTS_VERSION = 1
+_FIRST_EVENT = re.compile(rb'{"event": "start", "time": .*, "format_version": \d+, "run_name": ')
 
 
 class EventLog(Sink):
@@ -40,6 +42,16 @@ class EventLog(Sink):
             self._file.close()
         else:
             self._file.remove()
+
+
+def is_event_log(file: Path) -> bool:
+    """Whether a file begins as a run's event log does. A kill may have left it empty."""
+    try:
+        with open(mirror.fetch(file), "rb") as stream:
+            start = stream.read(1024)
+    except OSError:
+        return False
+    return not start or bool(_FIRST_EVENT.match(start))
 
 
 def as_line(event: Event) -> bytes:

@@ -12,9 +12,11 @@ from typing import Any
 
 from ctrforge.errors import CtrforgeError, JobError, OutputError, SettingsError
 from ctrforge.io import mirror
-from ctrforge.io.paths import local_path, read_text, replacing_file
+from ctrforge.io.output_file import replacing_file
+from ctrforge.io.paths import local_path, read_text
 from ctrforge.io.staging import check_writable
 from ctrforge.log import log
+from trainer.doctor.job import RESULT_FILE, check_report_is_ours
 from vertex.jobs.requests import JobRequest
 from vertex.jobs.results import TERMINAL_STATES, state_of
 from vertex.jobs.service import Service
@@ -31,6 +33,8 @@ def check_output(request: JobRequest, endpoint: str | None) -> None:
     check_writable(output)
     if "studySpec" in request.body and any(name.isdecimal() for name in os.listdir(output)):
         raise OutputError(f"{output} holds another study's trials. Choose a new --output.")
+    if RESULT_FILE in request.stale_files:
+        check_report_is_ours(output)
     last = _last_job(output, endpoint)
     if last and state_of(last) not in TERMINAL_STATES:
         doing = "paused, and may resume" if state_of(last) == "PAUSED" else "still working"
@@ -82,6 +86,10 @@ def _read_record(output: Path) -> str:
 def _last_job(output: Path, endpoint: str | None) -> dict[str, Any] | None:
     """Fetches the job that an output folder records, or returns None if there is none to be seen."""
     text = _read_record(output)
+    if text and not text.startswith("projects/"):
+        raise OutputError(
+            f"{output / _LAST_JOB_FILE} names no job, and would be lost. Choose another --output."
+        )
     with contextlib.suppress(SettingsError):  # it has been deleted, or is not the user's to see
         if match := re.fullmatch(JOB_NAME, text):
             return Service(match[1], endpoint).get(text)

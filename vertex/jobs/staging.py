@@ -12,7 +12,8 @@ from ctrforge.data.file_list import FILE_LIST
 from ctrforge.errors import CtrforgeError, DataError, SettingsError
 from ctrforge.io import bucket
 from ctrforge.io.folder import checksum
-from ctrforge.io.paths import bucket_name, local_path, replacing_file
+from ctrforge.io.output_file import replacing_file
+from ctrforge.io.paths import bucket_name, local_path
 from ctrforge.log import log
 from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FORMAT

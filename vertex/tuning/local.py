@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from ctrforge.errors import DataError, GraphError, JobError, OutputError, Settin
 from ctrforge.io.folder import Format, StoredFolder, check_version, edited_error
 from ctrforge.io.locking import exclusive
 from ctrforge.io.manifest_checksum import is_edited, with_checksum
-from ctrforge.io.paths import local_path, read_json, replacing_file
-from ctrforge.io.staging import replacing
+from ctrforge.io.output_file import replacing_file
+from ctrforge.io.ownership import listed_files, starts_as_record
+from ctrforge.io.paths import local_path, read_json
+from ctrforge.io.staging import recover, replacing
 from ctrforge.log import log
 from ctrforge.metrics.monitor import Monitor
 from ctrforge.runtime.environment import usable_cores
@@ -118,11 +121,12 @@ class _StudyRecord:
         """Reads the folder's record, or begins a new one. Refuses a folder that holds another study."""
         file = root / STUDY_FORMAT.manifest_name
         if not os.path.exists(file):
-            if any(name.isdecimal() or name == _BEST_FOLDER for name in os.listdir(root)):
-                raise OutputError(
-                    f"{root} holds folders that the trials would replace. Choose a new --output."
-                )
+            _check_free(root, [name for name in os.listdir(root) if name.isdecimal() or name == _BEST_FOLDER])
             return cls(root, identity, [])
+        if not (listed_files(file, STUDY_FORMAT.name) or starts_as_record(file, STUDY_FORMAT.name)):
+            raise OutputError(
+                f"{file} is not the record of a study, and would be lost. Choose a new --output."
+            )
         with StoredFolder(root, STUDY_FORMAT, read_json(file, DataError)).reading_manifest() as stored:
             check_version(file, stored["format_version"], STUDY_FORMAT)
             if is_edited(stored):
@@ -140,6 +144,7 @@ class _StudyRecord:
             raise SettingsError(
                 f"{root} holds a study that differs in {listing(changed)}. Choose a new --output."
             )
+        _check_free(root, {name for name in os.listdir(root) if name.isdecimal()} - {t.id for t in trials})
         log.info(
             f"resuming the study in {root}, {sum(t.has_ended for t in trials)} of whose trials have ended"
         )
@@ -150,6 +155,15 @@ class _StudyRecord:
         content = {**version, "identity": self.identity, "trials": list(map(asdict, self.trials))}
         with replacing_file(self.root / STUDY_FORMAT.manifest_name) as stream:
             stream.write(json.dumps(with_checksum(content), indent=2).encode())
+
+
+def _check_free(root: Path, taken: Collection[str]) -> None:
+    """Refuses a study's folder if names that its trials may need are `taken`."""
+    if taken:
+        raise OutputError(
+            f"{root} holds folders that the trials would replace: {listing(sorted(taken))}.",
+            "Choose a new --output.",
+        )
 
 
 def _run(study: Study, record: _StudyRecord, settings: TuneSettings, counts: dict[str, int]) -> None:
@@ -221,6 +235,7 @@ def _keep_best(record: _StudyRecord, monitor: Monitor) -> None:
     model = StoredFolder.open(record.root / best.id / "model", MODEL_FORMAT)
     target = record.root / _BEST_FOLDER
     kept = StoredFolder.open(target, MODEL_FORMAT).manifest
+    recover(target, MODEL_FORMAT)
     if not (model.manifest or kept):  # deleting the trials alone, to make room, does no harm
         raise DataError(f"the best model is gone from {model.root} and {target}. Choose a new --output.")
     if model.manifest and with_checksum(kept) != with_checksum(model.manifest):
