@@ -49,7 +49,8 @@ class Callback:
 class Loop:
     """Trains a learner until `max_steps`, or until a callback sets `progress.stop_reason`.
 
-    It evaluates every `eval_interval` steps from `eval_start` on and, with `evaluate_last`, at the end.
+    It evaluates every `eval_interval` steps from `eval_start` on and, with `evaluate_last`, at the end. With
+    `evaluate_first`, it also evaluates before the first step.
     """
 
     learner: Steppable
@@ -59,11 +60,14 @@ class Loop:
     progress: Progress = field(default_factory=Progress)
     evaluate_last: bool = True
     eval_start: int = 0
+    evaluate_first: bool = False
 
     def run(self) -> Progress:
         progress = self.progress
         if progress.step:  # a resumed run
             self._conclude_step()
+        elif self.evaluate_first:
+            self._evaluate()
         while progress.stop_reason is None:
             self._train(self._steps_in_next_call())
             for callback in self.callbacks:

@@ -85,8 +85,9 @@ class Finishing:
         checkpoint's take their place, and the failure is recorded.
         """
         selection = self.state.selection
-        wanted_step = (self.settings.keep == "best" and selection.best_step) or self.state.progress.step
-        if selection.step == wanted_step and not kept.failure:
+        wants_best = self.settings.keep == "best" and selection.best_value is not None
+        wanted_step = selection.best_step if wants_best else self.state.progress.step
+        if selection.step == wanted_step and kept.has_weights and not kept.failure:
             return
         cause = cause_of(kept.failure) if kept.failure else "See the warning at that step."
         self._note_exit_code(kept.failure)
@@ -112,6 +113,11 @@ class Finishing:
         log.info(
             f"{state.progress.stop_reason}; saved the model of step {state.selection.step} in {writer.folder}"
         )
+        if not state.selection.step and not self.failures:
+            log.warning(
+                "no trained model beat the model of --init_from, so the saved model has its weights. "
+                "To save the trained weights all the same, pass --keep last."
+            )
 
     def score_again(self, saved: StoredFolder, writer: ModelWriter, metrics: Metrics) -> Metrics:
         """Scores a model that an earlier start of the run saved but failed to score."""

@@ -92,6 +92,8 @@ def _train_as_leader(
             files=files,
             monitor=run_schedule.monitor,
             eval_start=run_schedule.eval_start,
+            # HugeCTR can't load BatchNorm's statistics into a model in training.
+            evaluate_first=initial.weights is not None and not graph.batch_norms,
         )
         return {"engine": engine.name, "script": engine.dry_run(graph, schema, config, options)}
 

@@ -31,8 +31,7 @@ def resume(folder: CheckpointFolder, state: RunState, kept: KeptModel) -> Checkp
         raise SettingsError(f"{newest.path} is past this run's last step, {last_step}. {remedy}.")
     log.info(f"resuming from {newest.path}")
     state.restore(record)
-    if state.selection.step:
-        kept.restore_best(newest)
+    kept.restore_best(newest)
     return newest
 
 

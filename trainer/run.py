@@ -191,6 +191,7 @@ class Run:
                 callbacks,
                 progress,
                 eval_start=run_schedule.eval_start,
+                evaluate_first=self._evaluates_start(learner),
             )
             try:
                 checkpoints.run(loop, learner)
@@ -200,10 +201,21 @@ class Run:
                 # Every step has been taken, so there is a model to save.
                 with finishing.attempt("the last validation"):
                     raise
-                if not selection.step and kept.save(learner, progress.step):
+                if not kept.has_weights and kept.save(learner, progress.step):
                     selection.step = progress.step
         if self.settings.profile and not (kept.folder / TRACE_FILE).exists():
             log.warning("the run ended before a step was traced. Lower --throughput_warmup.")
+
+    def _evaluates_start(self, learner: Learner) -> bool:
+        """Whether the run begins by evaluating the model of --init_from, which then competes for "best"."""
+        if self.initial.weights is None or self.state.progress.step:
+            return False
+        if not learner.can_validate_start:
+            log.warning(
+                "this engine can't evaluate the model of --init_from here, so a worse model may be saved. "
+                "Compare the two with `ctrforge evaluate --baseline`."
+            )
+        return learner.can_validate_start
 
     def _start_event(self) -> dict[str, Any]:
         """The content of the `start` event: the run's name, settings and hardware."""

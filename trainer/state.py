@@ -19,7 +19,7 @@ class Selection:
     Checkpoints store the fields under these names.
     """
 
-    # The step and validation metrics of the kept model.
+    # The step and validation metrics of the kept model. A warm start's own model is that of step 0.
     step: int = 0
     metrics: Metrics = field(default_factory=dict)
     # The signed metric (higher is better) that an evaluation must exceed to count as an improvement.

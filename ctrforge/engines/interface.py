@@ -107,6 +107,8 @@ class ScriptOptions:
     files: ModelFiles
     monitor: Monitor = field(default_factory=Monitor)
     eval_start: int = 0
+    # Whether the script evaluates the weights that it has loaded, before the first step.
+    evaluate_first: bool = False
 
 
 class Steppable(ABC):
@@ -129,6 +131,9 @@ class Learner(Steppable):
 
     Validation always scores the same rows. Neither validating nor saving changes the training state.
     """
+
+    # Whether `validate` and `save` are true to `TrainConfig.initial` before the first step.
+    can_validate_start = True
 
     @abstractmethod
     def save(self, folder: Path, files: ModelFiles) -> None:

@@ -89,5 +89,5 @@ class Checkpoints(Callback):
             self._save(step, is_snapshot=False)
             self._writer.wait()
         saved = self._writer.saved_step
-        resume_point = "there" if saved == step else f"step {saved}" if saved else "the start"
+        resume_point = "the start" if not saved else "there" if saved == step else f"step {saved}"
         log.info(f"stopped by SIGTERM at step {step}; the same command resumes from {resume_point}")

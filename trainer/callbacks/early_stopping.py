@@ -29,8 +29,11 @@ class EarlyStopping(Callback):
     clock: Callable[[], float]
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
-        self._update_selection(progress.step, metrics)
-        self._stop_if_due(progress, metrics)
+        self._update_best(progress.step, metrics)
+        # Training often dips below a starting model before it passes it, so that model never stops a run.
+        if progress.step:
+            self._count_misses(metrics)
+            self._stop_if_due(progress, metrics)
         if self._should_keep(progress, metrics) and self.save(progress.step):
             self.selection.step = progress.step
             self.selection.metrics = metrics
@@ -42,15 +45,19 @@ class EarlyStopping(Callback):
             return True
         return monitor.signed_value(metrics[monitor.metric]) > monitor.signed_value(earlier_value)
 
-    def _update_selection(self, step: int, metrics: Metrics) -> None:
-        """Records a new best value, and counts the evaluations since the last real improvement."""
+    def _update_best(self, step: int, metrics: Metrics) -> None:
+        """Records the evaluation if it is the best so far."""
+        selection = self.selection
+        if self._improves_on(selection.best_value, metrics):
+            selection.best_value = metrics[self.run_schedule.monitor.metric]
+            selection.best_step = step
+            selection.seconds_to_best = self.clock()
+
+    def _count_misses(self, metrics: Metrics) -> None:
+        """Counts the evaluations since the last real improvement."""
         selection = self.selection
         monitor = self.run_schedule.monitor
         value = metrics[monitor.metric]
-        if self._improves_on(selection.best_value, metrics):
-            selection.best_value = value
-            selection.best_step = step
-            selection.seconds_to_best = self.clock()
         if selection.to_beat is None or monitor.signed_value(value) > selection.to_beat:
             # RMSE and RMSPE can be of any size, so their least gain is relative.
             gain = MIN_GAIN * (value if monitor.metric.startswith("rms") else 1)

@@ -109,7 +109,7 @@ class KeptModel:
         return all(len(table.keys) for table in tables)
 
     def restore_best(self, checkpoint: Checkpoint) -> None:
-        """Copies back the weights that the run was keeping when it saved the checkpoint."""
+        """Copies back the weights that the run was keeping when it saved the checkpoint, if any."""
         for name in file_names(checkpoint.path / BEST_FOLDER):
             copy_file(checkpoint.path / BEST_FOLDER / name, self.folder / name)
 

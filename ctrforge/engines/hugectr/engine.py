@@ -18,8 +18,10 @@ from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.io.paths import writing
 from ctrforge.log import log
+from ctrforge.metrics.stream import Metrics
 from ctrforge.runtime.launch import Launch, find_launch, mpi_world
-from ctrforge.store.model import Model
+from ctrforge.store.model import FreshModel, Model
+from ctrforge.store.weights import ModelFiles
 
 
 def _copy_checkpoint(resume: Resume, graph: Graph, folder: Path) -> None:
@@ -138,7 +140,23 @@ class HugeCTREngine(Engine):
             calls, staged = self._prepare(graph, schema, training, folder)
             self._machines.call("build", calls, training.resume.step if training.resume else 0)
             sizes = training.table_sizes(graph, schema, self.gpu_count)
-            learner = HugeCTRLearner(self._machines, graph, sizes, training, staged, parent)
+
+            def measure_saved(root: Path, files: ModelFiles) -> Metrics:
+                scorer = self.load(FreshModel(root, files, schema, training.train.provenance))
+                gpus = self.gpu_count  # the scorer has one GPU, and so takes one GPU's share of a batch
+                return scorer.measure(
+                    training.valid, staged.eval_batch_size // gpus, staged.eval_batches * gpus
+                )
+
+            learner = HugeCTRLearner(
+                self._machines,
+                graph,
+                sizes,
+                training,
+                staged,
+                parent,
+                measure_saved if self.can_score else None,
+            )
             learner.scratch = stack.pop_all()
         return learner
 

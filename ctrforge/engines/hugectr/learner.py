@@ -3,7 +3,7 @@
 import contextlib
 import math
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ctrforge.engines.hugectr import lowering, runtime, saving
@@ -18,7 +18,7 @@ from ctrforge.io.paths import writing
 from ctrforge.io.transfer import file_names
 from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics, NonFiniteScoresError
-from ctrforge.store.weights import ModelFiles
+from ctrforge.store.weights import ModelFiles, write_dense
 
 
 def _move_files(names: Iterable[str], source: Path, target: Path) -> None:
@@ -42,16 +42,30 @@ class HugeCTRLearner(Learner):
         training: TrainConfig,
         staged: lowering.StagedData,
         scratch_dir: Path,
+        measure_saved: Callable[[Path, ModelFiles], Metrics] | None,
     ) -> None:
+        """`measure_saved` gives the validation metrics of saved files. It is None if HugeCTR can't score."""
         self._machines, self._graph, self._sizes, self._staged = machines, graph, sizes, staged
         self._optimizer, self._scratch_dir = training.optimizer, scratch_dir
         # Removes the staged data.
         self.scratch = contextlib.ExitStack()
+        self._measure_saved = measure_saved
+        # The weights of a warm start, until the first step changes them.
+        self._start = training.initial
+        self.can_validate_start = not graph.batch_norms or measure_saved is not None
 
     def train(self, steps: int) -> list[float]:
+        self._start = None
         return [self._machines.call("train", steps)]
 
     def validate(self) -> Metrics:
+        # Only InferenceSession loads BatchNorm's statistics. A model in training gathers them afresh.
+        if self._start and self._start.statistics and self._measure_saved:
+            with temporary_folder(self._scratch_dir) as folder:
+                self.save(folder, lowering.INITIAL_FILES)
+                return self._measure_saved(folder, lowering.INITIAL_FILES)
+        if self._start:
+            self._machines.call("start_reading")
         found = self._machines.call("evaluate", self._staged.eval_batches)
         if not all(map(math.isfinite, found.values())):
             raise NonFiniteScoresError("HugeCTR's validation metrics are not numbers.")
@@ -73,6 +87,8 @@ class HugeCTRLearner(Learner):
         with temporary_folder(self._scratch_dir) as fresh:
             try:
                 self._save_into(fresh, files)
+                if self._start and self._start.statistics:
+                    write_dense(fresh, files, self._start.dense, self._start.statistics)
                 saving.check_saved_files(fresh, files, self._graph, states)
             except Exception:
                 # The weights may be whole all the same, or the check may be wrong, so the caller gets it all.

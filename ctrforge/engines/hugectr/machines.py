@@ -61,6 +61,11 @@ class Replica:
             self.model.fit(**lowering.fit_arguments(steps))
             return self.model.get_current_loss()
 
+    def start_reading(self) -> None:
+        """Starts the data readers, which `fit` would otherwise do."""
+        with runtime.calling("start reading"):
+            self.model.start_data_reading()
+
     def evaluate(self, batches: int) -> dict[str, float]:
         """Scores that many validation batches, and returns HugeCTR's metrics by its own names."""
         with runtime.calling("evaluate"):

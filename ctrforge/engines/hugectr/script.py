@@ -46,9 +46,20 @@ _RESTORE_PROJECTIONS = """\
         json.dump(graph, file, indent=2, sort_keys=True)
 """
 
+_EVALUATE_FIRST = """\
+model.start_data_reading()
+for _ in range(solver.max_eval_batches):
+    model.eval()
+value = dict(model.get_eval_metrics())[METRIC]
+print('step', step, 'validation', METRIC, value)
+if KEEP_BEST:
+    best = -value if MINIMISE else value
+    save()
+"""
+
 _LOOP = """
 step, best, to_beat, misses = 0, -math.inf, -math.inf, 0
-while step != MAX_STEPS and misses != PATIENCE:
+{first}while step != MAX_STEPS and misses != PATIENCE:
     steps = min(EVAL_INTERVAL, MAX_STEPS - step) if MAX_STEPS else EVAL_INTERVAL
     model.fit({fit})
     step += steps
@@ -117,7 +128,10 @@ def write_script(
             + ("" if scoring else _FIRST_RANK_ONLY)
             + _SAVE_GRAPH
             + (_RESTORE_PROJECTIONS if projections else ""),
-            _LOOP.format(fit=argument_source(fit_arguments(Variable("steps")), "    ")),
+            _LOOP.format(
+                first=_EVALUATE_FIRST if options.evaluate_first else "",
+                fit=argument_source(fit_arguments(Variable("steps")), "    "),
+            ),
             *ending,
         ]
     )
