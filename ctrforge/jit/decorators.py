@@ -8,7 +8,9 @@ from typing import Any, Protocol
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.ccallback import CFunc
 
+from ctrforge.jit.cache import cache_for
 from ctrforge.log import log
 from ctrforge.runtime.startup import hiding
 
@@ -22,7 +24,8 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 Kernel = Callable[..., Any]
 prange: Callable[..., range] = numba.prange
-_njit_nogil = functools.partial(numba.njit, nogil=True)
+# No fast-math: results must not depend on how a loop is vectorised, and NaN must reach the loss.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 
 
 class _CompilingNotice(event.Listener):
@@ -44,16 +47,13 @@ class _CompilingNotice(event.Listener):
 event.register("numba:compile", _CompilingNotice())
 
 
-def _compiler(decorator: Any = _njit_nogil, **options: Any) -> Callable[[Kernel], Kernel]:
+def _compiler(**options: Any) -> Callable[[Kernel], Kernel]:
     """Returns a decorator that compiles with these numba options, and caches the code on disk."""
-    # No fast-math: results must not depend on how a loop is vectorised, and NaN must reach the loss.
-    options.update(error_model="numpy")
 
     def with_cache(function: Kernel) -> Kernel:
-        try:
-            return decorator(cache=True, **options)(function)
-        except RuntimeError:  # nowhere to write the cache, as in a read-only container
-            return decorator(**options)(function)
+        kernel = numba.njit(nogil=True, **_OPTIONS, **options)(function)
+        kernel._cache = cache_for(function)  # noqa: SLF001
+        return kernel
 
     return with_cache
 
@@ -95,5 +95,9 @@ class Native:
         annotations = [
             annotation for name, annotation in self._function.__annotations__.items() if name != "return"
         ]
-        signature = numba.void(*(pointers.get(annotation, numba.int64) for annotation in annotations))
-        return _compiler(functools.partial(numba.cfunc, signature))(self._function)
+        parameters = tuple(pointers.get(annotation, numba.int64) for annotation in annotations)
+        # `numba.cfunc` would compile at once, before the cache could be set.
+        kernel = CFunc(self._function, (parameters, numba.void), locals={}, options=dict(_OPTIONS))
+        kernel._cache = cache_for(self._function)  # noqa: SLF001
+        kernel.compile()
+        return kernel
