@@ -18,6 +18,7 @@ from ctrforge.errors import (
     OutputError,
     SettingsError,
 )
+from ctrforge.runtime import interrupts
 
 __version__ = "0.1.0"
 __all__ = [
@@ -49,3 +50,5 @@ def _require_supported_system() -> None:
 
 
 _require_supported_system()
+# Here, because `python -m trainer.task` imports its libraries before any of its own code runs.
+interrupts.begin_startup()

@@ -13,8 +13,9 @@ from typing import Any
 from ctrforge import __version__
 from ctrforge.errors import CtrforgeError, NoGpuError, listing, suggestion
 from ctrforge.flags import GENERAL_GROUP, read_layers
+from ctrforge.io.access import access_error
 from ctrforge.log import log, log_python_faults
-from ctrforge.runtime import docker_run
+from ctrforge.runtime import docker_run, interrupts
 from ctrforge.runtime.environment import job_id
 from ctrforge.runtime.processes import on_sigterm
 from ctrforge.runtime.startup import skip_pandas
@@ -35,6 +36,8 @@ class Command:
     example: str = ""
     # What follows the command's name in the usage line. By default, the required flags and "[FLAG...]".
     usage: str = ""
+    # Whether the command runs a user's script, whose exceptions keep their traceback.
+    runs_a_script: bool = False
 
     @property
     def prog(self) -> str:
@@ -68,15 +71,21 @@ class Command:
         if job_id():
             log_python_faults()
         try:
+            interrupts.end_startup()
             with on_sigterm(lambda: sys.exit(128 + signal.SIGTERM)):  # to remove half-written output
                 values = self.read(argv)
                 as_json = JSON_OPTION.convert(values.pop(JSON_OPTION.name, False))
                 result = self.function(**values)
         except CtrforgeError as error:
             return report(error)
+        except OSError as error:
+            explained = access_error(error, error.filename)
+            if explained is None or self.runs_a_script:
+                raise
+            return report(explained)
         except KeyboardInterrupt:
             log.info("interrupted")
-            return 130
+            return interrupts.EXIT_CODE
         if not result:  # under a launcher, only the first process has a result
             return 0
         if as_json:

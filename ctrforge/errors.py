@@ -115,6 +115,10 @@ class OutputError(CtrforgeError):
     """A result can't be written."""
 
 
+class AccessError(SettingsError, DataError, ModelError, OutputError):
+    """A path can't be followed or read. It may name a config file, data, a model or an output."""
+
+
 class EngineError(CtrforgeError):
     """The engine that trains or scores failed, for a reason other than the user's input."""
 

@@ -11,6 +11,7 @@ from typing import Any, Literal, NoReturn
 
 from ctrforge.errors import SettingsError, UnknownFlagError, setting_suggestion
 from ctrforge.io.config_file import parse_config, unique_keys
+from ctrforge.io.ownership import stored_folder_of
 from ctrforge.io.paths import local_path, read_text
 from ctrforge.settings import REQUIRED, Option, is_sequence
 
@@ -97,7 +98,13 @@ def read_layers(
 
 
 def _check_config_is_no_output(config_file: str, values: dict[str, Any]) -> None:
-    """Refuses an output that is the config file. The command itself never learns of that input."""
+    """Refuses a config file that an output could replace. The command itself never learns of that input."""
+    if found := stored_folder_of(local_path(config_file)):
+        kind, folder = found
+        raise SettingsError(
+            f"--config {config_file} has the name of a file of the {kind} in {folder}, and would be lost "
+            f"when that {kind} is replaced. Keep the config file under another name."
+        )
     config = os.path.realpath(local_path(config_file))
     for name in ("output", "report"):
         given = values.get(name)

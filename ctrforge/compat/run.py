@@ -136,4 +136,5 @@ command = _RunCommand(
     RunSettings,
     run,
     example="ctrforge run --max_iter 100 train_dcn.py",
+    runs_a_script=True,
 )

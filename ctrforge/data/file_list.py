@@ -1,11 +1,12 @@
 """Reads and writes HugeCTR's file list: the number of data files, then one path on each line."""
 
+import contextlib
 import glob
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ctrforge.errors import DataError
+from ctrforge.errors import AccessError, DataError
 from ctrforge.io import mirror
 from ctrforge.io.folder import StoredFolder, checksum
 from ctrforge.io.paths import encoding_of, local_path, read_text
@@ -75,7 +76,10 @@ def _locate(entry: str, file_list: Path) -> Path:
         entry = entry.replace("/gcs/", "gs://", 1)
     parts = Path(entry).relative_to(Path(entry).anchor).parts
     endings = [file_list.parent.joinpath(*parts[start:]) for start in range(len(parts))]
-    literal = [] if "://" in entry and any(map(os.path.isfile, endings)) else [local_path(entry)]
+    literal = []
+    if "://" not in entry or not any(map(os.path.isfile, endings)):
+        with contextlib.suppress(AccessError):  # a copied dataset may list another user's folder
+            literal.append(local_path(entry))
     for candidate in [*literal, *endings]:
         if os.path.isfile(candidate):
             return candidate

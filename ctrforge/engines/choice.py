@@ -8,6 +8,7 @@ from ctrforge.engines.hugectr import runtime
 from ctrforge.engines.interface import Engine
 from ctrforge.engines.settings import EngineSettings, Purpose
 from ctrforge.errors import SettingsError
+from ctrforge.runtime.interrupts import deferring_interrupt
 from ctrforge.runtime.startup import collector_paused
 
 
@@ -30,7 +31,7 @@ def choose_engine(settings: EngineSettings, purpose: Purpose = "train") -> Engin
             f"{settings.hugectr_only_flags[0]} applies to --engine hugectr only.", "Leave it out."
         )
     require_torch()
-    with collector_paused():
+    with collector_paused(), deferring_interrupt():
         from ctrforge.engines.embedded.choice import embedded_engine
 
     return embedded_engine(settings, purpose)

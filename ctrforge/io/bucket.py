@@ -24,6 +24,10 @@ def _file_system(emulator: str | None) -> Any:
     return GCSFileSystem(token="anon" if emulator else None, use_listings_cache=False)
 
 
+# gcsfs refuses to work in a forked process with its parent's connections.
+os.register_at_fork(after_in_child=_file_system.cache_clear)
+
+
 @contextlib.contextmanager
 def _accessing(name: str, action: str, error_type: type[CtrforgeError]) -> Iterator[Any]:
     """Yields the gcsfs file system, and turns any failure into "gs://NAME can't be ACTION"."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from ctrforge.errors import CtrforgeError, DataError, ModelError
 from ctrforge.io import mirror
+from ctrforge.io.access import check_reachable
 from ctrforge.io.manifest_checksum import CHECKSUM_KEY, is_edited
 from ctrforge.io.paths import read_json
 from ctrforge.io.transfer import copy_file, for_each_file
@@ -52,6 +53,7 @@ class StoredFolder:
 
     @classmethod
     def open(cls, root: Path, format: Format) -> "StoredFolder":
+        check_reachable(root)
         committed = committed_stagings(mirror.sync_listing(root), format)
         if committed:
             staging = committed[-1]

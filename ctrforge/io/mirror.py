@@ -30,7 +30,8 @@ def _root() -> Path:
     """The temporary folder that holds this process's cache, created on first use."""
     root = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
     (root / ".keep").touch()  # so that os.removedirs never removes the root
-    atexit.register(clean_up)
+    creator = os.getpid()  # a forked process inherits the handler, but its parent still needs the folder
+    atexit.register(lambda: clean_up() if os.getpid() == creator else None)
     PATH_ALIASES[f"{root}/"] = "gs://"
     return root
 

@@ -22,6 +22,8 @@ def replacing_file(path: Path) -> Iterator[BinaryIO]:
     """
     if os.path.exists(path) and not path.is_file():
         raise OutputError(f"{path} is not a regular file. Name a file to write.")
+    if os.path.exists(path) and not os.access(path, os.W_OK):  # a rename would ignore the file's mode
+        raise OutputError(f"{path} is write-protected. Make it writable, or write to another place.")
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
     with writing(path):

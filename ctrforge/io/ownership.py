@@ -84,8 +84,18 @@ def check_not_stored(path: Path, below: Path | None = None) -> None:
 
     With `below`, only the stored folders that enclose the folder `below` count.
     """
+    if found := stored_folder_of(path, below):
+        kind, folder = found
+        raise OutputError(
+            f"{path} is part of the {kind} in {folder}, which replacing it would damage.",
+            "Write to another place.",
+        )
+
+
+def stored_folder_of(path: Path, below: Path | None = None) -> tuple[str, Path] | None:
+    """The kind and the path of the outermost stored folder that a file is part of, if there is one."""
     if not os.path.exists(path):
-        return
+        return None
     file = Path(os.path.realpath(path))
     folders = file.parents[:_MAX_DEPTH]
     if below:
@@ -94,10 +104,8 @@ def check_not_stored(path: Path, below: Path | None = None) -> None:
         folders = tuple(folder for folder in folders if mirror.object_name(folder))
     for folder in reversed(folders):
         if kind := _kind_that_lists(folder, file.relative_to(folder).as_posix()):
-            raise OutputError(
-                f"{path} is part of the {kind} in {folder}, which replacing it would damage.",
-                "Write to another place.",
-            )
+            return kind, folder
+    return None
 
 
 def _kind_that_lists(folder: Path, name: str) -> str | None:

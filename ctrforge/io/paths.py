@@ -11,6 +11,7 @@ from typing import Any
 
 from ctrforge.errors import CtrforgeError, OutputError, SettingsError
 from ctrforge.io import mirror
+from ctrforge.io.access import check_reachable
 
 
 def bucket_mount() -> Path:
@@ -22,6 +23,7 @@ def local_path(location: str | os.PathLike[str]) -> Path:
     """The local path for a file name or a `gs://` URL.
 
     A URL leads into the bucket's mount if it has one, and otherwise into the cache that mirror.py keeps.
+    A path that can't be followed, such as a loop of links, raises AccessError.
     """
     text = os.fspath(location)
     if not text:
@@ -32,7 +34,9 @@ def local_path(location: str | os.PathLike[str]) -> Path:
         return bucket_mount() / name if is_mounted else mirror.sync_listing(mirror.cache_path(name))
     if re.match(r"\w+://|gs:/", text):
         raise SettingsError(f"{text} can't be reached. Use a local path or gs://BUCKET/PATH, given as text.")
-    return Path(os.path.expanduser(text))
+    path = Path(os.path.expanduser(text))
+    check_reachable(path)
+    return path
 
 
 def bucket_name(url: str) -> str:

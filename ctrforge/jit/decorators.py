@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Protocol
 
 import numba
@@ -12,6 +13,7 @@ from numba.core.ccallback import CFunc
 
 from ctrforge.jit.cache import cache_for
 from ctrforge.log import log
+from ctrforge.runtime.forking import has_stale_numba_threads
 from ctrforge.runtime.startup import hiding
 
 # Loading any kernel imports numba.np.arraymath, which would import SciPy and slow the start. Hiding SciPy
@@ -59,9 +61,28 @@ def _compiler(**options: Any) -> Callable[[Kernel], Kernel]:
 
 
 serial = _compiler()
-parallel = _compiler(parallel=True)
 # numba's cache misses edits to a helper in another file, so keep each helper beside its callers.
 inline = _compiler(forceinline=True)
+
+
+def parallel(function: Kernel) -> Kernel:
+    """Compiles a kernel whose `prange` loops run on several threads. Only Python code can call it.
+
+    numba ends a forked process that uses its parent's threads, so such a process runs a serial copy.
+    """
+    threaded = _compiler(parallel=True)(function)
+
+    @functools.cache
+    def serial_copy() -> Kernel:
+        copy = FunctionType(function.__code__, function.__globals__)
+        copy.__qualname__ = f"{function.__qualname__}_serial"  # numba's cache goes by name, not by options
+        return serial(copy)
+
+    @functools.wraps(function)
+    def kernel(*arguments: Any) -> Any:
+        return (serial_copy() if has_stale_numba_threads() else threaded)(*arguments)
+
+    return kernel
 
 
 class Floats(Protocol):

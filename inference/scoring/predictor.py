@@ -28,7 +28,7 @@ class Predictor:
     """A saved model that is loaded once, and then scores DataFrames of raw rows.
 
     The vocabularies are held in memory, and the embedding tables are memory-mapped. Several threads may share
-    a Predictor.
+    a Predictor. On the CPU, a forked process may use its parent's.
 
     Args:
         model_dir: The folder of a model that `train` saved, with its workflow.
@@ -57,7 +57,8 @@ class Predictor:
             raise ModelError(f"{no_workflow_message(root, model)} Score a dataset with `predict`.")
         self._model = model
         self._fitted = fitted
-        self._lock = threading.Lock()
+        # One for each process, because a fork can copy a lock that another thread holds.
+        self._locks: dict[int, threading.Lock] = {}
         indexes = {name: vocabulary.index() for name, vocabulary in fitted.vocabularies.items()}
         self._transformation = Transformation(
             fitted.workflow, fitted.numeric_statistics, indexes, fitted.schema
@@ -98,7 +99,7 @@ class Predictor:
                 labelled=False,
                 transformation=self._transformation,
             )
-            with self._lock:  # the engine reuses its buffers
+            with self._locks.setdefault(os.getpid(), threading.Lock()):  # the engine reuses its buffers
                 scores += [chunk.scores for chunk in feed.scored(self._scorer, self._settings.batch_size)]
             feed.unseen.warn(feed.name)
         joined = np.concatenate(scores)

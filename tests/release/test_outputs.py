@@ -69,6 +69,12 @@ def test_a_config_and_metrics_in_the_model_folder_are_refused(refused, short, tm
     )
 
 
+def test_a_config_that_was_saved_over_an_earlier_models_file_is_refused(refused, short, own_model):
+    config = put(own_model / "deepfm.json", '{"seed": 1}')
+    words = ["train", *as_flags(short), "--config", config, "--model_dir", own_model]
+    refused(words, "--config", "would be lost")
+
+
 @pytest.mark.parametrize(
     "name", ["manifest.json", "events.jsonl", "deepfm_dense_0.model", "deepfm0_sparse_0.model/key"]
 )

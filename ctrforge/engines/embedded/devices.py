@@ -1,5 +1,6 @@
 """Gives each rank its device, and sizes the thread pools."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from ctrforge.engines.embedded.requirements import check_build_fits_driver, driv
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.log import log
+from ctrforge.runtime import forking
 from ctrforge.runtime.environment import usable_cores
 from ctrforge.runtime.launch import Launch
 
@@ -114,11 +116,31 @@ def first_device() -> torch.device:
     return device
 
 
+def adapt_to_fork(device: torch.device) -> None:
+    """Lets a forked process use a model that its parent loaded on the CPU, and refuses one on a GPU."""
+    if device.type == "cuda":
+        forking.claim_gpu()
+    if forking.has_stale_threads() and torch.get_num_threads() > 1:
+        share_cores()
+
+
+@functools.cache
+def _warn_of_one_thread() -> None:
+    log.warning(
+        "this process was forked from one that had loaded PyTorch, so it computes on one thread. "
+        "To use more threads, start the process with multiprocessing's spawn method."
+    )
+
+
 def share_cores(processes: int = 1, asked: int | None = None) -> None:
     """Sets the count of threads of both PyTorch and numba.
 
     Unless a count is `asked` for, it is at most this process's part of the cores, which `processes` share.
     """
+    if forking.has_stale_threads():
+        if (asked or torch.get_num_threads()) > 1:
+            _warn_of_one_thread()
+        asked = 1
     cores = max(usable_cores() // processes, 1)
     threads = min(asked or min(torch.get_num_threads(), cores), numba.config.NUMBA_NUM_THREADS)
     if threads < (asked or 0):

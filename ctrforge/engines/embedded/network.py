@@ -9,6 +9,7 @@ import torch
 from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.cpu.backend import NumbaBackend
 from ctrforge.engines.embedded.cpu.embedder import NumbaEmbedder
+from ctrforge.engines.embedded.devices import adapt_to_fork
 from ctrforge.engines.embedded.distributed.sharded_embedder import ShardedEmbedder
 from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.forward import forward, scores
@@ -72,6 +73,7 @@ class Network:
 
     def stage(self, batch: Batch) -> StagedBatch:
         """Puts a batch on the device, in the form that `step` takes. Any thread may call it."""
+        adapt_to_fork(self.state.device)
         return self._backend.stage(batch)
 
     def step(

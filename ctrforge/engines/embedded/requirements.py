@@ -12,7 +12,7 @@ import torch
 
 from ctrforge.errors import EngineError, SettingsError
 from ctrforge.log import log
-from ctrforge.runtime import cuda_driver
+from ctrforge.runtime import cuda_driver, forking
 
 # The CUDA 12.6 build runs on Pascal to Hopper with any CUDA 12 driver. Newer GPUs need the CUDA 13 build.
 _OLDER_BUILD = "cu126"
@@ -56,6 +56,7 @@ def check_build_fits_driver() -> None:
 
 def use_gpu(device: torch.device, announce: bool = True) -> None:
     """Makes the GPU the current one, and proves with a small product that PyTorch can compute on it."""
+    forking.claim_gpu()
     check_build_fits_driver()
     try:
         torch.cuda.set_device(device)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import ModuleType
 
 from ctrforge.errors import EngineError, NoGpuError, SettingsError
-from ctrforge.runtime import cuda_driver
+from ctrforge.runtime import cuda_driver, forking
 
 IMAGE = "nvcr.io/nvidia/merlin/merlin-hugectr:23.08"
 
@@ -74,6 +74,7 @@ def calling(action: str) -> Iterator[None]:
 
     HugeCTR's log goes to standard error meanwhile, because standard output is for our results.
     """
+    forking.claim_gpu()
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
