@@ -73,7 +73,7 @@ _Loader.add_implicit_resolver(
 for _kind in ("int", "float"):
     _Loader.add_constructor(_TAG + _kind, _Loader.construct_number)
 for _kind in ("timestamp", "value"):  # a lone `=` has the tag `value`
-    _Loader.add_constructor(_TAG + _kind, _Loader.construct_yaml_str)
+    _Loader.add_constructor(_TAG + _kind, _Loader.construct_yaml_str)  # type: ignore[type-var]
 
 
 def parse_yaml(text: str, file: str) -> Any:

@@ -118,7 +118,7 @@ class Native:
         ]
         parameters = tuple(pointers.get(annotation, numba.int64) for annotation in annotations)
         # `numba.cfunc` would compile at once, before the cache could be set.
-        kernel = CFunc(self._function, (parameters, numba.void), locals={}, options=dict(_OPTIONS))
+        kernel: Any = CFunc(self._function, (parameters, numba.void), locals={}, options=dict(_OPTIONS))
         kernel._cache = cache_for(self._function)  # noqa: SLF001
         kernel.compile()
         return kernel
