@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from ctrforge.errors import CtrforgeError, OutputError, SettingsError
 from ctrforge.io import mirror
+from ctrforge.io.access import check_reachable
 from ctrforge.io.encoding import detect_encoding
 
 
@@ -22,6 +23,7 @@ def local_path(location: str | os.PathLike[str]) -> Path:
     """The local path for a file name or a `gs://` URL.
 
     A URL leads into the bucket's mount if it has one, and otherwise into the cache that mirror.py keeps.
+    A path that can't be followed, such as a loop of links, raises AccessError.
     """
     text = os.fspath(location)
     if not text:
@@ -32,7 +34,9 @@ def local_path(location: str | os.PathLike[str]) -> Path:
         return bucket_mount() / name if is_mounted else mirror.sync_listing(mirror.cache_path(name))
     if re.match(r"\w+://|gs:/", text):
         raise SettingsError(f"{text} can't be reached. Use a local path or gs://BUCKET/PATH, given as text.")
-    return Path(os.path.expanduser(text))
+    path = Path(os.path.expanduser(text))
+    check_reachable(path)
+    return path
 
 
 def bucket_name(url: str) -> str:
@@ -96,21 +100,3 @@ def writing(path: Path) -> Iterator[None]:
         raise OutputError(
             f"{path} can't be written: {error.strerror or error}. Choose a writable place with free space."
         ) from error
-
-
-@contextlib.contextmanager
-def replacing_file(path: Path) -> Iterator[BinaryIO]:
-    """Opens a temporary file to write, and atomically replaces `path` with it if the block succeeds."""
-    if os.path.exists(path) and not path.is_file():
-        raise OutputError(f"{path} is not a regular file. Name a file to write.")
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
-    with writing(path):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(draft, "wb") as stream:
-                yield stream
-            os.replace(draft, target)
-            mirror.publish(target)
-        finally:
-            draft.unlink(missing_ok=True)
