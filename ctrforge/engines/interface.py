@@ -113,6 +113,8 @@ class ScriptOptions:
     files: ModelFiles
     monitor: Monitor = field(default_factory=Monitor)
     eval_start: int = 0
+    # Whether the script evaluates the weights that it has loaded, before the first step.
+    evaluate_first: bool = False
 
 
 class Steppable(ABC):
@@ -136,6 +138,9 @@ class Learner(Steppable):
     Validation always scores the same rows. Neither validating nor saving changes the training state. If the
     training negatives were downsampled, the validation metrics are corrected for that, and the files are not.
     """
+
+    # Whether `validate` and `save` are true to `TrainConfig.initial` before the first step.
+    can_validate_start = True
 
     @abstractmethod
     def save(self, folder: Path, files: ModelFiles) -> None:

@@ -3,13 +3,17 @@
 import functools
 import os
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, Protocol
 
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.ccallback import CFunc
 
+from ctrforge.jit.cache import cache_for
 from ctrforge.log import log
+from ctrforge.runtime.forking import has_stale_numba_threads
 from ctrforge.runtime.startup import hiding
 
 # Loading any kernel imports numba.np.arraymath, which would import SciPy and slow the start. Hiding SciPy
@@ -22,7 +26,8 @@ numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
 
 Kernel = Callable[..., Any]
 prange: Callable[..., range] = numba.prange
-_njit_nogil = functools.partial(numba.njit, nogil=True)
+# No fast-math: results must not depend on how a loop is vectorised, and NaN must reach the loss.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
 
 
 class _CompilingNotice(event.Listener):
@@ -44,24 +49,40 @@ class _CompilingNotice(event.Listener):
 event.register("numba:compile", _CompilingNotice())
 
 
-def _compiler(decorator: Any = _njit_nogil, **options: Any) -> Callable[[Kernel], Kernel]:
+def _compiler(**options: Any) -> Callable[[Kernel], Kernel]:
     """Returns a decorator that compiles with these numba options, and caches the code on disk."""
-    # No fast-math: results must not depend on how a loop is vectorised, and NaN must reach the loss.
-    options.update(error_model="numpy")
 
     def with_cache(function: Kernel) -> Kernel:
-        try:
-            return decorator(cache=True, **options)(function)
-        except RuntimeError:  # nowhere to write the cache, as in a read-only container
-            return decorator(**options)(function)
+        kernel = numba.njit(nogil=True, **_OPTIONS, **options)(function)
+        kernel._cache = cache_for(function)  # noqa: SLF001
+        return kernel
 
     return with_cache
 
 
 serial = _compiler()
-parallel = _compiler(parallel=True)
 # numba's cache misses edits to a helper in another file, so keep each helper beside its callers.
 inline = _compiler(forceinline=True)
+
+
+def parallel(function: Kernel) -> Kernel:
+    """Compiles a kernel whose `prange` loops run on several threads. Only Python code can call it.
+
+    numba ends a forked process that uses its parent's threads, so such a process runs a serial copy.
+    """
+    threaded = _compiler(parallel=True)(function)
+
+    @functools.cache
+    def serial_copy() -> Kernel:
+        copy = FunctionType(function.__code__, function.__globals__)
+        copy.__qualname__ = f"{function.__qualname__}_serial"  # numba's cache goes by name, not by options
+        return serial(copy)
+
+    @functools.wraps(function)
+    def kernel(*arguments: Any) -> Any:
+        return (serial_copy() if has_stale_numba_threads() else threaded)(*arguments)
+
+    return kernel
 
 
 class Floats(Protocol):
@@ -95,5 +116,9 @@ class Native:
         annotations = [
             annotation for name, annotation in self._function.__annotations__.items() if name != "return"
         ]
-        signature = numba.void(*(pointers.get(annotation, numba.int64) for annotation in annotations))
-        return _compiler(functools.partial(numba.cfunc, signature))(self._function)
+        parameters = tuple(pointers.get(annotation, numba.int64) for annotation in annotations)
+        # `numba.cfunc` would compile at once, before the cache could be set.
+        kernel: Any = CFunc(self._function, (parameters, numba.void), locals={}, options=dict(_OPTIONS))
+        kernel._cache = cache_for(self._function)  # noqa: SLF001
+        kernel.compile()
+        return kernel

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrforge.data.schema import FIRST_ID
-from ctrforge.io.folder import StoredFolder
+from ctrforge.io.folder import StoredFolder, edited_error
 from ctrforge.io.staging import Staging
 from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow.columns import Columns, Feature
@@ -195,6 +195,9 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
             workflow = workflow.for_ranking()
         lists = frozenset(feature["name"] for feature in manifest["features"] if feature.get("is_list"))
         ancestors = tuple(manifest.get("ancestors", ()))
-        return FittedWorkflow(
+        fitted = FittedWorkflow(
             workflow, statistics, lists, ancestors, categories, manifest.get("fitted_rows", 0)
         )
+        if folder.lacks_checksum and fingerprint(fitted) != manifest["fingerprint"]:
+            raise edited_error(folder.path(folder.format.manifest_name), folder.format, "its fingerprint")
+        return fitted
