@@ -11,15 +11,19 @@ import numpy as np
 from ctrforge.cli import Command
 from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.settings import EngineSettings
-from ctrforge.errors import DataError, SettingsError, WorkflowMismatchError, listing
+from ctrforge.errors import DataError, SettingsError, WorkflowMismatchError, as_typed, listing
 from ctrforge.log import log
 from ctrforge.metrics.spool import Spool
 from ctrforge.metrics.stream import Metrics
 from ctrforge.settings import setting, takes
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
-from inference.evaluation.measuring import ScoredRows, SegmentMetrics
-from inference.evaluation.result import EvaluationResult, GateResult
+from inference.evaluation.baseline_columns import BaselineColumns
+from inference.evaluation.days import DayGrouping
+from inference.evaluation.gates import Gates
+from inference.evaluation.importance import DEFAULT_SAMPLE_ROWS, Importance, RowSample, measure_importance
+from inference.evaluation.measuring import ScoredRows
+from inference.evaluation.result import EvaluationResult
 from inference.evaluation.segments import Grouping, RangeGrouping, ValueGrouping
 from inference.outputs import output_path, writing_output
 from inference.report.page import render_report
@@ -29,31 +33,52 @@ from inference.settings import ScoringSettings
 from preprocess.memory import release_memory
 
 FAILED_GATE_EXIT_CODE = 3
+# The settings that need a metric, with that metric and the tasks that it judges. A ranking model's log loss
+# and calibration follow from the number of negatives that were sampled.
+_METRIC_SETTINGS = {
+    **dict.fromkeys(("group_by", "min_auc", "max_auc_drop"), ("AUC", ("binary", "ranking"))),
+    "max_logloss_rise": ("the log loss of probabilities", ("binary",)),
+    "max_calibration_error": ("calibration", ("binary", "regression")),
+}
 
 _breakdown = partial(setting, group="Segments and report")
 _comparison = partial(setting, group="Comparison and gates")
+_importance = partial(setting, group="Importance of columns")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(ScoringSettings):
     """The settings of `ctrforge evaluate`."""
 
-    _NAME_LISTS = ("names", "slice_by")
+    _NAME_LISTS = ("names", "slice_by", "baseline_column")
 
     group_by: str | None = _breakdown(
         None, help="also measure AUC within each value of this column, such as the user", metavar="COLUMN"
     )
     slice_by: Sequence[Any] = _breakdown(
-        (), help="repeat the metrics for each common value or range of these columns", metavar="COLUMN"
+        (), help="repeat the metrics for each common value, range or day of these columns", metavar="COLUMN"
     )
     baseline: str | None = _comparison(
         None, help="folder of another saved model, to compare with on the same rows", metavar="DIR"
+    )
+    baseline_column: Sequence[Any] = _comparison(
+        (),
+        help="column of --data with another model's scores, to compare with; give one for each label",
+        metavar="COLUMN",
     )
     min_auc: float | None = _comparison(
         None, help="exit with code 3 if the model's AUC is below this value", minimum=0, metavar="AUC"
     )
     max_auc_drop: float | None = _comparison(
-        None, help="exit with code 3 if the model's AUC is more than this below the AUC of --baseline"
+        None, help="exit with code 3 if the model's AUC is more than this below the baseline's"
+    )
+    max_logloss_rise: float | None = _comparison(
+        None, help="exit with code 3 if the model's log loss is more than this above the baseline's"
+    )
+    max_calibration_error: float | None = _comparison(
+        None,
+        help="exit with code 3 if the mean score over the mean label is more than this away from 1",
+        minimum=0,
     )
     report: str | None = _breakdown(
         None, help="write a report with the metrics and their charts to this .html file", metavar="FILE"
@@ -61,16 +86,39 @@ class EvaluateSettings(ScoringSettings):
     compare_engines: bool = _comparison(
         False, help="score with both HugeCTR and the embedded engine, and report the largest difference"
     )
+    importance: bool = _importance(
+        False, help="rank the model's columns by how much worse the model gets when each one is shuffled"
+    )
+    importance_rows: int | None = _importance(
+        None,
+        help=f"most rows to sample and hold in memory for --importance (default: {DEFAULT_SAMPLE_ROWS})",
+        minimum=2,
+    )
+    seed: int | None = _importance(
+        None, help="random seed of the sample and the shuffle of --importance (default: 0)", minimum=0
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for flag, value in {"--min_auc": self.min_auc, "--max_auc_drop": self.max_auc_drop}.items():
             if value is not None and abs(value) > 1:
                 raise SettingsError(f"{flag} is in AUC's units, from 0 to 1, and {value:g} is not.")
-        if self.max_auc_drop is not None and self.baseline is None:
-            raise SettingsError("--max_auc_drop needs a model to compare with.", "Add --baseline.")
+        if self.baseline is not None and self.baseline_column:
+            raise SettingsError("--baseline and --baseline_column each name a baseline.", "Give one of them.")
+        for name in ("max_auc_drop", "max_logloss_rise"):
+            if getattr(self, name) is not None and self.baseline is None and not self.baseline_column:
+                raise SettingsError(
+                    f"--{name} needs a model to compare with.", "Add --baseline or --baseline_column."
+                )
+        for name in ("importance_rows", "seed"):
+            if getattr(self, name) is not None and not self.importance:
+                raise SettingsError(f"--{name} applies with --importance only.", "Add --importance.")
         if self.compare_engines and self.engine != "auto":
             raise SettingsError("--compare_engines uses both engines.", "Leave --engine out.")
+
+    @property
+    def gates(self) -> Gates:
+        return Gates(self.min_auc, self.max_auc_drop, self.max_logloss_rise, self.max_calibration_error)
 
 
 @takes(EvaluateSettings)
@@ -88,8 +136,7 @@ def _run(settings: EvaluateSettings) -> EvaluationResult:
     """Opens the models and the data, evaluates, writes any report, and warns of failed gates."""
     report = None if settings.report is None else output_path("--report", settings.report, [".html", ".htm"])
     feed = open_feed(settings.model_dir, settings, labelled=True)
-    if feed.model.schema.task == "regression":
-        _refuse_auc_settings(settings, feed)
+    _refuse_settings_of_other_tasks(settings, feed)
     baseline = None if settings.baseline is None else _open_baseline(settings.baseline, settings, feed)
     check_slot_sizes(settings, [feed.model, baseline.model] if baseline else [feed.model])
     with contextlib.ExitStack() as stack:
@@ -103,12 +150,14 @@ def _run(settings: EvaluateSettings) -> EvaluationResult:
     return result
 
 
-def _refuse_auc_settings(settings: EvaluateSettings, feed: Feed) -> None:
-    """Raises if a setting that needs AUC is given, for a regression model."""
-    for name in ("group_by", "min_auc", "max_auc_drop"):
-        if getattr(settings, name) is not None:
+def _refuse_settings_of_other_tasks(settings: EvaluateSettings, feed: Feed) -> None:
+    """Raises if a setting is given whose metric doesn't judge a model of this task."""
+    task = feed.model.schema.task
+    for name, (metric, tasks) in _METRIC_SETTINGS.items():
+        if getattr(settings, name) is not None and task not in tasks:
             raise SettingsError(
-                f"--{name} is about AUC, and {feed.model.root} is a regression model.", f"Leave --{name} out."
+                f"--{name} is about {metric}, and {feed.model.root} is a {task} model.",
+                f"Leave --{name} out.",
             )
 
 
@@ -142,21 +191,36 @@ class _Evaluator:
         self._feed = feed
         self._stack = stack
         self._schema = feed.model.schema
+        self._decimal = settings.decimal or (feed.fitted.workflow.decimal if feed.fitted else "auto")
 
     def run(self, baseline: Feed | None) -> EvaluationResult:
         settings, feed = self._settings, self._feed
         slices = [self._grouping_for(column) for column in dict.fromkeys(settings.slice_by)]
         groups = None if settings.group_by is None else ValueGrouping(settings.group_by, feed)
+        given_scores = None
+        if settings.baseline_column:
+            given_scores = BaselineColumns(settings.baseline_column, feed, self._decimal)
+            self._stack.callback(given_scores.spool.close)
+        sample = None
+        if settings.importance:
+            max_rows = settings.importance_rows or DEFAULT_SAMPLE_ROWS
+            sample = RowSample(self._schema, max_rows, settings.seed or 0)
 
         engine: EngineSettings = settings
         if settings.compare_engines:
             unset: dict[str, Any] = {"device": "auto", "kernels": "auto", "threads": None}
             engine = replace(settings, engine="hugectr", compare_engines=False, **unset)
-        labels, scores = self._score(feed, engine, slices, groups)
+        feed.observer = sample.add if sample else None
+        labels, scores = self._score(feed, engine, slices, groups, given_scores)
+        feed.observer = None
         unseen = feed.unseen  # before --compare_engines reads the feed again
         diagnostics = self._diagnostics(scores)
         unseen.warn(feed.name)
         all_scores = [scores, self._score_baseline(baseline, engine, labels)] if baseline else [scores]
+        baseline_name = as_typed(baseline.model.root) if baseline else None
+        if given_scores:
+            all_scores.append(given_scores.spool)
+            baseline_name = f"the scores in {listing(given_scores.columns)}"
 
         rows = ScoredRows(self._schema, feed.name, labels, all_scores)
         if groups:
@@ -166,24 +230,32 @@ class _Evaluator:
             rows.add_group_auc(overall, groups)
         return EvaluationResult(
             model=feed.model,
-            baseline=baseline.model if baseline else None,
+            baseline=baseline_name,
             source=feed.name,
             overall=overall,
             segments={grouping.column: rows.by_segment(grouping) for grouping in slices},
             group_column=settings.group_by,
             unseen=unseen,
             diagnostics=diagnostics,
-            gates=_apply_gates(settings, overall),
+            gates=settings.gates.apply(overall),
+            importance=self._importance(sample, engine) if sample else None,
         )
 
     def _grouping_for(self, column: str) -> Grouping:
-        """Groups a --slice_by column by range if it is a continuous feature, and otherwise by value."""
+        """Groups a --slice_by column by day if it holds times, by range if continuous, or else by value."""
         feed = self._feed
         schema = feed.fitted.schema if feed.fitted else self._schema
-        if column not in schema.dense:
-            return ValueGrouping(column, feed)
-        decimal = self._settings.decimal or (feed.fitted.workflow.decimal if feed.fitted else "auto")
-        return RangeGrouping(column, feed, decimal)
+        is_continuous = column in schema.dense
+        grouping = (
+            RangeGrouping(column, feed, self._decimal) if is_continuous else ValueGrouping(column, feed)
+        )
+        return grouping if feed.is_transformed(column) else DayGrouping(grouping, feed)
+
+    def _importance(self, sample: RowSample, engine: EngineSettings) -> Importance:
+        settings, feed = self._settings, self._feed
+        with choose_engine(engine, "score") as running:
+            scorer = running.load(feed.model)
+            return measure_importance(feed, scorer, sample.table(), settings.batch_size, settings.seed or 0)
 
     def _score(
         self,
@@ -191,6 +263,7 @@ class _Evaluator:
         engine: EngineSettings,
         slices: Sequence[Grouping] = (),
         groups: ValueGrouping | None = None,
+        given_scores: BaselineColumns | None = None,
     ) -> tuple[Spool, Spool]:
         """Scores every row of a feed, and fills the groupings on the way. Returns the labels and the scores.
 
@@ -201,12 +274,15 @@ class _Evaluator:
         scores = self._stack.enter_context(contextlib.closing(Spool(np.float32, len(positions))))
         groupings = [*slices, groups] if groups else list(slices)
         for grouping in groupings:
-            self._stack.callback(grouping.spool.close)
-        columns = list(dict.fromkeys(grouping.column for grouping in groupings))
+            self._stack.callback(grouping.close)
+        columns = [grouping.column for grouping in groupings]
+        columns = list(dict.fromkeys([*columns, *(given_scores.columns if given_scores else ())]))
         with choose_engine(engine, "score") as running:
             for chunk in feed.scored(running.load(feed.model), self._settings.batch_size, columns):
                 labels.add(chunk.labels[:, positions])
                 scores.add(chunk.scores[:, positions])
+                if given_scores:
+                    given_scores.add(chunk.columns)
                 # A ranked list is in the segment of its held-out item.
                 is_item = chunk.labels[:, 0] > 0.5 if self._schema.task == "ranking" else None
                 for grouping in groupings:
@@ -248,23 +324,6 @@ class _Evaluator:
             diagnostics["keys_found"] = share_of_keys_found(model.weights(), feed.data, model.schema)
             diagnostics["slot_offsets"] = model.gpu_counts is None
         return diagnostics
-
-
-def _apply_gates(settings: EvaluateSettings, overall: SegmentMetrics) -> list[GateResult]:
-    """Applies --min_auc and --max_auc_drop to each label, as a mean would hide a label that fails."""
-    gates = []
-    for label, assessment in overall.by_label.items():
-        subject = "AUC" if len(overall.by_label) == 1 else f"the AUC of {label}"
-        if settings.min_auc is not None:
-            auc = assessment.metrics["auc"]
-            text = f"{subject} is {auc:.6g}, and --min_auc is {settings.min_auc:g}."
-            gates.append(GateResult(auc >= settings.min_auc, text))
-        if settings.max_auc_drop is not None:
-            drop = -assessment.metrics["auc_difference"]
-            comparison = f"{abs(drop):.6g} {'below' if drop > 0 else 'above'} the baseline's"
-            text = f"{subject} is {comparison}, and --max_auc_drop is {settings.max_auc_drop:g}."
-            gates.append(GateResult(drop <= settings.max_auc_drop, text))
-    return gates
 
 
 class _MetricsWithText(dict[str, Any]):

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ctrforge.metrics.definitions import INTERVAL_SUFFIXES
+from ctrforge.metrics.definitions import INTERVAL_SUFFIXES, definition_of
 from ctrforge.metrics.stream import Metrics
 from ctrforge.metrics.tasks import metric_names
 from ctrforge.store.model import Model
+from inference.evaluation.importance import Importance
 from inference.evaluation.measuring import SegmentMetrics
 from inference.scoring.unseen import Unseen
 from preprocess.execution.summary import aligned
@@ -33,7 +34,8 @@ class EvaluationResult:
     """Everything that `ctrforge evaluate` prints, returns or puts into its report."""
 
     model: Model
-    baseline: Model | None
+    # The baseline's folder, or the columns that hold its scores.
+    baseline: str | None
     # The name of the data.
     source: str
     overall: SegmentMetrics
@@ -44,11 +46,18 @@ class EvaluationResult:
     # Figures about the scoring rather than the model's quality, such as `skipped_rows`.
     diagnostics: Metrics
     gates: Sequence[GateResult]
+    importance: Importance | None
 
     @property
     def main_metric(self) -> str:
         """The key of the task's default metric, such as `auc`."""
         return metric_names(self.model.schema)[0]
+
+    @property
+    def importance_meaning(self) -> str:
+        """What a column's importance measures, such as `drop in AUC`."""
+        metric = definition_of(self.main_metric)
+        return f"{'rise' if metric.lower_is_better else 'drop'} in {metric.display_name}"
 
     @property
     def segment_columns(self) -> list[str]:
@@ -70,14 +79,18 @@ class EvaluationResult:
             for condition, segment in segments.items():
                 for name, value in segment.metrics.items():
                     result[f"{name}[{column}{condition}]"] = value
+        if self.importance:
+            result.update(self.importance.to_dict())
         return result
 
     def to_text(self) -> str:
-        """The metrics, a table for each --slice_by column, and any columns with many unseen values."""
+        """The metrics, a table for each --slice_by column, any importances, and notes on unseen values."""
         summary = self._summary()
         names = [name for name in summary if not name.partition("/")[0].endswith(INTERVAL_SUFFIXES)]
         parts = [_format_table([[name, _with_interval(summary, name, ".6g")] for name in names])]
         parts += [_format_table(self._segment_table(column)) for column in self.segments]
+        if self.importance:
+            parts.append(_format_table(self._importance_table(self.importance)))
         if columns := self._columns_with_many_unseen():
             parts.append(self._unseen_text(columns))
         return "\n\n".join(parts)
@@ -94,6 +107,12 @@ class EvaluationResult:
         for condition, segment in self.segments[column].items():
             metrics = segment.metrics
             table.append([column + condition, *(_with_interval(metrics, name, ".5g") for name in names)])
+        return table
+
+    def _importance_table(self, importance: Importance) -> _Table:
+        table = [["column", f"{self.importance_meaning} when shuffled, on {importance.rows:,} rows"]]
+        for column, figures in importance.by_column.items():
+            table.append([column, _with_interval(figures, "importance", ".5g")])
         return table
 
     def _columns_with_many_unseen(self) -> list[str]:

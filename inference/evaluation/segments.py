@@ -22,20 +22,20 @@ from preprocess.vocabulary.string_index import StringIndex
 MAX_SEGMENTS = 20
 _RANGE_COUNT = 5
 _SAMPLE_ROWS = 100_000
-# The segment numbers of rows without a value, and of rows whose value has no segment of its chunk.
-_MISSING, _OTHER = -2, -1
+# The segment numbers of rows without a value, and of rows whose value has no segment of its own.
+MISSING, OTHER = -2, -1
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A subset of the rows that gets metrics of its chunk."""
+    """A subset of the rows that gets metrics of its own."""
 
     number: int
     # The text that follows the column's name in the segment's name, such as `=US` or ` is missing`.
     condition: str
 
 
-_REMAINING_SEGMENTS = [Segment(_OTHER, " is other"), Segment(_MISSING, " is missing")]
+REMAINING_SEGMENTS = [Segment(OTHER, " is other"), Segment(MISSING, " is missing")]
 
 
 class Grouping(ABC):
@@ -69,6 +69,10 @@ class Grouping(ABC):
     def segment_numbers(self) -> Iterator[np.ndarray]:
         """Yields each row's segment number, in the same chunks as a spool. Call `segments` first."""
 
+    def close(self) -> None:
+        """Deletes the temporary files."""
+        self.spool.close()
+
 
 class ValueGrouping(Grouping):
     """Groups rows by each distinct value of a column. The commonest values get a segment each.
@@ -86,11 +90,11 @@ class ValueGrouping(Grouping):
     def _read(self, values: pa.Array) -> np.ndarray:
         text = as_text(values)
         is_absent = pc.equal(text, "").fill_null(True).to_numpy(zero_copy_only=False)
-        left_over = np.full(len(text), _MISSING)
+        left_over = np.full(len(text), MISSING)
         if self._first_id is not None:
             ids = values.fill_null(NULL_ID).to_numpy(zero_copy_only=False)
             is_absent = ids < self._first_id
-            left_over = np.where(ids < UNKNOWN_ID, _MISSING, _OTHER)
+            left_over = np.where(ids < UNKNOWN_ID, MISSING, OTHER)
         self._index.add(text.filter(pa.array(~is_absent)))
         return np.where(is_absent, left_over, self._index.find(text))
 
@@ -112,7 +116,7 @@ class ValueGrouping(Grouping):
         named = sorted(
             zip(largest.tolist(), names, strict=True), key=lambda pair: (-counts[pair[0]], pair[1])
         )
-        return [*(Segment(number, f"={name}") for number, name in named), *_REMAINING_SEGMENTS]
+        return [*(Segment(number, f"={name}") for number, name in named), *REMAINING_SEGMENTS]
 
     def _raw_values(self, texts: list[str]) -> list[str]:
         """Looks up a dataset's ids in the column's vocabulary. Other values are returned as they are."""
@@ -132,7 +136,7 @@ class ValueGrouping(Grouping):
 
     def segment_numbers(self) -> Iterator[np.ndarray]:
         for groups in self.spool:
-            yield np.where((groups < 0) | self._has_segment[groups.clip(0)], groups, _OTHER)
+            yield np.where((groups < 0) | self._has_segment[groups.clip(0)], groups, OTHER)
 
 
 class RangeGrouping(Grouping):
@@ -160,16 +164,16 @@ class RangeGrouping(Grouping):
             step = len(self.spool) // _SAMPLE_ROWS + 1
             sample = np.concatenate([chunk[~np.isnan(chunk)][::step].copy() for chunk in self.spool])
             edges = np.unique(np.quantile(sample, np.arange(1, _RANGE_COUNT) / _RANGE_COUNT, method="higher"))
-            # Where many rows have the lowest value, they get a range of their chunk.
+            # Where many rows have the lowest value, they get a range of their own.
             above = sample[sample > sample.min()]
             self._edges = np.unique(
                 np.where(edges > sample.min(), edges, above.min() if len(above) else edges)
             )
             conditions = _range_conditions([_format_value(edge) for edge in self._edges])
-        return [*map(Segment, range(len(conditions)), conditions), *_REMAINING_SEGMENTS]
+        return [*map(Segment, range(len(conditions)), conditions), *REMAINING_SEGMENTS]
 
     def segment_numbers(self) -> Iterator[np.ndarray]:
-        return (np.where(np.isnan(chunk), _MISSING, np.digitize(chunk, self._edges)) for chunk in self.spool)
+        return (np.where(np.isnan(chunk), MISSING, np.digitize(chunk, self._edges)) for chunk in self.spool)
 
 
 def _format_value(value: float) -> str:

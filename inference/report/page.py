@@ -10,6 +10,7 @@ from inference.evaluation.result import EvaluationResult
 from inference.report.charts import interval_bar
 from inference.report.diagram import diagram
 from inference.report.formatting import format_interval, format_number, metric_title
+from inference.report.importance import importance_section
 from inference.report.learning import learning_charts
 from inference.report.markup import Content, el, section, table
 from inference.report.quality import quality_charts
@@ -43,7 +44,7 @@ def _header(title: str, result: EvaluationResult) -> Element:
     schema = result.model.schema
     facts = {"Model": as_typed(result.model.root)}
     if result.baseline:
-        facts["Baseline"] = as_typed(result.baseline.root)
+        facts["Baseline"] = result.baseline
     facts["Data"] = as_typed(result.source)
     facts["Rows"] = format_number(metrics["rows"])
     if skipped := result.diagnostics.get("skipped_rows"):
@@ -103,6 +104,8 @@ def _sections(result: EvaluationResult) -> Iterator[Content]:
             title = f"Segments by {column}" if has_one_label else f"Segments by {column}, for {label}"
             yield section(title, note, _segment_table(column, label, result))
 
+    if result.importance:
+        yield importance_section(result.importance, result.importance_meaning)
     yield _unseen_section(result)
     note = f"{model.graph.dense_parameter_count:,} dense parameters. Each layer shows its output's size."
     drawing = el("div", diagram(model.graph, model.schema), class_="card scroll", tabindex=0)

@@ -2,7 +2,7 @@
 
 import collections
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ctrforge.errors import DataError
 from ctrforge.metrics.stream import Scored, finite
 from ctrforge.store.model import WORKFLOW_FORMAT, Model, SavedModel
 from inference.scoring.unseen import Unseen
-from preprocess.readers.block import find_columns
+from preprocess.readers.block import find_columns, matches
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.storage import read_workflow
 
@@ -49,12 +49,20 @@ class Feed(ABC):
     is_raw: bool
     files: Sequence[Path] = ()
     skipped = 0
+    # If set, a pass calls it with each table of rows that has the model's input columns.
+    observer: Callable[[pa.Table], None] | None = None
 
     def __init__(self, model: Model, fitted: FittedWorkflow | None, name: str) -> None:
         self.model = model
         self.fitted = fitted
         self.name = name
         self.unseen = Unseen(model, fitted)
+
+    def is_transformed(self, column: str) -> bool:
+        """Whether the input holds a column as a feature of a dataset, and so not as it was written."""
+        schema = self.fitted.schema if self.fitted else self.model.schema
+        features = [*(slot.name for slot in schema.slots), *schema.dense]
+        return not self.is_raw and bool(matches(features, column))
 
     def scored(self, scorer: Scorer, batch_size: int, columns: Sequence[str] = ()) -> Iterator[ScoredChunk]:
         """Scores every row once, and yields the scores in the rows' order with the input's `columns`."""
@@ -118,13 +126,16 @@ class DatasetFeed(Feed):
         def tables() -> Iterator[pa.Table]:
             fields = None
             for part, names in zip(self.data.parts, chosen, strict=True):
-                read = list(dict.fromkeys([*names, *self.unseen.columns]))
+                observed = self.model.schema.columns if self.observer else ()
+                read = list(dict.fromkeys([*names, *self.unseen.columns, *observed]))
                 if not read:
                     return
                 with open_parquet(part.path, buffer_size=1 << 16) as file:
                     for rows in file.iter_batches(_PIECE_ROWS, columns=read, use_threads=False):
                         table = pa.Table.from_batches([rows])
                         self.unseen.add(table)
+                        if self.observer:
+                            self.observer(table)
                         table = table.select(names).rename_columns(columns)
                         fields = fields or table.schema
                         yield table.cast(fields)

@@ -68,6 +68,8 @@ class RawFeed(Feed):
                 stream = self._check_candidate_order(stream)
             for table in stream:
                 self.unseen.add(table)
+                if self.observer:
+                    self.observer(table)
                 if kept:
                     waiting.append(table.select(kept))
                 if not self._labelled:
