@@ -137,7 +137,8 @@ def _argparse_keywords(option: Option) -> dict[str, Any]:
     if option.value_type is bool:
         keywords.update(nargs="?", const=True)
     elif is_sequence(option.value_type):
-        keywords.update(nargs="+", action="extend" if _keeps_words(option) else "store")
+        adds_up = _keeps_words(option) and not option.last_flag_wins
+        keywords.update(nargs="+", action="extend" if adds_up else "store")
     return keywords
 
 

@@ -50,6 +50,8 @@ class Option:
     group: str = ""
     # What --help calls the flag's value, such as DIR. Without it, the name follows from the type.
     metavar: str | None = None
+    # Whether a repeated flag replaces the earlier one's list of paths or names, and doesn't add to it.
+    last_flag_wins: bool = False
 
     @property
     def flag(self) -> str:

@@ -44,6 +44,7 @@ _ANY_SETTINGS = {
     "train": _TABLES,
     "valid": _TABLES,
     "data": _TABLES,
+    "train_data": "_Path | Sequence[_Path]",
     "workflow": "_Path | Workflow | None",
     "model": "str | Callable[..., Any] | None",
     "positive": "str | float | Sequence[str | float]",

@@ -11,7 +11,7 @@ _Path: TypeAlias = str | PathLike[str]
 @overload
 def train(
     *,
-    train_data: _Path,
+    train_data: _Path | Sequence[_Path],
     valid_data: _Path,
     model_dir: _Path | None = None,
     checkpoint_dir: _Path | None = None,
@@ -107,7 +107,7 @@ def train(
 @overload
 def train(
     *,
-    train_data: _Path,
+    train_data: _Path | Sequence[_Path],
     valid_data: _Path,
     model_dir: _Path | None = None,
     checkpoint_dir: _Path | None = None,

@@ -108,7 +108,8 @@ def _train_as_leader(
 def _settings(values: Mapping[str, Any]) -> TrainSettings:
     """Builds the trainer's settings from `train`'s keywords, leaving out the model's arguments."""
     for name in ("train_data", "valid_data"):
-        if hasattr(values.get(name), "columns"):
+        given = values.get(name)
+        if any(hasattr(item, "columns") for item in (given if isinstance(given, list | tuple) else [given])):
             raise SettingsError(
                 f"{name} is a table of raw rows. Pass it to preprocess() first, "
                 "and use the folders it returns."
@@ -120,6 +121,8 @@ def _settings(values: Mapping[str, Any]) -> TrainSettings:
 def _settings_record(settings: TrainSettings, initial: InitialModel) -> dict[str, Any]:
     """The settings as JSON values, for the model's manifest."""
     record = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    paths = settings.train_data
+    record["train_data"] = paths[0] if len(paths) == 1 else list(paths)
     record["model"] = settings.model if isinstance(settings.model, str) else initial.name
     record["model_args"] = {name: _as_json(value) for name, value in initial.arguments.items()}
     if settings.mlflow_uri:  # it may hold a password

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from ctrforge.io.paths import local_path
 from ctrforge.metrics.monitor import Monitor
 from ctrforge.optimizer import Optimizer, OptimizerKind, UpdateType
 from ctrforge.runtime.environment import vertex_folder
-from ctrforge.settings import setting
+from ctrforge.settings import converted, setting
 
 CHECKPOINTS_IN_MODEL = "checkpoints"
 # The optimizers to which each optimizer setting applies.
@@ -43,8 +44,12 @@ _checkpoints = partial(setting, group="Checkpoints and checks")
 class TrainSettings(EngineSettings):
     """Every setting of a training run: data, model, optimizer, stopping, evaluation and checkpoints."""
 
-    train_data: str = _data(
-        help="folder or file list of the preprocessed training dataset", metavar="PATH", short="t"
+    train_data: Sequence[Any] = _data(
+        help="folder or file list of the preprocessed training dataset, or of several datasets whose "
+        "workflows `preprocess --extend` made from one another",
+        metavar="PATH",
+        short="t",
+        last_flag_wins=True,
     )
     valid_data: str = _data(
         help="folder or file list of the preprocessed validation dataset", metavar="PATH", short="v"
@@ -340,7 +345,12 @@ class TrainSettings(EngineSettings):
     )
 
     def __post_init__(self) -> None:
+        # One path is never divided, as it may hold spaces and commas.
+        paths = self.train_data if isinstance(self.train_data, list | tuple) else [self.train_data]
+        object.__setattr__(self, "train_data", [converted(path, str, "--train_data") for path in paths])
         super().__post_init__()
+        if not self.train_data:
+            raise SettingsError("--train_data is an empty list. Give one dataset or more.")
         if self.batch_size and self.per_gpu_batch_size:
             raise SettingsError(
                 "--batch_size and --per_gpu_batch_size each decide the other. Give one of them."

@@ -9,6 +9,7 @@ import pytest
 from ctrforge import SettingsError
 from inference import evaluate
 from tests.support.cloud import Bucket, container_environment
+from tests.support.days import preprocess_days
 from tests.support.helpers import ROOT
 from tests.support.studies import METRICS, by_model, listed, ranged, write_study
 from trainer.doctor import report
@@ -613,3 +614,28 @@ def test_a_dry_run_touches_no_bucket(dry_run, tmp_path):
         "tune", "--study", ROOT / "examples/study.yaml", "--", *DATA, "--model", "gs://b/mine.py:mine"
     )
     assert (outcome.code, outcome.err.count("warning: --model can't be read")) == (0, 1)
+
+
+@pytest.mark.slow
+def test_each_dataset_of_a_window_is_checked_before_a_job_is_submitted(call, service, bucket, data, tmp_path):
+    for number, day in enumerate(preprocess_days(tmp_path, 2)):
+        bucket.put(day, f"d{number}")
+    bucket.put(data, "other")
+    command = ["train", "--output", bucket / "job", "--machine_type", "n2-standard-4", "--json", "--"]
+    command += [
+        "-v",
+        bucket / "d1/valid",
+        "--hidden",
+        4,
+        "-b",
+        40,
+        "--num_epochs",
+        1,
+        "-t",
+        bucket / "d1/train",
+    ]
+    call(*command, bucket / "absent").refused("absent does not exist")
+    call(*command, bucket / "other/train").refused("not of one lineage")
+    call(*command, tmp_path / "day 0/train").refused("which the job can't reach")
+    assert not service.jobs
+    assert call(*command, bucket / "d0/train").json["steps"] == 6

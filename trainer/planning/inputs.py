@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ctrforge.data.dataset import Dataset
+from ctrforge.data.joined import join_datasets
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines.interface import TrainConfig
@@ -22,11 +23,13 @@ from trainer.settings import TrainSettings
 
 
 def open_datasets(settings: TrainSettings) -> tuple[Dataset, Dataset]:
-    """Opens the training and validation datasets, and checks that one workflow made both."""
+    """Opens the training and validation datasets, and checks that one workflow made both.
+
+    Several training datasets are joined into one, which has the workflow of the newest.
+    """
     schema_file = local_path(settings.schema) if settings.schema is not None else None
-    train, valid = (
-        Dataset.open(local_path(p), schema_file) for p in (settings.train_data, settings.valid_data)
-    )
+    train = join_datasets([Dataset.open(local_path(path), schema_file) for path in settings.train_data])
+    valid = Dataset.open(local_path(settings.valid_data), schema_file)
     train.provenance.check_same(valid.provenance, str(train.source), str(valid.source))
     return train, valid
 

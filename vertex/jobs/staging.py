@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.file_list import FILE_LIST
+from ctrforge.data.joined import newest_of_lineage
+from ctrforge.data.schema import Provenance
 from ctrforge.errors import CtrforgeError, DataError, SettingsError
 from ctrforge.io import bucket
-from ctrforge.io.folder import checksum
+from ctrforge.io.folder import StoredFolder, checksum
 from ctrforge.io.paths import bucket_name, local_path, replacing_file
 from ctrforge.log import log
 from ctrforge.runtime import user_code
@@ -58,7 +61,11 @@ def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def check_exist(urls: Sequence[tuple[str, str]]) -> None:
-    """Checks that a job's inputs exist and are of the right kind, without downloading them."""
+    """Checks that a job's inputs exist and are of the right kind, without downloading them.
+
+    Several training datasets must be of one lineage, which their manifests show.
+    """
+    training = {}
     for name, url in urls:
         try:
             path = local_path(url)
@@ -76,6 +83,20 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
             raise DataError(
                 f"--{name}: {url} is no dataset. Give a folder that `ctrforge vertex preprocess` wrote."
             )
+        if name == "train_data":
+            training[url] = path if path.is_dir() else path.parent
+    if len(training) > 1:
+        manifests = {
+            url: StoredFolder.open(folder, DATASET_FORMAT).manifest for url, folder in training.items()
+        }
+        newest_of_lineage(
+            {
+                url: Provenance(
+                    manifest.get("workflow_fingerprint"), {}, manifest.get("workflow_ancestors", ())
+                )
+                for url, manifest in manifests.items()
+            }
+        )
 
 
 def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:

@@ -133,7 +133,8 @@ class HugeCTREngine(Engine):
             with writing(parent):
                 temporary = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=parent)
             folder = Path(stack.enter_context(temporary))
-            for shared in (folder, training.train.parts[0].path.absolute().parent):
+            data_folders = dict.fromkeys(part.path.absolute().parent for part in training.train.parts)
+            for shared in (folder, *data_folders):
                 self._machines.check_shared(shared)
             calls, staged = self._prepare(graph, schema, training, folder)
             self._machines.call("build", calls, training.resume.step if training.resume else 0)

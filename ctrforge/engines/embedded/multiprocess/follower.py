@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ctrforge.data.dataset import Dataset
+from ctrforge.data.joined import JoinedDataset, join_datasets
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded.devices import Layout, share_cores
 from ctrforge.engines.embedded.engine import EmbeddedEngine
 from ctrforge.engines.embedded.multiprocess.rendezvous import RankInfo, Rendezvous
 from ctrforge.engines.interface import TrainConfig
-from ctrforge.errors import CtrforgeError, DataError, as_typed
+from ctrforge.errors import CtrforgeError, DataError, as_typed, listing
 from ctrforge.graph.graph import Graph
 from ctrforge.io.paths import local_path
 from ctrforge.metrics.stream import Scored
@@ -32,20 +33,23 @@ class DatasetReference:
     """The leader's dataset as it is sent to other ranks, which may have to find its files again."""
 
     dataset: Dataset
-    location: str
+    locations: list[str]
     file_sizes: list[int]
 
     @classmethod
     def of(cls, dataset: Dataset) -> "DatasetReference":
-        return cls(dataset, as_typed(dataset.source), _file_sizes(dataset))
+        members = dataset.members if isinstance(dataset, JoinedDataset) else [dataset]
+        return cls(dataset, [as_typed(member.source) for member in members], _file_sizes(dataset))
 
     def open(self) -> Dataset:
         """Returns the dataset on this machine, after checking that its files have the leader's sizes."""
         if _file_sizes(self.dataset) == self.file_sizes:
             return self.dataset
-        local_copy = Dataset.open(local_path(self.location))
+        local_copy = join_datasets([Dataset.open(local_path(location)) for location in self.locations])
         if _file_sizes(local_copy) != self.file_sizes:
-            raise DataError(f"{self.location} differs from rank 0's.", "Give every machine the same data.")
+            raise DataError(
+                f"{listing(self.locations)} differs from rank 0's.", "Give every machine the same data."
+            )
         return local_copy
 
 
