@@ -71,6 +71,8 @@ def preprocess(
     max_size: int | None = None,
     freq_threshold: int | None = None,
     extend: bool = False,
+    max_pending: int | None = None,
+    evict_after: int | None = None,
     vocabularies: _Path | None = None,
     num_workers: int | None = None,
     memory_limit: str | None = None,

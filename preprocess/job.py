@@ -38,10 +38,11 @@ from preprocess.nvt.vocabularies import with_vocabularies
 from preprocess.ranking import ranking_sources
 from preprocess.readers.block import matches
 from preprocess.readers.sources import Source, as_sources
-from preprocess.recipes import find_recipe, is_for_ranking, with_overrides
+from preprocess.recipes import find_recipe, is_for_ranking, retention_for, with_overrides
 from preprocess.settings import PreprocessSettings
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.lineage import count_evicted, describe_lineage
 from preprocess.workflow.storage import fingerprint, write_workflow
 
 # How many partitions a Dask cluster works on at a time, at most, unless --num_workers says otherwise.
@@ -59,6 +60,7 @@ def preprocess(**settings: Any) -> dict[str, Any]:
         A dict with the folders written (`train`, `valid`, `workflow`), their sizes (`train_rows`,
             `valid_rows`), the total number of categorical ids (`keys`), and a summary of each feature
             (`columns`). With `on_bad_rows="skip"`, the dict also has `skipped_rows`.
+            If the run extends a workflow with `evict_after`, `evicted` counts the values that lost their ids.
 
     Raises:
         SettingsError: If a setting or the workflow's definition is wrong.
@@ -138,7 +140,10 @@ def _fit_and_write(
             entries[name] = write_dataset(
                 stagings[name], tables, fitted.schema, workflow_fingerprint, file_rows, workflow.kept_columns
             )
-            entries[name]["workflow_ancestors"] = list(fitted.ancestors)
+            entries[name].update(describe_lineage(fitted, stagings[name].path))
+        evictions = (
+            {"evicted": count_evicted(fitted)} if settings.extend and fitted.retention.evict_after else {}
+        )
 
     columns = summary.describe_columns(fitted, {name: dataset.stats for name, dataset in datasets.items()})
     if "valid" in entries:
@@ -152,6 +157,7 @@ def _fit_and_write(
             dataset.stats.skipped for dataset in datasets.values() if not dataset.parser.selects_holdout
         )
     result["keys"] = sum(slot.size for slot in fitted.schema.slots)
+    result.update(evictions)
     result["columns"] = columns
     return entries, result
 
@@ -207,18 +213,18 @@ def _fit(
     if isinstance(recipe, FittedWorkflow) and not settings.extend:
         return replace(recipe, workflow=workflow)
     log.info("fitting on %s", datasets["train"].name)
+    retention = retention_for(settings, recipe)
     if isinstance(recipe, FittedWorkflow):
-        return extend(
-            replace(recipe, workflow=workflow), fingerprint(recipe), datasets["train"], budget, scratch
-        )
+        old = replace(recipe, workflow=workflow, retention=retention)
+        return extend(old, fingerprint(recipe), datasets["train"], budget, scratch)
     if settings.engine == "nvtabular":
-        return fit_on_nvtabular(workflow, datasets["train"], settings, scratch)
+        return replace(fit_on_nvtabular(workflow, datasets["train"], settings, scratch), retention=retention)
     start = (
         with_vocabularies(workflow, local_path(settings.vocabularies))
         if settings.vocabularies
         else FittedWorkflow(workflow, {})
     )
-    return fit(start, datasets["train"], budget, scratch)
+    return fit(replace(start, retention=retention), datasets["train"], budget, scratch)
 
 
 def _rows_per_file(

@@ -16,6 +16,7 @@ from ctrforge.io.paths import local_path
 from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from preprocess.settings import PreprocessSettings
+from preprocess.vocabulary.growth import Retention
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.operators import OPERATORS, Categorify, Columns, Operator
@@ -37,7 +38,7 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
     if isinstance(found, FittedWorkflow):
         refused = ["vocabularies", "regression"]
         if not settings.extend:
-            refused += ["max_size", "freq_threshold"]
+            refused += ["max_size", "freq_threshold", "max_pending", "evict_after"]
         for name in refused:
             if getattr(settings, name) is not None:
                 raise SettingsError(f"--{name} can't change a workflow that is already fitted. Leave it out.")
@@ -80,6 +81,13 @@ def with_overrides(workflow: Workflow, settings: PreprocessSettings) -> Workflow
     return workflow.with_changes(
         features=Columns(chains), **{name: value for name, value in changes.items() if value}
     )
+
+
+def retention_for(settings: PreprocessSettings, recipe: Workflow | FittedWorkflow | None) -> Retention:
+    """The values of --max_pending and --evict_after: as given, or else as a fitted workflow has them."""
+    stored = recipe.retention if isinstance(recipe, FittedWorkflow) else Retention()
+    given = {field.name: getattr(settings, field.name) for field in fields(Retention)}
+    return replace(stored, **{name: value for name, value in given.items() if value is not None})
 
 
 def open_workflow(path: Path) -> StoredFolder:

@@ -9,6 +9,7 @@ from ctrforge.errors import SettingsError, listing
 from ctrforge.settings import Settings, setting
 from preprocess.memory import parse_limit
 from preprocess.readers.values import Decimal
+from preprocess.vocabulary.growth import DEFAULT_MAX_PENDING
 from preprocess.workflow.presets import PRESETS
 
 _ROLE_FLAGS = ("categorical", "continuous", "multi_hot", "drop")
@@ -142,7 +143,19 @@ class PreprocessSettings(RawFileSettings):
         minimum=0,
     )
     extend: bool = _vocabulary(
-        False, help="add new values to the vocabularies of the fitted --workflow, keeping all existing ids"
+        False, help="add new values to the vocabularies of the fitted --workflow, keeping the existing ids"
+    )
+    max_pending: int | None = _vocabulary(
+        None,
+        help="most values without an id, in each column, whose counts are kept for the next --extend "
+        f"(default: the fitted workflow's, or {DEFAULT_MAX_PENDING})",
+        minimum=0,
+    )
+    evict_after: int | None = _vocabulary(
+        None,
+        help="let new values reuse the id of a value that this many runs of --extend in a row have not seen, "
+        "or 0 for never (default: the fitted workflow's, or 0)",
+        minimum=0,
     )
     vocabularies: str | None = _vocabulary(
         None,

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -118,11 +118,9 @@ class Dataset:
         labels, dense, categorical = _read_roles(folder, parts, features)
         sizes = {f.name: f.cardinality for f in features if f.cardinality and f.name in categorical}
         stamps = {str(part.path): stamp for part in parts if (stamp := stamped_fingerprint(part.fields))}
-        provenance = Provenance(
-            folder.manifest.get("workflow_fingerprint") or next(iter(stamps.values()), None),
-            sizes,
-            tuple(folder.manifest.get("workflow_ancestors", ())),
-        )
+        recorded = Provenance.of_dataset(folder.manifest)
+        fingerprint = recorded.fingerprint or next(iter(stamps.values()), None)
+        provenance = replace(recorded, fingerprint=fingerprint, cardinalities=sizes)
         for path, stamp in stamps.items():
             provenance.check_same(Provenance(stamp), f"the rest of {source}", path)
         return cls(source, folder, parts, labels, dense, categorical, provenance)

@@ -3,10 +3,15 @@
 A lineage is a workflow together with those that `ctrforge preprocess --extend` made from it, one by one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from ctrforge.data.dataset import Dataset
+from ctrforge.data.decode import first_true, is_list
+from ctrforge.data.parquet import open_parquet
+from ctrforge.data.reused_ids import ids_reused_since
 from ctrforge.data.schema import Provenance
 from ctrforge.errors import DataError, WorkflowMismatchError, listing
 
@@ -30,16 +35,17 @@ def join_datasets(members: Sequence[Dataset]) -> Dataset:
     newest = by_name[newest_of_lineage({name: member.provenance for name, member in by_name.items()})]
     for member in members:
         _check_same_columns(member, newest)
+        _check_no_reused_ids(member, newest)
     parts = tuple(part for member in members for part in member.parts)
     return JoinedDataset(**{**vars(newest), "parts": parts}, members=tuple(members))
 
 
 def newest_of_lineage(provenances: Mapping[str, Provenance]) -> str:
     """The name of the dataset whose workflow extends all the others'. Raises if there is no such dataset."""
-    name = max(reversed(list(provenances)), key=lambda name: len(provenances[name].ancestors))
+    name = max(reversed(list(provenances)), key=lambda name: len(provenances[name].lineage))
     newest = provenances[name]
     for other_name, other in provenances.items():
-        if other.fingerprint in newest.ancestors:
+        if other.fingerprint in newest.lineage:
             continue
         try:
             newest.check_same(other, name, other_name)
@@ -61,6 +67,33 @@ def _check_distinct(members: Sequence[Dataset]) -> None:
                     f"{part.path} is in two of the datasets, so its rows would count twice.",
                     "Name each dataset once.",
                 )
+
+
+def _check_no_reused_ids(member: Dataset, newest: Dataset) -> None:
+    """Refuses a dataset that holds an id which the newest workflow has given to another value.
+
+    Only the rows can tell, so the columns that have such ids are read once.
+    """
+    for name, ids in ids_reused_since(member.provenance.fingerprint, newest).items():
+        # The last entry stands for all higher ids.
+        is_reused = np.zeros(ids.max() + 2, bool)
+        is_reused[ids] = True
+        for found in _ids_in(member, name):
+            if (row := first_true(is_reused.take(found, mode="clip"))) is not None:
+                raise WorkflowMismatchError(
+                    f"{member.source}, column {name!r}: its id {found[row]} has since been evicted, and "
+                    f"stands for another value in {newest.source}.",
+                    "Leave the older dataset out, or preprocess its raw rows again with the newest workflow. "
+                    "Set --evict_after to at least the number of datasets in a window.",
+                )
+
+
+def _ids_in(data: Dataset, name: str) -> Iterator[np.ndarray]:
+    for part in data.parts:
+        with open_parquet(part.path) as file:
+            for rows in file.iter_batches(columns=[name], use_threads=False):
+                column = rows[name]
+                yield (column.flatten() if is_list(column.type) else column).drop_null().to_numpy()
 
 
 def _check_same_columns(member: Dataset, newest: Dataset) -> None:

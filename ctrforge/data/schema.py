@@ -1,11 +1,12 @@
 """Describes the columns that a dataset has or a model reads, and the workflow that made their ids."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ctrforge.errors import WorkflowMismatchError
+from ctrforge.log import log
 
 # In data for ranking, the first categorical column is the user and the second the item. Training rows are
 # all positives. In validation, each held-out item's row is followed by those of its negatives.
@@ -98,8 +99,19 @@ class Provenance:
 
     fingerprint: str | None = None
     cardinalities: dict[str, int] = field(default_factory=dict)
-    # The fingerprints of the earlier workflows that this one extends.
+    # The fingerprints of the earlier workflows whose ids all mean the same in this one.
     ancestors: Sequence[str] = ()
+    # The fingerprints of all earlier workflows that this one extends, oldest first. Models don't record it.
+    lineage: Sequence[str] = ()
+    # Whether any id has been evicted and given to another value, by this workflow or an earlier one.
+    reuses_ids: bool = False
+
+    @classmethod
+    def of_dataset(cls, manifest: Mapping[str, Any]) -> "Provenance":
+        """The provenance that a dataset's manifest records, which lacks the cardinalities."""
+        ancestors = tuple(manifest.get("workflow_ancestors", ()))
+        lineage = tuple(manifest.get("workflow_lineage", ()))
+        return cls(manifest.get("workflow_fingerprint"), {}, ancestors, lineage or ancestors, bool(lineage))
 
     def check_same(self, other: "Provenance", name: str, other_name: str) -> None:
         """Raises WorkflowMismatchError if `other` comes from a different workflow.
@@ -113,9 +125,19 @@ class Provenance:
         ]
         if self.fingerprint and other.fingerprint and self.fingerprint != other.fingerprint:
             differences.append(f"fingerprint {other.fingerprint[:12]} against {self.fingerprint[:12]}")
+        # Reusing an id leaves the cardinalities as they were, so only a fingerprint could show a match.
+        for reusing, unknown, unknown_name in [(self, other, other_name), (other, self, name)]:
+            if reusing.reuses_ids and not unknown.fingerprint:
+                if unknown.cardinalities:
+                    differences.append("only one of the two has given evicted ids to other values")
+                else:
+                    log.warning(
+                        f"{unknown_name} does not record its workflow, and --evict_after has given some ids "
+                        "to other values. Scores are wrong unless both model and data have the same workflow."
+                    )
         if differences:
             remedy = "Use datasets from one `ctrforge preprocess` run"
-            if self.fingerprint in other.ancestors:
+            if self.fingerprint in other.lineage:
                 remedy += ", or carry the model over with `train --init_from`"
             raise WorkflowMismatchError(
                 f"{other_name} was made with another workflow than {name} ({differences[0]}), so its values "
@@ -124,8 +146,10 @@ class Provenance:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return {"fingerprint": self.fingerprint, "cardinalities": self.cardinalities}
+        reuse = {"reuses_ids": True} if self.reuses_ids else {}
+        return {"fingerprint": self.fingerprint, "cardinalities": self.cardinalities, **reuse}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Provenance":
-        return cls(content["fingerprint"], dict(content["cardinalities"]))
+        reuses_ids = content.get("reuses_ids", False)
+        return cls(content["fingerprint"], dict(content["cardinalities"]), reuses_ids=reuses_ids)

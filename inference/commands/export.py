@@ -16,6 +16,7 @@ from ctrforge.log import log
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT, SavedModel
 from inference.outputs import output_path, writing_output
+from preprocess.workflow.shipping import copy_for_scoring
 
 EXPORT_FORMAT = Format("export", 1, "export.json", ModelError)
 WEIGHTS_FILE = "weights.bin"
@@ -73,7 +74,7 @@ def export(**settings: Any) -> dict[str, Any]:
             builder = OnnxBuilder((file, f"{assets.name}/{WEIGHTS_FILE}") if file else None)
             inputs = lower_model(builder, model.graph, model.schema, weights)
         if model.has_workflow:
-            model.workflow_folder(WORKFLOW_FORMAT).copy_to(staging.path / WORKFLOW_FOLDER)
+            copy_for_scoring(model.workflow_folder(WORKFLOW_FORMAT), staging.path / WORKFLOW_FOLDER)
         else:
             log.warning(
                 f"{root} has no workflow, so the export takes ids and values as its dataset had them."

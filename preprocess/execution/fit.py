@@ -17,6 +17,7 @@ from preprocess.vocabulary.counting import ValueCounts
 from preprocess.vocabulary.vocabulary import Vocabulary
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.lineage import as_extension, with_evictions_recorded
 from preprocess.workflow.operators import Categorify, LearningOperator, Statistic
 
 # For each column, the first operator that has not learned yet, with its position in the chain.
@@ -44,13 +45,13 @@ def list_columns(workflow: Workflow, dataset: RawDataset) -> frozenset[str]:
 def extend(
     old: FittedWorkflow, fingerprint: str, dataset: RawDataset, budget: Budget, scratch: Path
 ) -> FittedWorkflow:
-    """Appends the new values in `dataset` to a fitted workflow's vocabularies.
+    """Adds the new values in `dataset` to a fitted workflow's vocabularies.
 
-    Every existing id and statistic stays. `fingerprint` is that of `old`, and is recorded as an ancestor.
+    Every statistic stays, and so does every id that isn't evicted. `fingerprint` is that of `old`.
     """
-    fitted = replace(old, statistics=old.numeric_statistics)
+    fitted = as_extension(old, fingerprint)
     _fit_pass(fitted, dataset, budget, scratch, known=old.vocabularies)
-    return replace(fitted, ancestors=tuple(dict.fromkeys([*old.ancestors, fingerprint])))
+    return with_evictions_recorded(fitted)
 
 
 def _pending_operators(fitted: FittedWorkflow) -> _PendingOperators:
@@ -120,7 +121,8 @@ def _fit_pass(
         operator = pending[name][1]
         with error_context(Origin(dataset.name), name):
             if isinstance(operator, Categorify):
-                return operator.finish(accumulators.pop(name), known.get(name))
+                counts = accumulators.pop(name)
+                return operator.finish(counts, known.get(name), fitted.retention, fitted.generation)
             return operator.finish(accumulators.pop(name))
 
     if known or has_spilled or _total_bytes(counters) >= budget.counts // 4:

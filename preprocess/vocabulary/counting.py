@@ -1,25 +1,25 @@
 """Counts a column's values in memory while they fit, and otherwise on disk, where DuckDB merges them."""
 
 import glob
-import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from ctrforge.errors import OutputError
 from preprocess.memory import Budget, release_memory
 from preprocess.readers.values import as_text
 from preprocess.vocabulary.dictionary import dictionary_codes, dictionary_encode, is_dictionary_encoded
 from preprocess.vocabulary.string_index import StringIndex
-from preprocess.vocabulary.vocabulary import FIELDS, ROWS_PER_CHUNK, Vocabulary, counts_table
+from preprocess.vocabulary.vocabulary import ROWS_PER_CHUNK, Vocabulary, counts_table, write_counts
 
-_MERGE = """
-    SELECT value, sum(count)::BIGINT AS count FROM counts {anti_join}
-    GROUP BY value HAVING sum(count) >= {min_count:d} ORDER BY 2 DESC, 1
-"""
+_TOTALS = "SELECT value, sum(count)::BIGINT AS count FROM counts {anti_join} GROUP BY value"
+_FREQUENT = "SELECT value, count FROM totals WHERE count >= {min_count:d} ORDER BY 2 DESC, 1"
+
+# Takes a table of values and their counts.
+_Receiver = Callable[[pa.Table], None]
 
 
 def count_values(column: pa.Array) -> pa.Table:
@@ -36,7 +36,7 @@ class ValueCounts:
     """Accumulates the counts of one column's values over many blocks. It can spill to files in `folder`."""
 
     def __init__(self, folder: Path, budget: Budget) -> None:
-        self._folder = folder
+        self.folder = folder
         self._budget = budget
         self._index = StringIndex()
         self.spills: list[Path] = []
@@ -51,56 +51,89 @@ class ValueCounts:
 
     def spill(self) -> None:
         """Moves the counts that are in memory to a new Parquet file."""
-        self._folder.mkdir(exist_ok=True)
-        self.spills.append(self._folder / f"counts{len(self.spills)}.parquet")
-        _write_parquet(self.spills[-1], Vocabulary((counts_table(self._index.values, self._index.counts),)))
+        self.folder.mkdir(exist_ok=True)
+        self.spills.append(self.folder / f"counts{len(self.spills)}.parquet")
+        counted = Vocabulary((counts_table(self._index.values, self._index.counts),))
+        write_counts(self.spills[-1], counted.chunks())
         self._index = StringIndex()
         release_memory()
 
-    def most_frequent(self, min_count: int, max_values: int | None, known: Vocabulary | None) -> Vocabulary:
+    def contains(self, values: Vocabulary) -> np.ndarray:
+        """For each of `values`, whether it has been counted."""
+        found = np.concatenate(
+            [np.empty(0, bool), *(self._index.find(each) >= 0 for each in values.values())]
+        )
+        if self.spills and len(found):
+            start = 0
+            for index in _indexes(values, self._budget.counts // 2):
+                for spilled in Vocabulary(tuple(self.spills)).values():
+                    codes = index.find(spilled)
+                    found[start + codes[codes >= 0]] = True
+                start += len(index)
+        return found
+
+    def most_frequent(
+        self,
+        min_count: int,
+        max_values: int | None,
+        known: Vocabulary | None,
+        on_rest: _Receiver | None = None,
+    ) -> Vocabulary:
         """The vocabulary of the most frequent values that are not in `known`, by descending count.
 
         Ties are ordered by value, so that the order of the rows doesn't matter. This call consumes the
-        counts.
+        counts. `on_rest` receives the other values that are not in `known`, in any order.
         """
         if self.spills or (known is not None and known.index_bytes > self._budget.counts):
-            return self._merged_on_disk(min_count, max_values, known)
+            return self._merged_on_disk(min_count, max_values, known, on_rest)
         seen = self._index
         self._index = StringIndex()
-        is_kept = seen.counts >= min_count
+        new = counts_table(seen.values, seen.counts)
         if known is not None:
-            is_kept &= known.index().find(seen.values) < 0
-        frequent = counts_table(seen.values, seen.counts).filter(is_kept)
+            new = new.filter(known.index().find(seen.values) < 0)
         del seen
+        if on_rest:
+            _pass_rare(Vocabulary((new,)), min_count, on_rest)
+        frequent = new.filter(new["count"].to_numpy() >= min_count)
+        del new
         order = pc.sort_indices(frequent, [("count", "descending"), ("value", "ascending")])
+        if on_rest and max_values is not None and max_values < len(order):
+            on_rest(frequent.take(order[max_values:]))
         return Vocabulary((frequent.take(order[:max_values]),))
 
-    def _merged_on_disk(self, min_count: int, max_values: int | None, known: Vocabulary | None) -> Vocabulary:
+    def _merged_on_disk(
+        self, min_count: int, max_values: int | None, known: Vocabulary | None, on_rest: _Receiver | None
+    ) -> Vocabulary:
         """Computes `most_frequent` from the spilled files with DuckDB. The result stays on disk."""
         import duckdb
 
         self.spill()
         views = {"counts": self.spills}
         if known is not None:
-            views["known"] = [self._folder / "known.parquet"]
-            _write_parquet(views["known"][0], known)
-        query = _MERGE.format(
-            anti_join="" if known is None else "ANTI JOIN known USING (value)", min_count=min_count
-        )
+            views["known"] = [self.folder / "known.parquet"]
+            write_counts(views["known"][0], known.chunks())
+        query = _TOTALS.format(anti_join="" if known is None else "ANTI JOIN known USING (value)")
+        totals_file = self.folder / "totals.parquet"
         config = {
             "memory_limit": f"{self._budget.merging}B",
             "threads": 1,
-            "temp_directory": str(self._folder / "merging"),
+            "temp_directory": str(self.folder / "merging"),
         }
-        merged, result = self._folder / "merged.parquet", self._folder / "vocabulary.parquet"
+        merged, result = self.folder / "merged.parquet", self.folder / "vocabulary.parquet"
         try:
             with duckdb.connect(config=config) as database:
                 database.execute("SET enable_progress_bar = false")
                 for name, files in views.items():
                     patterns = [glob.escape(str(file)) for file in files]
                     database.read_parquet(patterns, hive_partitioning=False).create_view(name)
+                totals = database.sql(query)
                 # DuckDB would hold a fetched result, or one with LIMIT, in memory. So write it all to a file.
-                database.sql(query).write_parquet(str(merged), row_group_size=ROWS_PER_CHUNK)
+                if on_rest and min_count > 1:
+                    totals.write_parquet(str(totals_file), row_group_size=ROWS_PER_CHUNK)
+                    totals = database.read_parquet(glob.escape(str(totals_file)), hive_partitioning=False)
+                totals.create_view("totals")
+                frequent = database.sql(_FREQUENT.format(min_count=min_count))
+                frequent.write_parquet(str(merged), row_group_size=ROWS_PER_CHUNK)
         except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
             cause = str(error).partition("\n")[0]
             raise OutputError(
@@ -109,18 +142,40 @@ class ValueCounts:
         for file in self.spills:
             file.unlink()
         release_memory()
+        if on_rest and min_count > 1:
+            _pass_rare(Vocabulary((totals_file,)), min_count, on_rest)
+            totals_file.unlink()
         if max_values is None:
             return Vocabulary((merged,))
-        _write_parquet(result, Vocabulary((merged,)), max_values)
+        write_counts(result, _first(Vocabulary((merged,)), max_values, on_rest))
         merged.unlink()
         return Vocabulary((result,))
 
 
-def _write_parquet(file: Path, values: Vocabulary, max_values: float = math.inf) -> None:
-    """Writes a vocabulary's first `max_values` values and their counts to a Parquet file."""
-    with pq.ParquetWriter(file, FIELDS, use_dictionary=False, write_statistics=False) as writer:
+def _pass_rare(values: Vocabulary, min_count: int, receiver: _Receiver) -> None:
+    """Passes on the values whose counts are below `min_count`."""
+    if min_count > 1:
         for chunk in values.chunks():
-            if max_values <= 0:
+            receiver(chunk.filter(chunk["count"].to_numpy() < min_count))
+
+
+def _first(values: Vocabulary, count: int, on_rest: _Receiver | None) -> Iterator[pa.Table]:
+    """Yields the first `count` values with their counts, and passes the others to `on_rest`."""
+    for chunk in values.chunks():
+        yield chunk.slice(0, count)
+        if len(chunk) > count:
+            if on_rest is None:
                 return
-            writer.write_table(chunk.slice(0, min(len(chunk), max_values)))
-            max_values -= len(chunk)
+            on_rest(chunk.slice(count))
+        count = max(count - len(chunk), 0)
+
+
+def _indexes(values: Vocabulary, max_bytes: int) -> Iterator[StringIndex]:
+    """Yields hash tables of about `max_bytes` each, which together hold the `values` in order."""
+    index = StringIndex()
+    for chunk in values.values():
+        if index.nbytes > max_bytes:
+            yield index
+            index = StringIndex()
+        index.add(chunk)
+    yield index

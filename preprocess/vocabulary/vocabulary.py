@@ -1,17 +1,19 @@
 """A categorical column's vocabulary, held in memory or in Parquet files."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from ctrforge.data.parquet import open_parquet
 from preprocess.readers.values import TEXT, bytes_of
+from preprocess.vocabulary.history import History
 from preprocess.vocabulary.string_index import StringIndex
 
 FIELDS = pa.schema([("value", TEXT), ("count", pa.int64())])
@@ -28,6 +30,7 @@ class Vocabulary:
     """
 
     parts: tuple[pa.Table | Path, ...]
+    history: History = field(default_factory=dict)
 
     def chunks(self) -> Iterator[pa.Table]:
         """Yields the values and their counts, as tables of at most `ROWS_PER_CHUNK` rows."""
@@ -80,3 +83,10 @@ class Vocabulary:
 def counts_table(values: pa.Array, counts: np.ndarray | pa.Array) -> pa.Table:
     """A table of values and their counts, with the schema `FIELDS`."""
     return pa.table([values, counts], schema=FIELDS)
+
+
+def write_counts(file: Path, chunks: Iterable[pa.Table]) -> None:
+    """Writes tables with the schema `FIELDS` to a Parquet file."""
+    with pq.ParquetWriter(file, FIELDS, use_dictionary=False, write_statistics=False) as writer:
+        for chunk in filter(len, chunks):
+            writer.write_table(chunk)

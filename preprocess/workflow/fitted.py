@@ -1,8 +1,9 @@
 """A workflow together with the statistics that it learned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ctrforge.data.schema import Schema, Slot
+from preprocess.vocabulary.growth import Retention
 from preprocess.vocabulary.vocabulary import Vocabulary
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.operators import Bucketize, Categorify, HashBucket, Statistic
@@ -17,8 +18,16 @@ class FittedWorkflow:
     statistics: dict[tuple[str, int], Statistic]
     # The columns that hold lists.
     lists: frozenset[str] = frozenset()
-    # The fingerprints of the workflows that this one extends, oldest first.
+    # The fingerprints of the workflows that this one extends without having reused an id, oldest first.
     ancestors: tuple[str, ...] = ()
+    # The fingerprints of all workflows that this one extends, oldest first. Empty until an id is reused.
+    lineage: tuple[str, ...] = ()
+    retention: Retention = field(default_factory=Retention)
+
+    @property
+    def generation(self) -> int:
+        """The number of extensions since the first fit."""
+        return len(self.lineage or self.ancestors)
 
     @property
     def schema(self) -> Schema:

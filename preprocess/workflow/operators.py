@@ -20,6 +20,7 @@ from preprocess.memory import Budget
 from preprocess.readers.values import BadValueError, as_numbers, as_text, matching
 from preprocess.vocabulary.counting import ValueCounts, count_values
 from preprocess.vocabulary.dictionary import dictionary_codes, is_dictionary_encoded
+from preprocess.vocabulary.growth import Retention, grown
 from preprocess.vocabulary.hashing import text_hashes
 from preprocess.vocabulary.string_index import MISSING, StringIndex
 from preprocess.vocabulary.vocabulary import Vocabulary
@@ -230,10 +231,16 @@ class Categorify(LearningOperator):
     def new_accumulator(self, scratch: Path, budget: Budget) -> ValueCounts:
         return ValueCounts(scratch, budget)
 
-    def finish(self, accumulator: ValueCounts, known: Vocabulary | None = None) -> Vocabulary:
-        """Builds the vocabulary from the counts. With `known`, it appends the new values to that one."""
-        new = accumulator.most_frequent(self.freq_threshold, self.max_new_values(len(known or ())), known)
-        return new if known is None else Vocabulary(known.parts + new.parts)
+    def finish(
+        self,
+        accumulator: ValueCounts,
+        known: Vocabulary | None = None,
+        retention: Retention | None = None,
+        generation: int = 0,
+    ) -> Vocabulary:
+        """Builds the vocabulary from the counts. With `known`, it adds the new values to that one."""
+        room = self.max_new_values(len(known or ()))
+        return grown(known, accumulator, self.freq_threshold, room, retention or Retention(), generation)
 
     def apply(self, column: pa.Array, statistic: StringIndex) -> np.ndarray:
         if is_dictionary_encoded(column):

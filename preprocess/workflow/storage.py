@@ -17,6 +17,7 @@ from ctrforge.io.staging import Staging
 from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.history_files import store_history, with_stored_history
 from preprocess.workflow.operators import OPERATORS, Columns, Statistic
 from preprocess.workflow.statistics import MeanStd, Median
 
@@ -92,6 +93,7 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
         "separator": fitted.workflow.separator,
         "decimal": fitted.workflow.decimal,
         **_describe(fitted, write_vocabulary),
+        **store_history(staging, fitted),
     }
 
 
@@ -121,4 +123,5 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
         if task == "ranking":
             workflow = workflow.for_ranking()
         lists = frozenset(feature["name"] for feature in manifest["features"] if feature.get("is_list"))
-        return FittedWorkflow(workflow, statistics, lists, tuple(manifest.get("ancestors", ())))
+        fitted = FittedWorkflow(workflow, statistics, lists, tuple(manifest.get("ancestors", ())))
+        return with_stored_history(fitted, folder)

@@ -66,7 +66,7 @@ def test_a_window_trains_like_one_dataset_of_its_rows(days, window, engine, inst
 
 
 def test_an_interrupted_window_resumes_exactly_and_another_window_is_refused(window, tmp_path, monkeypatch):
-    settings = {**window, "max_iter": 40, "eval_interval": 5, "patience": 0}
+    settings = {**window, "max_iter": 40, "eval_interval": 5}
     train(**settings, model_dir=tmp_path / "unbroken")
     real, calls = EmbeddedLearner.train, iter(range(1000))
 
@@ -150,4 +150,4 @@ def test_a_study_tunes_on_a_window(cli, days, window, tmp_path):
     command += ["-v", window["valid_data"], "--hidden", 4, "--max_iter", 2, "-t"]
     assert cli(*command, *window["train_data"]).json["best_trial"] == "1"
     assert "on 360 rows" in (tmp_path / "study/1/trial.log").read_text()
-    cli(*command, *window["train_data"][1:]).refused("another study")
+    cli(*command, *window["train_data"][1:]).refused("a study that differs in the data")

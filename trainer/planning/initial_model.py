@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ctrforge.data.dataset import Dataset
+from ctrforge.data.reused_ids import ids_reused_since
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import SettingsError
 from ctrforge.graph.graph import Graph, Node
@@ -17,6 +18,7 @@ from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
 from ctrforge.store.model import SavedModel
 from ctrforge.store.weights import Weights
+from trainer.planning.evicted_rows import without_evicted_rows
 from trainer.planning.model_source import ModelSource
 from trainer.planning.targets import with_scaled_targets, with_targets_of
 from trainer.settings import TrainSettings
@@ -53,7 +55,7 @@ def initial_model(
         )
     root = local_path(settings.init_from)
     model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
-    is_ancestor = model.provenance.fingerprint in data.provenance.ancestors
+    is_ancestor = model.provenance.fingerprint in data.provenance.lineage
     if not is_ancestor:
         model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
     if model.schema.task != schema.task:
@@ -77,6 +79,8 @@ def initial_model(
             schema, model.schema, bool(settings.slot_size_array), is_ancestor
         )
         weights = _with_shifted_keys(model.weights(mapped=True), model.schema, model_schema)
+        reused = ids_reused_since(model.provenance.fingerprint, data)
+        weights = without_evicted_rows(weights, model_schema, reused)
     tables = map(_resized, model.graph.tables, model_schema.sparse) if is_ancestor else model.graph.tables
     graph = Graph(model.graph.data.with_list_lengths(model_schema), [*tables, *model.graph.nodes])
     initial = InitialModel(model.files.name, graph.with_explicit_reuse(), model_schema, {}, weights)

@@ -65,6 +65,7 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
 
     Several training datasets must be of one lineage, which their manifests show.
     """
+    is_window = sum(name == "train_data" for name, _ in urls) > 1
     training = {}
     for name, url in urls:
         try:
@@ -83,20 +84,11 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
             raise DataError(
                 f"--{name}: {url} is no dataset. Give a folder that `ctrforge vertex preprocess` wrote."
             )
-        if name == "train_data":
-            training[url] = path if path.is_dir() else path.parent
-    if len(training) > 1:
-        manifests = {
-            url: StoredFolder.open(folder, DATASET_FORMAT).manifest for url, folder in training.items()
-        }
-        newest_of_lineage(
-            {
-                url: Provenance(
-                    manifest.get("workflow_fingerprint"), {}, manifest.get("workflow_ancestors", ())
-                )
-                for url, manifest in manifests.items()
-            }
-        )
+        if name == "train_data" and is_window:
+            folder = StoredFolder.open(path if path.is_dir() else path.parent, DATASET_FORMAT)
+            training[url] = Provenance.of_dataset(folder.manifest)
+    if training:
+        newest_of_lineage(training)
 
 
 def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:
