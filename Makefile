@@ -34,7 +34,8 @@ lint: install
 
 # Every part runs, and any missed target fails the whole.
 bench: nvtabular peers
-	@missed=0; for part in step_time "whole_job $(if $(CRITEO),--criteo $(CRITEO))" preprocessing memory sharding scoring_memory bucket; do \
+	@missed=0; for part in step_time "whole_job $(if $(CRITEO),--criteo $(CRITEO))" preprocessing memory sharding scoring_memory bucket \
+	  "retraining $(if $(CRITEO),--criteo $(CRITEO))"; do \
 	  .venv-peers/bin/python -m benchmarks.$$part || missed=1; \
 	done; exit $$missed
 
