@@ -42,12 +42,13 @@ from preprocess.ranking import ranking_sources
 from preprocess.readers.block import matches
 from preprocess.readers.headers import column_names, parts_of_table, whole_names
 from preprocess.readers.sources import Source, as_sources, log_files_read
-from preprocess.recipes import find_recipe, is_for_ranking, with_overrides
+from preprocess.recipes import find_recipe, is_for_ranking, retention_for, with_overrides
 from preprocess.settings import FEATURE_FLAGS, PreprocessSettings
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.encoders import TargetEncoding
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.joins import read_join_flags
+from preprocess.workflow.lineage import count_evicted, describe_lineage
 from preprocess.workflow.storage import fingerprint, write_workflow
 
 # How many partitions a Dask cluster works on at a time, at most, unless --num_workers says otherwise.
@@ -66,6 +67,7 @@ def preprocess(**settings: Any) -> dict[str, Any]:
             `valid_rows`), the total number of categorical ids (`keys`), and a summary of each feature
             (`columns`). `files_read` counts the raw files that had rows, unless all input was in memory.
             With `on_bad_rows="skip"`, the dict also has `skipped_rows`.
+            If the run extends a workflow with `evict_after`, `evicted` counts the values that lost their ids.
 
     Raises:
         SettingsError: If a setting or the workflow's definition is wrong.
@@ -155,7 +157,10 @@ def _fit_and_write(
             entries[name] = write_dataset(
                 stagings[name], tables, schema, workflow_fingerprint, file_rows, workflow.kept_columns, rate
             )
-            entries[name]["workflow_ancestors"] = list(fitted.ancestors)
+            entries[name].update(describe_lineage(fitted, stagings[name].path))
+        evictions = (
+            {"evicted": count_evicted(fitted)} if settings.extend and fitted.retention.evict_after else {}
+        )
 
     columns = summary.describe_columns(fitted, {name: dataset.stats for name, dataset in datasets.items()})
     if isinstance(recipe, FittedWorkflow):
@@ -173,6 +178,7 @@ def _fit_and_write(
             dataset.stats.skipped for dataset in datasets.values() if not dataset.parser.selects_holdout
         )
     result["keys"] = sum(slot.size for slot in fitted.schema.slots)
+    result.update(evictions)
     result["columns"] = columns
     return entries, result
 
@@ -261,18 +267,18 @@ def _fit(
     if isinstance(recipe, FittedWorkflow) and not settings.extend:
         return replace(recipe, workflow=workflow)
     log.info("fitting on %s", datasets["train"].name)
+    retention = retention_for(settings, recipe)
     if isinstance(recipe, FittedWorkflow):
-        return extend(
-            replace(recipe, workflow=workflow), fingerprint(recipe), datasets["train"], budget, scratch
-        )
+        old = replace(recipe, workflow=workflow, retention=retention)
+        return extend(old, fingerprint(recipe), datasets["train"], budget, scratch)
     if settings.engine == "nvtabular":
-        return fit_on_nvtabular(workflow, datasets["train"], settings, scratch)
+        return replace(fit_on_nvtabular(workflow, datasets["train"], settings, scratch), retention=retention)
     start = (
         with_vocabularies(workflow, local_path(settings.vocabularies))
         if settings.vocabularies
         else FittedWorkflow(workflow, {})
     )
-    return fit(start, datasets["train"], budget, scratch)
+    return fit(replace(start, retention=retention), datasets["train"], budget, scratch)
 
 
 def _warn_if_labels_are_seen(fitted: FittedWorkflow, train_rows: int | None) -> None:

@@ -11,6 +11,7 @@ from preprocess.memory import parse_limit
 from preprocess.readers.calendar import find_zone
 from preprocess.readers.layout import split_fields
 from preprocess.readers.values import Decimal
+from preprocess.vocabulary.growth import DEFAULT_MAX_PENDING
 from preprocess.workflow.joins import split_join_flag
 from preprocess.workflow.presets import PRESETS
 
@@ -212,7 +213,19 @@ class PreprocessSettings(RawFileSettings):
         minimum=0,
     )
     extend: bool = _vocabulary(
-        False, help="add new values to the vocabularies of the fitted --workflow, keeping all existing ids"
+        False, help="add new values to the vocabularies of the fitted --workflow, keeping the existing ids"
+    )
+    max_pending: int | None = _vocabulary(
+        None,
+        help="most values without an id, in each column, whose counts are kept for the next --extend "
+        f"(default: the fitted workflow's, or {DEFAULT_MAX_PENDING})",
+        minimum=0,
+    )
+    evict_after: int | None = _vocabulary(
+        None,
+        help="let new values reuse the id of a value that this many runs of --extend in a row have not seen, "
+        "or 0 for never (default: the fitted workflow's, or 0)",
+        minimum=0,
     )
     vocabularies: str | None = _vocabulary(
         None,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ctrforge.data.schema import Schema, Slot
+from preprocess.vocabulary.growth import Retention
 from preprocess.vocabulary.vocabulary import Vocabulary
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.operators import Bucketize, Categorify, HashBucket, QuantileBuckets, Statistic
@@ -18,12 +19,20 @@ class FittedWorkflow:
     statistics: dict[tuple[str, int], Statistic]
     # The columns that hold lists.
     lists: frozenset[str] = frozenset()
-    # The fingerprints of the workflows that this one extends, oldest first.
+    # The fingerprints of the workflows that this one extends without having reused an id, oldest first.
     ancestors: tuple[str, ...] = ()
     # For each feature with an encoder, the categories that its statistic has numbers for.
     encoded_categories: dict[str, Vocabulary] = field(default_factory=dict)
     # The number of rows that the encoders learned from.
     fitted_rows: int = 0
+    # The fingerprints of all workflows that this one extends, oldest first. Empty until an id is reused.
+    lineage: tuple[str, ...] = ()
+    retention: Retention = field(default_factory=Retention)
+
+    @property
+    def generation(self) -> int:
+        """The number of extensions since the first fit."""
+        return len(self.lineage or self.ancestors)
 
     @property
     def schema(self) -> Schema:

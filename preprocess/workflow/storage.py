@@ -19,6 +19,7 @@ from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow.columns import Columns, Feature
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
+from preprocess.workflow.history_files import store_history, with_stored_history
 from preprocess.workflow.operators import Statistic
 from preprocess.workflow.registry import FIRST_OPERATORS, OPERATORS
 from preprocess.workflow.statistics import Boundaries, Encoding, MeanStd, Median
@@ -140,6 +141,7 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
         "trims_decimals": fitted.workflow.trims_decimals,
         **{key: value for key, value in in_version_2.items() if value},
         **_describe(fitted, write_vocabulary, store_encoding),
+        **store_history(staging, fitted),
     }
 
 
@@ -200,4 +202,4 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
         )
         if folder.lacks_checksum and fingerprint(fitted) != manifest["fingerprint"]:
             raise edited_error(folder.path(folder.format.manifest_name), folder.format, "its fingerprint")
-        return fitted
+        return with_stored_history(fitted, folder)

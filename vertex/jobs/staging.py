@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.file_list import FILE_LIST
+from ctrforge.data.joined import newest_of_lineage
+from ctrforge.data.schema import Provenance
 from ctrforge.errors import CtrforgeError, DataError, SettingsError
 from ctrforge.io import bucket
-from ctrforge.io.folder import checksum
+from ctrforge.io.folder import StoredFolder, checksum
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import bucket_name, local_path
 from ctrforge.log import log
@@ -61,7 +64,12 @@ def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def check_exist(urls: Sequence[tuple[str, str]]) -> None:
-    """Checks that a job's inputs exist and are of the right kind, without downloading them."""
+    """Checks that a job's inputs exist and are of the right kind, without downloading them.
+
+    Several training datasets must be of one lineage, which their manifests show.
+    """
+    is_window = sum(name == "train_data" for name, _ in urls) > 1
+    training = {}
     for name, url in urls:
         try:
             path = local_path(url)
@@ -79,6 +87,11 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
             raise DataError(
                 f"--{name}: {url} is no dataset. Give a folder that `ctrforge vertex preprocess` wrote."
             )
+        if name == "train_data" and is_window:
+            folder = StoredFolder.open(path if path.is_dir() else path.parent, DATASET_FORMAT)
+            training[url] = Provenance.of_dataset(folder.manifest)
+    if training:
+        newest_of_lineage(training)
 
 
 def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:
