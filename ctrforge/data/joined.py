@@ -101,6 +101,8 @@ def _check_same_columns(member: Dataset, newest: Dataset) -> None:
         return {
             "the task": [data.task],
             "the labels": data.labels,
+            "the weight": [data.weight or "none"],
+            "the negative_rate": [f"{data.negative_rate:g}"],
             "the continuous columns": data.dense,
             "the categorical columns": data.categorical,
             "the multi-hot columns": [

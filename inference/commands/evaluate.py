@@ -264,7 +264,10 @@ class _Evaluator:
         settings, feed = self._settings, self._feed
         with choose_engine(engine, "score") as running:
             scorer = running.load(feed.model)
-            return measure_importance(feed, scorer, sample.table(), settings.batch_size, settings.seed or 0)
+            weights = sample.values_in(self._weights.spool) if self._weights else None
+            return measure_importance(
+                feed, scorer, sample.table(), weights, settings.batch_size, settings.seed or 0
+            )
 
     def _score(
         self,

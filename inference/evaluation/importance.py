@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -50,6 +51,9 @@ class RowSample:
         self._random = np.random.default_rng([seed, 0])
         self._tables: list[pa.Table] = []
         self._draws = np.empty(0)
+        # Each kept row's position in the stream.
+        self._positions = np.empty(0, np.int64)
+        self._rows_offered = 0
         self._last_draw = 1.0
         self._limit = 1.0
 
@@ -68,6 +72,8 @@ class RowSample:
             rows = table.take(kept)
             self._tables.append(rows.cast(self._tables[0].schema) if self._tables else rows)
             self._draws = np.r_[self._draws, draws[kept]]
+            self._positions = np.r_[self._positions, self._rows_offered + kept]
+        self._rows_offered += len(table)
         if len(self._draws) > 2 * self._max_rows:
             self._trim()
 
@@ -75,6 +81,17 @@ class RowSample:
         """The sample of all rows so far."""
         self._trim()
         return self._tables[0]
+
+    def values_in(self, spool: Spool) -> np.ndarray:
+        """The sampled rows' values, from a spool that has one for every row of the stream."""
+        self._trim()
+        found = []
+        start = 0
+        for chunk in spool:
+            low, high = np.searchsorted(self._positions, [start, start + len(chunk)])
+            found.append(chunk[self._positions[low:high] - start])
+            start += len(chunk)
+        return np.concatenate(found)
 
     def _trim(self) -> None:
         if len(self._draws) > self._max_rows:
@@ -84,9 +101,12 @@ class RowSample:
         is_kept = self._draws < self._limit
         self._tables = [pa.concat_tables(self._tables).filter(is_kept).combine_chunks()]
         self._draws = self._draws[is_kept]
+        self._positions = self._positions[is_kept]
 
 
-def measure_importance(feed: Feed, scorer: Scorer, rows: pa.Table, batch_size: int, seed: int) -> Importance:
+def measure_importance(
+    feed: Feed, scorer: Scorer, rows: pa.Table, weights: np.ndarray | None, batch_size: int, seed: int
+) -> Importance:
     """Scores the sampled `rows` as they are, and once more for each column with that column shuffled."""
     schema = feed.model.schema
     _check_both_classes(rows, schema, feed.name)
@@ -100,19 +120,28 @@ def measure_importance(feed: Feed, scorer: Scorer, rows: pa.Table, batch_size: i
 
     by_column = {}
     labels, scores = next(passes)
-    with _spooled(labels) as label_spool, _spooled(scores) as score_spool:
+    weighting = contextlib.nullcontext() if weights is None else _spooled(weights)
+    with _spooled(labels) as label_spool, _spooled(scores) as score_spool, weighting as weight_spool:
         for column, (_, shuffled_scores) in zip(features_by_column, passes, strict=True):
             with _spooled(shuffled_scores) as shuffled_spool:
-                compared = ScoredRows(schema, feed.name, label_spool, [score_spool, shuffled_spool])
+                compared = ScoredRows(
+                    schema, feed.name, label_spool, [score_spool, shuffled_spool], weight_spool
+                )
                 by_column[column] = _loss_of_quality(compared.overall(with_curves=False).metrics, schema)
     ranked = sorted(by_column.items(), key=lambda item: -item[1]["importance"])
     return Importance(len(rows), dict(ranked))
 
 
 def _features_by_column(feed: Feed) -> dict[str, list[str]]:
-    """The model's inputs, grouped by the raw column that they are made from."""
+    """The model's inputs, grouped by each column that they are made from. A vector is one column."""
     schema = feed.model.schema
-    return {name: [name] for name in (*(slot.name for slot in schema.slots), *schema.dense)}
+    workflow = feed.fitted.workflow if feed.fitted else None
+    groups: dict[str, list[str]] = {}
+    for name in dict.fromkeys([*(slot.name for slot in schema.slots), *schema.dense]):
+        columns = workflow.source_columns(name) if workflow else [name]
+        for column in dict.fromkeys(re.sub(r"\[\d+\]$", "", column) for column in columns):
+            groups.setdefault(column, []).append(name)
+    return groups
 
 
 def _check_both_classes(rows: pa.Table, schema: Schema, source: str) -> None:

@@ -151,6 +151,13 @@ class Workflow:
     def first_operator(self, name: str) -> Operator | None:
         return self.chains[name][0] if self.chains[name] else None
 
+    def source_columns(self, name: str) -> list[str]:
+        """The columns of the log or of side tables that a feature is made from."""
+        inputs = self.features[name].inputs
+        if name in self.date_parts:
+            return list(inputs)
+        return [self.features[each].inputs[0] if each in self.date_parts else each for each in inputs]
+
     def vocabulary_owner(self, name: str) -> str:
         """The first of the features with which this one shares its vocabulary, or else this one itself."""
         group = self.features[name].group

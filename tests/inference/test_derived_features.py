@@ -81,3 +81,20 @@ def test_kuairand_reaches_a_model_in_two_commands(shared, cli, tmp_path):
     found = scores(tmp_path, tmp_path / "later.csv")["score"]
     assert np.isfinite(found).all()
     assert roc_auc_score(later["is_click"], found) > 0.7
+
+
+def test_importance_is_by_column_and_follows_the_weights(folder, tmp_path):
+    result = evaluate(model_dir=folder / "model", data=VALID, importance=True)
+    columns = {key.partition("/")[2] for key in result if key.startswith("importance/")}
+    assert columns == {"user", "city", "age", "item", "seen", "price", "vec", "device.os", "time", "site"}
+
+    # `a` decides the label where `part` is 0, and `b` elsewhere.
+    rows = pd.DataFrame(np.random.default_rng(0).integers(0, 2, (2000, 3)), columns=["a", "b", "part"])
+    rows = rows.assign(click=rows["a"].where(rows["part"] == 0, rows["b"]), w=1)
+    preprocess(train=rows, valid=rows, label="click", drop="part", weight="w", output=tmp_path)
+    data = {"train_data": tmp_path / "train", "valid_data": tmp_path / "valid"}
+    train(**data, model_dir=tmp_path / "model", hidden=[4], dim=2, max_iter=30, lr=0.05, dropout=0)
+    for weights, decisive, idle in ((rows["part"], "b", "a"), (1 - rows["part"], "a", "b")):
+        weighted = rows.assign(w=weights)
+        result = evaluate(model_dir=tmp_path / "model", data=weighted, importance=True, importance_rows=900)
+        assert result[f"importance/{decisive}"] > 0.3 > 0.05 > abs(result[f"importance/{idle}"])

@@ -153,6 +153,11 @@ def test_a_group_shares_one_vocabulary_through_extensions(run, tmp_path):
     assert [column["cardinality"] for column in result["columns"].values()] == [7, 7]
     assert list(rows_of(tmp_path / "later/train")["seen"][0]) == [6, 3]
     assert len(list((tmp_path / "later/workflow/categories").iterdir())) == 1
+    # `a` has been seen once before, in the other column. `c` and `d` are idle, and `e` is in use.
+    last = pd.DataFrame({"item": ["e"], "seen": ["a|b"], "click": 1})
+    settings = {"extend": True, "evict_after": 1, "output": tmp_path / "last"}
+    assert preprocess(train=last, workflow=tmp_path / "later", **settings)["evicted"] == 1
+    assert [list(ids) for ids in rows_of(tmp_path / "last/train").iloc[0, :2]] == [[6], [4, 3]]
 
 
 @pytest.mark.parametrize("form", ["frame", "csv", "parquet"])

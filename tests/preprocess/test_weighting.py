@@ -14,6 +14,7 @@ from ctrforge.loader import Batches
 from preprocess import Categorify, Workflow, preprocess
 from preprocess.execution.weighting import downsampled
 from tests.support.clicks import click_log
+from trainer import train
 
 LOG = click_log(2000).assign(row=range(2000))
 
@@ -144,3 +145,12 @@ def test_the_sample_depends_on_the_seed_and_not_on_the_blocks():
         return pa.concat_tables(downsampled(blocks, "y", 0.3, seed))["row"].to_pylist()
 
     assert kept(500, 0) == kept(7, 0) != kept(500, 1)
+
+
+@pytest.mark.parametrize("settings", [{"negative_rate": 0.5}, {"weight": "row"}], ids=str)
+def test_a_window_of_datasets_that_are_weighted_differently_is_refused(settings, tmp_path):
+    first = preprocess(train=LOG, valid=LOG, label="click", drop="row", output=tmp_path / "first")
+    second = preprocess(train=LOG, workflow=first["workflow"], **settings, output=tmp_path / "second")
+    for window in ([first["train"], second["train"]], [second["train"], first["train"]]):
+        with pytest.raises(DataError, match=f"differ in the {next(iter(settings))}"):
+            train(train_data=window, valid_data=first["valid"], model_dir=tmp_path / "model", dry_run=True)
