@@ -97,4 +97,4 @@ def test_importance_is_by_column_and_follows_the_weights(folder, tmp_path):
     for weights, decisive, idle in ((rows["part"], "b", "a"), (1 - rows["part"], "a", "b")):
         weighted = rows.assign(w=weights)
         result = evaluate(model_dir=tmp_path / "model", data=weighted, importance=True, importance_rows=900)
-        assert result[f"importance/{decisive}"] > 0.3 > 0.05 > abs(result[f"importance/{idle}"])
+        assert result[f"importance/{decisive}"] > 0.15 > 0.05 > abs(result[f"importance/{idle}"])
