@@ -203,9 +203,12 @@ def features_for(
     features = Columns(())
     if role == "time":
         format = COMPACT_HOUR_FORMAT if _holds_compact_hours(name, profile) else None
+        # Dates get no zone: a DataFrame holds them as midnights, which a zone would move to the day before.
+        zone = "UTC"
         if _has_hours(name, profile):
-            features += name >> DatePart("hour", settings.time_zone or "UTC", format) >> Categorify()
-        features += name >> DatePart("weekday", settings.time_zone or "UTC", format) >> Categorify()
+            zone = settings.time_zone or zone
+            features += name >> DatePart("hour", zone, format) >> Categorify()
+        features += name >> DatePart("weekday", zone, format) >> Categorify()
     elif role.startswith("continuous"):
         length = _vector_length(profile)
         columns = Columns.named([f"{name}[{position}]" for position in range(length)] if length else name)

@@ -147,11 +147,13 @@ def _check_features(features: Sequence[Feature], settings: PreprocessSettings, s
     """Refuses a table without features, and warns of flags that have had no effect."""
     if not features:
         raise DataError(f"{source} has no column to learn from. Give a column a role, as with --categorical.")
-    first_operators = {type(feature.chain[0]) for feature in features}
-    if (separator := settings.list_separator) and Split not in first_operators:
+    first_operators = [feature.chain[0] for feature in features]
+    if (separator := settings.list_separator) and not any(isinstance(op, Split) for op in first_operators):
         log.warning(f"--list_separator {separator!r} occurs in no column, so no column is split into lists.")
-    if settings.time_zone and DatePart not in first_operators:
-        log.warning("--time_zone has no effect, because no column holds times. Name one with --time.")
+    if settings.time_zone and not any(
+        isinstance(op, DatePart) and op.part == "hour" for op in first_operators
+    ):
+        log.warning("--time_zone has no effect, because no column holds times of day. Name one with --time.")
 
 
 def _unusable_columns(

@@ -129,3 +129,10 @@ def test_a_column_that_decides_the_label_is_named(run):
     warned = [line.split("'")[1] for line in run(table).err.splitlines() if "alone decides" in line]
     assert warned == list(leaks)
     assert "alone decides" not in run(table, "--drop", *leaks).err
+
+
+def test_inferred_dates_have_one_weekday_as_text_and_as_midnights(run, tmp_path):
+    table = pd.DataFrame({"day": TIMES.dt.floor("D"), "time": TIMES, "click": np.arange(400) % 2})
+    assert run(table, "--time_zone", "America/Denver").json
+    preprocess(train=table, workflow=tmp_path, output=tmp_path / "frame", shuffle=False)
+    pd.testing.assert_frame_equal(rows_of(tmp_path / "frame/train"), rows_of(tmp_path / "train"))
