@@ -1,11 +1,12 @@
 """The features and side tables that flags such as --cross and --join add to a workflow."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from ctrforge.errors import SettingsError, listing, suggestion
 from preprocess.readers.block import matches, rejoin_names, root_of
 from preprocess.settings import FEATURE_FLAGS, PreprocessSettings
-from preprocess.workflow.columns import Columns
+from preprocess.workflow.columns import Columns, Feature
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.derived import Rename
 from preprocess.workflow.encoders import JoinGroupby, TargetEncoding
@@ -27,21 +28,17 @@ def with_flagged_features(
         *header,
         *(name for side in all_tables for name in side.table.column_names),
         *workflow.date_parts,
+        *workflow.input_columns,
     ]
+    known = list(dict.fromkeys(known))
     groups = {flag: _groups(flag, getattr(settings, flag), known) for flag in FEATURE_FLAGS}
-    for flag, is_wrong, remedy in (
-        ("cross", lambda group: len(group) < 2, "Name two or more columns, as in site:device."),
-        ("quantile_buckets", lambda group: len(group) > 1, "Name single columns."),
-    ):
-        for group in filter(is_wrong, groups[flag]):
-            raise SettingsError(f"--{flag} can't take {':'.join(group)!r}.", remedy)
-    features = Columns(workflow.declared.features, all_tables)
-    features += groups["cross"] >> Categorify(freq_threshold=2, encode_type="combo")
+    features = groups["cross"] >> Categorify(freq_threshold=2, encode_type="combo")
     features += groups["quantile_buckets"] >> QuantileBuckets() >> Rename(postfix="_bucket")
     features += groups["count_encoding"] >> JoinGroupby() >> LogOp() >> Normalize()
     for label in workflow.labels:
         features += groups["target_encoding"] >> TargetEncoding(label, _FOLDS, settings.seed) >> Normalize()
-    changed = workflow.with_changes(features=features)
+    added = _with_free_names(features.features, workflow.outputs)
+    changed = workflow.with_changes(features=Columns((*workflow.declared.features, *added), all_tables))
     for side in tables:
         if side.index not in [used.index for used in changed.tables]:
             raise SettingsError(
@@ -51,25 +48,52 @@ def with_flagged_features(
     return changed
 
 
-def _groups(flag: str, given: Sequence[str], known: Sequence[str]) -> list[list[str]]:
-    """Divides each of a flag's values at its colons, and spells the columns as `known` does."""
+def _with_free_names(features: Iterable[Feature], names: Iterable[str]) -> Iterator[Feature]:
+    """Appends underscores to the name of each feature that is among `names`, or that an earlier one has."""
+    taken = set(names)
+    for feature in features:
+        while feature.name in taken:
+            feature = replace(feature, name=f"{feature.name}_")
+        taken.add(feature.name)
+        yield feature
+
+
+def _groups(flag: str, given: Sequence[str], known: Sequence[str]) -> list[tuple[str, ...]]:
+    """The distinct groups of columns that a flag names."""
     groups = []
     for text in rejoin_names(given, known):
-        pieces = text.split(":")
-        group = []
-        while pieces:  # a column's own name may hold colons, so the longest match wins
-            names = (":".join(pieces[:length]) for length in range(len(pieces), 0, -1))
-            name = next((name for name in names if matches(known, name) or root_of(name, known)), None)
-            if name is None:
-                raise SettingsError(
-                    f"--{flag}: there is no column {pieces[0]!r}.{suggestion(pieces[0], known)}",
-                    f"Choose from {listing(known)}.",
-                )
-            found = matches(known, name)
-            group.append(known[found[0]].strip() if found else name)
-            pieces = pieces[name.count(":") + 1 :]
+        group = tuple(_columns_in(flag, text, known))
+        if flag == "cross" and len(group) < 2:
+            raise SettingsError(f"--cross can't take {text!r}. Name two or more columns, as in site:device.")
+        if flag == "quantile_buckets" and len(group) > 1:
+            raise SettingsError(f"--quantile_buckets can't take {text!r}. Name single columns.")
         groups.append(group)
-    return groups
+    return list(dict.fromkeys(groups))
+
+
+def _columns_in(flag: str, text: str, known: Sequence[str]) -> Iterator[str]:
+    """Divides a flag's value at its colons, and spells the columns as `known` does."""
+    pieces = text.split(":")
+    while pieces:
+        # A column's own name may hold colons, so the longest match wins.
+        for length in range(len(pieces), 0, -1):
+            if name := _spelled(":".join(pieces[:length]), known):
+                yield name
+                pieces = pieces[length:]
+                break
+        else:
+            raise SettingsError(
+                f"--{flag}: there is no column {pieces[0]!r}.{suggestion(pieces[0], known)}",
+                f"Choose from {listing(known)}.",
+            )
+
+
+def _spelled(name: str, known: Sequence[str]) -> str | None:
+    """The column, or the field of a column, that has this name. A colon ends the name of a field."""
+    if found := matches(known, name):
+        return known[found[0]].strip()
+    root = root_of(name, known)
+    return name if root and ":" not in root[1] else None
 
 
 def with_newer_tables(workflow: Workflow, tables: Sequence[SideTable]) -> Workflow:

@@ -259,3 +259,22 @@ def test_a_wrong_flag_is_refused(flags, message, command):
 def test_a_wrong_workflow_is_refused(declare, message):
     with pytest.raises(SettingsError, match=message):
         Workflow(declare(), label="click")
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl"])
+def test_a_group_in_a_flag_may_begin_with_a_field(form, tmp_path):
+    table = log(200)
+    table.to_parquet(tmp_path / "log.parquet")
+    table.to_json(tmp_path / "log.jsonl", orient="records", lines=True)
+    flags = {"cross": ["device.os:item"], "count_encoding": ["device.os:item"], "drop": ["device"]}
+    preprocess(train=tmp_path / f"log.{form}", label="click", output=tmp_path / "out", **flags)
+    counts = table.assign(os=table["device"].str["os"]).value_counts(["os", "item"])
+    rows = rows_of(tmp_path / "out/train")
+    assert rows["device.os_item"].nunique() == len(counts) == 24
+    assert rows["device.os_item_count"].nunique() == counts.nunique()
+
+
+def test_a_flagged_feature_whose_name_is_taken_gets_an_underscore(tmp_path):
+    table = log(200)[["click", "user"]].assign(user_count=0.5)
+    result = preprocess(train=table, label="click", count_encoding=["user", "User"], output=tmp_path)
+    assert list(result["columns"]) == ["user", "user_count", "user_count_"]
