@@ -10,7 +10,7 @@ import pyarrow as pa
 from ctrforge.data.decode import one_array
 from ctrforge.errors import DataError, SettingsError, listing
 from preprocess.readers.block import ReadOptions, ReadStats, find_columns, matches
-from preprocess.readers.headers import column_names, parts_of_table
+from preprocess.readers.headers import column_names, folder_columns, parts_of_table
 from preprocess.readers.partitions import partitions
 from preprocess.readers.sources import as_sources, empty_error, names_of
 from preprocess.readers.values import KEY_SEPARATOR, BadValueError, as_key, flags
@@ -60,6 +60,7 @@ class JoinExternal(Step):
         sources = parts_of_table(as_sources(self.df_ext, "side", encoding), options)
         name = names_of(sources)
         header = [column.strip() for column in column_names(sources, options)]
+        header += [key for key in folder_columns(sources) if not matches(header, key)]
         keys = [header[position] for position in find_columns(header, key_names, name)]
         chosen = [header[position] for position in find_columns(header, self.columns_ext or (), name)]
         others = [column for column in chosen or header if column and column not in keys]

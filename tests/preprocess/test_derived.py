@@ -278,3 +278,12 @@ def test_a_flagged_feature_whose_name_is_taken_gets_an_underscore(tmp_path):
     table = log(200)[["click", "user"]].assign(user_count=0.5)
     result = preprocess(train=table, label="click", count_encoding=["user", "User"], output=tmp_path)
     assert list(result["columns"]) == ["user", "user_count", "user_count_"]
+
+
+@pytest.mark.parametrize("partition", ["city", "user"])
+def test_the_partition_folders_of_a_side_table_are_its_columns(partition, run, tmp_path):
+    USERS.to_parquet(tmp_path / "users", partition_cols=[partition], index=False)
+    table = log(100)
+    rows = run(table, ("user" >> JoinExternal(tmp_path / "users", on="user"))["city"] >> Categorify())
+    expected = table.merge(USERS, how="left")["city"].fillna("").tolist()
+    assert [city or "" for city in values_of(tmp_path, "city", rows["city"])] == expected
