@@ -196,7 +196,8 @@ def _workflow_for(
     first = next(iter(sources.values()))
     has_flagged_features = any(getattr(settings, flag) for flag in ("join", *FEATURE_FLAGS))
     header = [*column_names(first, options), *first[0].folder_values] if has_flagged_features else []
-    tables = read_join_flags(settings.join, header, settings.encoding)
+    stored = recipe.workflow.tables if isinstance(recipe, FittedWorkflow) else ()
+    tables = read_join_flags(settings.join, header, settings.encoding, stored)
     if workflow is None:
         workflow = infer_workflow(settings, sources["train"], sources.get("valid", ()), tables, pool)
     elif keep := whole_names(settings.keep_columns, first, options):

@@ -108,24 +108,33 @@ def split_join_flag(text: str) -> tuple[str, str]:
 
 
 def read_join_flags(
-    given: Sequence[str], log_columns: Sequence[str], encoding: str | None
+    given: Sequence[str], log_columns: Sequence[str], encoding: str | None, stored: Sequence[SideTable] = ()
 ) -> tuple[SideTable, ...]:
     """Reads the tables that --join names. A key may be a column of the log, or of an earlier table.
 
-    A column whose name is taken gets the key as a prefix, as in `user_id_city`.
+    A column whose name is taken gets the key as a prefix, as in `user_id_city`. `stored` has the tables of
+    a fitted workflow. Those that precede the one with the same key count as earlier tables.
     """
     taken = [name.strip() for name in log_columns]
     tables = []
     for text in given:
         path, key = split_join_flag(text)
         pairs = [[name.strip() for name in part.split("=", 1)] for part in key.split(",")]
-        on = [taken[n] for n in find_columns(taken, [pair[0] for pair in pairs], "the log")]
+        known = list(dict.fromkeys([*taken, *(name for old in stored for name in old.on)]))
+        on = [known[n] for n in find_columns(known, [pair[0] for pair in pairs], "the log")]
+        earlier = [name for old in _tables_before(tuple(on), stored) for name in old.table.column_names]
         side = JoinExternal(path, tuple(on), tuple(pair[-1] for pair in pairs)).read(encoding)
         names = []
         for name in side.table.column_names:
-            while matches(taken, name):
+            while matches([*taken, *earlier], name):
                 name = "_".join([*on, name])
             names.append(name)
             taken.append(name)
         tables.append(replace(side, table=side.table.rename_columns(names)))
     return tuple(tables)
+
+
+def _tables_before(key: tuple[str, ...], tables: Sequence[SideTable]) -> Sequence[SideTable]:
+    """The tables that are joined before the first one that has this key."""
+    keys = [side.on for side in tables]
+    return tables[: keys.index(key)] if key in keys else tables

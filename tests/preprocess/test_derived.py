@@ -287,3 +287,16 @@ def test_the_partition_folders_of_a_side_table_are_its_columns(partition, run, t
     rows = run(table, ("user" >> JoinExternal(tmp_path / "users", on="user"))["city"] >> Categorify())
     expected = table.merge(USERS, how="left")["city"].fillna("").tolist()
     assert [city or "" for city in values_of(tmp_path, "city", rows["city"])] == expected
+
+
+def test_extend_takes_a_later_side_table_alone(command):
+    cities = pd.DataFrame({"city": list("abc"), "age": [0.5, 1.5, 2.5]})
+    cities.to_csv("cities.csv", index=False)
+    assert command(
+        "--label", "click", "--join", "users.csv:user", "cities.csv:city", "--output", "first"
+    ).json
+    cities.assign(age=2.5).to_csv("cities.csv", index=False)
+    assert command("--workflow", "first", "--extend", "--join", "cities.csv:city", "--output", "second").json
+    first, second = rows_of("first/train"), rows_of("second/train")
+    assert set(second["city_age"]) == {0, first["city_age"].max()}
+    assert second["age"].tolist() == first["age"].tolist()
