@@ -1,5 +1,6 @@
 """The features and side tables that flags such as --cross and --join add to a workflow."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -94,6 +95,22 @@ def _spelled(name: str, known: Sequence[str]) -> str | None:
         return known[found[0]].strip()
     root = root_of(name, known)
     return name if root and ":" not in root[1] else None
+
+
+def check_columns_of_log(settings: PreprocessSettings, tables: Sequence[SideTable]) -> None:
+    """Refuses a side table's column in a flag that takes only the log's own."""
+    named = {
+        "weight": [settings.weight],
+        "split_by": [settings.split_by],
+        "keep_columns": settings.keep_columns,
+    }
+    for flag, names in named.items():
+        for name, side in itertools.product(filter(None, names), tables):
+            if matches(side.table.column_names, name):
+                raise SettingsError(
+                    f"--{flag} takes only the log's own columns, and {name!r} comes from {side.name}.",
+                    "Add the column to the log.",
+                )
 
 
 def with_newer_tables(workflow: Workflow, tables: Sequence[SideTable]) -> Workflow:

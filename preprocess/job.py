@@ -34,7 +34,7 @@ from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
 from preprocess.execution.weighting import check_can_downsample, downsampled, with_weight_if_present
 from preprocess.execution.workers import Workers, start_workers
-from preprocess.feature_flags import with_flagged_features, with_newer_tables
+from preprocess.feature_flags import check_columns_of_log, with_flagged_features, with_newer_tables
 from preprocess.memory import Budget, parse_limit, release_memory
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
@@ -198,6 +198,7 @@ def _workflow_for(
     header = [*column_names(first, options), *first[0].folder_values] if has_flagged_features else []
     stored = recipe.workflow.tables if isinstance(recipe, FittedWorkflow) else ()
     tables = read_join_flags(settings.join, header, settings.encoding, stored)
+    check_columns_of_log(settings, tables)
     if workflow is None:
         workflow = infer_workflow(settings, sources["train"], sources.get("valid", ()), tables, pool)
     elif keep := whole_names(settings.keep_columns, first, options):

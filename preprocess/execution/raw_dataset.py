@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import Origin, is_list, one_array
-from ctrforge.errors import DataError
+from ctrforge.errors import DataError, listing
 from preprocess.execution.block_cache import CachedBlock, encode_categoricals
 from preprocess.execution.data_quality import check_consistency, count_number_formats, count_rounded_ids
 from preprocess.execution.workers import Workers
@@ -133,7 +133,8 @@ class BlockParser:
                     name = self.time_column
                     columns[TIME_COLUMN] = as_times(one_array(block.table, name), name, attempt)
             except BadValueError as bad_value:
-                error = block.origin.error(name, bad_value.problem, bad_value.row)
+                problem = bad_value.problem + _where_joined_from(name, workflow)
+                error = block.origin.error(name, problem, bad_value.row)
                 if bad_value.rows is None or not self.options.skips_bad_rows:
                     raise error from None
                 stats.skip(error, int(bad_value.rows.sum()))
@@ -141,6 +142,14 @@ class BlockParser:
                 continue
             stats.add(attempt)
             return Block(pa.table(columns), block.origin)
+
+
+def _where_joined_from(column: str, workflow: Workflow) -> str:
+    """A sentence for an error message that names the column's side table, or nothing for the log's column."""
+    for side in workflow.tables:
+        if side.provides(column):
+            return f" The value comes from {side.name}, by this row's {listing(side.on)}."
+    return ""
 
 
 def _convert_label(block: Block, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:

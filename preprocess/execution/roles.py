@@ -15,7 +15,7 @@ from preprocess.execution.summary import aligned
 from preprocess.execution.workers import Workers
 from preprocess.readers.block import ReadOptions, find_columns, matches, rejoin_names, root_of
 from preprocess.readers.headers import column_names, first_header, folder_columns
-from preprocess.readers.sources import Source, names_of
+from preprocess.readers.sources import Source
 from preprocess.settings import PreprocessSettings
 from preprocess.workflow.columns import Columns, Feature
 from preprocess.workflow.definition import Workflow, parse_separator
@@ -79,9 +79,8 @@ def infer_workflow(
     needed = dict.fromkeys([*profiles, *labels, *(name for side in tables for name in side.on)])
     options = replace(options, columns=[name for name in needed if name not in joined], has_only_labels=False)
     profiler = Profiler(list(profiles), labels, tables, settings.decimal or "auto", settings.list_separator)
-    for block_profiles, sample in RawDataset(sources, BlockParser(options), workers).map(
-        Profiler.profile, profiler
-    ):
+    dataset = RawDataset(sources, BlockParser(options), workers)
+    for block_profiles, sample in dataset.map(Profiler.profile, profiler):
         leaks.add(sample)
         for name, profile in profiles.items():
             profile.add(block_profiles[name])
@@ -91,15 +90,20 @@ def infer_workflow(
             f"{sources[0].name} has no column {unknown[0]!r}; it has {listing(profiles)}.", "Check the name."
         )
 
+    # Each table may write its numbers in its own way, so a column is compared with its own table's only.
+    table_of = {name: side.name for side in tables for name in profiles if side.provides(name)}
+    by_table: dict[str, dict[str, ColumnProfile]] = {}
+    for name, profile in profiles.items():
+        by_table.setdefault(table_of.setdefault(name, dataset.name), {})[name] = profile
     roles: dict[str, tuple[Role, str]] = {}
     for name in (name for name in profiles if name not in not_features):
         if name in split_columns and not holds_times(name, profiles[name]):
             roles[name] = "drop", "the values that --split_by orders the rows by"
         else:
-            roles[name] = given.get(name) or infer_role(name, profiles, settings, names_of(sources))
-    log.info(
-        aligned([("column", "role", "because it has"), *((name, *pair) for name, pair in roles.items())])
-    )
+            table = table_of[name]
+            roles[name] = given.get(name) or infer_role(name, by_table[table], settings, table)
+    lines = [(name, role, reason) for name, (role, reason) in roles.items()]
+    log.info(aligned([("column", "role", "because it has"), *lines]))
     features = [
         each
         for name, (role, _) in roles.items()

@@ -229,6 +229,9 @@ def test_a_side_column_whose_name_is_taken_gets_a_prefix_and_few_matches_a_warni
         (["--join", "nobody.csv:user"], "does not exist"),
         (["--join", "log.csv:user"], "has different rows for the key"),
         (["--join", "users.csv:user", "--drop", "age,city"], "no feature uses a column of users.csv"),
+        (["--join", "users.csv:user", "--weight", "age"], "'age' comes from users.csv"),
+        (["--join", "users.csv:user", "--keep_columns", "city"], "'city' comes from users.csv"),
+        (["--join", "users.csv:user", "--continuous", "city"], "comes from users.csv, by this row's user"),
         (["--cross", "site"], "Name two or more columns"),
         (["--cross", "site:itm"], "no column 'itm'"),
         (["--cross", "site:click"], "the label 'click' is an input"),
@@ -300,3 +303,10 @@ def test_extend_takes_a_later_side_table_alone(command):
     first, second = rows_of("first/train"), rows_of("second/train")
     assert set(second["city_age"]) == {0, first["city_age"].max()}
     assert second["age"].tolist() == first["age"].tolist()
+
+
+def test_a_side_table_may_have_another_decimal_mark_than_the_log(command):
+    USERS.to_csv("commas.csv", index=False, sep=";", decimal=",")
+    for name in ("users", "commas"):
+        assert command("--label", "click", "--join", f"{name}.csv:user", "--output", name).json
+    pd.testing.assert_frame_equal(rows_of("commas/train"), rows_of("users/train"))
