@@ -158,8 +158,8 @@ def _fit_and_write(
             entries[name]["workflow_ancestors"] = list(fitted.ancestors)
 
     columns = summary.describe_columns(fitted, {name: dataset.stats for name, dataset in datasets.items()})
-    if isinstance(recipe, FittedWorkflow):
-        _warn_if_labels_are_seen(fitted, entries.get("train", {}).get("rows"))
+    if isinstance(recipe, FittedWorkflow) and "train" in datasets:
+        _warn_if_labels_are_seen(fitted, datasets["train"])
     if "valid" in entries:
         entries["valid"]["unseen"] = {
             name: column["unseen"] for name, column in columns.items() if column["unseen"] is not None
@@ -277,12 +277,13 @@ def _fit(
     return fit(start, datasets["train"], budget, scratch)
 
 
-def _warn_if_labels_are_seen(fitted: FittedWorkflow, train_rows: int | None) -> None:
+def _warn_if_labels_are_seen(fitted: FittedWorkflow, train: RawDataset) -> None:
     """Warns if a fitted workflow is applied to what look like the very rows that its target encoding saw."""
-    has_targets = any(isinstance(encoder, TargetEncoding) for encoder in fitted.workflow.encoders.values())
-    if has_targets and train_rows == fitted.fitted_rows:
+    encoded = [name for name, each in fitted.workflow.encoders.items() if isinstance(each, TargetEncoding)]
+    # Every row has a category for an encoder, so this counts the rows before --negative_rate drops any.
+    if encoded and train.stats.counters[encoded[0], "present"] == fitted.fitted_rows:
         log.warning(
-            f"--train has {train_rows:,} rows, as had the files that the target encoding was fitted on. "
+            f"--train has {fitted.fitted_rows:,} rows, as had the files that the target encoding was fitted on. "
             "If they are the same rows, each now sees its own label, and a model will overfit. "
             "Fit the recipe afresh."
         )

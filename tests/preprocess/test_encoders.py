@@ -85,11 +85,12 @@ def test_counts_are_those_of_pandas(run):
         assert values.tolist() == rows.merge(counts, how="left")["count"].fillna(0).tolist()
 
 
-def test_reusing_the_workflow_on_its_own_rows_gets_a_warning(run, tmp_path, cli):
+@pytest.mark.parametrize("rate", [1, 0.5])
+def test_reusing_the_workflow_on_its_own_rows_gets_a_warning(rate, run, tmp_path, cli):
     run(log(200), "user" >> TargetEncoding("click"))
     for rows, is_warned in ((200, True), (150, False)):
         log(rows).to_parquet(tmp_path / "log.parquet")
-        files = ["--train", tmp_path / "log.parquet", "--output", tmp_path / "again"]
+        files = ["--train", tmp_path / "log.parquet", "--negative_rate", rate, "--output", tmp_path / "again"]
         assert ("sees its own label" in cli("preprocess", *files, "--workflow", tmp_path).err) == is_warned
 
 
