@@ -44,18 +44,25 @@ class LeakFinder:
     def warnings(self, columns: Sequence[str], positives: Mapping[str, str | None]) -> Iterator[str]:
         """Yields a warning for each of `columns` that decides a label. `positives` has the labels."""
         for label, positive in positives.items():
-            try:
-                labels = as_labels(one_array(self._rows, label), label, positive, ReadStats()) > 0
-            except BadValueError:  # the pass that reads the labels reports this, with its line
-                continue
+            rows, labels = _labelled(self._rows, label, positive)
             if min(labels.sum(), (~labels).sum()) < _MIN_ROWS_PER_CLASS:
                 continue
-            for name in (name for name in columns if name in self._rows.column_names):
-                if (auc := _best_auc(one_array(self._rows, name), labels)) >= _SUSPICIOUS_AUC:
+            for name in (name for name in columns if name in rows.column_names):
+                if (auc := _best_auc(one_array(rows, name), labels)) >= _SUSPICIOUS_AUC:
                     yield (
                         f"column {name!r} alone decides {label!r}, with an AUC of {auc:.3f}. If it is "
                         "recorded after the event, scoring won't have it. Leave it out with --drop."
                     )
+
+
+def _labelled(rows: pa.Table, label: str, positive: str | None) -> tuple[pa.Table, np.ndarray]:
+    """The rows that have a valid label, and whether each is positive. A later pass reports the others."""
+    while len(rows):
+        try:
+            return rows, as_labels(one_array(rows, label), label, positive, ReadStats()) > 0
+        except BadValueError as error:
+            rows = rows[:0] if error.rows is None else rows.filter(~error.rows)
+    return rows, np.zeros(0, bool)
 
 
 def _best_auc(text: pa.Array, labels: np.ndarray) -> float:

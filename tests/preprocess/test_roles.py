@@ -136,3 +136,9 @@ def test_inferred_dates_have_one_weekday_as_text_and_as_midnights(run, tmp_path)
     assert run(table, "--time_zone", "America/Denver").json
     preprocess(train=table, workflow=tmp_path, output=tmp_path / "frame", shuffle=False)
     pd.testing.assert_frame_equal(rows_of(tmp_path / "frame/train"), rows_of(tmp_path / "train"))
+
+
+def test_a_leak_is_found_beside_bad_labels(run):
+    clicks = np.arange(200) % 2
+    table = pd.DataFrame({"click": [*clicks, "oops", 7], "paid": [*clicks, 0, 0]})
+    assert "column 'paid' alone decides 'click'" in run(table, "--on_bad_rows", "skip").err
