@@ -49,6 +49,13 @@ def count_rounded_ids(raw: pa.Array, name: str, stats: ReadStats) -> None:
         stats.counters[name, "rounded"] += int(matching(text, r"^\d([.,]\d+)?[eE]\+\d\d$").sum())
 
 
+def count_day_numbers(raw: pa.Array, name: str, stats: ReadStats) -> None:
+    """Records whether a block's first times are all like `45443.75`, a spreadsheet's count of days."""
+    if len(first := raw[:_MIN_VALUES_TO_WARN].drop_null()):
+        are_days = matching(first.cast(TEXT), r"^[345]\d{4}(\.\d+)?$").all()
+        stats.counters[name, "day numbers" if are_days else "other times"] += 1
+
+
 def check_consistency(
     workflow: Workflow, time_column: str | None, stats: ReadStats, source: str, training_stats: ReadStats
 ) -> None:
@@ -89,6 +96,12 @@ def data_quality_warnings(workflow: Workflow, stats: ReadStats) -> Iterator[str]
             f"{listing(rounded)} has ids such as 1.23457E+11. A spreadsheet or a float has rounded them, so "
             "different ids have become one. Export the column again, as text."
         )
+    for name in workflow.input_columns:
+        if counters[name, "day numbers"] and not counters[name, "other times"]:
+            yield (
+                f"the times in {name} are read as seconds of 1 January 1970. If they are a spreadsheet's "
+                "day numbers, export them again, written like 2024-05-31 18:30."
+            )
     for name, chain in workflow.chains.items():
         is_unsplit = counters[name, "present"] >= _MIN_VALUES_TO_WARN and not counters[name, "split"]
         if is_unsplit and chain and isinstance(chain[0], Split):

@@ -41,6 +41,11 @@ _TIME_LAYOUTS = (
     ("compact date", COMPACT_DATE, None),
     ("compact hour", r"^\d{8}$", COMPACT_HOUR_FORMAT),
 )
+# A date in any common layout, such as 31.05.2024, 5/31/24, 31 May 2024 or May 31, 2024, and maybe a time.
+_ANY_DATE = (
+    r"^((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d|"
+    r"\d\d?[- ]\pL{3,9}[- ](19|20)\d\d|\pL{3,9} \d\d?, (19|20)\d\d)(,?[ T]\d\d?:.*)?$"
+)
 _VECTOR = r'^\[([-+.,"\d\seE]|null|nan|NaN)*\]$'
 _MAX_DEPTH = 8
 _HASHES_KEPT = 4096
@@ -184,6 +189,7 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
         "nested": counts[matching(distinct, r'^\[([ "]*-?\d*\.\d*[1-9]| *[\[{]).*\]$')],
         "leading zero": counts[matching(distinct, r"^0\d+$")],
         "list": counts[matching(distinct, r"^\[.*\]$")],
+        "any date": counts[matching(distinct, _ANY_DATE)],
     }
     kinds |= {kind: counts[mask] for kind, mask in _time_kinds(distinct).items()}
     vectors = distinct.filter(matching(distinct, _VECTOR))

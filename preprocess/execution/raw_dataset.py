@@ -15,7 +15,12 @@ import pyarrow as pa
 from ctrforge.data.decode import Origin, is_list, one_array
 from ctrforge.errors import DataError, listing
 from preprocess.execution.block_cache import CachedBlock, encode_categoricals
-from preprocess.execution.data_quality import check_consistency, count_number_formats, count_rounded_ids
+from preprocess.execution.data_quality import (
+    check_consistency,
+    count_day_numbers,
+    count_number_formats,
+    count_rounded_ids,
+)
 from preprocess.execution.workers import Workers
 from preprocess.readers.block import Block, ReadOptions, ReadStats
 from preprocess.readers.labels import as_labels, as_quantities
@@ -119,6 +124,8 @@ class BlockParser:
                         continue
                     if feature:
                         column = feature_input(workflow, output, joined)
+                        if output in workflow.date_parts:
+                            count_day_numbers(joined[name], name, attempt)
                     elif output in workflow.kept_from_tables:
                         column = joined[workflow.kept_from_tables[output]]
                     else:
@@ -303,9 +310,8 @@ class RawDataset:
         if not scratch:
             self._cache = None
         self.stats.add(parsing_stats)
-        for result, stats in self.workers.map(
-            _run_on_cached, task, zip(blocks, self._values(), strict=False)
-        ):
+        items = zip(blocks, self._values(), strict=False)
+        for result, stats in self.workers.map(_run_on_cached, task, items):
             self.stats.add(stats)
             yield result
 

@@ -104,6 +104,12 @@ def infer_workflow(
             roles[name] = given.get(name) or infer_role(name, by_table[table], settings, table)
     lines = [(name, role, reason) for name, (role, reason) in roles.items()]
     log.info(aligned([("column", "role", "because it has"), *lines]))
+    for name, (role, _) in roles.items():
+        if name not in given and role != "time" and profiles[name].fraction_of("any date") > 0.5:
+            log.warning(
+                f"column {name!r} holds dates, but not all its values are written like 2024-05-31 18:30, so "
+                "it gives no hour or weekday. Correct them, or give DatePart their format in a workflow."
+            )
     features = [
         each
         for name, (role, _) in roles.items()

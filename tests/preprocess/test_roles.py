@@ -142,3 +142,24 @@ def test_a_leak_is_found_beside_bad_labels(run):
     clicks = np.arange(200) % 2
     table = pd.DataFrame({"click": [*clicks, "oops", 7], "paid": [*clicks, 0, 0]})
     assert "column 'paid' alone decides 'click'" in run(table, "--on_bad_rows", "skip").err
+
+
+@pytest.mark.parametrize(
+    ("values", "is_warned"),
+    [
+        (TIMES.dt.strftime("%d.%m.%Y %H:%M"), True),
+        (TIMES.dt.strftime("%m/%d/%y"), True),
+        (TIMES.dt.strftime("%d %b %Y"), True),
+        ([*TIMES.astype(str), "0000-00-00 00:00:00"], True),
+        (TIMES, False),
+        (["10.2.14", "9.1.20"] * 20, False),
+    ],
+)
+def test_dates_that_give_no_weekday_get_a_warning(values, is_warned, run):
+    assert ("gives no hour or weekday" in run(pd.DataFrame({"seen": values})).err) == is_warned
+
+
+@pytest.mark.parametrize(("start", "is_warned"), [(45443, True), (1_717_000_000, False)])
+def test_the_day_numbers_of_a_spreadsheet_get_a_warning(start, is_warned, run):
+    outcome = run(pd.DataFrame({"seen": start + np.arange(50) / 4}), "--time", "seen")
+    assert outcome.err.count("a spreadsheet's day numbers") == is_warned
