@@ -283,7 +283,7 @@ def _warn_if_labels_are_seen(fitted: FittedWorkflow, train: RawDataset) -> None:
     # Every row has a category for an encoder, so this counts the rows before --negative_rate drops any.
     if encoded and train.stats.counters[encoded[0], "present"] == fitted.fitted_rows:
         log.warning(
-            f"--train has {fitted.fitted_rows:,} rows, as had the files that the target encoding was fitted on. "
+            f"--train has {fitted.fitted_rows:,} rows, as many as the target encoding was fitted on. "
             "If they are the same rows, each now sees its own label, and a model will overfit. "
             "Fit the recipe afresh."
         )

@@ -133,9 +133,8 @@ class Predictor:
             if slot.name == column
         ]
         if not tables:
-            raise self._no_column_error(
-                column, "with embeddings", dict.fromkeys(s.name for s in schema.slots)
-            )
+            names = dict.fromkeys(slot.name for slot in schema.slots)
+            raise self._no_column_error(column, "with embeddings", names)
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise SettingsError(f"embeddings takes a list of values, such as [{values!r}].")
         with error_context(Origin("the given values", unit="item"), column):

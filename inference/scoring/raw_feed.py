@@ -138,9 +138,8 @@ class RawFeed(Feed):
         """Yields the dataset's rows after the model's workflow has transformed them."""
         fitted = replace(self._fitted, workflow=dataset.parser.workflow or self._workflow)
         if self._transformation:
-            yield from dataset.map(
-                Transformation.transform, replace(self._transformation, workflow=fitted.workflow)
-            )
+            transformation = replace(self._transformation, workflow=fitted.workflow)
+            yield from dataset.map(Transformation.transform, transformation)
             return
         with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ctrforge-") as scratch:
             yield from transformed(fitted, dataset, Budget.of(None, usable_cores()), Path(scratch))

@@ -51,7 +51,8 @@ def count_rounded_ids(raw: pa.Array, name: str, stats: ReadStats) -> None:
 
 def count_day_numbers(raw: pa.Array, name: str, stats: ReadStats) -> None:
     """Records whether a block's first times are all like `45443.75`, a spreadsheet's count of days."""
-    if len(first := raw[:_MIN_VALUES_TO_WARN].drop_null()):
+    first = raw[:_MIN_VALUES_TO_WARN].drop_null()
+    if len(first) and not pa.types.is_temporal(first.type):
         are_days = matching(first.cast(TEXT), r"^[345]\d{4}(\.\d+)?$").all()
         stats.counters[name, "day numbers" if are_days else "other times"] += 1
 

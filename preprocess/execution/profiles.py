@@ -247,7 +247,6 @@ def _are_lists(distinct: pa.Array, separator: str) -> np.ndarray:
         return are_lists
     has_known_ends = flags(pc.match_substring(distinct, separator))
     for rest in (f"(?s){pattern}.*", f"(?s)^.*{pattern} *"):
-        has_known_ends = has_known_ends & flags(
-            pc.is_in(pc.replace_substring_regex(distinct, rest, ""), distinct)
-        )
+        ends = pc.replace_substring_regex(distinct, rest, "")
+        has_known_ends = has_known_ends & flags(pc.is_in(ends, distinct))
     return are_lists | has_known_ends

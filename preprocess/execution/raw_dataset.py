@@ -367,8 +367,8 @@ def read_options_for(
     columns = list(dict.fromkeys([*workflow.columns, *([time_column] if time_column else [])]))
     numeric = {name for name, positive in workflow.positives.items() if positive is None}
     numeric |= set(workflow.weight_columns)
-    as_text: set[Any] = {time_column, *workflow.time_columns, *workflow.kept_columns}
-    as_text.update(*(side.on for side in workflow.tables))
+    times_and_kept: set[Any] = {time_column, *workflow.time_columns, *workflow.kept_columns}
+    as_text = times_and_kept.union(*(side.on for side in workflow.tables))
     for feature in workflow.features.values():
         (as_text if feature.chain and feature.chain[0].reads_text else numeric).update(feature.inputs)
     return ReadOptions(
@@ -378,6 +378,5 @@ def read_options_for(
         workflow.separator,
         skips_bad_rows,
         numeric - as_text,
-        may_lack=set(workflow.optional_columns)
-        - {time_column, *workflow.time_columns, *workflow.kept_columns},
+        may_lack=set(workflow.optional_columns) - times_and_kept,
     )

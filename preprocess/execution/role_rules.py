@@ -122,11 +122,8 @@ def _evident_list_separator(profile: ColumnProfile, settings: PreprocessSettings
 def _check_commas_are_decimal(name: str, profiles: Mapping[str, ColumnProfile], source: str) -> None:
     """Refuses a column of values such as `8,32`, if there is a sign that they are lists of two ids."""
     profile = profiles[name]
-    if (
-        not profile.comma_example
-        or profile.fraction_of("zero after comma")
-        or profile.fraction_of("decimal point")
-    ):
+    holds_numbers = profile.fraction_of("zero after comma") or profile.fraction_of("decimal point")
+    if holds_numbers or not profile.comma_example:
         return
     signs = (
         profile.fraction_of("list by ,"),
@@ -162,12 +159,8 @@ def _role_by_values(name: str, profile: ColumnProfile) -> tuple[Role, str]:
         return "continuous", "fractions"
     is_id = bool(words and _ID_WORDS.fullmatch(words[-1])) and not {"n", "num", "per"} & set(words[:-1])
     is_numeric = profile.fraction_of("text") - profile.fraction_of("amount") < 0.1
-    if (
-        is_numeric
-        and not is_id
-        and distinct > _LOW_CARDINALITY
-        and any(map(_QUANTITY_WORDS.fullmatch, words))
-    ):
+    is_quantity = not is_id and any(map(_QUANTITY_WORDS.fullmatch, words))
+    if is_numeric and is_quantity and distinct > _LOW_CARDINALITY:
         return "continuous", "the name of a quantity"
     span = profile.high - profile.low + 1
     largest = max(-profile.low, profile.high)

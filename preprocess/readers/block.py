@@ -77,9 +77,9 @@ class ReadOptions:
 
     def without(self, columns: Collection[str]) -> "ReadOptions":
         """The same options, but for reading all columns except these."""
-        return (
-            replace(self, columns=[name for name in self.columns if name not in columns]) if columns else self
-        )
+        if not columns:
+            return self
+        return replace(self, columns=[name for name in self.columns if name not in columns])
 
     @property
     def file_columns(self) -> list[str]:

@@ -113,10 +113,8 @@ def _why_not_a_part(source: Source, options: ReadOptions) -> str | None:
         return None
     wanted = [name for name in options.file_columns if not matches(list(source.folder_values), name)]
     wanted = rejoin_names(wanted, names)
-    if (
-        2 * sum(bool(matches(names, name) or root_of(name, names)) for name in wanted) <= len(wanted)
-        and wanted
-    ):
+    found = [name for name in wanted if matches(names, name) or root_of(name, names)]
+    if wanted and 2 * len(found) <= len(wanted):
         return OTHER_COLUMNS
     if [name for name in names if name] not in options.possible_names or is_parquet(source.content):
         return None

@@ -250,13 +250,11 @@ def begins_with_header(rows: Sequence[Sequence[str]]) -> bool:
     """Whether the first row is a header: it has only distinct words, and one stands above only numbers."""
     first = [field.strip() for field in rows[0]]
     columns = [[field.strip() for field in column] for column in zip(*rows[1:], strict=False)]
-    if len(set(first)) < len(first) or any(
-        _NUMBER.fullmatch(f) or f.lower() in _LABEL_WORDS for f in first[1:]
-    ):
+    if len(set(first)) < len(first) or any(map(_NUMBER.fullmatch, first)):
         return False
-    if _NUMBER.fullmatch(first[0]) or any(
-        name in column for name, column in zip(first, columns, strict=False)
-    ):
+    if any(name.lower() in _LABEL_WORDS for name in first[1:]):
+        return False
+    if any(name in column for name, column in zip(first, columns, strict=False)):
         return False
     return any(all(map(_NUMBER.fullmatch, column)) for column in columns)
 

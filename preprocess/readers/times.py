@@ -49,11 +49,8 @@ def as_times(column: pa.Array, name: str, stats: ReadStats) -> pa.Array:
         values[is_date], remainders[is_date] = parsed[dates.indices.to_numpy()].T
     bad = np.isnan(values)
     if (row := first_true(bad)) is not None:
-        found = (
-            "the value is missing"
-            if flags(column.is_null())[row]
-            else f"{column[row].as_py()!r:.60} is no time"
-        )
+        value = column[row].as_py()
+        found = "the value is missing" if value is None else f"{value!r:.60} is no time"
         raise BadValueError(
             f"{found}. A split by time needs numbers, or dates like 2024-05-31 or 2024-05-31 18:30.", row, bad
         )

@@ -44,7 +44,7 @@ class DatePart(Operator):
         return calendar_part(times, self.part, self.time_zone, self.format)
 
     def apply(self, column: pa.Array, statistic: None) -> np.ndarray | pa.Array:
-        """Returns the column unchanged, because `feature_inputs` has already taken the part."""
+        """Returns the column unchanged, because `feature_input` has already taken the part."""
         return column
 
 

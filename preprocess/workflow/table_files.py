@@ -16,15 +16,16 @@ from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary
 from preprocess.workflow.side_table import SideTable
 from preprocess.workflow.statistics import Encoding
 
+# 2**64 divided by the golden ratio. Multiplying by it spreads each bit over the higher ones.
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
 
 def encoding_digest(categories: Vocabulary, encoding: Encoding) -> str:
     """A hash of an encoder's categories and numbers. It ignores their order, which the memory limit sets."""
     total = start = 0
     for values in categories.values():
         bits = encoding.values[start : start + len(values)].view(np.uint32)
-        mixed = (text_hashes(values).astype(np.uint64) << np.uint64(32) | bits) * np.uint64(
-            0x9E3779B97F4A7C15
-        )
+        mixed = (text_hashes(values).astype(np.uint64) << np.uint64(32) | bits) * _MIXER
         total += int((mixed ^ mixed >> np.uint64(29)).sum())
         start += len(values)
     return f"{total % 2**64:016x}"
@@ -33,9 +34,8 @@ def encoding_digest(categories: Vocabulary, encoding: Encoding) -> str:
 def write_encoding(file: Path, categories: Vocabulary, encoding: Encoding) -> None:
     file.parent.mkdir(exist_ok=True)
     start = 0
-    with pq.ParquetWriter(
-        file, FIELDS.append(pa.field("encoding", pa.float32())), use_dictionary=False
-    ) as writer:
+    schema = FIELDS.append(pa.field("encoding", pa.float32()))
+    with pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
         for chunk in categories.chunks():
             writer.write_table(chunk.append_column("encoding", [encoding.values[start : start + len(chunk)]]))
             start += len(chunk)

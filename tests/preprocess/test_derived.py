@@ -93,10 +93,8 @@ def test_parts_of_a_time_are_those_of_pandas_in_any_spelling(spelling, run):
 )
 def test_a_date_is_the_same_in_every_zone_but_a_midnight_is_not(value, format, weekday, run):
     features = "t" >> DatePart("weekday", "America/Denver", format) >> FillMissing(-1)
-    assert run(pa.table({"t": [value, None], "click": [0, 1]}), features)["t_weekday"].tolist() == [
-        weekday,
-        -1,
-    ]
+    rows = run(pa.table({"t": [value, None], "click": [0, 1]}), features)
+    assert rows["t_weekday"].tolist() == [weekday, -1]
 
 
 def test_a_value_that_is_no_time_is_named_or_skipped(run):
