@@ -78,7 +78,7 @@ def _columns_in(flag: str, text: str, known: Sequence[str]) -> Iterator[str]:
     while pieces:
         # A column's own name may hold colons, so the longest match wins.
         for length in range(len(pieces), 0, -1):
-            if name := _spelled(":".join(pieces[:length]), known):
+            if name := _column_named(":".join(pieces[:length]), known):
                 yield name
                 pieces = pieces[length:]
                 break
@@ -89,7 +89,7 @@ def _columns_in(flag: str, text: str, known: Sequence[str]) -> Iterator[str]:
             )
 
 
-def _spelled(name: str, known: Sequence[str]) -> str | None:
+def _column_named(name: str, known: Sequence[str]) -> str | None:
     """The column, or the field of a column, that has this name. A colon ends the name of a field."""
     if found := matches(known, name):
         return known[found[0]].strip()

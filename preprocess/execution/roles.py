@@ -13,7 +13,7 @@ from preprocess.execution.raw_dataset import BlockParser, RawDataset
 from preprocess.execution.role_rules import FLAGGED_ROLES, Role, features_for, holds_times, infer_role
 from preprocess.execution.summary import aligned
 from preprocess.execution.workers import Workers
-from preprocess.readers.block import ReadOptions, find_columns, matches, rejoin_names, root_of
+from preprocess.readers.block import ReadOptions, matches, rejoin_names, spelled
 from preprocess.readers.headers import column_names, first_header, folder_columns
 from preprocess.readers.sources import Source
 from preprocess.settings import PreprocessSettings
@@ -55,7 +55,7 @@ def infer_workflow(
     header = [name.strip() for name in (*own, *keys, *joined)]
 
     def as_in_header(names: Sequence[str]) -> list[str]:
-        return [_spelled(name, header, sources[0].name) for name in rejoin_names(names, header)]
+        return [spelled(name, header, sources[0].name) for name in rejoin_names(names, header)]
 
     labels = as_in_header(settings.label)
     keep = as_in_header(settings.keep_columns)
@@ -125,13 +125,6 @@ def infer_workflow(
         for warning in leaks.warnings(used, workflow.positives):
             log.warning(warning)
     return workflow
-
-
-def _spelled(name: str, header: Sequence[str], source: str) -> str:
-    """A column from a flag as the header spells it. It may be a field of a record, such as `device.os`."""
-    if not matches(header, name) and (root := root_of(name, header)):
-        return "".join(root)
-    return header[find_columns(header, [name], source)[0]]
 
 
 def _with_fields(

@@ -212,3 +212,10 @@ def find_columns(found: Sequence[str], columns: Sequence[str], source: str) -> l
             )
         positions += matching
     return positions
+
+
+def spelled(name: str, header: Sequence[str], source: str) -> str:
+    """A column from a flag as the header spells it. It may be a field of a record, such as `device.os`."""
+    if not matches(header, name) and (root := root_of(name, header)):
+        return "".join(root)
+    return header[find_columns(header, [name], source)[0]]

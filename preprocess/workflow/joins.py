@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from ctrforge.data.decode import one_array
 from ctrforge.errors import DataError, SettingsError, listing
-from preprocess.readers.block import ReadOptions, ReadStats, find_columns, matches
+from preprocess.readers.block import ReadOptions, ReadStats, find_columns, matches, spelled
 from preprocess.readers.headers import column_names, folder_columns, parts_of_table
 from preprocess.readers.partitions import partitions
 from preprocess.readers.sources import as_sources, empty_error, names_of
@@ -121,7 +121,7 @@ def read_join_flags(
         path, key = split_join_flag(text)
         pairs = [[name.strip() for name in part.split("=", 1)] for part in key.split(",")]
         known = list(dict.fromkeys([*taken, *(name for old in stored for name in old.on)]))
-        on = [known[n] for n in find_columns(known, [pair[0] for pair in pairs], "the log")]
+        on = [spelled(pair[0], known, "the log") for pair in pairs]
         earlier = [name for old in _tables_before(tuple(on), stored) for name in old.table.column_names]
         side = JoinExternal(path, tuple(on), tuple(pair[-1] for pair in pairs)).read(encoding)
         names = []

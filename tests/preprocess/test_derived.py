@@ -308,3 +308,12 @@ def test_a_side_table_may_have_another_decimal_mark_than_the_log(command):
     for name in ("users", "commas"):
         assert command("--label", "click", "--join", f"{name}.csv:user", "--output", name).json
     pd.testing.assert_frame_equal(rows_of("commas/train"), rows_of("users/train"))
+
+
+def test_the_key_of_a_join_may_be_a_field(tmp_path):
+    table = log(100)[["click", "device"]]
+    pd.DataFrame({"os": ["ios", "android"], "share": [0.3, 0.7]}).to_csv(tmp_path / "os.csv", index=False)
+    join = [f"{tmp_path}/os.csv:device.os=os"]
+    preprocess(train=table, label="click", join=join, output=tmp_path / "out", shuffle=False)
+    is_android = table["device"].str["os"] == "android"
+    assert (rows_of(tmp_path / "out/train")["share"] > 0).tolist() == is_android.tolist()
