@@ -355,11 +355,24 @@ class QuantileBuckets(LearningOperator):
         return ExactQuantiles(scratch)
 
     def finish(self, accumulator: ExactQuantiles) -> Boundaries:
-        return Boundaries(tuple(np.unique(accumulator.quantiles(self.num_buckets)).tolist()))
+        quantiles = accumulator.quantiles(self.num_buckets).tolist()
+        return Boundaries(tuple(sorted(set(map(_in_either_precision, quantiles)))))
 
     def apply(self, column: pa.Array, statistic: Boundaries) -> np.ndarray:
         values = as_numbers(column)
         return np.where(np.isnan(values), 0, 1 + np.searchsorted(statistic.values, values))
+
+
+def _in_either_precision(boundary: float) -> float:
+    """The larger of a fraction's values as float32 and as text, if it has few enough digits to be both.
+
+    As float32, 9.99 is 9.98999977. Many rows equal a boundary, and their range must not depend on their type.
+    """
+    if boundary.is_integer():
+        return boundary
+    single = np.float32(boundary)
+    both = (float(single), float(str(single)))
+    return max(both) if boundary in both else boundary
 
 
 @dataclass(frozen=True)

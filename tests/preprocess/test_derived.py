@@ -317,3 +317,11 @@ def test_the_key_of_a_join_may_be_a_field(tmp_path):
     preprocess(train=table, label="click", join=join, output=tmp_path / "out", shuffle=False)
     is_android = table["device"].str["os"] == "android"
     assert (rows_of(tmp_path / "out/train")["share"] > 0).tolist() == is_android.tolist()
+
+
+@pytest.mark.parametrize(("fitted", "later"), [("float32", "float64"), ("float64", "float32")])
+def test_a_value_on_a_boundary_has_one_bucket_in_either_precision(fitted, later, run, tmp_path):
+    table = pd.DataFrame({"price": [0.1, 1.1, 9.99, 19.99, 25], "click": 1})
+    run(table.astype({"price": fitted}), "price" >> QuantileBuckets(5), valid=table.astype({"price": later}))
+    for name in ("train", "valid"):
+        assert rows_of(tmp_path / name)["price"].tolist() == [1, 2, 3, 4, 5]
