@@ -13,6 +13,7 @@ from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.scorer import Scorer
 from ctrforge.errors import ModelError, SettingsError, listing, suggestion
 from ctrforge.io.paths import local_path
+from ctrforge.log import log
 from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.model import SavedModel
 from inference.scoring.feeds import workflow_of
@@ -61,6 +62,8 @@ class Predictor:
         self._fitted = fitted
         # One for each process, because a fork can copy a lock that another thread holds.
         self._locks: dict[int, threading.Lock] = {}
+        # The optional columns whose absence has had its one warning.
+        self._reported_absent: set[str] = set()
         built = {lookup: lookup.index() for lookup in set(fitted.lookups.values())}
         indexes = {name: built[lookup] for name, lookup in fitted.lookups.items()}
         self._transformation = Transformation(
@@ -105,6 +108,9 @@ class Predictor:
             with self._locks.setdefault(os.getpid(), threading.Lock()):  # the engine reuses its buffers
                 scores += [chunk.scores for chunk in feed.scored(self._scorer, self._settings.batch_size)]
             feed.unseen.warn(feed.name)
+            for name in feed.absent - self._reported_absent:
+                self._reported_absent.add(name)
+                log.warning(f"{feed.name} has no values for {name!r}, whose features are now missing.")
         joined = np.concatenate(scores)
         return joined[:, 0] if len(self.labels) == 1 else joined
 

@@ -61,6 +61,8 @@ class RawFeed(Feed):
             self.weight = self._workflow.weight
         self._options = self._read_options(self._workflow.for_scoring(labelled))
         self._has_logged_files = False
+        # After a pass: the workflow's optional columns for which no row had a value.
+        self.absent: set[str] = set()
         names = list(dict.fromkeys(source.name for source in self._sources))
         super().__init__(model, fitted, names[0] + (f" and {len(names) - 1} more" if names[1:] else ""))
 
@@ -85,6 +87,11 @@ class RawFeed(Feed):
                     table = _with_zero_labels(table, self.model.schema.labels)
                 yield table.select(self.model.schema.columns)
             self.skipped = dataset.stats.skipped
+            blank = (
+                name for name in self._workflow.date_parts if not dataset.stats.counters[name, "present"]
+            )
+            times = {self._workflow.features[name].inputs[0] for name in blank}
+            self.absent = times.intersection(self._workflow.optional_columns)
             if not self._has_logged_files:
                 self._has_logged_files = True
                 log_files_read(self._sources, dataset.stats.rows)

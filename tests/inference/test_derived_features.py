@@ -81,3 +81,14 @@ def test_kuairand_reaches_a_model_in_two_commands(shared, cli, tmp_path):
     found = scores(tmp_path, tmp_path / "later.csv")["score"]
     assert np.isfinite(found).all()
     assert roc_auc_score(later["is_click"], found) > 0.7
+
+
+def test_a_predictor_warns_once_of_rows_without_the_time_of_the_split(tmp_path, capfd):
+    table = log(200)[["click", "user", "time"]]
+    preprocess(train=table, label="click", split_by="time", valid_fraction=0.2, output=tmp_path)
+    data = {"train_data": tmp_path / "train", "valid_data": tmp_path / "valid"}
+    train(**data, model_dir=tmp_path / "model", hidden=[8], dim=2, max_iter=2, per_gpu_batch_size=64)
+    predictor = Predictor(tmp_path / "model")
+    for columns, warnings in ((["user", "time"], 0), (["user"], 1), (["user"], 0)):
+        predictor.score(table[columns])
+        assert capfd.readouterr().err.count("no values for 'time'") == warnings
