@@ -100,7 +100,9 @@ class _Folds:
             counts += np.bincount(numbers, minlength=folds.count)
             sums += np.bincount(numbers, table["label"].to_numpy(), folds.count)
         if np.count_nonzero(counts) < 2:
-            cause = f"nearly all rows have one {encoder.time!r}" if encoder.time else "there are too few rows"
+            cause = "there are too few rows"
+            if encoder.time:
+                cause = f"nearly all rows have the same {encoder.time!r}"
             raise DataError(f"{source}: {cause}, so no row has others to learn from.", "Give more rows.")
         priors = (sums.sum() - np.r_[sums, 0]) / (counts.sum() - np.r_[counts, 0])
         return replace(folds, priors=priors)
