@@ -14,7 +14,7 @@ from preprocess.execution.leaks import sample_of
 from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.calendar import COMPACT_DATE, ISO_TIME, calendar_part
-from preprocess.readers.fields import Fields, decoded_rows
+from preprocess.readers.fields import Fields, decode_nested, map_keys
 from preprocess.readers.values import (
     TEXT,
     BadValueError,
@@ -140,18 +140,18 @@ class Profiler:
         return profile
 
 
-def _record_keys(column: pa.Array) -> list[str]:
-    """The names of the fields in a column of structs, maps or JSON objects. Any other column has none."""
+def _record_keys(column: pa.Array) -> list[str] | None:
+    """The names of the fields in a column of structs, maps or JSON objects, or None for any other column."""
     if pa.types.is_struct(column.type):
         return [field.name for field in column.type]
-    if not pa.types.is_map(column.type):
-        is_text = column.type in (TEXT, pa.string())
-        if not is_text or not pc.all(pc.starts_with(column, "{")).as_py():
-            return []
-    rows = decoded_rows(column)
-    if not all(row is None or isinstance(row, dict) for row in rows):
-        return []
-    return list(dict.fromkeys(key for row in rows if row for key in row))
+    if pa.types.is_map(column.type):
+        return list(map_keys(column))
+    if column.type not in (TEXT, pa.string()) or not pc.all(pc.starts_with(column, "{")).as_py():
+        return None
+    rows = [decode_nested(text) for text in column.drop_null().to_pylist()]
+    if not all(isinstance(row, dict) for row in rows):
+        return None
+    return list(dict.fromkeys(key for row in rows for key in row))
 
 
 def _extremes(lengths: np.ndarray) -> set[int]:

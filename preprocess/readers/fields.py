@@ -81,10 +81,10 @@ class Fields:
         column = one_array(self._table, root)
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
-        if column.type not in (TEXT, pa.string()) and not pa.types.is_map(column.type):
+        if column.type not in (TEXT, pa.string()):
             return self._arrow_part(column, path, name)
         if root not in self._decoded:
-            self._decoded[root] = decoded_rows(column)
+            self._decoded[root] = [decode_nested(text) for text in column.to_pylist()]
             if any(isinstance(value, str) for value in self._decoded[root]):
                 raise self._absent(name, "holds text that is neither a JSON object nor a list")
         values = [as_field(value_at(value, path)) for value in self._decoded[root]]
@@ -97,6 +97,11 @@ class Fields:
                 if (step := _first_step(path, keys)) is None:
                     raise self._absent(name, f"has the fields {listing(keys)}")
                 column, path = plain_array(pc.struct_field(column, [keys.index(step[0])])), step[1]
+            elif pa.types.is_map(column.type):
+                by_name = map_keys(column)
+                if (step := _first_step(path, list(by_name))) is None:
+                    return pa.nulls(len(column))
+                column, path = plain_array(pc.map_lookup(column, by_name[step[0]], "last")), step[1]
             elif is_list(column.type) and (item := _ITEM.match(path)):
                 lengths = lengths_of(column)
                 positions = np.cumsum(lengths) - lengths + int(item[1])
@@ -115,8 +120,7 @@ class Fields:
         )
 
 
-def decoded_rows(column: pa.Array) -> list[Any]:
-    """The values of a column of maps or of JSON text, as dicts and lists."""
-    if pa.types.is_map(column.type):
-        return [(pairs and {str(key): value for key, value in pairs}) or None for pairs in column.to_pylist()]
-    return [decode_nested(text) for text in column.to_pylist()]
+def map_keys(column: pa.MapArray) -> dict[str, pa.Scalar]:
+    """The keys that occur in a column of maps, by the names that they have as fields."""
+    start, stop = column.offsets[0].as_py(), column.offsets[-1].as_py()
+    return {str(key.as_py()): key for key in pc.unique(column.keys[start:stop])}

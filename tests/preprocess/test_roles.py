@@ -1,10 +1,12 @@
 """The roles of times, codes, indexes, records and vectors, and the warning of a leak."""
 
+import decimal
 import json
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ctrforge import DataError
@@ -163,3 +165,14 @@ def test_dates_that_give_no_weekday_get_a_warning(values, is_warned, run):
 def test_the_day_numbers_of_a_spreadsheet_get_a_warning(start, is_warned, run):
     outcome = run(pd.DataFrame({"seen": start + np.arange(50) / 4}), "--time", "seen")
     assert outcome.err.count("a spreadsheet's day numbers") == is_warned
+
+
+@pytest.mark.parametrize("values", [(b"x", b"y"), (decimal.Decimal(1), decimal.Decimal(2))])
+def test_a_map_may_hold_any_type_and_be_inside_a_struct(values, tmp_path):
+    kind = pa.map_(pa.string(), pa.array(values).type)
+    maps = pa.array([[("k", values[0])]] * 3 + [[("k", values[1])]] * 2 + [[], None], kind)
+    table = pa.table({"m": maps, "s": pa.StructArray.from_arrays([maps], ["m"]), "click": [1] * 7})
+    pq.write_table(table, tmp_path / "log.parquet")
+    preprocess(train=tmp_path / "log.parquet", label="click", output=tmp_path, shuffle=False)
+    rows = rows_of(tmp_path / "train")
+    assert rows["m.k"].tolist() == rows["s.m.k"].tolist() == [3, 3, 3, 4, 4, 1, 1]
