@@ -127,12 +127,12 @@ class Profiler:
         self, name: str, column: pa.Array, source: str, sampled: dict[str, pa.Array]
     ) -> ColumnProfile:
         """Profiles a column, or the fields of its records. Adds what holds single values to `sampled`."""
-        keys = _record_keys(column) if name.count(".") < _MAX_DEPTH else []
-        if not keys:
+        keys = _record_keys(column) if name.count(".") < _MAX_DEPTH else None
+        if keys is None:
             sampled[name] = column
             return _profile_column(column, self.decimal, self.list_separator)
         present = len(column) - column.null_count
-        profile = ColumnProfile(present, {"nested": present})
+        profile = ColumnProfile(present, {"nested": present, "record": present})
         fields = Fields(pa.table({name: column}), source)
         for key in keys[: MAX_FIELDS + 1]:
             path = f"{name}.{key}"
@@ -166,9 +166,12 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
         items = column.type.value_type if is_list(column.type) else column.type
         has_categories = not pa.types.is_floating(items) and not pa.types.is_nested(items)
         lengths = _extremes(lengths_of(column)) if is_number(items) else set()
-        return ColumnProfile(
-            len(column), {"list" if has_categories else "nested": len(column)}, lengths=lengths
-        )
+        totals = {"list" if has_categories else "nested": len(column)}
+        if lengths and not flags(pc.is_inf(column.flatten().cast(pa.float64(), safe=False))).any():
+            totals["vector"] = len(column)
+        elif is_list(column.type):
+            totals["vector"] = int((lengths_of(column) == 0).sum())
+        return ColumnProfile(len(column), totals, lengths=lengths)
     try:
         text = as_text(column)
     except BadValueError:  # bytes, or floats beyond whole numbers
@@ -192,7 +195,9 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
         "any date": counts[matching(distinct, _ANY_DATE)],
     }
     kinds |= {kind: counts[mask] for kind, mask in _time_kinds(distinct).items()}
-    vectors = distinct.filter(matching(distinct, _VECTOR))
+    is_vector = matching(distinct, _VECTOR)
+    kinds["vector"] = counts[is_vector]
+    vectors = distinct.filter(is_vector)
     content = bytes_of(distinct)
     for separator in filter(None, [*LIST_SEPARATORS, list_separator]):
         if separator.encode() in content:

@@ -148,9 +148,13 @@ def _role_by_values(name: str, profile: ColumnProfile) -> tuple[Role, str]:
         return "drop", "no values"
     if profile.fraction_of("nested") > 0.5:
         if length := _vector_length(profile):
+            if profile.fraction_of("vector") < 1:
+                return "drop", "vectors beside other text, or with infinite items"
             return "continuous", f"vectors of {length} numbers"
-        if profile.fields:
+        if len(profile.fields) > MAX_FIELDS:
             return "drop", f"records with over {MAX_FIELDS} different fields"
+        if profile.fraction_of("record"):
+            return "drop", "records beside other values" if profile.fields else "empty records"
         return "drop", "vectors of different lengths, lists of structures, or bytes"
     if profile.fraction_of("list") > 0.5:
         return "multi_hot", "lists"

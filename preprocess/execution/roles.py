@@ -1,7 +1,7 @@
 """Infers a workflow for --label: each column's role follows from its name and its training values."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -84,7 +84,9 @@ def infer_workflow(
         leaks.add(sample)
         for name, profile in profiles.items():
             profile.add(block_profiles[name])
-    profiles = dict(_with_fields(((name, profiles.get(name, ColumnProfile())) for name in columns), given))
+    profiles = dict(
+        _with_fields({name: profiles.get(name, ColumnProfile()) for name in columns}, given, header)
+    )
     if unknown := [name for name in given if name not in (*profiles, *header)]:
         raise DataError(
             f"{sources[0].name} has no column {unknown[0]!r}; it has {listing(profiles)}.", "Check the name."
@@ -110,10 +112,13 @@ def infer_workflow(
                 f"column {name!r} holds dates, but not all its values are written like 2024-05-31 18:30, so "
                 "it gives no hour or weekday. Correct them, or give DatePart their format in a workflow."
             )
+    folded_header = {name.casefold() for name in header}
     features = [
         each
         for name, (role, _) in roles.items()
         for each in features_for(name, role, profiles[name], settings)
+        # A column that has the name of a vector's item takes that item's place.
+        if each.inputs == (name,) or each.inputs[0].casefold() not in folded_header
     ]
     _check_features(features, settings, sources[0].name)
 
@@ -128,12 +133,18 @@ def infer_workflow(
 
 
 def _with_fields(
-    profiles: Iterable[tuple[str, ColumnProfile]], whole: Collection[str]
+    profiles: Mapping[str, ColumnProfile], whole: Collection[str], header: Sequence[str]
 ) -> Iterator[tuple[str, ColumnProfile]]:
-    """Replaces each column of records with its fields, unless it is among `whole`."""
-    for name, profile in profiles:
-        if 0 < len(profile.fields) <= MAX_FIELDS and name not in whole:
-            yield from _with_fields(((f"{name}.{key}", own) for key, own in profile.fields.items()), whole)
+    """Replaces each column that holds only records with its fields, unless it is among `whole`.
+
+    A column of `header` that has the name of a field takes that field's place.
+    """
+    for name, profile in profiles.items():
+        has_only_records = profile.kinds.get("record") == profile.present
+        if has_only_records and 0 < len(profile.fields) <= MAX_FIELDS and name not in whole:
+            fields = {f"{name}.{key}": own for key, own in profile.fields.items()}
+            fields = {path: own for path, own in fields.items() if not matches(header, path)}
+            yield from _with_fields(fields, whole, header)
         else:
             yield name, profile
 

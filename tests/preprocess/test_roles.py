@@ -176,3 +176,31 @@ def test_a_map_may_hold_any_type_and_be_inside_a_struct(values, tmp_path):
     preprocess(train=tmp_path / "log.parquet", label="click", output=tmp_path, shuffle=False)
     rows = rows_of(tmp_path / "train")
     assert rows["m.k"].tolist() == rows["s.m.k"].tolist() == [3, 3, 3, 4, 4, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("form", "values"),
+    [
+        ("csv", ["[1.5, 2.5]"] * 9 + ["none"]),
+        ("csv", ["[1.5, 2.5]"] * 9 + ['["a"]']),
+        ("parquet", [[1.5, 2.5]] * 9 + [[1.5, np.inf]]),
+    ],
+)
+def test_vectors_with_a_stray_value_are_dropped(form, values, run):
+    outcome = run(pd.DataFrame({"vec": values}), form=form)
+    assert cardinalities(outcome) == {}
+    assert "vectors beside other text, or with infinite items" in outcome.err
+
+
+@pytest.mark.parametrize(("stray", "expected"), [("{}", ["app", "device.os"]), ("unknown", ["app"])])
+def test_records_give_fields_only_if_every_file_holds_records(stray, expected, tmp_path):
+    first = pd.DataFrame({"click": 1, "app": "a", "device": ['{"os": "ios"}'] * 9})
+    first.to_csv(tmp_path / "a.csv", index=False)
+    first[:1].assign(device=stray).to_parquet(tmp_path / "b.parquet")
+    files = [tmp_path / "a.csv", tmp_path / "b.parquet"]
+    assert list(preprocess(train=files, label="click", output=tmp_path)["columns"]) == expected
+
+
+def test_a_column_takes_the_place_of_a_part_with_its_name(run):
+    table = pd.DataFrame({"D.OS": ["a", "b"] * 5, "d": '{"os": 0.5}', "v[0]": "x", "v": "[0.5, 1.5]"})
+    assert cardinalities(run(table)) == {"D.OS": 5, "v[0]": 4, "v[1]": None}
