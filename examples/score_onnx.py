@@ -95,15 +95,23 @@ def date_part(value, part, time_zone, format):
     return moment.weekday() if part == "weekday" else getattr(moment, part)
 
 
+def as_field(value):
+    """Strips a value from a text file, and makes a word for a missing value None."""
+    if not isinstance(value, str):
+        return value
+    return None if value.strip() in MISSING_WORDS else value.strip()
+
+
 def column_value(row, name):
     """A row's value for a column, or for a part of a record or vector, such as `device.os` or `vec[0]`."""
     parts = re.fullmatch(r"(.+)(?:\.([^.\[]+)|\[(\d+)\])", name)
     if name in row or not parts:
         return row[name]
     whole = column_value(row, parts[1])
-    whole = json.loads(whole) if isinstance(whole, str) else whole
-    if parts[2]:
-        return dict(whole or {}).get(parts[2])
+    if isinstance(whole, str):
+        whole = json.loads(whole, object_pairs_hook=lambda pairs: {k: as_field(v) for k, v in pairs})
+    if parts[2]:  # a Parquet map is a list of pairs, and its keys may be numbers
+        return {str(key): value for key, value in dict(whole or {}).items()}.get(parts[2])
     return whole[int(parts[3])] if whole and int(parts[3]) < len(whole) else None
 
 
@@ -266,8 +274,7 @@ def read_rows(file, workflow):
         elif len(fields) < len(names):
             names = [name for name in names if name not in [*workflow["labels"], workflow.get("weight")]]
         for fields in filter(None, lines):
-            words = (field.strip() for field in fields)
-            yield dict(zip(names, (None if word in MISSING_WORDS else word for word in words), strict=True))
+            yield dict(zip(names, map(as_field, fields), strict=True))
 
 
 def main(model_file, rows_file):

@@ -92,3 +92,9 @@ def test_a_predictor_warns_once_of_rows_without_the_time_of_the_split(tmp_path, 
     for columns, warnings in ((["user", "time"], 0), (["user"], 1), (["user"], 0)):
         predictor.score(table[columns])
         assert capfd.readouterr().err.count("no values for 'time'") == warnings
+
+
+def test_the_example_reads_fields_as_ctrforge_does():
+    column_value = runpy.run_path(ROOT / "examples/score_onnx.py")["column_value"]
+    row = {"text": '{"os": " ios", "geo": {"city": ""}}', "map": [(7, 0.5)]}
+    assert [column_value(row, name) for name in ("text.os", "text.geo.city", "map.7")] == ["ios", None, 0.5]
