@@ -46,6 +46,8 @@ _ANY_DATE = (
     r"^((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d|"
     r"\d\d?[- ]\pL{3,9}[- ](19|20)\d\d|\pL{3,9} \d\d?, (19|20)\d\d)(,?[ T]\d\d?:.*)?$"
 )
+# How a date ends if it was written from a type that holds times.
+_MIDNIGHT = r"[ T]00:00(:00([.,]0+)?)?$"
 _VECTOR = r'^\[([-+.,"\d\seE]|null|nan|NaN)*\]$'
 _MAX_DEPTH = 8
 _HASHES_KEPT = 4096
@@ -237,7 +239,7 @@ def _time_kinds(distinct: pa.Array) -> dict[str, np.ndarray]:
             with contextlib.suppress(BadValueError):  # such as 31 February
                 calendar_part(distinct, "year", "UTC", format)
                 kinds[kind] = np.ones(len(distinct), bool)
-                kinds["time of day"] = matching(distinct, ":")
+                kinds["time of day"] = matching(distinct, ":") & ~matching(distinct, _MIDNIGHT)
     return kinds
 
 

@@ -204,3 +204,9 @@ def test_records_give_fields_only_if_every_file_holds_records(stray, expected, t
 def test_a_column_takes_the_place_of_a_part_with_its_name(run):
     table = pd.DataFrame({"D.OS": ["a", "b"] * 5, "d": '{"os": 0.5}', "v[0]": "x", "v": "[0.5, 1.5]"})
     assert cardinalities(run(table)) == {"D.OS": 5, "v[0]": 4, "v[1]": None}
+
+
+@pytest.mark.parametrize("midnight", ["T00:00:00.000", " 00:00"])
+def test_a_column_of_midnights_holds_dates(midnight, run):
+    outcome = run(pd.DataFrame({"day": TIMES.dt.strftime(f"%Y-%m-%d{midnight}")}))
+    assert cardinalities(outcome) == {"day_weekday": 10}
