@@ -84,38 +84,22 @@ def infer_workflow(
         leaks.add(sample)
         for name, profile in profiles.items():
             profile.add(block_profiles[name])
-    profiles = dict(
-        _with_fields({name: profiles.get(name, ColumnProfile()) for name in columns}, given, header)
-    )
+    profiles = {name: profiles.get(name, ColumnProfile()) for name in columns}
+    profiles = dict(_with_fields(profiles, given, header))
     if unknown := [name for name in given if name not in (*profiles, *header)]:
         raise DataError(
             f"{sources[0].name} has no column {unknown[0]!r}; it has {listing(profiles)}.", "Check the name."
         )
 
-    # Each table may write its numbers in its own way, so a column is compared with its own table's only.
-    table_of = {name: side.name for side in tables for name in profiles if side.provides(name)}
-    by_table: dict[str, dict[str, ColumnProfile]] = {}
-    for name, profile in profiles.items():
-        by_table.setdefault(table_of.setdefault(name, dataset.name), {})[name] = profile
-    roles: dict[str, tuple[Role, str]] = {}
-    for name in (name for name in profiles if name not in not_features):
-        if name in split_columns and not holds_times(name, profiles[name]):
-            roles[name] = "drop", "the values that --split_by orders the rows by"
-        else:
-            table = table_of[name]
-            roles[name] = given.get(name) or infer_role(name, by_table[table], settings, table)
-    lines = [(name, role, reason) for name, (role, reason) in roles.items()]
-    log.info(aligned([("column", "role", "because it has"), *lines]))
-    for name, (role, _) in roles.items():
-        if name not in given and role != "time" and profiles[name].fraction_of("any date") > 0.5:
-            log.warning(
-                f"column {name!r} holds dates, but not all its values are written like 2024-05-31 18:30, so "
-                "it gives no hour or weekday. Correct them, or give DatePart their format in a workflow."
-            )
+    for name in split_columns & profiles.keys():
+        if not holds_times(name, profiles[name]):
+            given[name] = "drop", "the values that --split_by orders the rows by"
+    candidates = [name for name in profiles if name not in not_features]
+    roles = _choose_roles(candidates, profiles, given, settings, tables, dataset.name)
     folded_header = {name.casefold() for name in header}
     features = [
         each
-        for name, (role, _) in roles.items()
+        for name, role in roles.items()
         for each in features_for(name, role, profiles[name], settings)
         # A column that has the name of a vector's item takes that item's place.
         if each.inputs == (name,) or each.inputs[0].casefold() not in folded_header
@@ -126,10 +110,40 @@ def infer_workflow(
     workflow = Workflow(declared, label=labels, positive=settings.positive or None, keep=keep, weight=weight)
     workflow.optional_columns = tuple(name for name in split_columns if name in workflow.input_columns)
     if not settings.regression:
-        used = [name for name, (role, _) in roles.items() if role != "drop"]
+        used = [name for name, role in roles.items() if role != "drop"]
         for warning in leaks.warnings(used, workflow.positives):
             log.warning(warning)
     return workflow
+
+
+def _choose_roles(
+    columns: Sequence[str],
+    profiles: Mapping[str, ColumnProfile],
+    given: Mapping[str, tuple[Role, str]],
+    settings: PreprocessSettings,
+    tables: Sequence[SideTable],
+    source: str,
+) -> dict[str, Role]:
+    """Infers the role of each of `columns` that has none in `given`, and logs each role and its reason."""
+    # Each table may write its numbers in its own way, so a column is compared with its own table's only.
+    table_of = {name: side.name for side in tables for name in profiles if side.provides(name)}
+    by_table: dict[str, dict[str, ColumnProfile]] = {}
+    for name, profile in profiles.items():
+        by_table.setdefault(table_of.setdefault(name, source), {})[name] = profile
+    roles = {}
+    lines = [("column", "role", "because it has")]
+    for name in columns:
+        table = table_of[name]
+        roles[name], reason = given.get(name) or infer_role(name, by_table[table], settings, table)
+        lines.append((name, roles[name], reason))
+    log.info(aligned(lines))
+    for name, role in roles.items():
+        if name not in given and role != "time" and profiles[name].fraction_of("any date") > 0.5:
+            log.warning(
+                f"column {name!r} holds dates, but not all its values are written like 2024-05-31 18:30, so "
+                "it gives no hour or weekday. Correct them, or give DatePart their format in a workflow."
+            )
+    return roles
 
 
 def _with_fields(
@@ -164,9 +178,8 @@ def _check_features(features: Sequence[Feature], settings: PreprocessSettings, s
     first_operators = [feature.chain[0] for feature in features]
     if (separator := settings.list_separator) and not any(isinstance(op, Split) for op in first_operators):
         log.warning(f"--list_separator {separator!r} occurs in no column, so no column is split into lists.")
-    if settings.time_zone and not any(
-        isinstance(op, DatePart) and op.part == "hour" for op in first_operators
-    ):
+    has_hours = any(isinstance(op, DatePart) and op.part == "hour" for op in first_operators)
+    if settings.time_zone and not has_hours:
         log.warning("--time_zone has no effect, because no column holds times of day. Name one with --time.")
 
 
