@@ -34,7 +34,7 @@ from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
 from preprocess.execution.weighting import check_can_downsample, downsampled, with_weight_if_present
 from preprocess.execution.workers import Workers, start_workers
-from preprocess.feature_flags import with_flagged_features, with_newer_tables
+from preprocess.feature_flags import check_columns_of_log, with_flagged_features, with_newer_tables
 from preprocess.memory import Budget, parse_limit, release_memory
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
@@ -163,8 +163,8 @@ def _fit_and_write(
         )
 
     columns = summary.describe_columns(fitted, {name: dataset.stats for name, dataset in datasets.items()})
-    if isinstance(recipe, FittedWorkflow):
-        _warn_if_labels_are_seen(fitted, entries.get("train", {}).get("rows"))
+    if isinstance(recipe, FittedWorkflow) and "train" in datasets:
+        _warn_if_labels_are_seen(fitted, datasets["train"])
     if "valid" in entries:
         entries["valid"]["unseen"] = {
             name: column["unseen"] for name, column in columns.items() if column["unseen"] is not None
@@ -202,7 +202,9 @@ def _workflow_for(
     first = next(iter(sources.values()))
     has_flagged_features = any(getattr(settings, flag) for flag in ("join", *FEATURE_FLAGS))
     header = [*column_names(first, options), *first[0].folder_values] if has_flagged_features else []
-    tables = read_join_flags(settings.join, header, settings.encoding)
+    stored = recipe.workflow.tables if isinstance(recipe, FittedWorkflow) else ()
+    tables = read_join_flags(settings.join, header, settings.encoding, stored)
+    check_columns_of_log(settings, tables)
     if workflow is None:
         workflow = infer_workflow(settings, sources["train"], sources.get("valid", ()), tables, pool)
     elif keep := whole_names(settings.keep_columns, first, options):
@@ -281,12 +283,13 @@ def _fit(
     return fit(replace(start, retention=retention), datasets["train"], budget, scratch)
 
 
-def _warn_if_labels_are_seen(fitted: FittedWorkflow, train_rows: int | None) -> None:
+def _warn_if_labels_are_seen(fitted: FittedWorkflow, train: RawDataset) -> None:
     """Warns if a fitted workflow is applied to what look like the very rows that its target encoding saw."""
-    has_targets = any(isinstance(encoder, TargetEncoding) for encoder in fitted.workflow.encoders.values())
-    if has_targets and train_rows == fitted.fitted_rows:
+    encoded = [name for name, each in fitted.workflow.encoders.items() if isinstance(each, TargetEncoding)]
+    # Every row has a category for an encoder, so this counts the rows before --negative_rate drops any.
+    if encoded and train.stats.counters[encoded[0], "present"] == fitted.fitted_rows:
         log.warning(
-            f"--train has {train_rows:,} rows, as had the files that the target encoding was fitted on. "
+            f"--train has {fitted.fitted_rows:,} rows, as many as the target encoding was fitted on. "
             "If they are the same rows, each now sees its own label, and a model will overfit. "
             "Fit the recipe afresh."
         )

@@ -61,6 +61,8 @@ class RawFeed(Feed):
             self.weight = self._workflow.weight
         self._options = self._read_options(self._workflow.for_scoring(labelled))
         self._has_logged_files = False
+        # After a pass: the workflow's optional columns for which no row had a value.
+        self.absent: set[str] = set()
         names = list(dict.fromkeys(source.name for source in self._sources))
         super().__init__(model, fitted, names[0] + (f" and {len(names) - 1} more" if names[1:] else ""))
 
@@ -87,6 +89,11 @@ class RawFeed(Feed):
                     table = _with_zero_labels(table, self.model.schema.labels)
                 yield table.select(self.model.schema.columns)
             self.skipped = dataset.stats.skipped
+            blank = (
+                name for name in self._workflow.date_parts if not dataset.stats.counters[name, "present"]
+            )
+            times = {self._workflow.features[name].inputs[0] for name in blank}
+            self.absent = times.intersection(self._workflow.optional_columns)
             if not self._has_logged_files:
                 self._has_logged_files = True
                 log_files_read(self._sources, dataset.stats.rows)
@@ -140,9 +147,8 @@ class RawFeed(Feed):
         """Yields the dataset's rows after the model's workflow has transformed them."""
         fitted = replace(self._fitted, workflow=dataset.parser.workflow or self._workflow)
         if self._transformation:
-            yield from dataset.map(
-                Transformation.transform, replace(self._transformation, workflow=fitted.workflow)
-            )
+            transformation = replace(self._transformation, workflow=fitted.workflow)
+            yield from dataset.map(Transformation.transform, transformation)
             return
         with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="ctrforge-") as scratch:
             yield from transformed(fitted, dataset, Budget.of(None, usable_cores()), Path(scratch))

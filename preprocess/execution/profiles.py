@@ -14,7 +14,7 @@ from preprocess.execution.leaks import sample_of
 from preprocess.execution.raw_dataset import error_context
 from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.calendar import COMPACT_DATE, ISO_TIME, calendar_part
-from preprocess.readers.fields import Fields, decoded_rows
+from preprocess.readers.fields import Fields, decode_nested, map_keys
 from preprocess.readers.values import (
     TEXT,
     BadValueError,
@@ -41,6 +41,13 @@ _TIME_LAYOUTS = (
     ("compact date", COMPACT_DATE, None),
     ("compact hour", r"^\d{8}$", COMPACT_HOUR_FORMAT),
 )
+# A date in any common layout, such as 31.05.2024, 5/31/24, 31 May 2024 or May 31, 2024, and maybe a time.
+_ANY_DATE = (
+    r"^((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d|\d\d?/\d\d?/\d\d|"
+    r"\d\d?[- ]\pL{3,9}[- ](19|20)\d\d|\pL{3,9} \d\d?, (19|20)\d\d)(,?[ T]\d\d?:.*)?$"
+)
+# How a date ends if it was written from a type that holds times.
+_MIDNIGHT = r"[ T]00:00(:00([.,]0+)?)?$"
 _VECTOR = r'^\[([-+.,"\d\seE]|null|nan|NaN)*\]$'
 _MAX_DEPTH = 8
 _HASHES_KEPT = 4096
@@ -122,12 +129,12 @@ class Profiler:
         self, name: str, column: pa.Array, source: str, sampled: dict[str, pa.Array]
     ) -> ColumnProfile:
         """Profiles a column, or the fields of its records. Adds what holds single values to `sampled`."""
-        keys = _record_keys(column) if name.count(".") < _MAX_DEPTH else []
-        if not keys:
+        keys = _record_keys(column) if name.count(".") < _MAX_DEPTH else None
+        if keys is None:
             sampled[name] = column
             return _profile_column(column, self.decimal, self.list_separator)
         present = len(column) - column.null_count
-        profile = ColumnProfile(present, {"nested": present})
+        profile = ColumnProfile(present, {"nested": present, "record": present})
         fields = Fields(pa.table({name: column}), source)
         for key in keys[: MAX_FIELDS + 1]:
             path = f"{name}.{key}"
@@ -135,18 +142,18 @@ class Profiler:
         return profile
 
 
-def _record_keys(column: pa.Array) -> list[str]:
-    """The names of the fields in a column of structs, maps or JSON objects. Any other column has none."""
+def _record_keys(column: pa.Array) -> list[str] | None:
+    """The names of the fields in a column of structs, maps or JSON objects, or None for any other column."""
     if pa.types.is_struct(column.type):
         return [field.name for field in column.type]
-    if not pa.types.is_map(column.type):
-        is_text = column.type in (TEXT, pa.string())
-        if not is_text or not pc.all(pc.starts_with(column, "{")).as_py():
-            return []
-    rows = decoded_rows(column)
-    if not all(row is None or isinstance(row, dict) for row in rows):
-        return []
-    return list(dict.fromkeys(key for row in rows if row for key in row))
+    if pa.types.is_map(column.type):
+        return list(map_keys(column))
+    if column.type not in (TEXT, pa.string()) or not pc.all(pc.starts_with(column, "{")).as_py():
+        return None
+    rows = [decode_nested(text) for text in column.drop_null().to_pylist()]
+    if not all(isinstance(row, dict) for row in rows):
+        return None
+    return list(dict.fromkeys(key for row in rows for key in row))
 
 
 def _extremes(lengths: np.ndarray) -> set[int]:
@@ -161,9 +168,12 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
         items = column.type.value_type if is_list(column.type) else column.type
         has_categories = not pa.types.is_floating(items) and not pa.types.is_nested(items)
         lengths = _extremes(lengths_of(column)) if is_number(items) else set()
-        return ColumnProfile(
-            len(column), {"list" if has_categories else "nested": len(column)}, lengths=lengths
-        )
+        totals = {"list" if has_categories else "nested": len(column)}
+        if lengths and not flags(pc.is_inf(column.flatten().cast(pa.float64(), safe=False))).any():
+            totals["vector"] = len(column)
+        elif is_list(column.type):
+            totals["vector"] = int((lengths_of(column) == 0).sum())
+        return ColumnProfile(len(column), totals, lengths=lengths)
     try:
         text = as_text(column)
     except BadValueError:  # bytes, or floats beyond whole numbers
@@ -184,9 +194,12 @@ def _profile_column(column: pa.Array, decimal: Decimal, list_separator: str | No
         "nested": counts[matching(distinct, r'^\[([ "]*-?\d*\.\d*[1-9]| *[\[{]).*\]$')],
         "leading zero": counts[matching(distinct, r"^0\d+$")],
         "list": counts[matching(distinct, r"^\[.*\]$")],
+        "any date": counts[matching(distinct, _ANY_DATE)],
     }
     kinds |= {kind: counts[mask] for kind, mask in _time_kinds(distinct).items()}
-    vectors = distinct.filter(matching(distinct, _VECTOR))
+    is_vector = matching(distinct, _VECTOR)
+    kinds["vector"] = counts[is_vector]
+    vectors = distinct.filter(is_vector)
     content = bytes_of(distinct)
     for separator in filter(None, [*LIST_SEPARATORS, list_separator]):
         if separator.encode() in content:
@@ -226,7 +239,7 @@ def _time_kinds(distinct: pa.Array) -> dict[str, np.ndarray]:
             with contextlib.suppress(BadValueError):  # such as 31 February
                 calendar_part(distinct, "year", "UTC", format)
                 kinds[kind] = np.ones(len(distinct), bool)
-                kinds["time of day"] = matching(distinct, ":")
+                kinds["time of day"] = matching(distinct, ":") & ~matching(distinct, _MIDNIGHT)
     return kinds
 
 
@@ -241,7 +254,6 @@ def _are_lists(distinct: pa.Array, separator: str) -> np.ndarray:
         return are_lists
     has_known_ends = flags(pc.match_substring(distinct, separator))
     for rest in (f"(?s){pattern}.*", f"(?s)^.*{pattern} *"):
-        has_known_ends = has_known_ends & flags(
-            pc.is_in(pc.replace_substring_regex(distinct, rest, ""), distinct)
-        )
+        ends = pc.replace_substring_regex(distinct, rest, "")
+        has_known_ends = has_known_ends & flags(pc.is_in(ends, distinct))
     return are_lists | has_known_ends

@@ -13,9 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import Origin, is_list, one_array
-from ctrforge.errors import DataError
+from ctrforge.errors import DataError, listing
 from preprocess.execution.block_cache import CachedBlock, encode_categoricals
-from preprocess.execution.data_quality import check_consistency, count_number_formats, count_rounded_ids
+from preprocess.execution.data_quality import (
+    check_consistency,
+    count_day_numbers,
+    count_number_formats,
+    count_rounded_ids,
+)
 from preprocess.execution.workers import Workers
 from preprocess.readers.block import Block, ReadOptions, ReadStats
 from preprocess.readers.labels import as_labels, as_quantities
@@ -119,6 +124,8 @@ class BlockParser:
                         continue
                     if feature:
                         column = feature_input(workflow, output, joined)
+                        if output in workflow.date_parts:
+                            count_day_numbers(joined[name], name, attempt)
                     elif output in workflow.kept_from_tables:
                         column = joined[workflow.kept_from_tables[output]]
                     else:
@@ -133,7 +140,8 @@ class BlockParser:
                     name = self.time_column
                     columns[TIME_COLUMN] = as_times(one_array(block.table, name), name, attempt)
             except BadValueError as bad_value:
-                error = block.origin.error(name, bad_value.problem, bad_value.row)
+                problem = bad_value.problem + _where_joined_from(name, workflow)
+                error = block.origin.error(name, problem, bad_value.row)
                 if bad_value.rows is None or not self.options.skips_bad_rows:
                     raise error from None
                 stats.skip(error, int(bad_value.rows.sum()))
@@ -141,6 +149,14 @@ class BlockParser:
                 continue
             stats.add(attempt)
             return Block(pa.table(columns), block.origin)
+
+
+def _where_joined_from(column: str, workflow: Workflow) -> str:
+    """A sentence for an error message that names the column's side table, or nothing for the log's column."""
+    for side in workflow.tables:
+        if side.provides(column):
+            return f" The value comes from {side.name}, by this row's {listing(side.on)}."
+    return ""
 
 
 def _convert_label(block: Block, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
@@ -294,9 +310,8 @@ class RawDataset:
         if not scratch:
             self._cache = None
         self.stats.add(parsing_stats)
-        for result, stats in self.workers.map(
-            _run_on_cached, task, zip(blocks, self._values(), strict=False)
-        ):
+        items = zip(blocks, self._values(), strict=False)
+        for result, stats in self.workers.map(_run_on_cached, task, items):
             self.stats.add(stats)
             yield result
 
@@ -352,8 +367,8 @@ def read_options_for(
     columns = list(dict.fromkeys([*workflow.columns, *([time_column] if time_column else [])]))
     numeric = {name for name, positive in workflow.positives.items() if positive is None}
     numeric |= set(workflow.weight_columns)
-    as_text: set[Any] = {time_column, *workflow.time_columns, *workflow.kept_columns}
-    as_text.update(*(side.on for side in workflow.tables))
+    times_and_kept: set[Any] = {time_column, *workflow.time_columns, *workflow.kept_columns}
+    as_text = times_and_kept.union(*(side.on for side in workflow.tables))
     for feature in workflow.features.values():
         (as_text if feature.chain and feature.chain[0].reads_text else numeric).update(feature.inputs)
     return ReadOptions(
@@ -363,6 +378,5 @@ def read_options_for(
         workflow.separator,
         skips_bad_rows,
         numeric - as_text,
-        may_lack=set(workflow.optional_columns)
-        - {time_column, *workflow.time_columns, *workflow.kept_columns},
+        may_lack=set(workflow.optional_columns) - times_and_kept,
     )

@@ -122,11 +122,8 @@ def _evident_list_separator(profile: ColumnProfile, settings: PreprocessSettings
 def _check_commas_are_decimal(name: str, profiles: Mapping[str, ColumnProfile], source: str) -> None:
     """Refuses a column of values such as `8,32`, if there is a sign that they are lists of two ids."""
     profile = profiles[name]
-    if (
-        not profile.comma_example
-        or profile.fraction_of("zero after comma")
-        or profile.fraction_of("decimal point")
-    ):
+    holds_numbers = profile.fraction_of("zero after comma") or profile.fraction_of("decimal point")
+    if holds_numbers or not profile.comma_example:
         return
     signs = (
         profile.fraction_of("list by ,"),
@@ -151,9 +148,13 @@ def _role_by_values(name: str, profile: ColumnProfile) -> tuple[Role, str]:
         return "drop", "no values"
     if profile.fraction_of("nested") > 0.5:
         if length := _vector_length(profile):
+            if profile.fraction_of("vector") < 1:
+                return "drop", "vectors beside other text, or with infinite items"
             return "continuous", f"vectors of {length} numbers"
-        if profile.fields:
+        if len(profile.fields) > MAX_FIELDS:
             return "drop", f"records with over {MAX_FIELDS} different fields"
+        if profile.fraction_of("record"):
+            return "drop", "records beside other values" if profile.fields else "empty records"
         return "drop", "vectors of different lengths, lists of structures, or bytes"
     if profile.fraction_of("list") > 0.5:
         return "multi_hot", "lists"
@@ -162,12 +163,8 @@ def _role_by_values(name: str, profile: ColumnProfile) -> tuple[Role, str]:
         return "continuous", "fractions"
     is_id = bool(words and _ID_WORDS.fullmatch(words[-1])) and not {"n", "num", "per"} & set(words[:-1])
     is_numeric = profile.fraction_of("text") - profile.fraction_of("amount") < 0.1
-    if (
-        is_numeric
-        and not is_id
-        and distinct > _LOW_CARDINALITY
-        and any(map(_QUANTITY_WORDS.fullmatch, words))
-    ):
+    is_quantity = not is_id and any(map(_QUANTITY_WORDS.fullmatch, words))
+    if is_numeric and is_quantity and distinct > _LOW_CARDINALITY:
         return "continuous", "the name of a quantity"
     span = profile.high - profile.low + 1
     largest = max(-profile.low, profile.high)
@@ -203,9 +200,12 @@ def features_for(
     features = Columns(())
     if role == "time":
         format = COMPACT_HOUR_FORMAT if _holds_compact_hours(name, profile) else None
+        # Dates get no zone: a DataFrame holds them as midnights, which a zone would move to the day before.
+        zone = "UTC"
         if _has_hours(name, profile):
-            features += name >> DatePart("hour", settings.time_zone or "UTC", format) >> Categorify()
-        features += name >> DatePart("weekday", settings.time_zone or "UTC", format) >> Categorify()
+            zone = settings.time_zone or zone
+            features += name >> DatePart("hour", zone, format) >> Categorify()
+        features += name >> DatePart("weekday", zone, format) >> Categorify()
     elif role.startswith("continuous"):
         length = _vector_length(profile)
         columns = Columns.named([f"{name}[{position}]" for position in range(length)] if length else name)

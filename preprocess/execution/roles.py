@@ -1,7 +1,7 @@
 """Infers a workflow for --label: each column's role follows from its name and its training values."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +13,9 @@ from preprocess.execution.raw_dataset import BlockParser, RawDataset
 from preprocess.execution.role_rules import FLAGGED_ROLES, Role, features_for, holds_times, infer_role
 from preprocess.execution.summary import aligned
 from preprocess.execution.workers import Workers
-from preprocess.readers.block import ReadOptions, find_columns, matches, rejoin_names, root_of
+from preprocess.readers.block import ReadOptions, matches, rejoin_names, spelled
 from preprocess.readers.headers import column_names, first_header, folder_columns
-from preprocess.readers.sources import Source, names_of
+from preprocess.readers.sources import Source
 from preprocess.settings import PreprocessSettings
 from preprocess.workflow.columns import Columns, Feature
 from preprocess.workflow.definition import Workflow, parse_separator
@@ -55,7 +55,7 @@ def infer_workflow(
     header = [name.strip() for name in (*own, *keys, *joined)]
 
     def as_in_header(names: Sequence[str]) -> list[str]:
-        return [_spelled(name, header, sources[0].name) for name in rejoin_names(names, header)]
+        return [spelled(name, header, sources[0].name) for name in rejoin_names(names, header)]
 
     labels = as_in_header(settings.label)
     keep = as_in_header(settings.keep_columns)
@@ -79,31 +79,30 @@ def infer_workflow(
     needed = dict.fromkeys([*profiles, *labels, *(name for side in tables for name in side.on)])
     options = replace(options, columns=[name for name in needed if name not in joined], has_only_labels=False)
     profiler = Profiler(list(profiles), labels, tables, settings.decimal or "auto", settings.list_separator)
-    for block_profiles, sample in RawDataset(sources, BlockParser(options), workers).map(
-        Profiler.profile, profiler
-    ):
+    dataset = RawDataset(sources, BlockParser(options), workers)
+    for block_profiles, sample in dataset.map(Profiler.profile, profiler):
         leaks.add(sample)
         for name, profile in profiles.items():
             profile.add(block_profiles[name])
-    profiles = dict(_with_fields(((name, profiles.get(name, ColumnProfile())) for name in columns), given))
+    profiles = {name: profiles.get(name, ColumnProfile()) for name in columns}
+    profiles = dict(_with_fields(profiles, given, header))
     if unknown := [name for name in given if name not in (*profiles, *header)]:
         raise DataError(
             f"{sources[0].name} has no column {unknown[0]!r}; it has {listing(profiles)}.", "Check the name."
         )
 
-    roles: dict[str, tuple[Role, str]] = {}
-    for name in (name for name in profiles if name not in not_features):
-        if name in split_columns and not holds_times(name, profiles[name]):
-            roles[name] = "drop", "the values that --split_by orders the rows by"
-        else:
-            roles[name] = given.get(name) or infer_role(name, profiles, settings, names_of(sources))
-    log.info(
-        aligned([("column", "role", "because it has"), *((name, *pair) for name, pair in roles.items())])
-    )
+    for name in split_columns & profiles.keys():
+        if not holds_times(name, profiles[name]):
+            given[name] = "drop", "the values that --split_by orders the rows by"
+    candidates = [name for name in profiles if name not in not_features]
+    roles = _choose_roles(candidates, profiles, given, settings, tables, dataset.name)
+    folded_header = {name.casefold() for name in header}
     features = [
         each
-        for name, (role, _) in roles.items()
+        for name, role in roles.items()
         for each in features_for(name, role, profiles[name], settings)
+        # A column that has the name of a vector's item takes that item's place.
+        if each.inputs == (name,) or each.inputs[0].casefold() not in folded_header
     ]
     _check_features(features, settings, sources[0].name)
 
@@ -111,26 +110,55 @@ def infer_workflow(
     workflow = Workflow(declared, label=labels, positive=settings.positive or None, keep=keep, weight=weight)
     workflow.optional_columns = tuple(name for name in split_columns if name in workflow.input_columns)
     if not settings.regression:
-        used = [name for name, (role, _) in roles.items() if role != "drop"]
+        used = [name for name, role in roles.items() if role != "drop"]
         for warning in leaks.warnings(used, workflow.positives):
             log.warning(warning)
     return workflow
 
 
-def _spelled(name: str, header: Sequence[str], source: str) -> str:
-    """A column from a flag as the header spells it. It may be a field of a record, such as `device.os`."""
-    if not matches(header, name) and (root := root_of(name, header)):
-        return "".join(root)
-    return header[find_columns(header, [name], source)[0]]
+def _choose_roles(
+    columns: Sequence[str],
+    profiles: Mapping[str, ColumnProfile],
+    given: Mapping[str, tuple[Role, str]],
+    settings: PreprocessSettings,
+    tables: Sequence[SideTable],
+    source: str,
+) -> dict[str, Role]:
+    """Infers the role of each of `columns` that has none in `given`, and logs each role and its reason."""
+    # Each table may write its numbers in its own way, so a column is compared with its own table's only.
+    table_of = {name: side.name for side in tables for name in profiles if side.provides(name)}
+    by_table: dict[str, dict[str, ColumnProfile]] = {}
+    for name, profile in profiles.items():
+        by_table.setdefault(table_of.setdefault(name, source), {})[name] = profile
+    roles = {}
+    lines = [("column", "role", "because it has")]
+    for name in columns:
+        table = table_of[name]
+        roles[name], reason = given.get(name) or infer_role(name, by_table[table], settings, table)
+        lines.append((name, roles[name], reason))
+    log.info(aligned(lines))
+    for name, role in roles.items():
+        if name not in given and role != "time" and profiles[name].fraction_of("any date") > 0.5:
+            log.warning(
+                f"column {name!r} holds dates, but not all its values are written like 2024-05-31 18:30, so "
+                "it gives no hour or weekday. Correct them, or give DatePart their format in a workflow."
+            )
+    return roles
 
 
 def _with_fields(
-    profiles: Iterable[tuple[str, ColumnProfile]], whole: Collection[str]
+    profiles: Mapping[str, ColumnProfile], whole: Collection[str], header: Sequence[str]
 ) -> Iterator[tuple[str, ColumnProfile]]:
-    """Replaces each column of records with its fields, unless it is among `whole`."""
-    for name, profile in profiles:
-        if 0 < len(profile.fields) <= MAX_FIELDS and name not in whole:
-            yield from _with_fields(((f"{name}.{key}", own) for key, own in profile.fields.items()), whole)
+    """Replaces each column that holds only records with its fields, unless it is among `whole`.
+
+    A column of `header` that has the name of a field takes that field's place.
+    """
+    for name, profile in profiles.items():
+        has_only_records = profile.kinds.get("record") == profile.present
+        if has_only_records and 0 < len(profile.fields) <= MAX_FIELDS and name not in whole:
+            fields = {f"{name}.{key}": own for key, own in profile.fields.items()}
+            fields = {path: own for path, own in fields.items() if not matches(header, path)}
+            yield from _with_fields(fields, whole, header)
         else:
             yield name, profile
 
@@ -147,11 +175,12 @@ def _check_features(features: Sequence[Feature], settings: PreprocessSettings, s
     """Refuses a table without features, and warns of flags that have had no effect."""
     if not features:
         raise DataError(f"{source} has no column to learn from. Give a column a role, as with --categorical.")
-    first_operators = {type(feature.chain[0]) for feature in features}
-    if (separator := settings.list_separator) and Split not in first_operators:
+    first_operators = [feature.chain[0] for feature in features]
+    if (separator := settings.list_separator) and not any(isinstance(op, Split) for op in first_operators):
         log.warning(f"--list_separator {separator!r} occurs in no column, so no column is split into lists.")
-    if settings.time_zone and DatePart not in first_operators:
-        log.warning("--time_zone has no effect, because no column holds times. Name one with --time.")
+    has_hours = any(isinstance(op, DatePart) and op.part == "hour" for op in first_operators)
+    if settings.time_zone and not has_hours:
+        log.warning("--time_zone has no effect, because no column holds times of day. Name one with --time.")
 
 
 def _unusable_columns(

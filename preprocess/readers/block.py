@@ -77,9 +77,9 @@ class ReadOptions:
 
     def without(self, columns: Collection[str]) -> "ReadOptions":
         """The same options, but for reading all columns except these."""
-        return (
-            replace(self, columns=[name for name in self.columns if name not in columns]) if columns else self
-        )
+        if not columns:
+            return self
+        return replace(self, columns=[name for name in self.columns if name not in columns])
 
     @property
     def file_columns(self) -> list[str]:
@@ -212,3 +212,10 @@ def find_columns(found: Sequence[str], columns: Sequence[str], source: str) -> l
             )
         positions += matching
     return positions
+
+
+def spelled(name: str, header: Sequence[str], source: str) -> str:
+    """A column from a flag as the header spells it. It may be a field of a record, such as `device.os`."""
+    if not matches(header, name) and (root := root_of(name, header)):
+        return "".join(root)
+    return header[find_columns(header, [name], source)[0]]

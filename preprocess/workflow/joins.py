@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from ctrforge.data.decode import one_array
 from ctrforge.errors import DataError, SettingsError, listing
-from preprocess.readers.block import ReadOptions, ReadStats, find_columns, matches
-from preprocess.readers.headers import column_names, parts_of_table
+from preprocess.readers.block import ReadOptions, ReadStats, find_columns, matches, spelled
+from preprocess.readers.headers import column_names, folder_columns, parts_of_table
 from preprocess.readers.partitions import partitions
 from preprocess.readers.sources import as_sources, empty_error, names_of
 from preprocess.readers.values import KEY_SEPARATOR, BadValueError, as_key, flags
@@ -60,6 +60,7 @@ class JoinExternal(Step):
         sources = parts_of_table(as_sources(self.df_ext, "side", encoding), options)
         name = names_of(sources)
         header = [column.strip() for column in column_names(sources, options)]
+        header += [key for key in folder_columns(sources) if not matches(header, key)]
         keys = [header[position] for position in find_columns(header, key_names, name)]
         chosen = [header[position] for position in find_columns(header, self.columns_ext or (), name)]
         others = [column for column in chosen or header if column and column not in keys]
@@ -107,24 +108,33 @@ def split_join_flag(text: str) -> tuple[str, str]:
 
 
 def read_join_flags(
-    given: Sequence[str], log_columns: Sequence[str], encoding: str | None
+    given: Sequence[str], log_columns: Sequence[str], encoding: str | None, stored: Sequence[SideTable] = ()
 ) -> tuple[SideTable, ...]:
     """Reads the tables that --join names. A key may be a column of the log, or of an earlier table.
 
-    A column whose name is taken gets the key as a prefix, as in `user_id_city`.
+    A column whose name is taken gets the key as a prefix, as in `user_id_city`. `stored` has the tables of
+    a fitted workflow. Those that precede the one with the same key count as earlier tables.
     """
     taken = [name.strip() for name in log_columns]
     tables = []
     for text in given:
         path, key = split_join_flag(text)
         pairs = [[name.strip() for name in part.split("=", 1)] for part in key.split(",")]
-        on = [taken[n] for n in find_columns(taken, [pair[0] for pair in pairs], "the log")]
+        known = list(dict.fromkeys([*taken, *(name for old in stored for name in old.on)]))
+        on = [spelled(pair[0], known, "the log") for pair in pairs]
+        earlier = [name for old in _tables_before(tuple(on), stored) for name in old.table.column_names]
         side = JoinExternal(path, tuple(on), tuple(pair[-1] for pair in pairs)).read(encoding)
         names = []
         for name in side.table.column_names:
-            while matches(taken, name):
+            while matches([*taken, *earlier], name):
                 name = "_".join([*on, name])
             names.append(name)
             taken.append(name)
         tables.append(replace(side, table=side.table.rename_columns(names)))
     return tuple(tables)
+
+
+def _tables_before(key: tuple[str, ...], tables: Sequence[SideTable]) -> Sequence[SideTable]:
+    """The tables that are joined before the first one that has this key."""
+    keys = [side.on for side in tables]
+    return tables[: keys.index(key)] if key in keys else tables

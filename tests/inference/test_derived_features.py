@@ -98,3 +98,20 @@ def test_importance_is_by_column_and_follows_the_weights(folder, tmp_path):
         weighted = rows.assign(w=weights)
         result = evaluate(model_dir=tmp_path / "model", data=weighted, importance=True, importance_rows=900)
         assert result[f"importance/{decisive}"] > 0.15 > 0.05 > abs(result[f"importance/{idle}"])
+
+
+def test_a_predictor_warns_once_of_rows_without_the_time_of_the_split(tmp_path, capfd):
+    table = log(200)[["click", "user", "time"]]
+    preprocess(train=table, label="click", split_by="time", valid_fraction=0.2, output=tmp_path)
+    data = {"train_data": tmp_path / "train", "valid_data": tmp_path / "valid"}
+    train(**data, model_dir=tmp_path / "model", hidden=[8], dim=2, max_iter=2, per_gpu_batch_size=64)
+    predictor = Predictor(tmp_path / "model")
+    for columns, warnings in ((["user", "time"], 0), (["user"], 1), (["user"], 0)):
+        predictor.score(table[columns])
+        assert capfd.readouterr().err.count("no values for 'time'") == warnings
+
+
+def test_the_example_reads_fields_as_ctrforge_does():
+    column_value = runpy.run_path(ROOT / "examples/score_onnx.py")["column_value"]
+    row = {"text": '{"os": " ios", "geo": {"city": ""}}', "map": [(7, 0.5)]}
+    assert [column_value(row, name) for name in ("text.os", "text.geo.city", "map.7")] == ["ios", None, 0.5]

@@ -93,10 +93,8 @@ def test_parts_of_a_time_are_those_of_pandas_in_any_spelling(spelling, run):
 )
 def test_a_date_is_the_same_in_every_zone_but_a_midnight_is_not(value, format, weekday, run):
     features = "t" >> DatePart("weekday", "America/Denver", format) >> FillMissing(-1)
-    assert run(pa.table({"t": [value, None], "click": [0, 1]}), features)["t_weekday"].tolist() == [
-        weekday,
-        -1,
-    ]
+    rows = run(pa.table({"t": [value, None], "click": [0, 1]}), features)
+    assert rows["t_weekday"].tolist() == [weekday, -1]
 
 
 def test_a_value_that_is_no_time_is_named_or_skipped(run):
@@ -234,6 +232,9 @@ def test_a_side_column_whose_name_is_taken_gets_a_prefix_and_few_matches_a_warni
         (["--join", "nobody.csv:user"], "does not exist"),
         (["--join", "log.csv:user"], "has different rows for the key"),
         (["--join", "users.csv:user", "--drop", "age,city"], "no feature uses a column of users.csv"),
+        (["--join", "users.csv:user", "--weight", "age"], "'age' comes from users.csv"),
+        (["--join", "users.csv:user", "--keep_columns", "city"], "'city' comes from users.csv"),
+        (["--join", "users.csv:user", "--continuous", "city"], "comes from users.csv, by this row's user"),
         (["--cross", "site"], "Name two or more columns"),
         (["--cross", "site:itm"], "no column 'itm'"),
         (["--cross", "site:click"], "the label 'click' is an input"),
@@ -264,3 +265,68 @@ def test_a_wrong_flag_is_refused(flags, message, command):
 def test_a_wrong_workflow_is_refused(declare, message):
     with pytest.raises(SettingsError, match=message):
         Workflow(declare(), label="click")
+
+
+@pytest.mark.parametrize("form", ["parquet", "jsonl"])
+def test_a_group_in_a_flag_may_begin_with_a_field(form, tmp_path):
+    table = log(200)
+    table.to_parquet(tmp_path / "log.parquet")
+    table.to_json(tmp_path / "log.jsonl", orient="records", lines=True)
+    flags = {"cross": ["device.os:item"], "count_encoding": ["device.os:item"], "drop": ["device"]}
+    preprocess(train=tmp_path / f"log.{form}", label="click", output=tmp_path / "out", **flags)
+    counts = table.assign(os=table["device"].str["os"]).value_counts(["os", "item"])
+    rows = rows_of(tmp_path / "out/train")
+    assert rows["device.os_item"].nunique() == len(counts) == 24
+    assert rows["device.os_item_count"].nunique() == counts.nunique()
+
+
+def test_a_flagged_feature_whose_name_is_taken_gets_an_underscore(tmp_path):
+    table = log(200)[["click", "user"]].assign(user_count=0.5)
+    result = preprocess(train=table, label="click", count_encoding=["user", "User"], output=tmp_path)
+    assert list(result["columns"]) == ["user", "user_count", "user_count_"]
+
+
+@pytest.mark.parametrize("partition", ["city", "user"])
+def test_the_partition_folders_of_a_side_table_are_its_columns(partition, run, tmp_path):
+    USERS.to_parquet(tmp_path / "users", partition_cols=[partition], index=False)
+    table = log(100)
+    rows = run(table, ("user" >> JoinExternal(tmp_path / "users", on="user"))["city"] >> Categorify())
+    expected = table.merge(USERS, how="left")["city"].fillna("").tolist()
+    assert [city or "" for city in values_of(tmp_path, "city", rows["city"])] == expected
+
+
+def test_extend_takes_a_later_side_table_alone(command):
+    cities = pd.DataFrame({"city": list("abc"), "age": [0.5, 1.5, 2.5]})
+    cities.to_csv("cities.csv", index=False)
+    assert command(
+        "--label", "click", "--join", "users.csv:user", "cities.csv:city", "--output", "first"
+    ).json
+    cities.assign(age=2.5).to_csv("cities.csv", index=False)
+    assert command("--workflow", "first", "--extend", "--join", "cities.csv:city", "--output", "second").json
+    first, second = rows_of("first/train"), rows_of("second/train")
+    assert set(second["city_age"]) == {0, first["city_age"].max()}
+    assert second["age"].tolist() == first["age"].tolist()
+
+
+def test_a_side_table_may_have_another_decimal_mark_than_the_log(command):
+    USERS.to_csv("commas.csv", index=False, sep=";", decimal=",")
+    for name in ("users", "commas"):
+        assert command("--label", "click", "--join", f"{name}.csv:user", "--output", name).json
+    pd.testing.assert_frame_equal(rows_of("commas/train"), rows_of("users/train"))
+
+
+def test_the_key_of_a_join_may_be_a_field(tmp_path):
+    table = log(100)[["click", "device"]]
+    pd.DataFrame({"os": ["ios", "android"], "share": [0.3, 0.7]}).to_csv(tmp_path / "os.csv", index=False)
+    join = [f"{tmp_path}/os.csv:device.os=os"]
+    preprocess(train=table, label="click", join=join, output=tmp_path / "out", shuffle=False)
+    is_android = table["device"].str["os"] == "android"
+    assert (rows_of(tmp_path / "out/train")["share"] > 0).tolist() == is_android.tolist()
+
+
+@pytest.mark.parametrize(("fitted", "later"), [("float32", "float64"), ("float64", "float32")])
+def test_a_value_on_a_boundary_has_one_bucket_in_either_precision(fitted, later, run, tmp_path):
+    table = pd.DataFrame({"price": [0.1, 1.1, 9.99, 19.99, 25], "click": 1})
+    run(table.astype({"price": fitted}), "price" >> QuantileBuckets(5), valid=table.astype({"price": later}))
+    for name in ("train", "valid"):
+        assert rows_of(tmp_path / name)["price"].tolist() == [1, 2, 3, 4, 5]

@@ -1,10 +1,12 @@
 """The roles of times, codes, indexes, records and vectors, and the warning of a leak."""
 
+import decimal
 import json
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ctrforge import DataError
@@ -129,3 +131,82 @@ def test_a_column_that_decides_the_label_is_named(run):
     warned = [line.split("'")[1] for line in run(table).err.splitlines() if "alone decides" in line]
     assert warned == list(leaks)
     assert "alone decides" not in run(table, "--drop", *leaks).err
+
+
+def test_inferred_dates_have_one_weekday_as_text_and_as_midnights(run, tmp_path):
+    table = pd.DataFrame({"day": TIMES.dt.floor("D"), "time": TIMES, "click": np.arange(400) % 2})
+    assert run(table, "--time_zone", "America/Denver").json
+    preprocess(train=table, workflow=tmp_path, output=tmp_path / "frame", shuffle=False)
+    pd.testing.assert_frame_equal(rows_of(tmp_path / "frame/train"), rows_of(tmp_path / "train"))
+
+
+def test_a_leak_is_found_beside_bad_labels(run):
+    clicks = np.arange(200) % 2
+    table = pd.DataFrame({"click": [*clicks, "oops", 7], "paid": [*clicks, 0, 0]})
+    assert "column 'paid' alone decides 'click'" in run(table, "--on_bad_rows", "skip").err
+
+
+@pytest.mark.parametrize(
+    ("values", "is_warned"),
+    [
+        (TIMES.dt.strftime("%d.%m.%Y %H:%M"), True),
+        (TIMES.dt.strftime("%m/%d/%y"), True),
+        (TIMES.dt.strftime("%d %b %Y"), True),
+        ([*TIMES.astype(str), "0000-00-00 00:00:00"], True),
+        (TIMES, False),
+        (["10.2.14", "9.1.20"] * 20, False),
+    ],
+)
+def test_dates_that_give_no_weekday_get_a_warning(values, is_warned, run):
+    assert ("gives no hour or weekday" in run(pd.DataFrame({"seen": values})).err) == is_warned
+
+
+@pytest.mark.parametrize(("start", "is_warned"), [(45443, True), (1_717_000_000, False)])
+def test_the_day_numbers_of_a_spreadsheet_get_a_warning(start, is_warned, run):
+    outcome = run(pd.DataFrame({"seen": start + np.arange(50) / 4}), "--time", "seen")
+    assert outcome.err.count("a spreadsheet's day numbers") == is_warned
+
+
+@pytest.mark.parametrize("values", [(b"x", b"y"), (decimal.Decimal(1), decimal.Decimal(2))])
+def test_a_map_may_hold_any_type_and_be_inside_a_struct(values, tmp_path):
+    kind = pa.map_(pa.string(), pa.array(values).type)
+    maps = pa.array([[("k", values[0])]] * 3 + [[("k", values[1])]] * 2 + [[], None], kind)
+    table = pa.table({"m": maps, "s": pa.StructArray.from_arrays([maps], ["m"]), "click": [1] * 7})
+    pq.write_table(table, tmp_path / "log.parquet")
+    preprocess(train=tmp_path / "log.parquet", label="click", output=tmp_path, shuffle=False)
+    rows = rows_of(tmp_path / "train")
+    assert rows["m.k"].tolist() == rows["s.m.k"].tolist() == [3, 3, 3, 4, 4, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("form", "values"),
+    [
+        ("csv", ["[1.5, 2.5]"] * 9 + ["none"]),
+        ("csv", ["[1.5, 2.5]"] * 9 + ['["a"]']),
+        ("parquet", [[1.5, 2.5]] * 9 + [[1.5, np.inf]]),
+    ],
+)
+def test_vectors_with_a_stray_value_are_dropped(form, values, run):
+    outcome = run(pd.DataFrame({"vec": values}), form=form)
+    assert cardinalities(outcome) == {}
+    assert "vectors beside other text, or with infinite items" in outcome.err
+
+
+@pytest.mark.parametrize(("stray", "expected"), [("{}", ["app", "device.os"]), ("unknown", ["app"])])
+def test_records_give_fields_only_if_every_file_holds_records(stray, expected, tmp_path):
+    first = pd.DataFrame({"click": 1, "app": "a", "device": ['{"os": "ios"}'] * 9})
+    first.to_csv(tmp_path / "a.csv", index=False)
+    first[:1].assign(device=stray).to_parquet(tmp_path / "b.parquet")
+    files = [tmp_path / "a.csv", tmp_path / "b.parquet"]
+    assert list(preprocess(train=files, label="click", output=tmp_path)["columns"]) == expected
+
+
+def test_a_column_takes_the_place_of_a_part_with_its_name(run):
+    table = pd.DataFrame({"D.OS": ["a", "b"] * 5, "d": '{"os": 0.5}', "v[0]": "x", "v": "[0.5, 1.5]"})
+    assert cardinalities(run(table)) == {"D.OS": 5, "v[0]": 4, "v[1]": None}
+
+
+@pytest.mark.parametrize("midnight", ["T00:00:00.000", " 00:00"])
+def test_a_column_of_midnights_holds_dates(midnight, run):
+    outcome = run(pd.DataFrame({"day": TIMES.dt.strftime(f"%Y-%m-%d{midnight}")}))
+    assert cardinalities(outcome) == {"day_weekday": 10}
