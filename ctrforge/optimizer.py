@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ctrforge.errors import SettingsError
@@ -24,6 +24,8 @@ class Optimizer:
 
     With `update_type` "global", momentum keeps moving the embedding rows that are absent from a batch. With
     "local", only the batch's rows are updated.
+
+    HugeCTR has none of the last three fields, and 0 turns each of them off.
     """
 
     kind: OptimizerKind = "adam"
@@ -32,9 +34,15 @@ class Optimizer:
     beta2: float = 0.999
     epsilon: float = 1e-7
     momentum: float = 0.9
+    # A row in the batch gets this, times the steps since it was last in one, times its weights as a gradient.
+    embedding_l2: float = 0.0
+    # Decoupled weight decay of the dense layers' matrices, as in AdamW.
+    weight_decay: float = 0.0
+    # The decay of the moving average of all weights, which scoring and saved models use.
+    ema_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("beta1", "beta2", "momentum"):
+        for name in ("beta1", "beta2", "momentum", "ema_decay"):
             if not 0 <= getattr(self, name) < 1:
                 raise SettingsError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}.")
         if self.kind == "adam" and self.moves_absent_rows and self.beta1**2 >= self.beta2:
@@ -49,6 +57,21 @@ class Optimizer:
         return {"adam": 2, "sgd": 0}.get(self.kind, 1)
 
     @property
+    def depth(self) -> int:
+        """How many values training keeps for each weight: itself, its states and any moving average."""
+        return 1 + self.state_count + bool(self.ema_decay)
+
+    @property
+    def gradient_gain(self) -> float:
+        """How far a gradient of 1 moves a weight in all, at a learning rate of 1.
+
+        It is 0 for Adam and AdaGrad, whose steps don't grow with the gradient.
+        """
+        if self.kind in ("adam", "adagrad"):
+            return 0.0
+        return 1.0 if self.kind == "sgd" else 1 / (1 - self.momentum)
+
+    @property
     def moves_absent_rows(self) -> bool:
         """Whether a step also changes the embedding rows that its batch does not look up."""
         return self.update_type == "global" and self.kind in ("adam", "momentum", "nesterov")
@@ -58,6 +81,10 @@ class Optimizer:
         if self.kind != "adam":
             return rate
         return rate * math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
+
+    def ema_decay_at(self, step: int) -> float:
+        """The moving average's decay at a step. It starts low, so that the initial weights fade quickly."""
+        return min(self.ema_decay, (1 + step) / (10 + step))
 
     def to_arguments(self) -> dict[str, Any]:
         """The keyword arguments of `hugectr.CreateOptimizer`, with enum members given by name."""
@@ -130,6 +157,10 @@ class Schedule:
     def __post_init__(self) -> None:
         if self.decay_power < 1 or self.decay_steps < 1:
             raise SettingsError("decay_power and decay_steps must be at least 1.")
+
+    def scaled_to(self, lr: float) -> "Schedule":
+        """The schedule of the same shape whose plateau is at `lr`."""
+        return replace(self, lr=lr, end_lr=self.end_lr * lr / self.lr if self.lr else 0.0)
 
     def rate(self, step: int) -> float:
         """The learning rate at a step. Steps count from 1."""

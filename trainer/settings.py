@@ -32,6 +32,7 @@ _model = partial(setting, group="Model")
 _task = partial(setting, group="Regression and ranking")
 _optimizer = partial(setting, group="Optimizer")
 _learning_rate = partial(setting, group="Learning rate")
+_regularization = partial(setting, group="Regularization")
 _batches = partial(setting, group="Batches and randomness")
 _speed = partial(setting, group="Precision and speed")
 _stopping = partial(setting, group="Stopping and model selection")
@@ -138,6 +139,12 @@ class TrainSettings(EngineSettings):
     lr: float | None = _learning_rate(
         None, help="learning rate (default: 0.001; for ranking, 0.005)", minimum=0
     )
+    embedding_lr: float | None = _learning_rate(
+        None,
+        help="learning rate of the embedding tables, which warms up and decays in step with --lr (default: "
+        "--lr)",
+        minimum=0,
+    )
     warmup_steps: int = _learning_rate(
         0, help="number of steps over which the learning rate rises linearly from 0 to --lr", minimum=0
     )
@@ -156,6 +163,30 @@ class TrainSettings(EngineSettings):
     end_lr: float = _learning_rate(0.0, help="lowest learning rate that the decay may reach", minimum=0)
     scale_lr: Literal["none", "linear", "sqrt"] = _learning_rate(
         "none", help="multiply the learning rate by the number of GPUs (linear) or by its square root (sqrt)"
+    )
+    embedding_l2: float = _regularization(
+        0.0,
+        help="strength of the L2 penalty on embeddings: a row in the batch gets this number, times the steps "
+        "since it was last in a batch, times its weights, added to the gradient of the batch's mean loss",
+        minimum=0,
+    )
+    weight_decay: float = _regularization(
+        0.0,
+        help="decoupled weight decay, as in AdamW: each step shrinks the dense layers' weight matrices by "
+        "this number times the learning rate",
+        minimum=0,
+    )
+    ema_decay: float = _regularization(
+        0.0,
+        help="evaluate and save an exponential moving average of all weights with this decay, such as 0.99; "
+        "0 keeps no average",
+        minimum=0,
+    )
+    embedding_init: float | None = _regularization(
+        None,
+        help="new embedding rows start uniformly within plus or minus this value (default: 0.05, unless the "
+        "model chooses otherwise)",
+        minimum=0,
     )
     per_gpu_batch_size: int | None = _batches(
         None,
@@ -439,6 +470,7 @@ class TrainSettings(EngineSettings):
                 raise SettingsError(
                     f"--{name} applies to --optimizer {' and '.join(kinds)} only. Leave it out."
                 )
+        given |= {name: getattr(self, name) for name in ("embedding_l2", "weight_decay", "ema_decay")}
         return Optimizer(self.optimizer, self.update_type, **given)
 
 

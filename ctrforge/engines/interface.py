@@ -74,6 +74,15 @@ class TrainConfig:
     # Weights to start from, in place of random ones.
     initial: Weights | None = None
     resume: Resume | None = None
+    # The bound of new embedding rows' uniform distribution. None leaves it to each table's layer.
+    embedding_init: float | None = None
+    # What the embedding tables take in place of `schedule.lr`.
+    embedding_lr: float | None = None
+
+    @property
+    def embedding_schedule(self) -> Schedule:
+        """The learning-rate schedule of the embedding tables."""
+        return self.schedule if self.embedding_lr is None else self.schedule.scaled_to(self.embedding_lr)
 
     @property
     def rows_done(self) -> int:

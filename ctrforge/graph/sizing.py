@@ -42,7 +42,7 @@ def usual_width(cardinality: int) -> int:
 
 def row_bytes(layer: Embedding, optimizer: Optimizer) -> int:
     """Returns the bytes that one row of a table takes, with its optimizer state."""
-    return 4 * layer.width * (1 + optimizer.state_count)
+    return 4 * layer.width * optimizer.depth
 
 
 def rows_on_fullest_gpu(layer: Embedding, slot_sizes: Sequence[int], gpus: int) -> int:

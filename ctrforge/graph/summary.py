@@ -21,7 +21,7 @@ def bytes_text(count: float) -> str:
 
 def dense_bytes(graph: Graph, optimizer: Optimizer) -> int:
     """Returns the memory that the dense weights take, with their gradients and optimizer state."""
-    return 4 * graph.dense_parameter_count * (2 + optimizer.state_count)
+    return 4 * graph.dense_parameter_count * (1 + optimizer.depth)
 
 
 def activation_bytes(graph: Graph, batch_size: int) -> int:

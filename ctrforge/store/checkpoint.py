@@ -19,7 +19,8 @@ from ctrforge.io.staging import Staging
 from ctrforge.log import log
 from ctrforge.store.model import MODEL_FORMAT
 
-CHECKPOINT_FORMAT = Format("checkpoint", 1, "checkpoint.json", ModelError)
+# Version 2 adds a moving average of the weights. A checkpoint without one is still written as version 1.
+CHECKPOINT_FORMAT = Format("checkpoint", 2, "checkpoint.json", ModelError)
 STATE_FOLDER = "state"
 BEST_FOLDER = "best"
 # The second newest is kept in case the newest is damaged.
@@ -98,7 +99,9 @@ class CheckpointFolder:
         return None
 
     @contextlib.contextmanager
-    def adding(self, step: int, is_snapshot: bool, record: dict[str, Any]) -> Iterator[Staging]:
+    def adding(
+        self, step: int, is_snapshot: bool, record: dict[str, Any], has_average: bool = False
+    ) -> Iterator[Staging]:
         """Yields a Staging for a new checkpoint, and afterwards prunes old checkpoints.
 
         The caller writes the files and calls `seal`. A failure leaves the other checkpoints as they were.
@@ -112,7 +115,7 @@ class CheckpointFolder:
         with writing(new.path):
             new.path.mkdir(parents=True)
             try:
-                version = {"format": CHECKPOINT_FORMAT.name, "format_version": CHECKPOINT_FORMAT.version}
+                version = {"format": CHECKPOINT_FORMAT.name, "format_version": 2 if has_average else 1}
                 write_json(marker, {**version, **record})
                 mirror.publish(marker)
                 yield Staging(new.path, MODEL_FORMAT, new.path)

@@ -21,6 +21,8 @@ from trainer.settings import TrainSettings
 # With any setting of these two lists changed, the steps already taken would have come out differently.
 _IDENTITY_SETTINGS = ("optimizer", "update_type", "seed", "keep", "max_eval_batches", "eval_batch_size")
 _SCHEDULE_SETTINGS = ("lr", "warmup_steps", "decay_start", "decay_power", "end_lr")
+# An identity has these only if they are set, so that a run of an earlier release keeps its identity.
+_OPTIONAL_SETTINGS = ("embedding_l2", "weight_decay", "ema_decay", "embedding_init", "embedding_lr")
 # These settings change only the numerical details of a step, so a run may resume with other values.
 _NUMERICAL_SETTINGS = (
     "kernels",
@@ -62,7 +64,15 @@ def run_identity(
         "negative_samples": config.negatives,
         "metric": config.metric,
         **({"group_by": settings.group_by} if config.metric.startswith("group_auc") else {}),
+        **_optional_settings(config),
     }
+
+
+def _optional_settings(config: TrainConfig) -> dict[str, float]:
+    """The values of those `_OPTIONAL_SETTINGS` that are in effect."""
+    of_optimizer = {name: value or None for name, value in vars(config.optimizer).items()}
+    values = vars(config) | of_optimizer
+    return {name: values[name] for name in _OPTIONAL_SETTINGS if values[name] is not None}
 
 
 def model_digest(graph: Graph, schema: Schema) -> str:
@@ -103,7 +113,7 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return [
         _DIGEST_NAMES.get(name)
         or f"{_ENTRY_NAMES.get(name, f'--{name}')} ({value} then, {current.get(name)} now)"
-        for name, value in stored.items()
+        for name, value in (dict.fromkeys(_OPTIONAL_SETTINGS) | stored).items()
         if current.get(name) != value
     ]
 

@@ -8,6 +8,7 @@ from ctrforge.data.schema import Schema
 from ctrforge.data.weights import mean_weight
 from ctrforge.engines.interface import TrainConfig
 from ctrforge.errors import SettingsError, listing
+from ctrforge.graph.graph import Graph
 from ctrforge.metrics.monitor import Monitor
 from ctrforge.metrics.tasks import metric_names
 from ctrforge.optimizer import Schedule
@@ -76,7 +77,10 @@ def plan_training(
         mean_weight=mean_weight(train),
         valid_groups=validation_groups(settings.group_by, train, valid, initial.schema),
         initial=initial.weights,
+        embedding_init=settings.embedding_init,
+        embedding_lr=settings.embedding_lr and settings.embedding_lr * _lr_scale(settings, gpus),
     )
+    _check_regularization(config, initial.graph)
     return config, run_schedule
 
 
@@ -93,11 +97,34 @@ def check_metric(monitor: Monitor, schema: Schema) -> None:
         )
 
 
+def _check_regularization(config: TrainConfig, graph: Graph) -> None:
+    """Refuses embedding settings for a model without embeddings, and a weight decay that passes zero."""
+    optimizer, lr = config.optimizer, config.schedule.lr
+    of_tables = {
+        "--embedding_l2": optimizer.embedding_l2 or None,
+        "--embedding_init": config.embedding_init,
+        "--embedding_lr": config.embedding_lr,
+    }
+    for flag, value in of_tables.items():
+        if value is not None and not graph.tables:
+            raise SettingsError(f"{flag} applies to embeddings, and this model has none. Leave it out.")
+    if lr * optimizer.weight_decay >= 1:
+        raise SettingsError(
+            f"--weight_decay {optimizer.weight_decay:g} at a learning rate of {lr:g} would erase the weights "
+            f"at every step. Keep it far below {1 / lr:g}."
+        )
+
+
+def _lr_scale(settings: TrainSettings, gpus: int) -> float:
+    """The factor by which --scale_lr multiplies every learning rate."""
+    return {"none": 1, "linear": gpus, "sqrt": math.sqrt(gpus)}[settings.scale_lr]
+
+
 def _lr_schedule(
     settings: TrainSettings, defaults: _TaskDefaults, gpus: int, max_steps: int | None
 ) -> Schedule:
     """Builds the learning rate's schedule: its warm-up and its decay."""
-    scale = {"none": 1, "linear": gpus, "sqrt": math.sqrt(gpus)}[settings.scale_lr]
+    scale = _lr_scale(settings, gpus)
     lr = (defaults.lr if settings.lr is None else settings.lr) * scale
     if defaults.epochs and max_steps and settings.decay_start is None:
         decay_start = max(settings.warmup_steps, 1)

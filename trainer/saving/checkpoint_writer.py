@@ -93,7 +93,8 @@ class CheckpointWriter(contextlib.ExitStack):
     ) -> None:
         """Adds a checkpoint to the checkpoint folder. `fill` puts its files into the staging area."""
         with _warn_on_failure(step):
-            with self._folder.adding(step, is_snapshot, record) as staging:
+            has_average = "ema_decay" in record["identity"]
+            with self._folder.adding(step, is_snapshot, record, has_average) as staging:
                 fill(staging)
                 staging.seal(self._description)
             self.saved_step = step

@@ -71,7 +71,7 @@ class EmbeddedEngine(Engine):
         sizes = training.table_sizes(graph, schema, communicator.size)
         for size, offsets, slots in zip(sizes, schema.offsets, schema.sparse, strict=True):
             slot_ranges = (offsets, [slot.size for slot in slots]) if kernels == "triton" else None
-            tables.append(TableSpec(training.optimizer, size.capacity, slot_ranges))
+            tables.append(TableSpec(training.optimizer, size.capacity, slot_ranges, training.embedding_init))
         state = State(graph, training.optimizer, training.seed, device, tables, communicator=communicator)
         state.precision = Precision(training.precision, training.loss_scale, device)
         if training.resume:

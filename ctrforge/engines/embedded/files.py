@@ -1,7 +1,8 @@
 """Saves and loads a model's weights and its checkpoint state. Table rows pass through rank 0 in chunks.
 
 A saved model's vectors have their lazy updates applied, which rounds differently from applying them later. So
-a checkpoint also holds the rows as they are stored, in the order of the model's keys.
+a checkpoint also holds the rows as they are stored, in the order of the model's keys. With a moving average,
+the model's files hold the average, and the weights that training goes on from are only in the state.
 """
 
 import math
@@ -59,6 +60,24 @@ def save_state(state: State, folder: Path) -> None:
         for position, table in enumerate(state.tables):
             write_array(folder / f"table{position}_sums", [table.lazy_updates.sums[: state.step + 1]], "<f8")
         write_array(folder / "dense", [state.dense.cpu().numpy()], "<f4")
+        if state.average:
+            write_array(folder / "average", [values.cpu().numpy() for values in _average_state(state)], "<f4")
+
+
+def _average_state(state: State) -> list[torch.Tensor]:
+    """Returns what a moving average adds to a checkpoint: its dense weights, and the unaveraged statistics."""
+    assert state.average
+    return [state.average.dense, *state.statistics.values()]
+
+
+def _load_average_state(state: State, file: Path) -> None:
+    """Restores the tensors of `_average_state` on every rank, from the leader's file."""
+    tensors = _average_state(state)
+    sizes = [tensor.numel() for tensor in tensors]
+    stored = read_array(file, "<f4", sum(sizes)) if state.communicator.is_leader else np.empty(0)
+    parts = torch.from_numpy(state.communicator.broadcast(stored)).split(sizes)
+    for tensor, values in zip(tensors, parts, strict=True):
+        tensor.copy_(values.view(tensor.shape))
 
 
 def _gather_and_write(state: State, columns: Iterable[_ShardedFile]) -> None:
@@ -100,15 +119,17 @@ def load_state(state: State, resume: Resume) -> None:
         statistics = (
             read_statistics(resume.folder / resume.files.statistics, graph) if graph.batch_norms else []
         )
-        sums = [read_array(folder / f"table{n}_sums", "<f8").reshape(-1, 2) for n in range(len(state.tables))]
+        sums = [read_array(folder / f"table{n}_sums", "<f8") for n in range(len(state.tables))]
         shared = dense, statistics, sums
     shared = communicator.broadcast(shared)
     assert shared is not None
     dense, statistics, sums = shared
     state.load_dense(dense[0], statistics)
     state.dense[1:] = torch.from_numpy(dense[1:])
+    if state.average:
+        _load_average_state(state, folder / "average")
     for position, table in enumerate(state.tables):
-        table.lazy_updates.restore(sums[position])
+        table.lazy_updates.restore(sums[position].reshape(-1, table.lazy_updates.sums.shape[1]))
         chunks = _stored_rows(state, resume, position) if communicator.is_leader else iter(())
         _scatter_rows(state, position, chunks)
 

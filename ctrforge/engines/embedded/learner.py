@@ -104,10 +104,16 @@ class EmbeddedLearner(Learner):
             self._restore_counters(training.resume.folder / _COUNTERS_FILE)
 
     def train(self, steps: int) -> list[float]:
-        network, state, schedule = self._network, self._network.state, self._training.schedule
-        with reporting_out_of_memory(), state.communicator.counting_traffic():
-            losses = [network.step(self._next_batch(), schedule.rate(state.step + 1)) for _ in range(steps)]
-            return state.communicator.mean(torch.stack(losses).sum(1)).tolist()
+        communicator = self._network.state.communicator
+        with reporting_out_of_memory(), communicator.counting_traffic():
+            losses = [self._take_step() for _ in range(steps)]
+            return communicator.mean(torch.stack(losses).sum(1)).tolist()
+
+    def _take_step(self) -> torch.Tensor:
+        """Trains on the next batch, at the learning rates that the schedules give for this step."""
+        training, state = self._training, self._network.state
+        table_rates = [training.embedding_schedule.rate(state.step + 1)] * len(state.tables)
+        return self._network.step(self._next_batch(), training.schedule.rate(state.step + 1), table_rates)
 
     def _next_batch(self) -> StagedBatch:
         """Returns the next staged batch, and counts the time spent waiting for it."""

@@ -69,6 +69,9 @@ class Network:
             self._embedders.append(embedder)
         self._backend = make_backend(state, options)
         self._step = make_step(state, self._backend, self._embedders, options)
+        self._scoring_step = self._step
+        if state.average:
+            self._scoring_step = Step(state, make_backend(state.average, options), self._embedders, options)
 
     def stage(self, batch: Batch) -> StagedBatch:
         """Puts a batch on the device, in the form that `step` takes. Any thread may call it."""
@@ -103,7 +106,7 @@ class Network:
     def scores(self, batch: Batch) -> np.ndarray:
         """Returns a batch's predictions, with one column for each label."""
         if len(batch):
-            return self._as_scores(self._step.logits(self.stage(batch)))
+            return self._as_scores(self._scoring_step.logits(self.stage(batch)))
         # A rank without rows must still look up the keys that the other ranks send.
         for node, embedder, keys in zip(self.state.graph.tables, self._embedders, batch.sparse, strict=True):
             embedder.read(keys, self.state.dense.new_empty((0, node.layer.width)), False)
@@ -112,7 +115,7 @@ class Network:
     def scores_and_loss(self, batch: Batch) -> tuple[np.ndarray, float]:
         """Returns a batch's predictions and its loss, without training."""
         graph = self.state.graph
-        logits = self._step.logits(self.stage(batch))
+        logits = self._scoring_step.logits(self.stage(batch))
         label_widths = list(graph.data.labels.values())
         labels = torch.from_numpy(batch.labels).to(self.state.device).split(label_widths, 1)
         pairs = zip(graph.losses, logits, labels, strict=True)

@@ -23,6 +23,10 @@ from ctrforge.graph.layers.elementwise import Dropout
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import ModelFiles, Weights, write_dense
 
+# Weight decay would shrink the weights of dead units into denormal numbers, which slow some processors. So
+# weights below this size are set to zero, once in so many steps.
+_TINY_WEIGHT, _STEPS_BETWEEN_FLUSHES = 1e-20, 256
+
 
 @dataclass(frozen=True)
 class TableSpec:
@@ -32,6 +36,7 @@ class TableSpec:
     capacity: int | None = None  # the most keys that the table may hold
     # Each slot's offset and size, for a table that reserves a row for every key.
     slot_ranges: tuple[Sequence[int], Sequence[int]] | None = None
+    initial_limit: float | None = None  # the bound of new rows' values, in place of the layer's
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class StepSizes:
 
     dense: float
     tables: Sequence[float]
+    # What weight decay multiplies the dense matrices by.
+    shrinkage: float = 1.0
+    # The weight of this step's dense weights in their moving average.
+    ema_weight: float = 0.0
 
 
 class State:
@@ -48,6 +57,9 @@ class State:
     `dense` is `[1 + states, parameters]`, with the weights in the order of HugeCTR's dense file. `gpus` is
     how many GPUs this rank's batch stands for, which sets a regularizer's strength. `by_key` shards every
     table by key, whatever its layer says.
+
+    With a moving average, `average` is a second state that holds the averages of the dense weights and of
+    BatchNorm's statistics. The tables hold their own averages.
     """
 
     def __init__(
@@ -86,10 +98,17 @@ class State:
         ]
         specs = tables or [TableSpec(optimizer)] * len(graph.tables)
         self.tables: list[Table] = [self._new_table(position, spec) for position, spec in enumerate(specs)]
+        self.average: State | None = None
+        if optimizer.ema_decay:
+            self.average = State(graph, Optimizer("sgd"), seed, device, communicator=self.communicator)
+        layers = self.by_layer(self.dense[0]).values() if optimizer.weight_decay else ()
+        self._decaying = [weights for layer in layers for weights in layer if weights.ndim > 1]
 
     def _new_table(self, position: int, spec: TableSpec) -> Table:
         node = self.graph.tables[position]
         limits = node.layer.initial_limits(self.graph.shapes[node.name][1])
+        if spec.initial_limit is not None:
+            limits = [spec.initial_limit] * len(limits)
         random_stream = stream(self._seed, "table", position)
         arguments = node.layer.width, spec.optimizer, limits, random_stream, spec.capacity, self.device
         if spec.slot_ranges is None:
@@ -117,6 +136,8 @@ class State:
         self.dense[0] = torch.from_numpy(weights)
         for running, values in zip(self.statistics.values(), statistics, strict=True):
             running.copy_(torch.from_numpy(values))
+        if self.average:
+            self.average.load_dense(weights, statistics)
 
     def initialise_dense(self) -> None:
         """Draws the dense weights from their initialisers, with the state's seed."""
@@ -124,6 +145,20 @@ class State:
         for position, (weight, values) in enumerate(zip(weights, self._split(self.dense[0]), strict=True)):
             random = np.random.default_rng(stream(self._seed, "dense", position))
             values.copy_(torch.from_numpy(weight.initial.sample(random, weight.count)))
+        if self.average:
+            self.average.dense[0] = self.dense[0]
+
+    def decay_weights(self, shrinkage: float) -> None:
+        """Applies one step of weight decay, which spares biases and all other vectors."""
+        for weights in self._decaying:
+            weights.mul_(shrinkage)
+
+    def update_average(self, weight: float) -> None:
+        """Moves the dense weights' and the statistics' moving averages by `weight` towards their values."""
+        if self.average:
+            self.average.dense[0].lerp_(self.dense[0], weight)
+            for name, values in self.statistics.items():
+                self.average.statistics[name].lerp_(values, weight)
 
     def by_layer(self, flat: torch.Tensor) -> dict[str, list[torch.Tensor]]:
         """Splits a vector that is laid out like the dense weights into views of each layer's tensors."""
@@ -149,6 +184,8 @@ class State:
         """Gives every rank the BatchNorm running statistics of rank 0, which are those HugeCTR saves."""
         for values in self.statistics.values():
             values.copy_(self.communicator.broadcast(values.cpu()))
+        if self.average:
+            self.average.broadcast_statistics()
 
     def penalty(self, rows: int, gradient: torch.Tensor | None = None) -> torch.Tensor:
         """Returns the regularizers' part of the reported loss, and adds its gradient to `gradient`."""
@@ -156,17 +193,27 @@ class State:
 
     def step_sizes(self, dense_rate: float, table_rates: Sequence[float]) -> StepSizes:
         """Turns learning rates into the coming step's step sizes."""
+        optimizer, step = self.optimizer, self.step + 1
         pairs = zip(self.tables, table_rates, strict=True)
-        tables = [table.optimizer.step_size(rate, self.step + 1) for table, rate in pairs]
-        return StepSizes(self.optimizer.step_size(dense_rate, self.step + 1), tables)
+        return StepSizes(
+            optimizer.step_size(dense_rate, step),
+            [table.optimizer.step_size(rate, step) for table, rate in pairs],
+            shrinkage=1 - dense_rate * optimizer.weight_decay,
+            ema_weight=1 - optimizer.ema_decay_at(step),
+        )
 
     def finish_step(self, sizes: StepSizes) -> None:
         """Counts a finished step, and records its step sizes for the lazy updates."""
         self.step += 1
         for table, size in zip(self.tables, sizes.tables, strict=True):
             table.lazy_updates.record(self.step, size)
+        if self._decaying and self.step % _STEPS_BETWEEN_FLUSHES == 0:
+            for weights in [*self._decaying, *(self.average.dense if self.average else ())]:
+                weights.masked_fill_(weights.abs() < _TINY_WEIGHT, 0)
 
     def save_dense(self, folder: Path, files: ModelFiles) -> None:
-        """Writes the dense weights and BatchNorm's statistics as HugeCTR's files."""
+        """Writes the dense weights and BatchNorm's statistics, or their averages, as HugeCTR's files."""
+        if self.average:
+            return self.average.save_dense(folder, files)
         statistics = [values.cpu().numpy() for values in self.statistics.values()]
         write_dense(folder, files, self.dense[0].cpu().numpy(), statistics)

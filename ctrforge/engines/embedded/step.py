@@ -108,7 +108,9 @@ class Step:
                 self._embedders, gradients, self._widths, sizes.tables, strict=True
             ):
                 embedder.update(gradient.view(-1, width), size)
+            state.decay_weights(sizes.shrinkage)
             backend.update_dense(dense_gradient, sizes.dense)
+            state.update_average(sizes.ema_weight)
         return losses
 
     def _look_up(self, batch: StagedBatch, training: bool) -> Sequence[torch.Tensor]:

@@ -20,7 +20,7 @@ class NumbaEmbedder:
         self._state = state
         self._table = table
         self._layer = layer
-        self._rule = rule_for(table.optimizer, 0.0)
+        self._rule = rule_for(table.optimizer, 0.0, table.optimizer.ema_decay)
         self._decays = decays_for(self._rule)
         self._allocate(0)
 
@@ -28,7 +28,7 @@ class NumbaEmbedder:
         """Allocates the kernels' scratch arrays for batches of up to `capacity` keys."""
         self._seen = np.empty(power_of_two(2 * capacity), np.int32)
         self._distinct = np.empty(capacity, np.int64)
-        self._first_bags, self._numbers, self._bags = np.empty((3, capacity), np.int32)
+        self._first_bags, self._numbers, self._bags, self._idle_steps = np.empty((4, capacity), np.int32)
         self._starts = np.empty(capacity + 2, np.int32)
         self._vectors = np.empty((capacity, self._layer.width), np.float32)
         self._one_hot_offsets = np.arange(capacity + 1)
@@ -64,6 +64,7 @@ class NumbaEmbedder:
             state.step,
             training,
             self._vectors,
+            self._idle_steps,
             torch.get_num_threads(),
         )
         pool_bags(self._vectors, self._numbers, self._offsets, output)
@@ -74,10 +75,12 @@ class NumbaEmbedder:
         self._divide_for_mean(bag_gradients)
         starts = self._starts[: len(self._rows) + 2]
         group_bags(self._numbers[: len(self._keys.values)], self._offsets, starts, self._bags)
+        optimizer = self._table.optimizer
         update_rows(
-            rule_for(self._table.optimizer, step_size),
+            rule_for(optimizer, step_size, optimizer.ema_decay_at(self._state.step + 1)),
             self._table.blocks.numpy(),
             self._rows,
+            self._idle_steps,
             starts,
             self._bags,
             bag_gradients,

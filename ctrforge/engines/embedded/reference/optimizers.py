@@ -34,3 +34,12 @@ def optimizer_step(
             weights += optimizer.momentum * velocity - change
         case _:
             raise NotImplementedError(f"the reference backend has no {optimizer.kind} optimizer")
+
+
+def l2_strength(optimizer: Optimizer, steps: torch.Tensor, step_size: float) -> torch.Tensor:
+    """Returns the factor of a row's weights in its gradient, `steps` steps after it was last in a batch.
+
+    It is capped where it would carry the row past zero, as SGD could after a long absence.
+    """
+    strength = optimizer.embedding_l2 * steps
+    return strength / (strength * step_size * optimizer.gradient_gain).clamp(min=1)

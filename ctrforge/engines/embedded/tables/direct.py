@@ -41,7 +41,7 @@ class DirectTable(Table):
         self._first_rows = np.cumsum([0, *map(len, ranges)])
         self._stride = max(keys.step for keys in ranges)
         count = int(self._first_rows[-1])
-        shape = count, 1 + optimizer.state_count, width
+        shape = count, optimizer.depth, width
         if capacity is not None and count > capacity:
             raise SettingsError(
                 f"--kernels triton reserves all {count:,} rows, which is more than the workspace holds.",
@@ -90,7 +90,7 @@ class DirectTable(Table):
         for rows in self._trained_rows():
             blocks = self.blocks[rows]
             self.lazy_updates.catch_up(blocks, self.updated_at[rows].cpu().numpy(), step)
-            yield blocks[:, 0].cpu().numpy()
+            yield self.scoring_vectors(blocks).cpu().numpy()
 
     def rows_of(self, keys: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Computes the rows of keys whose slots are known."""

@@ -101,8 +101,8 @@ class GrowingTable(Table):
         """Replaces all rows, and clears their optimizer state. If a key repeats, its last row is used."""
         self._check_capacity(len(rows.keys), step)
         blocks = rows.vectors[:, None]
-        if self.optimizer.state_count:
-            blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.state_count), (0, 0)])
+        if self.optimizer.depth > 1:
+            blocks = np.pad(blocks, [(0, 0), (0, self.optimizer.depth - 1), (0, 0)])
         self.index = KeyIndex(rows.keys)
         self.blocks = self.blocks.new_empty(0)  # frees the old rows first
         self._pages = None
@@ -120,14 +120,14 @@ class GrowingTable(Table):
         return self.current_values(np.arange(len(self)), step)
 
     def current_values(self, rows: np.ndarray, step: int, depth: int = 0) -> Iterator[np.ndarray]:
-        """Yields the rows' vectors as they stand after `step`, a chunk at a time.
+        """Yields the rows' `scoring_vectors` as they stand after `step`, a chunk at a time.
 
         With a `depth` above 0, it yields that optimizer state instead of the vectors.
         """
         for chunk in chunk_slices(len(rows), self.blocks):
             blocks = self.blocks.index_select(0, to_device(rows[chunk], self.blocks.device))
             self.lazy_updates.catch_up(blocks, self.updated_at[rows[chunk]], step)
-            yield blocks[:, depth].cpu().numpy()
+            yield (blocks[:, depth] if depth else self.scoring_vectors(blocks)).cpu().numpy()
 
     def _check_capacity(self, count: int, step: int) -> None:
         if self._capacity is not None and count > self._capacity:

@@ -1,6 +1,8 @@
 """The interface of an embedding table.
 
-A row's block is a `[1 + states, width]` matrix: the row's vector, followed by the optimizer's states for it.
+A row's block is a `[depth, width]` matrix: the row's vector, followed by the optimizer's states for it. With
+a moving average, the block ends with the average's offset: the average less the vector. The offset starts at
+zero, as the states do.
 """
 
 import math
@@ -51,7 +53,7 @@ class Table(ABC):
     def __init__(self, width: int, optimizer: Optimizer, device: torch.device) -> None:
         self.optimizer = optimizer
         self.lazy_updates = LazyUpdates(optimizer)
-        self.blocks = torch.empty((0, 1 + optimizer.state_count, width), dtype=torch.float32, device=device)
+        self.blocks = torch.empty((0, optimizer.depth, width), dtype=torch.float32, device=device)
         # An int32 array, or a tensor in a table whose rows are found on the device.
         self.updated_at: Any = np.empty(0, np.int32)
 
@@ -77,7 +79,11 @@ class Table(ABC):
 
     @abstractmethod
     def vectors(self, step: int) -> Iterator[np.ndarray]:
-        """Yields every row's vector as it stands after `step`, in the order of `chunks`."""
+        """Yields every row's `scoring_vectors` as they stand after `step`, in the order of `chunks`."""
+
+    def scoring_vectors(self, blocks: torch.Tensor) -> torch.Tensor:
+        """Returns what up-to-date blocks are scored and saved as: their vectors, or the moving averages."""
+        return blocks[:, 0] + blocks[:, -1] if self.optimizer.ema_decay else blocks[:, 0]
 
 
 def chunk_slices(count: int, blocks: np.ndarray | torch.Tensor) -> Iterator[slice]:

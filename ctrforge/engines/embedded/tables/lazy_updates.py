@@ -8,8 +8,15 @@ sizes a:
     w -= m / (sqrt(v) / A[p] + epsilon / B[p])              m *= beta1^k        v *= beta2^k
 
 That is exact when either term of the divisor dominates. With momentum it is always exact: w += A[p] * u.
+
+A moving average of the row catches up with it. Each step, with its decay d, turns the average's offset from
+the row into d * (offset - the step's change of w). Two more sums hold the effect of the k steps:
+
+    F[p] <- 1 - d * (1 - F[p])        L[p] <- d * (L[p] + the step's addition to A[p])        at each step
+    offset = (1 - F[p]) * offset - L[p] / A[p] * (the change of w above)
 """
 
+import functools
 import math
 from typing import Any
 
@@ -22,10 +29,15 @@ from ctrforge.optimizer import Optimizer
 _NEGLIGIBLE = 1e-10
 
 
+def _horizon(ratio: float) -> int:
+    """Returns the number of steps after which a value that decays by `ratio` in each is negligible."""
+    return math.ceil(math.log(_NEGLIGIBLE) / math.log(ratio)) if 0 < ratio < 1 else 1
+
+
 class LazyUpdates:
     """The history of step sizes from which a table row catches up on the steps that it missed.
 
-    It keeps the sums A and B of the formula above for every past step, and all rows share them.
+    It keeps the sums of the formulae above for every past step, and all rows share them.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -42,11 +54,14 @@ class LazyUpdates:
                 ratios = [0.0, 0.0]
             case _:
                 raise NotImplementedError(f"the {optimizer.kind} optimizer has no lazy update")
-        horizon = math.ceil(math.log(_NEGLIGIBLE) / math.log(ratios[0])) if 0 < ratios[0] < 1 else 1
+        horizon = _horizon(ratios[0])
         # What a step adds to the sums of the steps before it, oldest first.
         self.terms = np.array(ratios) ** np.arange(horizon, 0, -1)[:, None]
-        # A and B of each step. It is empty if absent rows don't move.
-        self.sums = np.zeros((1024 if optimizer.moves_absent_rows else 0, 2))
+        # How many earlier steps' F and L a step changes.
+        self.average_horizon = horizon + _horizon(optimizer.ema_decay)
+        # A and B of each step, and with a moving average F and L. It is empty if absent rows never change.
+        is_needed = optimizer.moves_absent_rows or optimizer.ema_decay
+        self.sums = np.zeros((1024 if is_needed else 0, 4 if optimizer.ema_decay else 2))
 
     def record(self, step: int, step_size: float) -> None:
         """Adds a finished step to the sums of the steps before it."""
@@ -54,8 +69,16 @@ class LazyUpdates:
             return
         if step >= len(self.sums):
             self.sums = np.concatenate([self.sums, np.zeros_like(self.sums)])
-        horizon = min(step, len(self.terms))
-        self.sums[step - horizon : step] += self.factor(step_size) * self.terms[-horizon:]
+        if self._optimizer.moves_absent_rows:
+            horizon = min(step, len(self.terms))
+            additions = self.factor(step_size) * self.terms[-horizon:]
+            self.sums[step - horizon : step, :2] += additions
+            if self._optimizer.ema_decay:
+                self.sums[step - horizon : step, 3] += additions[:, 0]
+        if decay := self._optimizer.ema_decay_at(step):
+            forgotten, lags = self.sums[max(step - self.average_horizon, 0) : step, 2:].T
+            forgotten += (1 - decay) * (1 - forgotten)
+            lags *= decay
 
     def factor(self, step_size: Any) -> Any:
         """Returns the number by which a step's `terms` are multiplied before they join the sums."""
@@ -67,15 +90,24 @@ class LazyUpdates:
         self.sums = np.concatenate([sums, np.zeros_like(self.sums)])
 
     def catch_up(self, blocks: torch.Tensor, updated_at: np.ndarray, step: int) -> None:
-        """Brings `[rows, 1 + states, width]` blocks from their `updated_at` steps to `step`, in place."""
+        """Brings `[rows, depth, width]` blocks from their `updated_at` steps to `step`, in place."""
         if not len(self.sums):
             return
+        if not self._optimizer.ema_decay:
+            return self._move(blocks, updated_at, step)
+        weights, offsets = blocks[:, 0], blocks[:, -1]
+        before = weights.clone()
+        if self._optimizer.moves_absent_rows:
+            self._move(blocks[:, :-1], updated_at, step)
+        a, _, forgotten, lag = self.sums[updated_at].T
+        offsets *= _per_row(1 - forgotten, blocks)
+        offsets -= _per_row(np.divide(lag, a, out=np.zeros_like(a), where=a > 0), blocks) * (weights - before)
 
-        def per_row(values: np.ndarray) -> torch.Tensor:
-            return to_device(values[:, None], blocks.device).to(blocks.dtype)
-
+    def _move(self, blocks: torch.Tensor, updated_at: np.ndarray, step: int) -> None:
+        """Applies the missed optimizer steps to blocks that hold only weights and their states."""
+        per_row = functools.partial(_per_row, blocks=blocks)
         weights, *states = blocks.unbind(1)
-        a, b = self.sums[updated_at].T
+        a, b = self.sums[updated_at, :2].T
         match self._optimizer.kind:
             case "adam":
                 floor = np.divide(self._optimizer.epsilon * a, b, out=np.ones_like(a), where=b > 0)
@@ -86,3 +118,8 @@ class LazyUpdates:
                 raise NotImplementedError(f"the {self._optimizer.kind} optimizer has no lazy update")
         for state, decay in zip(states, self._decays, strict=True):
             state *= per_row(decay ** (step - updated_at))
+
+
+def _per_row(values: np.ndarray, blocks: torch.Tensor) -> torch.Tensor:
+    """Returns a number for each block as a column, on the blocks' device."""
+    return to_device(values[:, None], blocks.device).to(blocks.dtype)

@@ -1,6 +1,7 @@
 """Optimizer kernels for dense weights and embedding rows. They mirror reference/optimizers.py.
 
-A block is an array of `[1 + states, values]`: the weights, and then the optimizer's states for them.
+A block is an array of `[depth, values]`: the weights, and then the optimizer's states for them. An embedding
+row's block may end with its moving average's offset, as tables/interface.py describes.
 """
 
 import functools
@@ -17,6 +18,7 @@ ADAM, ADAGRAD, SGD, MOMENTUM, NESTEROV = range(5)
 KINDS = {"adam": ADAM, "adagrad": ADAGRAD, "sgd": SGD, "momentum": MOMENTUM, "nesterov": NESTEROV}
 # Positions in `params`, the array of an optimizer's hyperparameters that the kernels take.
 _KIND, _STEP_SIZE, _BETA1, _BETA2, _ONE_MINUS_BETA1, _ONE_MINUS_BETA2, _EPSILON = range(7)
+_MOVES_ABSENT_ROWS, _L2, _GRADIENT_GAIN, _EMA_DECAY = range(7, 11)
 
 # Frequent keys come first and cost most, so the threads take chunks of keys in turn. Reading and updating
 # give a chunk to the same thread, which keeps a row in one core's cache.
@@ -29,14 +31,16 @@ _DECAY_TABLE_STEPS = 2048
 
 
 @functools.lru_cache(maxsize=16)
-def rule_for(optimizer: Optimizer, step_size: float) -> np.ndarray:
+def rule_for(optimizer: Optimizer, step_size: float, ema_decay: float = 0.0) -> np.ndarray:
     """Packs an optimizer's hyperparameters into the array that the kernels take as `params`.
 
     numba takes an array faster than a tuple. The momentum optimizers put their momentum in beta1's place.
+    `ema_decay` is the moving average's decay at this step.
     """
     beta1 = optimizer.beta1 if optimizer.kind == "adam" else optimizer.momentum
     beta2 = optimizer.beta2
     numbers = [KINDS[optimizer.kind], step_size, beta1, beta2, 1 - beta1, 1 - beta2, optimizer.epsilon]
+    numbers += [optimizer.moves_absent_rows, optimizer.embedding_l2, optimizer.gradient_gain, ema_decay]
     with np.errstate(over="ignore"):  # an absurd rate is reported as divergence
         return np.array(numbers, np.float32)
 
@@ -65,8 +69,11 @@ def _flush_to_zero(vector: Any) -> Any:
 
 
 @inline
-def _optimizer_step(params: Floats, block: Floats, state_stride: int, count: int, gradient: Any) -> None:
-    """Applies one optimizer step to at most one vector of weights, whose states are `state_stride` apart."""
+def _optimizer_step(params: Floats, block: Floats, state_stride: int, count: int, gradient: Any) -> Any:
+    """Applies one optimizer step to at most one vector of weights, and returns the new weights.
+
+    The weights' states are `state_stride` apart.
+    """
     kind = params[_KIND]
     step_size = splat(params[_STEP_SIZE])
     beta1 = splat(params[_BETA1])
@@ -95,6 +102,7 @@ def _optimizer_step(params: Floats, block: Floats, state_stride: int, count: int
         weights = weights + (velocity if kind == MOMENTUM else beta1 * velocity - change)
         store(block, state_stride, velocity, count)
     store(block, 0, weights, count)
+    return weights
 
 
 @parallel
@@ -120,11 +128,33 @@ def _key_to_prefetch(k: int, workers: int, count: int) -> int:
     )
 
 
+@inline
+def _update_row(
+    params: Floats, block: Floats, width: int, depth: int, idle_steps: int, total: Floats
+) -> None:
+    """Applies one optimizer step to a row whose gradient is `total`, with its L2 and its moving average."""
+    l2, ema_decay = params[_L2] * np.float32(idle_steps + 1), params[_EMA_DECAY]
+    overshoot = l2 * params[_STEP_SIZE] * params[_GRADIENT_GAIN]
+    if overshoot > 1:
+        l2 /= overshoot
+    for j in range(0, width, LANES):
+        count = width - j
+        position = (depth - 1) * width + j
+        before, gradient = load(block, j, count), load(total, j, LANES)
+        offset = load(block, position, count) if ema_decay else before
+        if l2:
+            gradient = gradient + splat(l2) * before
+        after = _optimizer_step(params, pointer_to(block, j), width, count, gradient)
+        if ema_decay:
+            store(block, position, _flush_to_zero(splat(ema_decay) * (offset - (after - before))), count)
+
+
 @parallel
 def update_rows(
     params: np.ndarray,
     blocks: np.ndarray,
     rows: np.ndarray,
+    idle_steps: np.ndarray,
     starts: np.ndarray,
     bags: np.ndarray,
     bag_gradients: np.ndarray,
@@ -132,7 +162,8 @@ def update_rows(
 ) -> None:
     """Applies one optimizer step to the row of each distinct key, with its gradient summed over its bags.
 
-    Key `k` has the row `rows[k]`, and occurs in the bags `bags[starts[k]:starts[k + 1]]`.
+    Key `k` has the row `rows[k]`, which missed `idle_steps[k]` steps. It occurs in the bags
+    `bags[starts[k]:starts[k + 1]]`.
     """
     width = blocks.shape[2]
     block_size = blocks.shape[1] * blocks.shape[2]
@@ -148,9 +179,10 @@ def update_rows(
                         store(
                             total, j, load(total, j, LANES) + gradient if i > starts[k] else gradient, LANES
                         )
-                for j in range(0, width, LANES):
-                    block = pointer_to(blocks, rows[k] * block_size + j)
-                    _optimizer_step(pointer_to(params, 0), block, width, width - j, load(total, j, LANES))
+                block = pointer_to(blocks, rows[k] * block_size)
+                _update_row(
+                    pointer_to(params, 0), block, width, blocks.shape[1], idle_steps[k], pointer_to(total, 0)
+                )
 
 
 @inline
@@ -168,8 +200,8 @@ def _catch_up(
     params: Floats,
     block: Floats,
     width: int,
-    a: float,
-    b: float,
+    depth: int,
+    sums: Any,
     decays: Any,
     idle_steps: int,
     training: bool,
@@ -177,26 +209,39 @@ def _catch_up(
 ) -> None:
     """Writes to `vector` one row's weights after `idle_steps` optimizer steps with a zero gradient.
 
-    `a` and `b` are the sums that tables/lazy_updates.py keeps. In training, the row itself is updated too.
+    `sums` are those that tables/lazy_updates.py keeps for the row's last step. In training, the row itself is
+    updated too. In scoring, a row with a moving average gives that instead.
     """
+    a, b = sums[0], sums[1]
     is_adam = params[_KIND] == ADAM
     gain = splat(a)
     floor = splat(params[_EPSILON] * a / b if b > 0 else 1.0)
     first_decay, second_decay = _decay(params, decays, 0, idle_steps), _decay(params, decays, 1, idle_steps)
     for j in range(0, width, LANES):
         count = width - j
-        weights, m = load(block, j, count), load(block, width + j, count)
-        if is_adam:
-            v = load(block, 2 * width + j, count)
-            weights = weights - gain * m / (sqrt(v) + floor)
+        weights = before = load(block, j, count)
+        # Every load comes before the stores, because a masked load waits for a store that it overlaps.
+        position = (depth - 1) * width + j
+        offset = load(block, position, count) if params[_EMA_DECAY] else before
+        if params[_MOVES_ABSENT_ROWS]:
+            m = load(block, width + j, count)
+            if is_adam:
+                v = load(block, 2 * width + j, count)
+                weights = weights - gain * m / (sqrt(v) + floor)
+                if training:
+                    store(block, 2 * width + j, v * second_decay, count)
+            else:
+                weights = weights + gain * m
             if training:
-                store(block, 2 * width + j, v * second_decay, count)
-        else:
-            weights = weights + gain * m
+                store(block, j, weights, count)
+                store(block, width + j, m * first_decay, count)
+        if params[_EMA_DECAY]:
+            offset = splat(1 - sums[2]) * offset - splat(sums[3] / a if a > 0 else 0.0) * (weights - before)
+            if training:
+                store(block, position, offset, count)
+            else:
+                weights = weights + offset
         store(vector, j, weights, count)
-        if training:
-            store(block, j, weights, count)
-            store(block, width + j, m * first_decay, count)
 
 
 @parallel
@@ -210,13 +255,15 @@ def catch_up_rows(
     step: int,
     training: bool,
     vectors: np.ndarray,
+    idle_steps: np.ndarray,
     workers: int,
 ) -> None:
     """Reads embedding rows into `vectors`, after applying the steps up to `step` that they missed.
 
     tables/lazy_updates.py gives the formula. Row -1 reads as zeros. In training, the stored rows are brought
-    up to date too.
+    up to date too. `idle_steps` gets the number of steps that each row missed.
     """
+    reads_averages = params[_EMA_DECAY] > 0 and not training
     width = blocks.shape[2]
     block_size = blocks.shape[1] * blocks.shape[2]
     for worker in prange(workers):
@@ -232,21 +279,20 @@ def catch_up_rows(
                         vector[j] = 0
                     continue
                 last = updated_at[row]
+                idle_steps[k] = step - last
                 if training:
                     updated_at[row] = step
-                if last == step or len(sums) == 0:
+                if (last == step and not reads_averages) or len(sums) == 0:
                     move(block, 0, vector, 0, width, False)
                 else:
-                    a, b = sums[last, 0], sums[last, 1]
-                    idle_steps = step - last
                     _catch_up(
                         pointer_to(params, 0),
                         block,
                         width,
-                        a,
-                        b,
+                        blocks.shape[1],
+                        pointer_to(sums, last * sums.shape[1]),
                         pointer_to(decays, 0),
-                        idle_steps,
+                        step - last,
                         training,
                         vector,
                     )
