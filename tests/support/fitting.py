@@ -11,6 +11,8 @@ from ctrforge.store.weights import ModelFiles, Weights
 from tests.support.helpers import make_dataset, random_table
 
 FILES = ModelFiles("m")
+# Arguments of `Optimizer` that are strong enough to show within a few steps.
+REGULARIZED = {"embedding_l2": 0.1, "weight_decay": 0.5, "ema_decay": 0.4}
 
 
 def in_files(folder, schema, *sizes):

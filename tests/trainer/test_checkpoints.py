@@ -63,6 +63,13 @@ def normalised(x):
         {"optimizer": "sgd", "keep": "last", "shuffle": False},
         {"optimizer": "adagrad", "kernels": "reference"},
         {"model": normalised, "max_iter": 0, "patience": 2, "lr": 0.03},
+        {
+            "model": normalised,
+            "embedding_l2": 0.003,
+            "ema_decay": 0.8,
+            "weight_decay": 0.1,
+            "embedding_lr": 0.02,
+        },
     ],
     ids=lambda change: "-".join(change),
 )

@@ -22,7 +22,7 @@ from ctrforge.engines.interface import Resume, TrainConfig
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
-from tests.support.fitting import FILES, fit
+from tests.support.fitting import FILES, REGULARIZED, fit
 from tests.support.graphs import CASES, declared_case
 from tests.support.helpers import ROOT, make_dataset, make_schema, random_table
 from tests.support.launching import assert_same_weights
@@ -72,9 +72,23 @@ def test_every_optimizer_agrees_on_wide_rows_that_wait(kind, update_type, tmp_pa
     )
 
 
-def test_checkpoints_move_between_the_paths(tmp_path):
+@pytest.mark.parametrize(
+    "optimizer",
+    [Optimizer(**REGULARIZED), Optimizer("sgd", embedding_l2=40, ema_decay=0.9)],
+    ids=["adam", "sgd, at the cap of its L2"],
+)
+def test_regularization_agrees_on_rows_that_wait(optimizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(embedder, "_FIRST_STEPS_RESERVED", 4)
+    schema = make_schema((40, 3))
+    declared = declare(lambda x: g.linear(g.flatten(g.embedding(x.sparse, 5)), 1), schema)
+    training = training_on(schema, tmp_path, optimizer=optimizer, embedding_lr=0.02, embedding_init=0.3)
+    assert_paths_agree(declared, training, tmp_path, 8)
+
+
+@pytest.mark.parametrize("choices", [{}, REGULARIZED], ids=["plain", "regularized"])
+def test_checkpoints_move_between_the_paths(choices, tmp_path):
     declared, schema = declared_case("two tables", 0.25)
-    training, resume = training_on(schema, tmp_path), None
+    training, resume = training_on(schema, tmp_path, optimizer=Optimizer(**choices)), None
     for step, name in [(3, "triton"), (6, "reference"), (9, "triton")]:
         weights = fit(engine(name), declared, replace(training, resume=resume), tmp_path / str(step), 3)[2]
         resume = Resume(step, tmp_path / str(step), FILES)
@@ -115,9 +129,14 @@ class Trace(TorchDispatchMode):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the other tests record the step for real")
 @pytest.mark.parametrize(
-    ("name", "number_format"), [*((name, "fp32") for name in CASES), ("normalised", "fp16")]
+    ("name", "choices"),
+    [
+        *((name, {}) for name in CASES),
+        ("normalised", {"precision": "fp16"}),
+        ("normalised", {"optimizer": Optimizer(**REGULARIZED)}),
+    ],
 )
-def test_a_step_could_be_recorded_and_replayed(name, number_format, tmp_path, monkeypatch):
+def test_a_step_could_be_recorded_and_replayed(name, choices, tmp_path, monkeypatch):
     traces, real = [], recording.RecordedStep.device_step
 
     def launch(kernel, count, per_program, *arguments, **constants):
@@ -133,7 +152,7 @@ def test_a_step_could_be_recorded_and_replayed(name, number_format, tmp_path, mo
     for module in (backend, embedder, recording):
         monkeypatch.setattr(module, "launch", launch)
     declared, schema = declared_case(name, 0.25)
-    training = training_on(schema, tmp_path, precision=number_format)
+    training = training_on(schema, tmp_path, **choices)
     with contextlib.closing(engine("triton").start(declared.graph, declared.schema, training)) as learner:
         learner.train(3)
     assert traces[1].calls == traces[2].calls
@@ -199,14 +218,14 @@ def test_the_kernels_compile_for_an_h100(tmp_path, monkeypatch):
 
     for module in (backend, embedder, recording):
         monkeypatch.setattr(module, "launch", launch)
-    for number, (name, kind) in enumerate(
-        [("deepfm, multi-hot", "adam"), ("dlrm", "sgd"), ("dlrm", "nesterov"), ("dlrm", "adagrad")]
-    ):
+    cases = [("deepfm, multi-hot", Optimizer()), ("dlrm", Optimizer("nesterov", **REGULARIZED))]
+    cases += [("dlrm", Optimizer(kind)) for kind in ("sgd", "nesterov", "adagrad")]
+    for number, (name, optimizer) in enumerate(cases):
         declared, schema = declared_case(name, 0.25)
-        training = training_on(schema, tmp_path / str(number), optimizer=Optimizer(kind))
+        training = training_on(schema, tmp_path / str(number), optimizer=optimizer)
         with contextlib.closing(engine("triton").start(declared.graph, declared.schema, training)) as learner:
             learner.train(1)
-            learner._network._step.logits(next(learner._batches))
+            learner._network._scoring_step.logits(next(learner._batches))
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     printed = subprocess.check_output(
         [sys.executable, "-c", COMPILE], input=f"[{','.join(launches)}]", env=environment, text=True, cwd=ROOT

@@ -16,7 +16,7 @@ from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.weights import Weights
-from tests.support.fitting import FILES, fit, in_files
+from tests.support.fitting import FILES, REGULARIZED, fit, in_files
 from tests.support.graphs import declared_case
 from tests.support.helpers import make_schema, weight_files
 from tests.support.launching import assert_same_weights
@@ -78,6 +78,18 @@ class SeveralRanks:
         assert_same_weights(
             *(fit(e, declared, continued, tmp_path / e.device, 2)[2] for e in (ranks, one_process()))
         )
+
+    def test_a_regularized_run_resumes_to_the_weights_of_one_process(self, ranks, training, tmp_path):
+        declared = declare(sharded, SCHEMA, by="key")
+        training = replace(
+            training, optimizer=Optimizer(**REGULARIZED), embedding_lr=0.02, embedding_init=0.3
+        )
+        expected = fit(one_process(), declared, training, tmp_path / "unbroken", 6)
+        fit(ranks, declared, training, tmp_path / "first", 3)
+        resumed = replace(training, resume=Resume(3, tmp_path / "first", FILES))
+        _, metrics, weights, _ = fit(ranks, declared, resumed, tmp_path / "second", 3)
+        assert metrics == pytest.approx(expected[1], abs=1e-6)
+        assert_same_weights(weights, expected[2])
 
     def test_checkpoints_change_nothing_even_if_their_writing_fails(self, ranks, training, tmp_path):
         declared = declare(sharded, SCHEMA, by="slot")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from ctrforge.engines.embedded.tables.lazy_updates import LazyUpdates
 from ctrforge.graph import batch_norm, concat, embedding, flatten, linear
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer, Schedule
@@ -28,13 +29,13 @@ def initial_weights(folder):
     """Returns the dense weights and all rows that a network of `shallow` starts from."""
     network = make_network(declare(shallow, SCHEMA), tuned=False)
     network.state.tables[0].find_or_add(np.arange(KEYS), np.zeros(KEYS, int), 0)
-    return np.split(Oracle(save_network(network, SCHEMA, folder)).parameters, [WIDTH + 3])
+    dense, rows = np.split(Oracle(save_network(network, SCHEMA, folder)).parameters, [WIDTH + 3])
+    return dense, rows.reshape(KEYS, WIDTH)
 
 
-def literal_averages(optimizer, batches, rates, folder):
-    """Trains `shallow` in numpy. Returns the averages of the dense weights and of the rows."""
-    dense, rows = initial_weights(folder)
-    rows = rows.reshape(KEYS, WIDTH)
+def literal_averages(optimizer, batches, rates, dense, rows):
+    """Trains `shallow` in numpy. Returns the averages of the dense weights and of the rows, and the keys seen."""
+    dense, rows = dense.copy(), rows.copy()
     dense_state, row_state = np.zeros((2, *dense.shape)), np.zeros((2, *rows.shape))
     averages, last_seen = [dense.copy(), rows.copy()], {}
     for step, (batch, (rate, row_rate)) in enumerate(zip(batches, rates, strict=True), 1):
@@ -57,7 +58,7 @@ def literal_averages(optimizer, batches, rates, folder):
     return averages[0], averages[1], sorted(last_seen)
 
 
-ALL = {"embedding_l2": 0.003, "weight_decay": 0.1, "ema_decay": 0.95}
+ALL = {"embedding_l2": 0.003, "weight_decay": 0.1, "ema_decay": 0.85}
 OPTIMIZERS = {
     **{kind: Optimizer(kind, **ALL) for kind in ("adam", "adagrad", "sgd", "momentum", "nesterov")},
     "local adam": Optimizer("adam", "local", **ALL),
@@ -66,25 +67,48 @@ OPTIMIZERS = {
 }
 
 
-@both_paths
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.slow
-def test_saved_weights_and_scores_follow_the_literal_formulae(name, tuned, tmp_path):
+def test_saved_weights_and_scores_follow_the_literal_formulae(name, tmp_path):
     """Most keys wait for many steps between two batches, and the run passes the average's warm-up."""
-    optimizer, schedule = OPTIMIZERS[name], Schedule(0.02, 20, 100, 200, 2.0, 0.005)
-    batches = [random_batch(seed) for seed in range(260)]
-    rates = [(schedule.rate(step), schedule.rate(step) / 2) for step in range(1, 261)]
-    network = make_network(declare(shallow, SCHEMA), tuned, optimizer)
-    for batch, (rate, row_rate) in zip(batches, rates, strict=True):
-        network.train(batch, rate, [row_rate])
+    optimizer, schedule = OPTIMIZERS[name], Schedule(0.02, 10, 40, 40, 2.0, 0.005)
+    batches = [random_batch(seed) for seed in range(70)]
+    rates = [(schedule.rate(step), schedule.rate(step) / 2) for step in range(1, 71)]
+    first_dense, first_rows = initial_weights(tmp_path / "start")
+    dense, rows, seen = literal_averages(optimizer, batches, rates, first_dense, first_rows)
+    start, expected = np.append(first_dense, first_rows[seen]), np.append(dense, rows[seen])
+    table = random_table(SCHEMA, 100, seed=999)
+    for tuned in (False, True):
+        network = make_network(declare(shallow, SCHEMA), tuned, optimizer)
+        for batch, (rate, row_rate) in zip(batches, rates, strict=True):
+            network.train(batch, rate, [row_rate])
+        saved = Oracle(save_network(network, SCHEMA, tmp_path))
+        np.testing.assert_allclose(saved.parameters - start, expected - start, rtol=1e-3, atol=2e-6)
+        scores = network.scores(as_batch(table, SCHEMA))
+        np.testing.assert_allclose(scores, saved.run(table, SCHEMA)[0], atol=1e-6)
 
-    dense, rows, seen = literal_averages(optimizer, batches, rates, tmp_path / "start")
-    saved = Oracle(save_network(network, SCHEMA, tmp_path))
-    np.testing.assert_allclose(saved.parameters, [*dense, *rows[seen].ravel()], rtol=1e-3, atol=5e-6)
-    table = random_table(SCHEMA, 200, seed=999)
-    np.testing.assert_allclose(
-        network.scores(as_batch(table, SCHEMA)), saved.run(table, SCHEMA)[0], atol=1e-6
-    )
+
+@pytest.mark.parametrize("decay", [0.5, 0.9, 0.999])
+def test_the_lazy_average_is_close_to_the_literal_one_after_any_wait(decay):
+    """Gradients from far below epsilon to far above it, waits of 1 to 1,200 steps, and a changing rate."""
+    random, steps, cases = np.random.default_rng(0), 1200, 600
+    optimizer, schedule = Optimizer(ema_decay=decay), Schedule(0.01, 100, 600, 800, 2.0, 1e-4)
+    last = np.concatenate([random.integers(1, steps, cases // 2), steps - random.integers(1, 60, cases // 2)])
+    gradient = 10 ** random.uniform(-9, 0, cases)
+    start = np.stack([np.zeros(cases), 0.1 * gradient, 0.001 * gradient**2, random.normal(0, 0.01, cases)])
+
+    lazy_updates, literal = LazyUpdates(optimizer), start.copy()
+    for step in range(1, steps + 1):
+        lazy_updates.record(step, optimizer.step_size(schedule.rate(step), step))
+        waiting = literal[:, last < step]
+        literal_update("adam", waiting[0], waiting[1:3], 0, schedule.rate(step), step)
+        waiting[3] += (1 - min(decay, (1 + step) / (10 + step))) * (waiting[0] - waiting[3])
+        literal[:, last < step] = waiting
+
+    blocks = torch.from_numpy(start.T[:, :, None].copy())
+    lazy_updates.catch_up(blocks, last, steps)
+    errors = (blocks[:, 0, 0] + blocks[:, 3, 0]).numpy() - literal[3]
+    assert (np.abs(errors) <= 0.001 * np.abs(literal[0]) + 1e-11).all()
 
 
 def normalised(x):
@@ -124,6 +148,7 @@ def test_l2_never_carries_a_row_past_zero(kind, left, tuned):
     np.testing.assert_allclose(table.blocks[rows, 0], left * before, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_weight_decay_leaves_no_denormal_weights():
     network = make_network(declare(shallow, SCHEMA), True, Optimizer("sgd", weight_decay=0.28, ema_decay=0.1))
     batch = random_batch(0)

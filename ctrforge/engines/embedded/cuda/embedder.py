@@ -56,13 +56,19 @@ class TritonEmbedder:
         self._terms = to_device(table.lazy_updates.terms, state.device)
         self._distances = torch.arange(len(self._terms), 0, -1, device=state.device)
         self._step = torch.tensor([state.step], device=state.device)
-        self._sums = self._terms.new_empty((0, 2))
+        # The moving average's decay at the coming step, which `RecordedStep` replaces by a tensor of its own.
+        self.ema_decay = torch.zeros(1, device=state.device)
+        self._sums = self._terms.new_empty((0, table.lazy_updates.sums.shape[1]))
         self.reserve_sums()
         columns = power_of_two(layer.width)
         constants = optimizer_constants(table.optimizer)
         self._constants = {
             **constants,
             **{f"LOG_{name}": math.log(max(constants[name], 1e-30)) for name in ("BETA1", "BETA2")},
+            "AVERAGED": int(table.optimizer.ema_decay > 0),
+            "SUMS": self._sums.shape[1],
+            "L2": table.optimizer.embedding_l2,
+            "GRADIENT_GAIN": table.optimizer.gradient_gain,
             "LAZY": table.optimizer.moves_absent_rows,
             "MEAN": layer.combiner == "mean",
             "WIDTH": layer.width,
@@ -75,9 +81,11 @@ class TritonEmbedder:
         step = self._state.step
         if step < len(self._sums) - 1:
             return False
-        self._sums = self._terms.new_zeros((max(2 * step + 2, _FIRST_STEPS_RESERVED), 2))
+        self._sums = self._terms.new_zeros((max(2 * step + 2, _FIRST_STEPS_RESERVED), self._sums.shape[1]))
         past = self._table.lazy_updates.sums[: step + 1]
         self._sums[: len(past)] = torch.from_numpy(past)
+        average_horizon = min(self._table.lazy_updates.average_horizon, len(self._sums))
+        self._average_distances = torch.arange(average_horizon, 0, -1, device=self._state.device)
         return True
 
     def read(
@@ -99,15 +107,26 @@ class TritonEmbedder:
         self._launch(
             kernels.merge_gradients, bags, self._owners, self._rows, self._offsets, gradients, merged, bags
         )
-        self._launch(kernels.update_rows, len(self._rows), *self._table_arguments(), merged, step_size, bags)
+        arguments = *self._table_arguments(), merged, step_size, self.ema_decay, bags
+        self._launch(kernels.update_rows, len(self._rows), *arguments)
 
     def finish_step(self, step_size: torch.Tensor) -> None:
         """Counts a finished step, and does on the device what `LazyUpdates.record` does on the host."""
         self._step += 1
-        if self._table.optimizer.moves_absent_rows:
+        optimizer = self._table.optimizer
+        if optimizer.moves_absent_rows:
             steps = self._step - self._distances
             terms = self._terms * self._table.lazy_updates.factor(step_size) * (steps >= 0)[:, None]
+            if optimizer.ema_decay:  # L gets what A gets
+                terms = torch.cat([terms, torch.zeros_like(terms[:, :1]), terms[:, :1]], 1)
             self._sums.index_add_(0, steps.clamp(min=0), terms)
+        if optimizer.ema_decay:
+            steps = self._step - self._average_distances
+            positions = steps.clamp(min=0)
+            forgotten, lags = self._sums.index_select(0, positions)[:, 2:].unbind(1)
+            weights = (1 - self.ema_decay) * (steps >= 0)
+            changes = torch.stack([weights * (1 - forgotten), -weights * lags], 1)
+            self._sums[:, 2:].index_add_(0, positions, changes)
 
     def _table_arguments(self) -> list[torch.Tensor]:
         """Returns the leading arguments of the `look_up` and `update_rows` kernels."""

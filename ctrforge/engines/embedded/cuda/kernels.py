@@ -2,6 +2,8 @@
 
 They compute what ../reference/optimizers.py, ../tables/lazy_updates.py and ../randomness.py do.
 
+DEPTH counts a block's weights and optimizer states. If AVERAGED is 1, the moving average's offset follows them.
+
 Whatever changes from step to step comes through a pointer, so that a recorded launch stays right.
 
 A row's gradients are merged without sorting. Reading leaves in `owners[row]` the position of one of the row's
@@ -40,8 +42,11 @@ def _optimizer_step(
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
     EPSILON: tl.constexpr,
-) -> None:
-    """Takes one optimizer step, and stores the weights and states. BETA1 also stands for the momentum."""
+) -> Tile:
+    """Takes one optimizer step, stores the weights and states, and returns the weights.
+
+    BETA1 also stands for the momentum.
+    """
     if KIND == ADAM:
         first = BETA1 * first + (1 - BETA1) * gradient
         second = BETA2 * second + (1 - BETA2) * gradient * gradient
@@ -62,6 +67,7 @@ def _optimizer_step(
     if KIND != SGD:
         tl.store(pointers + stride, first, mask)
     tl.store(pointers, weights, mask)
+    return weights
 
 
 @triton.jit
@@ -70,22 +76,33 @@ def _caught_up_weights(
     first: Tile,
     second: Tile,
     sums: Tile,
-    last: Tile,
     is_stale: Tile,
     KIND: tl.constexpr,
     EPSILON: tl.constexpr,
 ) -> Tile:
-    """Returns the weights after the lazy updates that the stale rows have missed since step `last`."""
-    a = tl.load(sums + 2 * last, is_stale, other=0.0)
+    """Returns the weights after the lazy updates that the stale rows have missed.
+
+    `sums` points to the sums of each row's last step.
+    """
+    a = tl.load(sums, is_stale, other=0.0)
     gain = a.to(tl.float32)[:, None]
     if KIND == ADAM:
-        b = tl.load(sums + 2 * last + 1, is_stale, other=0.0)
+        b = tl.load(sums + 1, is_stale, other=0.0)
         floor = tl.where(b > 0, EPSILON * (a / tl.where(b > 0, b, 1.0)).to(tl.float32), 1.0)
         weights -= gain * first / (tl.sqrt_rn(second) + floor[:, None])
     else:
         tl.static_assert((KIND == MOMENTUM) | (KIND == NESTEROV), "this optimizer has no lazy update")
         weights += gain * first
     return weights
+
+
+@triton.jit
+def _caught_up_average(pointers: Tile, mask: Tile, change: Tile, sums: Tile, is_stale: Tile) -> Tile:
+    """Loads the moving averages' offsets, as they stand after lazy updates that moved the rows by `change`."""
+    a = tl.load(sums, is_stale, other=0.0)
+    kept = (1 - tl.load(sums + 2, is_stale, other=0.0)).to(tl.float32)
+    lag = (tl.load(sums + 3, is_stale, other=0.0) / tl.where(a > 0, a, 1.0)).to(tl.float32)
+    return kept[:, None] * tl.load(pointers, mask, other=0.0) - lag[:, None] * change
 
 
 @triton.jit
@@ -117,13 +134,18 @@ def look_up(
     MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
+    AVERAGED: tl.constexpr,
+    SUMS: tl.constexpr,
     LAZY: tl.constexpr,
     KIND: tl.constexpr,
     EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Pools each bag's rows as they stand after the step. In scoring, an untrained row reads as zeros."""
+    """Pools each bag's rows as they stand after the step.
+
+    In scoring, an untrained row reads as zeros, and a row with a moving average reads as that.
+    """
     bags, starts, lengths = _bags(offsets, bag_count, MULTI_HOT, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
     step = tl.load(step_pointer)
@@ -138,12 +160,16 @@ def look_up(
             tl.store(owners + row, (starts + taken).to(tl.int32), active)
         else:
             active &= last >= 0
-        pointers = blocks + row[:, None] * (DEPTH * WIDTH) + columns
+        pointers = blocks + row[:, None] * ((DEPTH + AVERAGED) * WIDTH) + columns
         mask = active[:, None] & (columns < WIDTH)
-        weights, first, second = _load_block(pointers, WIDTH, mask, DEPTH if LAZY else 1)
+        stored, first, second = _load_block(pointers, WIDTH, mask, DEPTH if LAZY else 1)
+        weights = stored
+        row_sums, is_stale = sums + SUMS * last, (last >= 0) & (last < step)
         if LAZY:
-            weights = _caught_up_weights(
-                weights, first, second, sums, last, (last >= 0) & (last < step), KIND, EPSILON
+            weights = _caught_up_weights(stored, first, second, row_sums, is_stale, KIND, EPSILON)
+        if AVERAGED and not TRAINING:
+            weights += _caught_up_average(
+                pointers + DEPTH * WIDTH, mask, weights - stored, row_sums, is_stale
             )
         total += weights
         taken += 1
@@ -201,11 +227,16 @@ def update_rows(
     offsets: Tile,
     merged: Tile,
     step_size: Tile,
+    ema_decay: Tile,
     bag_count: Tile,
     MULTI_HOT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
+    AVERAGED: tl.constexpr,
+    SUMS: tl.constexpr,
     LAZY: tl.constexpr,
+    L2: tl.constexpr,
+    GRADIENT_GAIN: tl.constexpr,
     KIND: tl.constexpr,
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
@@ -223,18 +254,24 @@ def update_rows(
     row = tl.load(rows + positions, active, other=0)
     active &= tl.load(owners + row, active, other=-1) == positions
     last = tl.load(updated_at + row, active, other=-1)
-    pointers = blocks + row[:, None] * (DEPTH * WIDTH) + columns
+    pointers = blocks + row[:, None] * ((DEPTH + AVERAGED) * WIDTH) + columns
     mask = active[:, None] & (columns < WIDTH)
-    weights, first, second = _load_block(pointers, WIDTH, mask, DEPTH)
+    stored, first, second = _load_block(pointers, WIDTH, mask, DEPTH)
+    weights = stored
+    row_sums, is_stale = sums + SUMS * last, (last >= 0) & (last < step)
+    missed_steps = tl.where(is_stale, step - last, 0).to(tl.float32)[:, None]
     if LAZY:
-        is_stale = (last >= 0) & (last < step)
-        weights = _caught_up_weights(weights, first, second, sums, last, is_stale, KIND, EPSILON)
-        missed_steps = tl.where(is_stale, step - last, 0).to(tl.float32)[:, None]
+        weights = _caught_up_weights(stored, first, second, row_sums, is_stale, KIND, EPSILON)
         first *= tl.exp(missed_steps * LOG_BETA1)
         second *= tl.exp(missed_steps * LOG_BETA2)
     gradient = tl.load(merged + positions[:, None] * WIDTH + columns, mask, other=0.0)
+    if L2 > 0:
+        strength = L2 * (missed_steps + 1)
+        gradient += strength / tl.maximum(strength * tl.load(step_size) * GRADIENT_GAIN, 1.0) * weights
+    if AVERAGED:
+        offset = _caught_up_average(pointers + DEPTH * WIDTH, mask, weights - stored, row_sums, is_stale)
     tl.debug_barrier()  # a wide row spans several warps, and each must have read `updated_at`
-    _optimizer_step(
+    updated = _optimizer_step(
         pointers,
         WIDTH,
         mask,
@@ -248,6 +285,8 @@ def update_rows(
         BETA2,
         EPSILON,
     )
+    if AVERAGED:
+        tl.store(pointers + DEPTH * WIDTH, tl.load(ema_decay) * (offset - (updated - weights)), mask)
     tl.store(updated_at + row, (step + 1).to(tl.int32), active)
 
 

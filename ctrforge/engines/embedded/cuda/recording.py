@@ -59,7 +59,12 @@ class RecordedStep(Step):
         self._local_embedders: list[Any] = [getattr(embedder, "local", embedder) for embedder in embedders]
         masks = state.masks()
         self._mask_streams = torch.zeros(len(masks), dtype=torch.int64, device=state.device)
-        self._sizes = torch.zeros(1 + len(embedders), dtype=torch.float32, device=state.device)
+        self._sizes = torch.zeros(4 + len(embedders), dtype=torch.float32, device=state.device)
+        views: Any = self._sizes.split(1)  # tensors, in place of numbers
+        dense, shrinkage, ema_weight, ema_decay, *tables = views
+        self._device_sizes = StepSizes(dense, tables, shrinkage, ema_weight)
+        for embedder in self._local_embedders:
+            embedder.ema_decay = ema_decay
         self._contexts = state.contexts(training=True)
         for (name, mask), stream in zip(masks.items(), self._mask_streams.split(1), strict=False):
             device_mask = _DeviceMask(stream, mask.threshold, mask.scale, mask.part)
@@ -74,7 +79,8 @@ class RecordedStep(Step):
         state = self._state
         streams = np.array([mask.stream for mask in state.masks().values()], np.int64)
         self._mask_streams.copy_(to_device(streams, state.device))
-        self._sizes.copy_(to_device(np.array([sizes.dense, *sizes.tables], np.float32), state.device))
+        numbers = [sizes.dense, sizes.shrinkage, sizes.ema_weight, 1 - sizes.ema_weight, *sizes.tables]
+        self._sizes.copy_(to_device(np.array(numbers, np.float32), state.device))
         for embedder in self._local_embedders:
             if embedder.reserve_sums():
                 self._graph = None
@@ -98,9 +104,8 @@ class RecordedStep(Step):
 
     def device_step(self, batch: DeviceBatch) -> torch.Tensor:
         """Runs the part of a step that is recorded. It makes the same launches on the same memory always."""
-        sizes: Any = self._sizes.split(1)  # tensors, in place of numbers
-        losses = self._run(batch, self._contexts, StepSizes(sizes[0], sizes[1:]))
-        for embedder, size in zip(self._local_embedders, sizes[1:], strict=True):
+        losses = self._run(batch, self._contexts, self._device_sizes)
+        for embedder, size in zip(self._local_embedders, self._device_sizes.tables, strict=True):
             embedder.finish_step(size)
         return losses
 
