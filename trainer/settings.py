@@ -70,8 +70,8 @@ class TrainSettings(EngineSettings):
     )
     model: Any = _model(
         None,
-        help="model to train: deepfm, dlrm, dcn, dcnv2, wdl, mlp, neumf, gmf, or your own as module:function"
-        " or file.py:function (default: deepfm)",
+        help="model to train: deepfm, dlrm, dcn, dcnv2, wdl, finalmlp, fm, logistic, mlp, neumf, gmf, or "
+        "your own as module:function or file.py:function (default: deepfm)",
         metavar="MODEL",
     )
     init_from: str | None = _model(

@@ -185,10 +185,17 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x if rate == 0 else apply(elementwise.Dropout(rate), x)[0]
 
 
-_dropout = dropout  # an alias, because the `dropout` argument of `mlp` hides the function
+_dropout, _batch_norm = dropout, batch_norm  # aliases, because arguments of `mlp` hide the functions
 
 
-def mlp(x: Tensor, widths: Sequence[int], *, dropout: float = 0.0, activate_last: bool = False) -> Tensor:
+def mlp(
+    x: Tensor,
+    widths: Sequence[int],
+    *,
+    dropout: float = 0.0,
+    activate_last: bool = False,
+    batch_norm: bool = False,
+) -> Tensor:
     """Applies linear layers with ReLU between them: `[..., n]` to `[..., widths[-1]]`.
 
     Arguments:
@@ -196,13 +203,14 @@ def mlp(x: Tensor, widths: Sequence[int], *, dropout: float = 0.0, activate_last
         widths: the number of outputs of each linear layer.
         dropout: the rate of the dropout that follows each ReLU.
         activate_last: whether ReLU and dropout also follow the last layer.
+        batch_norm: whether batch normalisation comes before each ReLU.
     """
     if isinstance(widths, int):
         raise GraphError(f"mlp: it takes a list of widths, such as [{widths}, 1].")
     for position, width in enumerate(widths, start=1):
         x = linear(x, width)
         if activate_last or position < len(widths):
-            x = _dropout(relu(x), dropout)
+            x = _dropout(relu(_batch_norm(x) if batch_norm else x), dropout)
     return x
 
 

@@ -3,8 +3,10 @@
 from ctrforge.models.dcn import dcn, dcnv2
 from ctrforge.models.deepfm import deepfm
 from ctrforge.models.dlrm import dlrm
+from ctrforge.models.finalmlp import finalmlp
+from ctrforge.models.fm import fm, logistic
 from ctrforge.models.ncf import gmf, neumf
 from ctrforge.models.tabular import mlp
 from ctrforge.models.wdl import wdl
 
-__all__ = ["dcn", "dcnv2", "deepfm", "dlrm", "gmf", "mlp", "neumf", "wdl"]
+__all__ = ["dcn", "dcnv2", "deepfm", "dlrm", "finalmlp", "fm", "gmf", "logistic", "mlp", "neumf", "wdl"]

@@ -6,7 +6,12 @@ from ctrforge.graph import Inputs, Tensor, concat, cross, embedding, flatten, li
 
 
 def dcn(
-    x: Inputs, dim: int = 16, depth: int = 6, hidden: Sequence[int] = (1024, 1024), dropout: float = 0.5
+    x: Inputs,
+    dim: int = 16,
+    depth: int = 6,
+    hidden: Sequence[int] = (1024, 1024),
+    dropout: float = 0.5,
+    batch_norm: bool = False,
 ) -> Tensor:
     """Deep & Cross Network (Wang et al., 2017): cross layers beside an MLP.
 
@@ -19,8 +24,9 @@ def dcn(
         depth: the number of cross layers.
         hidden: the widths of the MLP's hidden layers.
         dropout: the dropout rate after each hidden layer.
+        batch_norm: whether batch normalisation comes before each hidden layer's ReLU.
     """
-    return dcnv2(x, dim, depth, 0, hidden, dropout)
+    return dcnv2(x, dim, depth, 0, hidden, dropout, batch_norm)
 
 
 def dcnv2(
@@ -30,6 +36,7 @@ def dcnv2(
     rank: int = 512,
     hidden: Sequence[int] = (1024, 1024),
     dropout: float = 0.5,
+    batch_norm: bool = False,
 ) -> Tensor:
     """DCN V2 (Wang et al., 2021): `dcn` with a low-rank matrix in place of each cross layer's vector.
 
@@ -42,8 +49,9 @@ def dcnv2(
         rank: the rank of each cross layer's matrix. A rank of 0 gives the original DCN.
         hidden: the widths of the MLP's hidden layers.
         dropout: the dropout rate after each hidden layer.
+        batch_norm: whether batch normalisation comes before each hidden layer's ReLU.
     """
     features = concat(flatten(embedding(x.sparse, dim)), x.dense)
     crossed = cross(features, depth, rank=rank)
-    deep = mlp(features, hidden, dropout=dropout, activate_last=True)
+    deep = mlp(features, hidden, dropout=dropout, activate_last=True, batch_norm=batch_norm)
     return linear(concat(deep, crossed), 1)

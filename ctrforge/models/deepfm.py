@@ -17,7 +17,13 @@ from ctrforge.graph import (
 )
 
 
-def deepfm(x: Inputs, dim: int = 10, hidden: Sequence[int] = (400, 400, 400), dropout: float = 0.5) -> Tensor:
+def deepfm(
+    x: Inputs,
+    dim: int = 10,
+    hidden: Sequence[int] = (400, 400, 400),
+    dropout: float = 0.5,
+    batch_norm: bool = False,
+) -> Tensor:
     """DeepFM (Guo et al., 2017): a factorization machine and an MLP over the same field vectors.
 
     Each column is a field. A continuous column's vector is a learned one, times the column's value. Returns
@@ -28,6 +34,7 @@ def deepfm(x: Inputs, dim: int = 10, hidden: Sequence[int] = (400, 400, 400), dr
         dim: the width of each field's vector.
         hidden: the widths of the MLP's hidden layers.
         dropout: the dropout rate after each hidden layer.
+        batch_norm: whether batch normalisation comes before each hidden layer's ReLU.
     """
     # One table holds each key's vector and, in an extra column, its first-order weight.
     rows = reshape(embedding(x.sparse, dim + 1), dim + 1)
@@ -36,7 +43,7 @@ def deepfm(x: Inputs, dim: int = 10, hidden: Sequence[int] = (400, 400, 400), dr
     dense_weights = weight_multiply(x.dense, 1)
 
     fields = concat(factors, dense_factors)
-    deep = mlp(fields, [*hidden, 1], dropout=dropout)
+    deep = mlp(fields, [*hidden, 1], dropout=dropout, batch_norm=batch_norm)
     second_order = reduce_sum(fm_order2(fields, dim))
     first_order = reduce_sum(concat(weights, dense_weights))
     return deep + second_order + first_order
