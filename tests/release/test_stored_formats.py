@@ -61,6 +61,8 @@ def test_a_stored_checkpoint_resumes(stored, tmp_path, capsys):
     data = stored.parent / "train"
     settings = {"train_data": data, "valid_data": data, "hidden": [2], "dim": 2, "per_gpu_batch_size": 8}
     settings.update(max_iter=9, eval_interval=2, keep="best", lr=0.01)
+    if stored.parent.name == "v2-average":
+        settings.update(ema_decay=0.9, embedding_l2=0.01)
     shutil.copytree(stored, tmp_path / "resumed/checkpoints")
     for name in ("resumed", "unbroken"):
         train(**settings, model_dir=tmp_path / name)

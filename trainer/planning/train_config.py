@@ -98,7 +98,7 @@ def check_metric(monitor: Monitor, schema: Schema) -> None:
 
 
 def _check_regularization(config: TrainConfig, graph: Graph) -> None:
-    """Refuses embedding settings for a model without embeddings, and a weight decay that passes zero."""
+    """Refuses a setting for weights that the model lacks, and a weight decay that passes zero."""
     optimizer, lr = config.optimizer, config.schedule.lr
     of_tables = {
         "--embedding_l2": optimizer.embedding_l2 or None,
@@ -108,6 +108,11 @@ def _check_regularization(config: TrainConfig, graph: Graph) -> None:
     for flag, value in of_tables.items():
         if value is not None and not graph.tables:
             raise SettingsError(f"{flag} applies to embeddings, and this model has none. Leave it out.")
+    has_matrices = any(len(weight.shape) > 1 for node in graph.nodes for weight in graph.weights(node))
+    if optimizer.weight_decay and not has_matrices:
+        raise SettingsError(
+            "--weight_decay applies to weight matrices, and this model has none. Leave it out."
+        )
     if lr * optimizer.weight_decay >= 1:
         raise SettingsError(
             f"--weight_decay {optimizer.weight_decay:g} at a learning rate of {lr:g} would erase the weights "

@@ -76,6 +76,14 @@ def test_schedule_by_hand():
     assert Schedule(lr=0.5).rate(10**9) == 0.5
 
 
+def test_a_scaled_schedule_keeps_its_shape():
+    schedule = Schedule(lr=0.5, warmup_steps=4, decay_start=10, decay_steps=10, end_lr=0.1)
+    scaled = schedule.scaled_to(1.5)
+    assert [scaled.rate(step) for step in range(25)] == pytest.approx(
+        [3 * schedule.rate(n) for n in range(25)]
+    )
+
+
 def test_betas_under_which_absent_rows_never_stop_are_refused():
     with pytest.raises(SettingsError, match="square root"):
         Optimizer(beta1=0.99, beta2=0.9)
