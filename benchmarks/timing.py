@@ -77,6 +77,7 @@ def interleave(
     rounds: int,
     round_steps: int = ROUND_STEPS,
     turn_steps: int = TURN_STEPS,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[Name, list[float]]:
     """Seconds a step in each round. Short turns spread the machine's moods evenly."""
     times: dict[Name, list[float]] = {name: [] for name in contenders}
@@ -85,9 +86,9 @@ def interleave(
         for _ in range(round_steps // turn_steps):
             for name, run in contenders.items():
                 time.sleep(_SETTLING_SECONDS)
-                started = time.perf_counter()
+                started = clock()
                 run(turn_steps)
-                totals[name] += time.perf_counter() - started
+                totals[name] += clock() - started
         for name, total in totals.items():
             times[name].append(total / round_steps)
     return {name: values[1:] for name, values in times.items()}  # the first round compiles and warms up
