@@ -85,7 +85,10 @@ def lists_agree(folder: Path, device: torch.device, batch: int, steps: int) -> b
         staging.commit(write_dataset(staging, [rows], schema, None))
     data, declared = Dataset.open(folder), declare(pooled, schema)
     trainings = [TrainConfig(data, data, batch, Optimizer(kind), max_eval_batches=4) for kind in KIND_NAMES]
-    return all(agrees(f"lists, {each.optimizer.kind}", declared, each, device, steps) for each in trainings)
+    cases = {each.optimizer.kind: each for each in trainings}
+    regularized = Optimizer(embedding_l2=0.003, weight_decay=0.01, ema_decay=0.9)
+    cases["adam, regularized"] = replace(cases["adam"], optimizer=regularized)
+    return all(agrees(f"lists, {name}", declared, each, device, steps) for name, each in cases.items())
 
 
 def waiting(run: Contender, device: torch.device) -> Contender:

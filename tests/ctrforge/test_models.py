@@ -1,4 +1,4 @@
-"""Built-in models against the formulae of their papers. tests/support/graphs.py takes them through the engines."""
+"""Built-in models against the formulae of their papers."""
 
 import itertools
 
@@ -14,7 +14,7 @@ DIM = 3
 
 
 def randomised(model, schema, **arguments):
-    """Returns a model's logits for a batch, its tables' vectors, the dense columns and its layers' weights."""
+    """Returns a batch's logits, its embeddings and its dense columns, and each layer's weights."""
     declared = declare(model, schema, **arguments)
     network = make_network(declared, tuned=False)
     batch = as_batch(random_table(schema, 20), declared.schema)

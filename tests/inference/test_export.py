@@ -42,6 +42,8 @@ EXAMPLE = ROOT / "examples/score_onnx.py"
 MORE = {
     "mlp": (lambda x: models.mlp(x, (5, 3)), make_schema(lists=(1,))),
     "neumf": (lambda x: models.neumf(x, 2, (4, 3)), make_schema((30, 40), dense=0)),
+    "fm": (lambda x: models.fm(x, 3), make_schema(lists=(1,))),
+    "deepfm, batch norm": (lambda x: models.deepfm(x, 2, (3,), batch_norm=True), make_schema()),
     "gmf": (lambda x: models.gmf(x, 2), make_schema((30, 40), dense=0)),
     "keys far apart": (lambda x: models.deepfm(x, 2, (3,)), make_schema((10**12, 9, 10**9), lists=(1,))),
 }

@@ -143,7 +143,6 @@ CASES = {
     "neumf": (lambda x, rate: models.neumf(x, 3, (4, 5), rate), make_schema((7, 50), dense=0)),
     "dlrm, own widths": (lambda x, rate: dlrm(x, 3, (5,), (7,), rate, widths={"c1": 2}), make_schema()),
     "logistic, no dense": (lambda x, rate: models.logistic(x), make_schema(dense=0)),
-    "fm": (lambda x, rate: models.fm(x, 3), make_schema(lists=(1,))),
     "finalmlp": (
         lambda x, rate: models.finalmlp(x, 2, (4,), (6,), 2, rate, context1=["c0", "d1"], gate_hidden=(3,)),
         make_schema(),

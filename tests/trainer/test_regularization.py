@@ -18,7 +18,7 @@ FLAGS = {
     "weight_decay": 0.5,
     "ema_decay": 0.9,
     "embedding_init": 0.0,
-    "embedding_lr": 0.0,
+    "embedding_lr": 0.5,
 }
 
 

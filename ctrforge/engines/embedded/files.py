@@ -65,7 +65,7 @@ def save_state(state: State, folder: Path) -> None:
 
 
 def _average_state(state: State) -> list[torch.Tensor]:
-    """Returns what a moving average adds to a checkpoint: its dense weights, and the unaveraged statistics."""
+    """Returns what an average adds to a checkpoint: its dense weights, and the unaveraged statistics."""
     assert state.average
     return [state.average.dense, *state.statistics.values()]
 

@@ -111,12 +111,12 @@ def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: in
         "--negative_samples, as its reader only repeats the files": training.negatives,
         "--accumulate_batches": training.accumulation > 1,
         "--embedding_l2, as its regularizers reach only the dense weights": training.optimizer.embedding_l2,
-        "--weight_decay, only the L2 penalty that a loss's `l2` argument sets": training.optimizer.weight_decay,
+        "--weight_decay, only the penalty of a loss's `l2` argument": training.optimizer.weight_decay,
         "--ema_decay, as it keeps no average of the weights": training.optimizer.ema_decay,
         "--embedding_init, as its tables choose their own initial values": training.embedding_init
         is not None,
-        "--embedding_lr, as its tables and dense layers share one learning rate": (
-            training.embedding_schedule.lr != training.schedule.lr
+        "--embedding_lr but 0, as its tables are either frozen or share the dense layers' rate": (
+            training.embedding_lr not in (None, 0, training.schedule.lr)
         ),
         "--compile": training.compiles,
         "--profile; run the dry run's script under Nsight Systems": training.profiles,

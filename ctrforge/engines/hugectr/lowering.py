@@ -56,6 +56,7 @@ class ModelCalls:
     definitions: dict[str, Call]
     layers: list[Call]
     loads: dict[str, Any]
+    freezes_embeddings: bool = False
 
 
 def lower(
@@ -124,7 +125,7 @@ def lower(
             str(initial / INITIAL_FILES.table_optimizer(n)) for n in range(len(tables))
         ]
     layers = map(_dense_layer, without_unread_slices(graph))
-    return ModelCalls(definitions, [_input(graph.data), *tables, *layers], loads)
+    return ModelCalls(definitions, [_input(graph.data), *tables, *layers], loads, training.embedding_lr == 0)
 
 
 def without_unread_slices(graph: Graph) -> list[Node[Layer]]:

@@ -1,4 +1,4 @@
-"""L2 on embeddings, weight decay and the moving average, against formulae that visit every row at every step."""
+"""L2 on embeddings, weight decay and the moving average, against formulae that are not lazy."""
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def initial_weights(folder):
 
 
 def literal_averages(optimizer, batches, rates, dense, rows):
-    """Trains `shallow` in numpy. Returns the averages of the dense weights and of the rows, and the keys seen."""
+    """Trains `shallow` in numpy. Returns the dense weights' and the rows' averages, and the keys seen."""
     dense, rows = dense.copy(), rows.copy()
     dense_state, row_state = np.zeros((2, *dense.shape)), np.zeros((2, *rows.shape))
     averages, last_seen = [dense.copy(), rows.copy()], {}
@@ -137,7 +137,7 @@ def test_the_average_covers_batch_norm_and_leaves_training_alone(tuned, tmp_path
 @both_paths
 @pytest.mark.parametrize(("kind", "left"), [("sgd", 0), ("momentum", 0.9)])
 def test_l2_never_carries_a_row_past_zero(kind, left, tuned):
-    """Momentum makes a tenth of its move in the first step. Without dense weights, L2 is the only gradient."""
+    """Momentum makes a tenth of its move at once. With dense weights of 0, L2 is the only gradient."""
     network = make_network(declare(shallow, SCHEMA), tuned, Optimizer(kind, embedding_l2=100))
     network.state.dense.zero_()
     table, batch = network.state.tables[0], random_batch(0)

@@ -367,6 +367,7 @@ def test_one_command_compares_the_engines(install, model, data, monkeypatch):
     [
         ["-i", 0, "--lr", 0.03],
         ["--model", "dcnv2", "--rank", 3, "--keep", "last"],
+        ["--embedding_lr", 0],
         ["-r", 2, "--metric", "logloss", "--target", 5, "--eval_start", 3],
     ],
     ids=str,
@@ -392,6 +393,19 @@ def test_a_dry_runs_script_does_the_same_job(more, install, run, tmp_path, capsy
     assert (variables["step"], variables["auc"]) == pytest.approx((trained["steps"], trained["auc"]))
     (copy,) = (tmp_path / "scratch").glob("*/valid/*.parquet")
     assert pq.read_metadata(copy).num_rows == 11 * 101
+
+
+@pytest.mark.slow
+def test_an_embedding_rate_of_zero_freezes_the_tables_on_both_engines(install, tmp_path):
+    schema = make_schema()
+    data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
+    settings = {"train_data": data, "valid_data": data, "model": "fm", "batch_size": 40, "max_iter": 4}
+    install()
+    train_on_both(tmp_path, {**settings, "keep": "last", "lr": 0.01, "embedding_lr": 0}, 1, 5)
+    assert_same_weights(tmp_path / "theirs", tmp_path / "ours")
+    start, end = (SavedModel.find(tmp_path / name).weights() for name in ("start", "theirs"))
+    assert sorted(end.tables[0].vectors.flat) == sorted(start.tables[0].vectors.flat)
+    assert (end.dense != start.dense).all()
 
 
 def test_a_dry_runs_script_also_runs_under_ctrforge_run(run, data, tmp_path, monkeypatch):

@@ -69,6 +69,7 @@ class Model:
         self._names, self._shapes = _graph.Names(), {}
         self._data = self._layers = self._network = None
         self._embeddings, self._added_layers, self._evaluated = [], [], []
+        self._tables_are_frozen = False
         self._loss, self._is_built = 0.0, True
 
     def __del__(self):
@@ -182,6 +183,10 @@ class Model:
     def set_learning_rate(self, lr):
         self._lr = lr
 
+    def freeze_embedding(self):
+        """A frozen table is still updated, with a learning rate of 0 (include/pybind/model.hpp)."""
+        self._tables_are_frozen = True
+
     def start_data_reading(self):
         """The readers of a repeated dataset start by themselves."""
 
@@ -217,7 +222,7 @@ class Model:
         self._optimizer.step += 1
         self._optimizer.update(network.weights, self._states, gradient, lr)
         for parts, embedding in zip(by_embedding, self._embeddings, strict=True):
-            embedding.update(np.concatenate(parts), lr)
+            embedding.update(np.concatenate(parts), 0.0 if self._tables_are_frozen else lr)
         return True
 
     def get_current_loss(self):

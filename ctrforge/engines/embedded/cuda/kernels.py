@@ -2,7 +2,7 @@
 
 They compute what ../reference/optimizers.py, ../tables/lazy_updates.py and ../randomness.py do.
 
-DEPTH counts a block's weights and optimizer states. If AVERAGED is 1, the moving average's offset follows them.
+DEPTH counts a block's weights and optimizer states. If AVERAGED is 1, a moving average's offset follows.
 
 Whatever changes from step to step comes through a pointer, so that a recorded launch stays right.
 
@@ -98,7 +98,7 @@ def _caught_up_weights(
 
 @triton.jit
 def _caught_up_average(pointers: Tile, mask: Tile, change: Tile, sums: Tile, is_stale: Tile) -> Tile:
-    """Loads the moving averages' offsets, as they stand after lazy updates that moved the rows by `change`."""
+    """Loads the averages' offsets, as they stand after lazy updates that moved the rows by `change`."""
     a = tl.load(sums, is_stale, other=0.0)
     kept = (1 - tl.load(sums + 2, is_stale, other=0.0)).to(tl.float32)
     lag = (tl.load(sums + 3, is_stale, other=0.0) / tl.where(a > 0, a, 1.0)).to(tl.float32)
