@@ -68,7 +68,7 @@ def run_identity(
     }
 
 
-def _optional_settings(config: TrainConfig) -> dict[str, float]:
+def _optional_settings(config: TrainConfig) -> dict[str, Any]:
     """The values of those `_OPTIONAL_SETTINGS` that are in effect."""
     of_optimizer = {name: value or None for name, value in vars(config.optimizer).items()}
     values = vars(config) | of_optimizer

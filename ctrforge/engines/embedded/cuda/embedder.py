@@ -62,7 +62,7 @@ class TritonEmbedder:
         self.reserve_sums()
         columns = power_of_two(layer.width)
         constants = optimizer_constants(table.optimizer)
-        self._constants = {
+        self._constants: dict[str, Any] = {
             **constants,
             **{f"LOG_{name}": math.log(max(constants[name], 1e-30)) for name in ("BETA1", "BETA2")},
             "AVERAGED": int(table.optimizer.ema_decay > 0),
