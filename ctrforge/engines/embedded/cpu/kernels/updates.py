@@ -129,7 +129,7 @@ def _key_to_prefetch(k: int, workers: int, count: int) -> int:
 
 
 @inline
-def _update_row(
+def _update_regularized(
     params: Floats, block: Floats, width: int, depth: int, idle_steps: int, total: Floats
 ) -> None:
     """Applies one optimizer step to a row whose gradient is `total`, with its L2 and its moving average."""
@@ -167,6 +167,7 @@ def update_rows(
     """
     width = blocks.shape[2]
     block_size = blocks.shape[1] * blocks.shape[2]
+    is_regularized = params[_L2] > 0 or params[_EMA_DECAY] > 0
     for worker in prange(workers):
         total = np.zeros(width + LANES, np.float32)
         for first in range(np.int64(worker) * _CHUNK_KEYS, len(rows), workers * _CHUNK_KEYS):
@@ -180,9 +181,14 @@ def update_rows(
                             total, j, load(total, j, LANES) + gradient if i > starts[k] else gradient, LANES
                         )
                 block = pointer_to(blocks, rows[k] * block_size)
-                _update_row(
-                    pointer_to(params, 0), block, width, blocks.shape[1], idle_steps[k], pointer_to(total, 0)
-                )
+                rule = pointer_to(params, 0)
+                if is_regularized:
+                    _update_regularized(
+                        rule, block, width, blocks.shape[1], idle_steps[k], pointer_to(total, 0)
+                    )
+                    continue
+                for j in range(0, width, LANES):
+                    _optimizer_step(rule, pointer_to(block, j), width, width - j, load(total, j, LANES))
 
 
 @inline
@@ -213,7 +219,11 @@ def _catch_up(
     updated too. In scoring, a row with a moving average gives that instead.
     """
     a, b = sums[0], sums[1]
-    is_adam = params[_KIND] == ADAM
+    is_adam, moves, is_averaged = (
+        params[_KIND] == ADAM,
+        params[_MOVES_ABSENT_ROWS] > 0,
+        params[_EMA_DECAY] > 0,
+    )
     gain = splat(a)
     floor = splat(params[_EPSILON] * a / b if b > 0 else 1.0)
     first_decay, second_decay = _decay(params, decays, 0, idle_steps), _decay(params, decays, 1, idle_steps)
@@ -222,8 +232,8 @@ def _catch_up(
         weights = before = load(block, j, count)
         # Every load comes before the stores, because a masked load waits for a store that it overlaps.
         position = (depth - 1) * width + j
-        offset = load(block, position, count) if params[_EMA_DECAY] else before
-        if params[_MOVES_ABSENT_ROWS]:
+        offset = load(block, position, count) if is_averaged else before
+        if moves:
             m = load(block, width + j, count)
             if is_adam:
                 v = load(block, 2 * width + j, count)
@@ -235,7 +245,7 @@ def _catch_up(
             if training:
                 store(block, j, weights, count)
                 store(block, width + j, m * first_decay, count)
-        if params[_EMA_DECAY]:
+        if is_averaged:
             offset = splat(1 - sums[2]) * offset - splat(sums[3] / a if a > 0 else 0.0) * (weights - before)
             if training:
                 store(block, position, offset, count)
