@@ -108,7 +108,9 @@ class CheckpointFolder:
         return None
 
     @contextlib.contextmanager
-    def adding(self, step: int, is_snapshot: bool, record: dict[str, Any]) -> Iterator[Staging]:
+    def adding(
+        self, step: int, is_snapshot: bool, record: dict[str, Any], has_average: bool = False
+    ) -> Iterator[Staging]:
         """Yields a Staging for a new checkpoint, and afterwards prunes old checkpoints.
 
         The caller writes the files and calls `seal`. A failure leaves the other checkpoints as they were.
@@ -122,7 +124,7 @@ class CheckpointFolder:
         with writing(new.path):
             new.path.mkdir(parents=True)
             try:
-                version = {"format": CHECKPOINT_FORMAT.name, "format_version": CHECKPOINT_FORMAT.version}
+                version = {"format": CHECKPOINT_FORMAT.name, "format_version": 2 if has_average else 1}
                 write_json(marker, {**version, **record})
                 mirror.publish(marker)
                 yield Staging(new.path, MODEL_FORMAT, new.path)

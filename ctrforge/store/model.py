@@ -15,7 +15,8 @@ from ctrforge.io.paths import read_json
 from ctrforge.store.weights import ModelFiles, Weights
 
 MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
-CHECKPOINT_FORMAT = Format("checkpoint", 1, "checkpoint.json", ModelError)
+# Version 2 adds a moving average of the weights. A checkpoint without one is still written as version 1.
+CHECKPOINT_FORMAT = Format("checkpoint", 2, "checkpoint.json", ModelError)
 # Version 2 has derived features or a weight column. Any other workflow is still written as version 1.
 WORKFLOW_FORMAT = Format("workflow", 2, "workflow.json", DataError)
 METRICS_FILE = "metrics.json"
