@@ -1,6 +1,6 @@
 """Preprocessing 2,000 small files, against one file of the same rows.
 
-python -m benchmarks.small_files [--rounds N]
+python -m benchmarks.small_files [--rounds N] [--formats SUFFIX...]
 """
 
 import argparse
@@ -52,7 +52,8 @@ def compare(table: pa.Table, suffix: str, flags: list[object], folder: Path, rou
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--formats", nargs="+", default=["csv", "csv.gz", "parquet"])
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         log = Path(name, "log.tsv")
         measure("generate", "--rows", FILES * ROWS_IN_A_FILE, "--output", log)
@@ -64,8 +65,8 @@ def main() -> int:
         inferred: list[object] = ["--label", "label", "--valid_fraction", 0.1]
         cases = [(narrow, inferred), (wide, ["--preset", "criteo"]), (wide, inferred)]
         met = [
-            compare(table, suffix, flags, Path(name, "files"), rounds)
-            for suffix in (".csv", ".csv.gz", ".parquet")
+            compare(table, f".{suffix}", flags, Path(name, "files"), given.rounds)
+            for suffix in given.formats
             for table, flags in cases
         ]
     return 0 if all(met) else 1

@@ -28,9 +28,11 @@ from preprocess.readers.partitions import Partition, partitions
 from preprocess.readers.sources import Source, empty_error, names_of
 from preprocess.readers.times import as_times, time_parts
 from preprocess.readers.values import (
+    TEXT,
     BadValueError,
     as_lists,
     as_numbers,
+    has_any_byte,
     item_by_item,
     lengths_of,
     without_padding,
@@ -192,6 +194,8 @@ def _convert_column(column: pa.Array, name: str, workflow: Workflow, stats: Read
 
     def read(items: pa.Array) -> pa.Array:
         if chain and chain[0].reads_text:
+            if items.type == TEXT and not has_any_byte(items, b".+E"):  # the usual ids need neither step
+                return items
             count_rounded_ids(items, name, stats)
             return without_padding(items) if workflow.trims_decimals else items
         values = as_numbers(items, workflow.decimal)

@@ -27,11 +27,14 @@ def read_lines(source: Source) -> Generator[tuple[int, bytes], None, None]:
     rest = b""
     try:
         for piece in _utf8_pieces(source):
-            text = rest + piece
+            if rest.endswith(b"\r"):
+                piece = rest + piece
+                rest = b""
             # A final carriage return waits for the line feed that may follow it.
-            end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
-            chunk = _with_line_feeds(text[:end])
-            rest = text[end:]
+            end = piece.rfind(b"\n") + 1
+            end = piece.rfind(b"\r", end, -1) + 1 or end
+            chunk = _with_line_feeds(rest + memoryview(piece)[:end]) if end else b""
+            rest = piece[end:] if end else rest + piece
             if chunk:
                 yield line, _checked(chunk, line, source.name)
                 line += count_lines(chunk)
@@ -60,7 +63,7 @@ def _checked(chunk: bytes, line: int, source: str) -> bytes:
             f"{source}, line {line}: it holds a NUL byte, so it is not text.",
             "Check that the file is a table, and is not damaged.",
         )
-    if chunk.isascii():
+    if codecs.BOM_UTF8[:1] not in chunk:  # one byte is found much faster than three
         return chunk
     # Files that were joined end to end have a byte-order mark in the middle.
     return chunk.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")

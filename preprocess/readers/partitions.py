@@ -21,6 +21,7 @@ from preprocess.readers.formats import is_parquet, other_format_error
 from preprocess.readers.json_lines import JsonRows, is_json_lines
 from preprocess.readers.layout import LayoutFinder
 from preprocess.readers.records import line_offsets, one_row_a_line
+from preprocess.readers.small_parquet import with_small_tables
 from preprocess.readers.sources import Source
 from preprocess.readers.text import TextRows
 from preprocess.readers.values import TEXT
@@ -93,7 +94,8 @@ class _Located(NamedTuple):
 def partitions(sources: Sequence[Source], options: ReadOptions) -> Iterator[Partition]:
     """Yields the partitions of all sources, in order."""
     cutter = _Cutter(options)
-    return _with_small_ones_joined(part for source in sources for part in cutter.cut(source))
+    loaded = with_small_tables(sources, len(options.columns))
+    return _with_small_ones_joined(part for source, table in loaded for part in cutter.cut(source, table))
 
 
 def text_chunks(source: Source) -> Generator[tuple[int, bytes], None, None]:
@@ -125,9 +127,12 @@ class _Cutter:
         self._layouts = LayoutFinder(options)
         self._found: dict[Any, tuple[dict[str, str], _Located]] = {}
 
-    def cut(self, source: Source) -> Iterator[Partition]:
+    def cut(self, source: Source, table: pa.Table | None) -> Iterator[Partition]:
+        """Cuts a source. `table` holds its rows if it is a file that has already been read."""
+        if table is not None:
+            return self._cut_table(source, table)
         if not source.is_file:
-            return self._cut_table(source)
+            return self._cut_table(source, source.content)
         return self._cut_parquet(source) if is_parquet(source.content) else self._cut_text(source)
 
     def _folder_keys(self, source: Source, found: Sequence[str]) -> dict[str, str]:
@@ -195,21 +200,21 @@ class _Cutter:
                 yield Partition(TableRows(table, Origin(source.name, first)), values, paths)
                 first += len(rows)
 
-    def _cut_table(self, source: Source) -> Iterator[Partition]:
-        frame = source.content
+    def _cut_table(self, source: Source, frame: Any) -> Iterator[Partition]:
         if not len(frame):
             return
         is_arrow = isinstance(frame, pa.Table)
         if is_arrow:
             _check_is_raw(frame.schema, source.name)
-        found = table_names(frame.column_names if is_arrow else frame.columns, self._options)
+        found = table_names(frame.schema.names if is_arrow else frame.columns, self._options)
         values, paths, names, positions = self._locate(source, found)
         for start in range(0, len(frame), _BLOCK_ROWS):
             if is_arrow:
-                arrays = frame.slice(start, _BLOCK_ROWS).select(positions).columns
+                rows = frame.slice(start, _BLOCK_ROWS) if len(frame) > _BLOCK_ROWS else frame
+                table = rows.select(positions).rename_columns(list(names))
             else:
                 arrays = [as_array(frame.iloc[start : start + _BLOCK_ROWS, column]) for column in positions]
-            table = pa.table(arrays, names=list(names))
+                table = pa.table(arrays, names=list(names))
             yield Partition(TableRows(table, Origin(source.name, start + 1)), values, paths)
 
 

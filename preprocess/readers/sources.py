@@ -30,6 +30,8 @@ class Source:
     is_doubtful: bool = False
     # The topics of the warnings so far, shared by all sources of one input.
     warned: set[str] = field(default_factory=set, compare=False)
+    # What `with_small_tables` has kept of this source for the next pass, if anything.
+    kept: list[tuple[pa.Table | None, int]] = field(default_factory=list, compare=False, init=False)
 
     @property
     def is_file(self) -> bool:

@@ -45,7 +45,7 @@ class TextRows:
         delimiter = one_byte_for(separator, chunk)
         if delimiter != separator:
             chunk = chunk.replace(separator.encode(), delimiter.encode())
-        has_spaces = b" " in chunk or (not chunk.isascii() and _NO_BREAK_SPACE.encode() in chunk)
+        has_spaces = b" " in chunk or (b"\xc2" in chunk and _NO_BREAK_SPACE.encode() in chunk)
         has_quotes = b'"' in chunk
         if not (has_spaces or options.untouched or has_quotes):
             width = len(self.layout.names)

@@ -68,6 +68,12 @@ def bytes_of(text: pa.Array) -> bytes:
     return bytes(memoryview(data or b"")[start:stop])
 
 
+def has_any_byte(text: pa.Array, wanted: bytes) -> bool:
+    """Whether any string in a `large_string` array has one of these bytes."""
+    content = bytes_of(text)
+    return any(byte in content for byte in wanted)
+
+
 def scalar_column(column: pa.Array) -> pa.Array:
     """Decodes a dictionary-encoded column, and refuses a column of lists or structs."""
     if pa.types.is_dictionary(column.type):

@@ -86,7 +86,11 @@ class FillMissing(Operator):
 
     def apply(self, column: pa.Array, statistic: None) -> np.ndarray:
         values = as_numbers(column)
-        return np.where(np.isnan(values), self.fill_val, values)
+        missing = np.flatnonzero(np.isnan(values))
+        if len(missing):
+            values = values.copy()
+            values[missing] = self.fill_val
+        return values
 
 
 @dataclass(frozen=True)

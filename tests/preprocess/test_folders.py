@@ -19,7 +19,7 @@ import pytest
 from ctrforge import DataError
 from inference import evaluate, predict
 from preprocess import preprocess
-from preprocess.readers import lines
+from preprocess.readers import lines, small_parquet
 from tests.support.helpers import ROOT
 from tests.support.tables import clicks, row_numbers, rows_of, write
 from trainer import train
@@ -404,3 +404,21 @@ def test_a_compressed_file_is_read_whole_or_refused(suffix, tmp_path):
     file.write_bytes(file.read_bytes()[:-30])
     with pytest.raises(DataError, match="is truncated or damaged"):
         preprocess(train=file, label="click", output=tmp_path / "out")
+
+
+def test_many_small_parquet_files_are_opened_once_and_a_damaged_one_is_named(tmp_path, monkeypatch):
+    table = clicks(200)
+    write(
+        tmp_path,
+        {f"in/part={n // 5}/{n:02}.parquet": table[10 * n : 10 * n + 10].to_parquet() for n in range(20)},
+    )
+    opened, real = [], small_parquet.open_parquet
+    monkeypatch.setattr(small_parquet, "open_parquet", lambda path: opened.append(path) or real(path))
+    settings = {"train": tmp_path / "in", "label": "click", "keep_columns": ["row", "part"], "shuffle": False}
+    preprocess(**settings, output=tmp_path / "out")
+    assert len(opened) == len(set(opened)) == 20
+    rows = rows_of(tmp_path / "out/train")
+    assert rows[["row", "part"]].astype(int).to_numpy().tolist() == [[n, n // 50] for n in range(200)]
+    (tmp_path / "in/part=1/07.parquet").write_bytes(table.to_parquet()[:-9])
+    with pytest.raises(DataError, match=r"07\.parquet is empty, truncated"):
+        preprocess(**settings, output=tmp_path / "out")
