@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -13,6 +13,7 @@ from ctrforge.errors import SettingsError, as_typed
 from ctrforge.graph.summary import summarize
 from ctrforge.io import mirror
 from ctrforge.log import log
+from ctrforge.loop import Callback
 from ctrforge.metrics.stream import Metrics
 from ctrforge.settings import takes
 from ctrforge.store.model import describe_model
@@ -44,20 +45,30 @@ def train(**values: Any) -> Metrics:
     Raises a `CtrforgeError` for wrong settings or data: `DivergedError` if the loss blows up, and
     `AfterTrainingError` if the model was saved but a later step failed.
     """
+    return train_with_callbacks(values, ())
+
+
+def train_with_callbacks(values: Mapping[str, Any], callbacks: Sequence[Callback]) -> Metrics:
+    """Does what `train` does, with further callbacks in the training loop."""
     started = time.perf_counter()
-    settings = _settings(values)
-    source = ModelSource.find(settings.model)
+    source = ModelSource.find(values.get("model"))
+    settings = _settings(values, source)
     given = model_arguments(values, source)
     check_trackers(settings)
     with choose_engine(settings, "dry_run" if settings.dry_run else "train") as engine:
         if engine.is_leader:
-            return _train_as_leader(settings, source, given, engine, started)
+            return _train_as_leader(settings, source, given, engine, started, callbacks)
         engine.follow()
         return {}
 
 
 def _train_as_leader(
-    settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], engine: Engine, started: float
+    settings: TrainSettings,
+    source: ModelSource,
+    given: Mapping[str, Any],
+    engine: Engine,
+    started: float,
+    callbacks: Sequence[Callback],
 ) -> Metrics:
     """Plans and carries out the run, in the process that directs any others.
 
@@ -117,12 +128,12 @@ def _train_as_leader(
     identity = run_identity(settings, initial, files, config, engine)
     state = RunState(identity, resumable_settings(settings, run_schedule, engine), started)
     metrics = Run(
-        settings, engine, initial, workflow, files, config, run_schedule, description, state
+        settings, engine, initial, workflow, files, config, run_schedule, description, state, callbacks
     ).complete()
     return {**metrics, "model_dir": as_typed(model_dir)}
 
 
-def _settings(values: Mapping[str, Any]) -> TrainSettings:
+def _settings(values: Mapping[str, Any], source: ModelSource) -> TrainSettings:
     """Builds the trainer's settings from `train`'s keywords, leaving out the model's arguments."""
     for name in ("train_data", "valid_data"):
         given = values.get(name)
@@ -131,7 +142,7 @@ def _settings(values: Mapping[str, Any]) -> TrainSettings:
                 f"{name} is a table of raw rows. Pass it to preprocess() first, "
                 "and use the folders it returns."
             )
-    setting_names = {field.name for field in fields(TrainSettings)}
+    setting_names = {option.name for option in source.trainer_options}
     return TrainSettings.from_values({name: value for name, value in values.items() if name in setting_names})
 
 

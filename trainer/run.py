@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -63,6 +64,8 @@ class Run:
     # The model's manifest, without its files.
     description: dict[str, Any]
     state: RunState
+    # Callbacks that follow the trainer's own.
+    further_callbacks: Sequence[Callback] = ()
 
     def complete(self) -> Metrics:
         """Does whatever is left of the run, and returns the saved model's metrics.
@@ -263,6 +266,7 @@ class Run:
             ),
             # These follow early stopping, so that profiling knows which evaluation is the last.
             *optional,
+            *self.further_callbacks,
         ]
 
     def _result(self) -> Metrics:

@@ -20,10 +20,11 @@ class _TrainCommand(Command):
 
         A flag overrides the config file, whichever of its spellings each of the two uses.
         """
-        trainer_options = {option.name: option for option in [*TrainSettings.options(), JSON_OPTION]}
+        model_option = next(option for option in TrainSettings.options() if option.name == "model")
         # The model must be known first, because it decides which other flags exist.
-        config, flags = read_layers([trainer_options["model"]], argv, self.prog, strict=False)
+        config, flags = read_layers([model_option], argv, self.prog, strict=False)
         source = ModelSource.find({**config, **flags}.get("model"))
+        trainer_options = {option.name: option for option in [*source.trainer_options, JSON_OPTION]}
         model_options = [
             replace(option, group=f"Arguments of the model {source.name}")
             for option in source.options

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 from tests.release import record
+from tests.support.helpers import ROOT
+from trainer import train
+from trainer.settings import TrainSettings
 
 each_release = pytest.mark.parametrize(
     "release",
@@ -58,3 +61,23 @@ def test_a_seed_gives_the_fingerprints_and_weights_that_it_gave(release, tmp_pat
         for name in then:
             # Processors with other vector widths round their sums differently.
             np.testing.assert_allclose(weights[name], then[name], atol=2e-5, err_msg=name)
+
+
+def test_a_models_argument_keeps_its_flag_beside_a_later_setting_of_that_name(cli, data, tmp_path):
+    released = (ROOT / "tests/release/efb23db/flags.json").read_text()
+    later = [option.name for option in TrainSettings.options() if f'"--{option.name}"' not in released]
+    assert "weight_decay" in later
+    (tmp_path / "mine.py").write_text(
+        "from ctrforge.graph import linear\n"
+        f"def mine(x, {', '.join(f'{name}=None' for name in later)}):\n"
+        f"    assert set([{', '.join(later)}]) == {{'own'}}\n"
+        "    return linear(x.dense, 1)"
+    )
+    settings = {
+        "train_data": data / "train",
+        "valid_data": data / "valid",
+        "model": f"{tmp_path}/mine.py:mine",
+    }
+    settings.update(dict.fromkeys(later, "own"), dry_run=True)
+    assert train(**settings)["engine"] == "embedded"
+    assert cli("train", *(f"--{name}={value}" for name, value in settings.items())).code == 0

@@ -270,6 +270,7 @@ def test_divergence_keeps_the_last_checkpoint(small, cli, data, tmp_path):
 
 def test_continuing_in_place_is_done_once_and_never_from_an_older_start(small, own_model):
     settings = {**small, "init_from": own_model, "model_dir": own_model, "snapshot_interval": 10}
+    settings["keep"] = "last"  # the starting model might otherwise stay the best
     first = train(**{**settings, "max_iter": 10})
     assert train(**{**settings, "max_iter": 10}) == first
     with pytest.raises(SettingsError, match="differs in the model of --init_from"):

@@ -15,6 +15,18 @@ from ctrforge.runtime import user_code
 from ctrforge.settings import REQUIRED, Option, Untyped
 from trainer.settings import TrainSettings
 
+# The first release lacked these settings, so it passed flags of these names to a user's model function.
+_LATER_SETTINGS = {
+    "calibrate",
+    "ema_decay",
+    "embedding_init",
+    "embedding_l2",
+    "embedding_lr",
+    "group_by",
+    "preflight",
+    "weight_decay",
+}
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -69,6 +81,12 @@ class ModelSource:
                 )
         return options
 
+    @property
+    def trainer_options(self) -> list[Option]:
+        """The trainer's settings, without any later ones whose names the function's arguments have taken."""
+        taken = _LATER_SETTINGS & {option.name for option in self.options}
+        return [option for option in TrainSettings.options() if option.name not in taken]
+
     def arguments(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a value for each of the function's arguments: the given one, converted, or its default."""
         options = {option.name: option for option in self.options}
@@ -96,7 +114,7 @@ def model_arguments(values: Mapping[str, Any], source: ModelSource) -> dict[str,
 
     An argument may be a keyword itself or an entry of `model_args`, and `dropout` may be `dropout_rate`.
     """
-    trainer_options = {option.name: option for option in TrainSettings.options()}
+    trainer_options = {option.name: option for option in source.trainer_options}
     argument_names = {option.name for option in source.options}
     given = {name: value for name, value in values.items() if name not in trainer_options}
     for name in given:

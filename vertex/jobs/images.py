@@ -29,6 +29,8 @@ _HUGECTR_ACCEPTS: dict[str, tuple[Any, ...]] = {
     "compression": ("none",),
     "accumulate_batches": (1,),
     "negative_samples": (None,),
+    **dict.fromkeys(["embedding_l2", "weight_decay", "ema_decay"], (0,)),
+    **dict.fromkeys(["embedding_init", "group_by"], (None,)),
     **dict.fromkeys(["shuffle", "compile", "profile", "regression", "log_target"], (None, False)),
 }
 _TRACKER_EXTRAS = {"mlflow_experiment": "mlflow", "mlflow_uri": "mlflow", "wandb_project": "wandb"}
