@@ -77,11 +77,7 @@ def preprocess(**settings: Any) -> dict[str, Any]:
     chosen = PreprocessSettings.from_values(settings)
     recipe = find_recipe(chosen)
     output = local_path(chosen.output)
-    sources = {
-        name: as_sources(getattr(chosen, name), name, chosen.encoding)
-        for name in ("train", "valid")
-        if getattr(chosen, name)
-    }
+    sources = _sources_of(chosen)
     inputs = [source.content for group in sources.values() for source in group]
     if is_for_ranking(chosen, recipe):
         known = recipe.workflow if isinstance(recipe, FittedWorkflow) else None
@@ -115,6 +111,21 @@ def preprocess(**settings: Any) -> dict[str, Any]:
         if has_new_workflow and (output / name).exists():
             log.warning("%s is left from an earlier run, and fits only that run's workflow.", output / name)
     return {**{name: as_typed(output / name) for name in [*datasets, "workflow"]}, **result}
+
+
+def planned_workflow(settings: Mapping[str, Any]) -> tuple[Workflow, bool]:
+    """The workflow that `preprocess` would use with these settings, and whether it is already fitted."""
+    chosen = PreprocessSettings.from_values({**settings, "output": os.curdir})
+    recipe = find_recipe(chosen)
+    if isinstance(recipe, FittedWorkflow):
+        return recipe.workflow, True
+    with start_workers(Budget.of(None, chosen.num_workers or usable_cores()).workers) as pool:
+        return _workflow_for(chosen, recipe, _sources_of(chosen), pool)[0], False
+
+
+def _sources_of(settings: PreprocessSettings) -> dict[str, list[Source]]:
+    given = {"train": settings.train, "valid": settings.valid}
+    return {name: as_sources(paths, name, settings.encoding) for name, paths in given.items() if paths}
 
 
 def _fit_and_write(

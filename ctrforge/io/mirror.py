@@ -80,6 +80,11 @@ def sync_listing(path: Path) -> Path:
     return path
 
 
+def version_of(file: Path) -> str | None:
+    """The version of the object that a cached file stands for, or None for any other file."""
+    return _versions.get(file)
+
+
 def fetch(file: Path) -> Path:
     """Downloads a cached file's content if it is still a placeholder, and returns the path.
 

@@ -12,7 +12,7 @@ from preprocess.readers.values import Decimal
 from preprocess.workflow.columns import Columns, Feature
 from preprocess.workflow.derived import DatePart
 from preprocess.workflow.encoders import Encoder, TargetEncoding
-from preprocess.workflow.operators import Categorify, Operator
+from preprocess.workflow.operators import Bucketize, Categorify, HashBucket, Operator, QuantileBuckets
 from preprocess.workflow.side_table import SideTable
 
 _SEPARATOR_NAMES = {"tab": "\t", "space": " "}
@@ -150,6 +150,10 @@ class Workflow:
 
     def first_operator(self, name: str) -> Operator | None:
         return self.chains[name][0] if self.chains[name] else None
+
+    def is_categorical(self, name: str) -> bool:
+        last = self.chains[name][-1] if self.chains[name] else None
+        return isinstance(last, Bucketize | Categorify | HashBucket | QuantileBuckets)
 
     def source_columns(self, name: str) -> list[str]:
         """The columns of the log or of side tables that a feature is made from."""
