@@ -15,16 +15,14 @@ def ctrforge(*arguments: object) -> dict[str, Any]:
 
 
 def main(folder: Path) -> None:
-    train, valid, data, model = (folder / name for name in ("train.tsv", "valid.tsv", "data", "model"))
-    ctrforge("generate", "--rows", 120_000, "--output", train, "--seed", 1)
-    best = ctrforge("generate", "--rows", 30_000, "--output", valid, "--seed", 2)["best_auc"]
-    ctrforge("preprocess", "--preset", "criteo", "--train", train, "--valid", valid, "--output", data)
-    ctrforge("train", "--train_data", data / "train", "--valid_data", data / "valid", "--model_dir", model)
-    result = ctrforge("evaluate", "--model_dir", model, "--data", data / "valid")
-    print(
-        f"\nOn {result['rows']:,} synthetic validation rows: AUC {result['auc']:.4f}; "
-        f"best possible {best:.4f}"
+    log, test, model = (folder / name for name in ("log.tsv", "test.tsv", "model"))
+    ctrforge("generate", "--rows", 120_000, "--output", log, "--seed", 1)
+    best = ctrforge("generate", "--rows", 30_000, "--output", test, "--seed", 2)["best_auc"]
+    ctrforge(
+        "auto", "--preset", "criteo", "--train", log, "--model_dir", model, "--time_limit", 90, "--restart"
     )
+    result = ctrforge("evaluate", "--model_dir", model, "--data", test)
+    print(f"\nOn {result['rows']:,} synthetic test rows: AUC {result['auc']:.4f}; best possible {best:.4f}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from ctrforge.settings import REQUIRED, Option, is_sequence, union_members
 
 ROOT = Path(__file__).parents[1]
 COMMAND = "python -m tools.write_stubs"
-PACKAGES = ("ctrforge.data", "inference", "preprocess", "trainer", "trainer.doctor", "vertex")
+PACKAGES = ("ctrforge.data", "inference", "preprocess", "trainer", "trainer.auto", "trainer.doctor", "vertex")
 
 # Unused imports are removed afterwards.
 _IMPORTS = """\
@@ -137,6 +137,8 @@ def stub_text(package: str) -> str:
         else:
             imports.append(f"from {value.__module__} import {name}")
     body = "\n".join(functions)
+    if "Workflow" in body and "Workflow" not in module.__all__:
+        imports.append("from preprocess import Workflow")
     aliases = [text for alias, text in (("_Path", _PATH), ("_Table", _TABLE)) if alias in body]
     header = f"# Generated from the settings classes by `{COMMAND}`. Don't edit this file."
     text = "\n\n".join([header, _IMPORTS, *imports, f"__all__ = {module.__all__!r}", *aliases, body]) + "\n"

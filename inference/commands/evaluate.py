@@ -131,11 +131,14 @@ def evaluate(**settings: Any) -> Metrics:
     DataFrame of raw rows. A failed gate sets `passed` to False, and does not raise. Wrong settings, data or
     model files raise `SettingsError`, `DataError` or `ModelError`.
     """
-    return _run(EvaluateSettings.from_values(settings)).to_dict()
+    return run_evaluation(EvaluateSettings.from_values(settings)).to_dict()
 
 
-def _run(settings: EvaluateSettings) -> EvaluationResult:
-    """Opens the models and the data, evaluates, writes any report, and warns of failed gates."""
+def run_evaluation(settings: EvaluateSettings, with_curves: bool = False) -> EvaluationResult:
+    """Opens the models and the data, evaluates, writes any report, and warns of failed gates.
+
+    `with_curves` computes what a report needs, even if none is to be written.
+    """
     report = None if settings.report is None else output_path("--report", settings.report, [".html", ".htm"])
     feed = open_feed(settings.model_dir, settings, labelled=True)
     _refuse_settings_of_other_tasks(settings, feed)
@@ -145,7 +148,7 @@ def _run(settings: EvaluateSettings) -> EvaluationResult:
     check_slot_sizes(settings, [feed.model, baseline.model] if baseline else [feed.model])
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(writing_output("--report", report, feed.files)) if report else None
-        result = _Evaluator(settings, feed, stack).run(baseline)
+        result = _Evaluator(settings, feed, stack).run(baseline, with_curves or report is not None)
         if stream:
             stream.write(render_report(result).encode(errors="replace"))
     for gate in result.gates:
@@ -200,7 +203,7 @@ class _Evaluator:
         self._schema = feed.model.schema
         self._decimal = settings.decimal or (feed.fitted.workflow.decimal if feed.fitted else "auto")
 
-    def run(self, baseline: Feed | None) -> EvaluationResult:
+    def run(self, baseline: Feed | None, with_curves: bool) -> EvaluationResult:
         settings, feed = self._settings, self._feed
         slices = [self._grouping_for(column) for column in dict.fromkeys(feed.whole_names(settings.slice_by))]
         groups = None if settings.group_by is None else ValueGrouping(settings.group_by, feed)
@@ -234,7 +237,7 @@ class _Evaluator:
         )
         if groups:
             groups.release_index()  # before the metrics take memory
-        overall = rows.overall(with_curves=settings.report is not None)
+        overall = rows.overall(with_curves)
         if groups:
             rows.add_group_auc(overall, groups)
         return EvaluationResult(
@@ -353,7 +356,7 @@ class _MetricsWithText(dict[str, Any]):
 
 
 def _evaluate_with_text(**settings: Any) -> _MetricsWithText:
-    return _MetricsWithText(_run(EvaluateSettings.from_values(settings)))
+    return _MetricsWithText(run_evaluation(EvaluateSettings.from_values(settings)))
 
 
 class _EvaluateCommand(Command):

@@ -1,6 +1,6 @@
 """Lays out the report: its header, alerts, metrics, segments, unseen values and model diagram."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element, tostring
 
 from ctrforge import __version__
@@ -20,8 +20,8 @@ _CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-s
 _COLOUR_OF_OUTCOME = {"better": "good", "worse": "bad"}
 
 
-def render_report(result: EvaluationResult) -> str:
-    """Returns the HTML of an evaluation's report."""
+def render_report(result: EvaluationResult, first_sections: Sequence[Element] = ()) -> str:
+    """Returns the HTML of an evaluation's report, with any `first_sections` above its own."""
     title = f"Evaluation of {result.model.files.name}"
     style = Element("style")
     style.text = STYLE
@@ -34,7 +34,9 @@ def render_report(result: EvaluationResult) -> str:
         el("title", title),
         style,
     )
-    body = el("body", el("main", _header(title, result), *_alerts(result), *_sections(result)))
+    body = el(
+        "body", el("main", _header(title, result), *_alerts(result), *first_sections, *_sections(result))
+    )
     return "<!doctype html>\n" + tostring(el("html", head, body, lang="en"), "unicode", method="html") + "\n"
 
 
