@@ -4,13 +4,47 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypeAlias
 
-__all__ = ["cancel", "status", "submit_doctor", "submit_preprocess", "submit_train", "submit_tune", "tune"]
+__all__ = [
+    "cancel",
+    "status",
+    "submit_auto",
+    "submit_doctor",
+    "submit_preprocess",
+    "submit_train",
+    "submit_tune",
+    "tune",
+]
 
 _Path: TypeAlias = str | PathLike[str]
 
 def cancel(*, job: str, api_endpoint: str | None = None) -> dict[str, Any]: ...
 def status(
     *, wait: bool = False, job: str, poll_seconds: float = 15.0, api_endpoint: str | None = None
+) -> dict[str, Any]: ...
+def submit_auto(
+    *,
+    machine_type: str = "n2-standard-16",
+    accelerator_type: str | None = None,
+    accelerator_count: int | None = None,
+    disk_size_gb: int = 100,
+    project: str,
+    region: str = "us-central1",
+    image: str,
+    image_type: Literal["hugectr", "portable", "portable-cu126", "portable-cpu"] | None = None,
+    output: str,
+    display_name: str | None = None,
+    spot: bool = False,
+    flex_start: bool = False,
+    reservation: str | None = None,
+    env: str | Sequence[str] = (),
+    service_account: str | None = None,
+    timeout_hours: float | None = None,
+    labels: Mapping[str, Any] | Sequence[str] | None = None,
+    dry_run: bool = False,
+    flags: Sequence[_Path | float] = (),
+    wait: bool = True,
+    poll_seconds: float = 15.0,
+    api_endpoint: str | None = None,
 ) -> dict[str, Any]: ...
 def submit_doctor(
     *,

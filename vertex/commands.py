@@ -98,6 +98,14 @@ vertex_command = Group(
             example=f"ctrforge vertex train {_CLOUD} --output gs://my-bucket/run -- {_DATA}",
         ),
         _ForwardingCommand(
+            "vertex auto",
+            "Choose and train a model in a Vertex AI job. The flags of `ctrforge auto` follow `--`.",
+            settings.AutoJobSettings,
+            submit.submit_auto,
+            example=f"ctrforge vertex auto {_CLOUD} --output gs://my-bucket/auto -- "
+            "--train gs://my-bucket/clicks.csv --label clicked",
+        ),
+        _ForwardingCommand(
             "vertex tune",
             "Run a hyperparameter study on Vertex AI. The trainer's flags follow `--`.",
             settings.TuneJobSettings,

@@ -23,6 +23,8 @@ from ctrforge.settings import Settings
 from preprocess.job import command as preprocess_command
 from preprocess.recipes import find_recipe
 from preprocess.settings import PreprocessSettings
+from trainer.auto.job import command as auto_command
+from trainer.auto.settings import AutoSettings
 from trainer.doctor.job import command as doctor_command
 from trainer.doctor.settings import DoctorSettings
 from trainer.planning.model_source import ModelSource, model_arguments
@@ -88,6 +90,17 @@ class ForwardedFlags:
             settings = PreprocessSettings.from_values(values)
             if self._can_read(settings.workflow):
                 find_recipe(settings)
+
+    def check_auto(self, model_dir: str) -> None:
+        """Checks the flags as `ctrforge auto` would."""
+        given = self.given(AutoSettings)
+        for name in given.keys() & _NOT_FOR_JOBS.keys():
+            raise SettingsError(f"leave --{name} out of the job's flags. {_NOT_FOR_JOBS[name]}.")
+        if not self._can_read_config:
+            return self._check_types_only(AutoSettings, given, "--config")
+        values = auto_command.read([*self.words, "--model_dir", model_dir])
+        values.pop(JSON_OPTION.name, None)
+        AutoSettings.from_values(values)
 
     def check_doctor(self, output: str) -> None:
         """Checks the flags as `ctrforge doctor` would."""

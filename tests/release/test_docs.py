@@ -20,6 +20,7 @@ from inference.commands.export import ExportSettings
 from inference.commands.predict import PredictSettings
 from preprocess.settings import PreprocessSettings
 from tests.support.helpers import ROOT
+from trainer.auto.settings import AutoSettings
 from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
 from vertex.jobs.settings import StatusSettings, TuneJobSettings
@@ -56,6 +57,8 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
         for command in commands:
             if command[1] == "vertex":
                 command.insert(3, "--dry_run")
+            if command[1] == "auto":
+                command += ["--time_limit", "1"]
             outcome = cli(*command[1:], *(["-i", 2] if command[1] in ("train", "tune") else []))
             assert outcome.code == 0, outcome.err
 
@@ -93,11 +96,10 @@ def test_the_architecture_page_names_real_files():
 
 @pytest.mark.slow
 def test_the_demo_learns(cli, tmp_path, capsys):
-    """Its commands run in this process, for the first sixty steps."""
+    """Its commands run in this process, on fewer rows and for the baseline alone."""
     demo = runpy.run_path(str(ROOT / "examples/demo.py"))["main"]
-    demo.__globals__["ctrforge"] = lambda *words: (
-        cli(*words, *["-i", 60] * (words[0] == "train"), "--json").json
-    )
+    smaller = {"generate": ["--rows", 10_000], "auto": ["--time_limit", 1]}
+    demo.__globals__["ctrforge"] = lambda *words: cli(*words, *smaller.get(words[0], []), "--json").json
     demo(tmp_path)
     auc, best = map(float, re.findall(r"0\.\d+", capsys.readouterr().out))
     assert 0.6 < auc < best
@@ -128,6 +130,19 @@ def test_the_workflow_in_yaml_runs(cli, tmp_path):
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (PredictSettings, ["prediction.md", "hugectr.md"]),
         (ExportSettings, ["prediction.md"]),
+        (
+            AutoSettings,
+            [
+                "auto.md",
+                "preprocessing.md",
+                "features.md",
+                "input.md",
+                "engine.md",
+                "hugectr.md",
+                "distributed.md",
+                "training.md",
+            ],
+        ),
         (DoctorSettings, ["setup.md"]),
         (RunSettings, ["scripts.md"]),
         (TuneSettings, ["tuning.md"]),
@@ -158,6 +173,7 @@ def test_every_layer_that_scripts_can_use_is_listed():
         "inference",
         "preprocess",
         "trainer",
+        "trainer.auto",
         "trainer.doctor",
         "vertex",
     ],

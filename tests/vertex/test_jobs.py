@@ -639,3 +639,14 @@ def test_each_dataset_of_a_window_is_checked_before_a_job_is_submitted(call, ser
     call(*command, tmp_path / "day 0/train").refused("which the job can't reach")
     assert not service.jobs
     assert call(*command, bucket / "d0/train").json["steps"] == 6
+
+
+@pytest.mark.slow
+def test_auto_runs_as_a_job(call, service, bucket, raw):
+    bucket.write("log.tsv", (raw / "valid.tsv").read_bytes())
+    flags = ["--", "--preset", "criteo", "--train", bucket / "log.tsv", "--time_limit", 1]
+    call("auto", "--output", bucket / "job", *flags, "--model_dir", "m").refused("leave --model_dir out")
+    result = call("auto", "--output", bucket / "job", "--json", *flags).json
+    assert (result["state"], result["model_dir"]) == ("SUCCEEDED", bucket / "job/model")
+    assert result["auc"] > 0
+    assert b"Candidates" in bucket.read("job/model/auto/report.html")

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError
 from ctrforge.log import log
 from preprocess.settings import PreprocessSettings
+from trainer.auto.settings import AutoSettings
 from trainer.doctor.job import RESULT_FILE
 from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
@@ -16,6 +18,7 @@ from vertex.jobs.disk import preprocessing_disk_gb
 from vertex.jobs.images import check_image, check_processor
 from vertex.jobs.settings import (
     MIN_DISK_GB,
+    AutoJobSettings,
     DoctorJobSettings,
     GpuJobSettings,
     JobSettings,
@@ -62,6 +65,20 @@ def train_request(settings: TrainJobSettings) -> JobRequest:
     """Builds the request for a CustomJob that runs `ctrforge train`."""
     job, staged, inputs = _training_job(settings, None)
     return _request(settings, "train", "customJobs", {"jobSpec": job}, staged, inputs)
+
+
+def auto_request(settings: AutoJobSettings) -> JobRequest:
+    """Builds the request for a CustomJob that runs `ctrforge auto`."""
+    flags = _forwarded(settings)
+    flags.check_auto(settings.output)
+    given = flags.given(AutoSettings)
+    _check_machine_suits(settings, given)
+    engine = {option.name: given[option.name] for option in EngineSettings.options() if option.name in given}
+    for warning in check_image(settings.image_type, settings.machine, engine):
+        log.warning(warning)
+    staged = _staged(settings, given)
+    job = _job_spec(settings, ["auto", *staged.words, *_gpus_flag(settings)])
+    return _request(settings, "auto", "customJobs", {"jobSpec": job}, staged, data_urls(given))
 
 
 def tune_request(settings: TuneJobSettings) -> JobRequest:

@@ -73,7 +73,7 @@ def result_of(job: dict[str, Any]) -> dict[str, Any]:
         return {**result, **_study_result(trials_of(job), monitor_of(job), output)}
     if command_of(job) == "doctor":
         return {**result, **_doctor_result(job)}
-    if command_of(job) != "train":
+    if command_of(job) not in ("train", "auto"):
         return {**result, "output": output}
     if result["state"] == "SUCCEEDED":
         result["model_dir"] = f"{output}/model"

@@ -277,6 +277,15 @@ class DoctorJobSettings(GpuJobSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AutoJobSettings(GpuJobSettings):
+    """The settings of `ctrforge vertex auto`."""
+
+    machine_type: str = _machine(
+        "n2-standard-16", help="Vertex AI machine type on which the job runs", metavar="TYPE"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainJobSettings(GpuJobSettings):
     """The settings of `ctrforge vertex train`."""
 

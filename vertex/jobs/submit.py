@@ -9,7 +9,14 @@ from ctrforge.log import log
 from ctrforge.settings import takes
 from trainer.doctor import report
 from vertex.jobs.output import check_output, create_and_record
-from vertex.jobs.requests import JobRequest, doctor_request, preprocess_request, train_request, tune_request
+from vertex.jobs.requests import (
+    JobRequest,
+    auto_request,
+    doctor_request,
+    preprocess_request,
+    train_request,
+    tune_request,
+)
 from vertex.jobs.results import (
     SUCCESS_STATES,
     TERMINAL_STATES,
@@ -21,6 +28,7 @@ from vertex.jobs.results import (
 )
 from vertex.jobs.service import Service
 from vertex.jobs.settings import (
+    AutoJobSettings,
     CancelSettings,
     DoctorJobSettings,
     JobSettings,
@@ -59,6 +67,17 @@ def submit_train(**settings: Any) -> dict[str, Any]:
     """
     chosen = TrainJobSettings.from_values(settings)
     return _submit(train_request(chosen), chosen)
+
+
+@takes(AutoJobSettings)
+def submit_auto(**settings: Any) -> dict[str, Any]:
+    """Runs `ctrforge auto` with `flags` as a Vertex AI CustomJob.
+
+    Returns the `job`'s name and `state` and, once it has succeeded, `model_dir` and the metrics; a dry run
+    returns the request. Raises JobError if the job is waited for and does not succeed.
+    """
+    chosen = AutoJobSettings.from_values(settings)
+    return _submit(auto_request(chosen), chosen)
 
 
 @takes(TuneJobSettings)
