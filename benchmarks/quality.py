@@ -1,10 +1,12 @@
-"""What the default models reach on public data, which you must bring.
+"""What the models reach on public data, which you must bring.
 
+python -m benchmarks.quality [logs FOLDER]     `auto` and three baselines; FOLDER is $CTRFORGE_TEST_DATA/data
 python -m benchmarks.quality ncf FOLDER        with train.pairs.tsv.gz and ml-1m.test.negative.gz
 python -m benchmarks.quality rossmann FOLDER   with sales.csv.gz
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -12,6 +14,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from benchmarks.against_trees import CONTENDERS, compare
+from benchmarks.logs import LOGS
 from preprocess import preprocess
 from trainer import train
 
@@ -58,10 +62,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("data", choices=["ncf", "rossmann"])
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("data", choices=["logs", "ncf", "rossmann"], nargs="?", default="logs")
+    shared = Path(os.environ.get("CTRFORGE_TEST_DATA", ""), "data")
+    parser.add_argument("folder", type=Path, nargs="?", default=shared)
+    parser.add_argument("--logs", nargs="+", choices=list(LOGS), default=list(LOGS))
+    parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
+    if given.data == "logs":
+        return 0 if compare(given.folder, given.logs, given.contenders) else 1
     with tempfile.TemporaryDirectory() as work:
         if given.data == "ncf":
             result = ncf(given.folder, Path(work), seed=given.seed)
