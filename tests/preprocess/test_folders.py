@@ -286,7 +286,7 @@ def test_partitions_split_by_time_give_the_label_and_reach_scoring(run, tmp_path
     pq.write_to_dataset(pa.table(frame), tmp_path / "in", partition_cols=["day", "click", "city"])
     result = run({}, "--split_by", "day", "--valid_fraction", 0.2).json
     assert sorted(row_numbers("out/valid")) == list(range(320, 400))
-    assert list(result["columns"]) == ["user_id", "price", "tags", "city"]
+    assert list(result["columns"]) == ["user_id", "price", "tags", "day_weekday", "city"]
 
     train(train_data="out/train", valid_data="out/valid", model_dir="model", max_iter=3, hidden=[4])
     assert evaluate(model_dir="model", data="in")["auc"] == evaluate(model_dir="model", data=frame)["auc"]

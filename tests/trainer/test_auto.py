@@ -118,6 +118,9 @@ def test_an_interrupted_search_has_a_model_and_resumes_to_the_same_one(folder, t
     before = contents(tmp_path)
     assert auto(**settings) == result
     assert contents(tmp_path) == before
+    (tmp_path / "manifest.json").unlink()
+    monkeypatch.setattr(job._Job, "run", lambda self: {"is_complete": True, "model": "again"})
+    assert auto(**settings)["model"] == "again"
 
 
 def test_a_time_limit_ends_the_search_and_a_later_run_continues_it(folder, tmp_path, monkeypatch):

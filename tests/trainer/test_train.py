@@ -170,7 +170,7 @@ def test_config_lies_between_defaults_and_flags(run, tmp_path):
     assert run("--config", tmp_path / "c.yaml").json["steps"] == 12
     settings = json.loads((tmp_path / "model/manifest.json").read_text())["settings"]
     assert (settings["lr"], settings["model_name"]) == (0.01, "mine")
-    assert settings["model_args"] == {"dim": 2, "hidden": [8], "dropout": 0.25}
+    assert settings["model_args"] == {"dim": 2, "hidden": [8], "dropout": 0.25, "batch_norm": False}
     (tmp_path / "c.yaml").write_text("max_itr: 3\n")
     run("--config", tmp_path / "c.yaml").refused("c.yaml", "Did you mean max_iter?")
 
@@ -187,7 +187,7 @@ def test_a_flag_overrides_any_spelling_in_the_config(cli, flags, config, more, e
     (tmp_path / "c.yaml").write_text(config)
     assert cli("train", *flags, "--hidden", 2, "-i", 1, "--config", tmp_path / "c.yaml", *more).code == 0
     settings = json.loads((tmp_path / "model/manifest.json").read_text())["settings"]
-    assert settings["model_args"] == {**expected, "hidden": [2]}
+    assert settings["model_args"] == {**expected, "hidden": [2], "batch_norm": False}
 
 
 def test_a_models_arguments_follow_their_annotations():

@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,15 @@ from ctrforge.data.weights import read_weights
 from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import DivergedError, as_typed
+from ctrforge.io.folder import StoredFolder
 from ctrforge.io.locking import exclusive
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from ctrforge.settings import takes
-from ctrforge.store.model import SavedModel
+from ctrforge.store.model import MODEL_FORMAT
 from trainer.auto.blending import Blend, choose_blend
 from trainer.auto.features import FeatureSet, encoded_features, plain_features
-from trainer.auto.journal import Journal
+from trainer.auto.journal import FOLDER, Journal
 from trainer.auto.publishing import open_model, publish, save_blend
 from trainer.auto.report import write_results
 from trainer.auto.search import OutOfTimeError, Search, at_full_size
@@ -52,21 +54,30 @@ def auto(**values: Any) -> dict[str, Any]:
     """
     started = time.monotonic()
     settings = AutoSettings.from_values(values)
-    journal = Journal(settings)
-    with exclusive(journal.folder, "--model_dir"):
-        earlier = journal.steps.get("result")
-        if earlier and earlier["is_complete"] and SavedModel.find(local_path(settings.model_location)):
+    model_dir = local_path(settings.model_location)
+    with exclusive(model_dir / FOLDER, "--model_dir"):
+        journal = Journal(settings)
+        if journal.steps.get("result", {}).get("is_complete") and journal.steps["saved"] != _files_in(
+            model_dir
+        ):
+            journal.steps.clear()  # the model has since been removed or replaced
+        if journal.steps.get("result", {}).get("is_complete"):
             log.info(f"{settings.model_location} already holds this search's model; --restart searches again")
         else:
-            if earlier and earlier["is_complete"]:  # its model has been removed
-                journal.steps.clear()
             deadline = started + (1 - _TIME_FOR_ENDING) * (settings.time_limit or math.inf)
-            journal.record("result", _Job(settings, journal, deadline).run())
+            result = _Job(settings, journal, deadline).run()
+            journal.record("saved", _files_in(model_dir))
+            journal.record("result", result)
         if journal.steps["result"]["is_complete"]:
             journal.discard_work()
         else:
             log.info("the time limit ended the search; the same command continues it")
     return {**journal.steps["result"], "model_dir": as_typed(settings.model_location)}
+
+
+def _files_in(model_dir: Path) -> dict[str, Any]:
+    """The sizes and checksums of the files of the model in a folder, if it has one."""
+    return StoredFolder.open(model_dir, MODEL_FORMAT).manifest.get("files", {})
 
 
 class _Job:

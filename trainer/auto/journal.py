@@ -37,7 +37,7 @@ class Journal:
             check_version(self._file, stored.get("format_version"), SEARCH_FORMAT)
             if stored.get("identity") == self._identity and not settings.restart:
                 self.steps = stored["steps"]
-            elif "result" not in stored["steps"] and not settings.restart and stored["steps"]:
+            elif "published" in stored["steps"] and "result" not in stored["steps"] and not settings.restart:
                 raise SettingsError(
                     f"{self.location} holds an unfinished search with other files or flags.",
                     "Repeat its command to resume it, or add --restart to discard it.",
