@@ -35,7 +35,7 @@ def with_flagged_features(
     groups = {flag: _groups(flag, getattr(settings, flag), known) for flag in FEATURE_FLAGS}
     features = groups["cross"] >> Categorify(freq_threshold=2, encode_type="combo")
     features += groups["quantile_buckets"] >> QuantileBuckets() >> Rename(postfix="_bucket")
-    features += groups["count_encoding"] >> JoinGroupby() >> LogOp() >> Normalize()
+    features += groups["count_encoding"] >> JoinGroupby(leave_one_out=True) >> LogOp() >> Normalize()
     for label in workflow.labels:
         features += groups["target_encoding"] >> TargetEncoding(label, _FOLDS, settings.seed) >> Normalize()
     added = _with_free_names(features.features, workflow.outputs)

@@ -23,7 +23,7 @@ from preprocess.readers.times import time_parts
 from preprocess.vocabulary.hashing import text_hashes, uniform_by_row
 from preprocess.vocabulary.string_index import StringIndex
 from preprocess.vocabulary.vocabulary import FIELDS, Vocabulary, counts_table
-from preprocess.workflow.encoders import Encoder, TargetEncoding
+from preprocess.workflow.encoders import Encoder, JoinGroupby, TargetEncoding
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.statistics import Encoding, ExactQuantiles
 
@@ -118,8 +118,8 @@ class _Folds:
 
     def visible(self, totals: np.ndarray) -> np.ndarray:
         """Turns totals by category and fold into the totals that a row of that category and fold may see."""
-        if not isinstance(self.encoder, TargetEncoding):
-            return totals
+        if isinstance(self.encoder, JoinGroupby):
+            return totals - self.encoder.leave_one_out
         everything = totals.sum(-1, keepdims=True) if self.boundaries is None else totals.cumsum(-1)
         return everything - totals
 

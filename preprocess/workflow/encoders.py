@@ -41,9 +41,12 @@ class JoinGroupby(Encoder):
 
     Args:
         stats: The statistics to compute. Only "count" is supported.
+        leave_one_out: Whether a training row counts only the other rows. A rare category then has the same
+            counts in training as in scoring, where a row is not among those counted.
     """
 
     stats: tuple[Literal["count"], ...] = ("count",)
+    leave_one_out: bool = False
 
     def applied_to(self, columns: Columns) -> Columns:
         return columns.with_features(each.then(self, f"{each.name}_count") for each in columns.features)

@@ -51,7 +51,7 @@ def _describe(
         for position, operator in enumerate(chain):
             step: dict[str, Any] = {"operator": type(operator).__name__, "arguments": asdict(operator)}
             # An option that is off must not change the fingerprint of workflows stored without it.
-            for argument, default in (("num_buckets", 0), ("encode_type", "joint")):
+            for argument, default in (("num_buckets", 0), ("encode_type", "joint"), ("leave_one_out", False)):
                 if step["arguments"].get(argument) == default:
                     del step["arguments"][argument]
             statistic = fitted.statistics.get((name, position))

@@ -83,6 +83,8 @@ def test_counts_are_those_of_pandas(run):
     counts = table.value_counts(["user", "site"], dropna=False).reset_index()
     for rows, values in zip((table, valid), found, strict=True):
         assert values.tolist() == rows.merge(counts, how="left")["count"].fillna(0).tolist()
+    own, other = run(table, [["user", "site"]] >> JoinGroupby(leave_one_out=True), valid)
+    assert (own.tolist(), other.tolist()) == ((found[0] - 1).tolist(), found[1].tolist())
 
 
 @pytest.mark.parametrize("rate", [1, 0.5])
