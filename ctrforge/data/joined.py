@@ -4,7 +4,7 @@ A lineage is a workflow together with those that `ctrforge preprocess --extend` 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
@@ -37,7 +37,8 @@ def join_datasets(members: Sequence[Dataset]) -> Dataset:
         _check_same_columns(member, newest)
         _check_no_reused_ids(member, newest)
     parts = tuple(part for member in members for part in member.parts)
-    return JoinedDataset(**{**vars(newest), "parts": parts}, members=tuple(members))
+    values = {field.name: getattr(newest, field.name) for field in fields(Dataset)}
+    return JoinedDataset(**{**values, "parts": parts}, members=tuple(members))
 
 
 def newest_of_lineage(provenances: Mapping[str, Provenance]) -> str:
