@@ -55,7 +55,7 @@ def lightgbm(log: Log) -> np.ndarray:
             rows[name] = pd.Categorical.from_codes(known.get_indexer(rows[name]), known)
     model = LGBMClassifier(learning_rate=0.05, n_estimators=5000, n_jobs=1, verbose=-1)
     stopping = [early_stopping(PATIENCE, verbose=False)]
-    model.fit(train, log.train[LABEL], eval_set=[(valid, log.valid[LABEL])], callbacks=stopping)
+    model.fit(train, log.train[LABEL], eval_X=valid, eval_y=log.valid[LABEL], callbacks=stopping)
     return model.predict_proba(test)[:, 1]
 
 

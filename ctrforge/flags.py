@@ -105,13 +105,17 @@ def _check_config_is_no_output(config_file: str, values: dict[str, Any]) -> None
             f"--config {config_file} has the name of a file of the {kind} in {folder}, and would be lost "
             f"when that {kind} is replaced. Keep the config file under another name."
         )
-    config = os.path.realpath(local_path(config_file))
     for name in ("output", "report"):
         given = values.get(name)
-        if given and isinstance(given, str) and os.path.realpath(local_path(given)) == config:
+        if given and isinstance(given, str) and _resolved(given) == _resolved(config_file):
             raise SettingsError(
                 f"--{name} {given} is also the --config file, and would be lost. Write to another place."
             )
+
+
+def _resolved(location: str) -> str:
+    """A path without links. A URL stays as it is, because a dry run must not reach its bucket."""
+    return location if location.startswith("gs://") else os.path.realpath(local_path(location))
 
 
 def _has_boolean(value: Any) -> bool:

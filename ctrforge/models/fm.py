@@ -18,10 +18,7 @@ from ctrforge.graph import (
 def logistic(x: Inputs) -> Tensor:
     """Logistic regression: a weight for each id and for each continuous column, and a bias.
 
-    Returns the logit, `[batch, 1]`.
-
-    Arguments:
-        x: the data's feature columns.
+    `x` is the data's feature columns. Returns the logit, `[batch, 1]`.
     """
     return _first_order(flatten(embedding(x.sparse, 1)), x.dense)
 

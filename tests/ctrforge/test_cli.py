@@ -64,13 +64,13 @@ def test_help_leads_with_the_required_flags_and_ends_with_the_general_ones(help_
     assert (headings[0], *headings[-2:]) == ("Required flags", "General flags", "Example")
 
     def flags(heading):
-        return re.findall(r"^  (?:-\w(?: \S+)?, )?--(\w+)", sections[heading], re.MULTILINE)
+        return re.findall(r"^  (?:-\w(?: \S+)?(?: \[\S+ \.\.\.\])?, )?--(\w+)", sections[heading], re.MULTILINE)
 
     assert flags("Required flags") == ["train_data", "valid_data"]
     assert flags("General flags") == ["json", "config", "help"]
     position = {flag: number for number, heading in enumerate(headings[:-1]) for flag in flags(heading)}
     assert position["lr"] < position["engine"]
-    assert flags(headings[position["dim"]]) == ["dim", "hidden", "dropout"]
+    assert flags(headings[position["dim"]]) == ["dim", "hidden", "dropout", "batch_norm"]
 
 
 @pytest.mark.parametrize(
