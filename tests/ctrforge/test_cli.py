@@ -64,7 +64,9 @@ def test_help_leads_with_the_required_flags_and_ends_with_the_general_ones(help_
     assert (headings[0], *headings[-2:]) == ("Required flags", "General flags", "Example")
 
     def flags(heading):
-        return re.findall(r"^  (?:-\w(?: \S+)?(?: \[\S+ \.\.\.\])?, )?--(\w+)", sections[heading], re.MULTILINE)
+        return re.findall(
+            r"^  (?:-\w(?: \S+)?(?: \[\S+ \.\.\.\])?, )?--(\w+)", sections[heading], re.MULTILINE
+        )
 
     assert flags("Required flags") == ["train_data", "valid_data"]
     assert flags("General flags") == ["json", "config", "help"]

@@ -12,7 +12,7 @@ import pytest
 
 from ctrforge import DataError
 from preprocess import Categorify, Workflow, memory, preprocess
-from preprocess.readers import sources
+from preprocess.readers import partitions
 from preprocess.vocabulary import counting, pending, vocabulary
 from tests.support.helpers import ROOT
 
@@ -83,7 +83,7 @@ def test_ids_and_counts_follow_the_manual(max_size, evict_after, on_disk, tmp_pa
     spills, real = [], counting.ValueCounts.spill
     monkeypatch.setattr(counting.ValueCounts, "spill", lambda self: spills.append(real(self)))
     if on_disk:
-        monkeypatch.setattr(sources, "_BLOCK_ROWS", 100)
+        monkeypatch.setattr(partitions, "_BLOCK_ROWS", 100)
         monkeypatch.setattr(memory.Budget, "of", lambda *_: memory.Budget(1, 2500, 200 << 20, 1000))
     days = drifting_days(10)
     operator = Categorify(freq_threshold=4, max_size=max_size, num_buckets=3)

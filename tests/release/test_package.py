@@ -13,6 +13,7 @@ from ctrforge.runtime.environment import usable_cores
 from tests.support.helpers import ROOT
 
 COMMANDS = [
+    "auto",
     "generate",
     "preprocess",
     "train",

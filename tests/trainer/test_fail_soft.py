@@ -334,7 +334,8 @@ def test_a_model_whose_disk_fills_up_is_saved_on_another(small, model, monkeypat
 def test_a_run_that_replaced_its_own_start_is_not_trained_twice(small, own_model, monkeypatch):
     settings = {**small, "init_from": own_model, "model_dir": own_model, "snapshot_interval": 10}
     with monkeypatch.context() as patch:
-        patch.setattr(EmbeddedLearner, "validate", failing(EmbeddedLearner.validate, skipped=2))
+        # A warm start is also validated at step 0.
+        patch.setattr(EmbeddedLearner, "validate", failing(EmbeddedLearner.validate, skipped=3))
         with pytest.raises(AfterTrainingError, match="the last validation failed"):
             train(**settings)
     saved = contents(own_model, "deepfm_dense_0.model")
