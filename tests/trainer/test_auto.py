@@ -19,7 +19,7 @@ from inference import Predictor, evaluate, export
 from tests.standins import TARGET, install  # noqa: F401
 from tests.support.helpers import ROOT, contents, weight_files
 from trainer.auto import auto, blending, features, job, search, trials
-from trainer.auto.crosses import best_crosses
+from trainer.auto.crosses import Residuals, best_crosses
 
 pytestmark = pytest.mark.slow
 
@@ -185,12 +185,13 @@ def test_a_blend_takes_the_models_that_help_with_the_weights_of_scikit_learn():
 
 def test_noise_gives_no_cross():
     random = np.random.default_rng(0)
-    ids = {
-        name: random.integers(size, size=20_000)
-        for name, size in zip("abcdef", [3, 10, 50, 200, 900, 5000], strict=True)
-    }
-    errors = random.integers(2, size=20_000) - 0.5
-    assert best_crosses(ids, list(ids), errors, np.full(20_000, 0.25), 8) == []
+    sizes = dict(zip("abcdef", [3, 10, 50, 200, 900, 5000], strict=True))
+
+    def noise():
+        ids = {name: random.integers(size, size=20_000) for name, size in sizes.items()}
+        return Residuals(ids, random.integers(2, size=20_000) - 0.5, np.full(20_000, 0.25))
+
+    assert best_crosses(noise(), noise(), list(sizes), 8) == []
 
 
 def test_a_candidate_that_cant_catch_up_is_eliminated():

@@ -21,7 +21,7 @@ from preprocess.job import planned_workflow
 from preprocess.recipes import open_workflow
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.storage import read_workflow
-from trainer.auto.crosses import best_crosses
+from trainer.auto.crosses import Residuals, best_crosses
 from trainer.auto.journal import Journal
 from trainer.auto.quiet import quiet
 
@@ -116,12 +116,12 @@ def _added(recipe: dict[str, Any], flag: str, names: list[str]) -> list[str]:
 
 
 def encoded_features(
-    plain: FeatureSet, scores: Callable[[int], np.ndarray], journal: Journal
+    plain: FeatureSet, scores: Callable[[str, int], np.ndarray], journal: Journal
 ) -> FeatureSet | None:
     """The plain features with count and target encodings of large columns and of the best crosses.
 
-    `scores(n)` gives a linear model's scores for the first n training rows. Returns None if there is nothing
-    to add.
+    `scores(data, n)` gives a linear model's scores for a dataset's first n rows. Returns None if there is
+    nothing to add.
     """
     if journal.steps["plan"]["is_fitted"]:
         return None
@@ -133,7 +133,7 @@ def encoded_features(
     return _prepared("encoded", {**plain.recipe, **flags, "freq_threshold": threshold}, journal)
 
 
-def _choose_encodings(plain: FeatureSet, scores: Callable[[int], np.ndarray]) -> list[str]:
+def _choose_encodings(plain: FeatureSet, scores: Callable[[str, int], np.ndarray]) -> list[str]:
     """The columns, and the crosses as `A:B`, whose counts and mean labels are worth trying as features."""
     fitted = read_workflow(open_workflow(local_path(plain.folder)))
     workflow = fitted.workflow
@@ -149,17 +149,20 @@ def _choose_encodings(plain: FeatureSet, scores: Callable[[int], np.ndarray]) ->
     ]
 
     (label,) = workflow.labels
-    rows = pa.concat_tables(
-        _first_rows(Dataset.open(local_path(plain.search_data)), _ROWS_FOR_CROSSES, [*columns, label])
-    )
-    labels = rows[label].to_numpy()
-    predicted = scores(len(rows)).astype(np.float64)
-    if workflow.task == "regression":
-        errors, curvatures = (labels - predicted) / (labels.std() or 1), np.ones(len(rows))
-    else:
-        errors, curvatures = labels - predicted, predicted * (1 - predicted)
-    ids = {columns[name]: one_array(rows, name).to_numpy() for name in columns}
-    crosses = best_crosses(ids, [columns[name] for name in large], errors, curvatures, _MAX_CROSSES)
+
+    def residuals(data: str) -> Residuals:
+        rows = pa.concat_tables(
+            _first_rows(Dataset.open(local_path(data)), _ROWS_FOR_CROSSES, [*columns, label])
+        )
+        labels = rows[label].to_numpy()
+        predicted = scores(data, len(rows)).astype(np.float64)
+        ids = {columns[name]: one_array(rows, name).to_numpy() for name in columns}
+        if workflow.task == "regression":
+            return Residuals(ids, (labels - predicted) / (labels.std() or 1), np.ones(len(rows)))
+        return Residuals(ids, labels - predicted, predicted * (1 - predicted))
+
+    train, valid = residuals(plain.search_data), residuals(plain.valid_data)
+    crosses = best_crosses(train, valid, [columns[name] for name in large], _MAX_CROSSES)
     return [*(columns[name] for name in large[:_MAX_ENCODED]), *map(":".join, crosses)]
 
 

@@ -128,8 +128,8 @@ class _Job:
         if time.monotonic() > search.deadline and "encoded" not in self._journal.steps:
             raise OutOfTimeError
 
-        def scores(rows: int) -> np.ndarray:
-            return self._scores(linear, self._plain.search_data, rows)[1]
+        def scores(data: str, rows: int) -> np.ndarray:
+            return self._scores(linear, data, rows)[1]
 
         if linear.metrics and (encoded := encoded_features(self._plain, scores, self._journal)):
             encoded_linear = search.baseline(encoded)
