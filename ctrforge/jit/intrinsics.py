@@ -110,6 +110,26 @@ def pointer_to(typing_context: Any, data: Any, position: Any) -> Any:
     return types.CPointer(data.dtype)(data, types.int64), generate
 
 
+@intrinsic
+def pointer_at(typing_context: Any, address: Any, scalar_type: Any) -> Any:
+    """Returns a raw pointer to the elements at a memory address. The caller keeps their array alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_data_type(scalar_type.dtype).as_pointer())
+
+    return types.CPointer(scalar_type.dtype)(types.int64, scalar_type), generate
+
+
+@intrinsic
+def float_from_bits(typing_context: Any, bits: Any) -> Any:
+    """Returns the float64 that has these 64 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], ir.DoubleType())
+
+    return types.float64(types.int64), generate
+
+
 @intrinsic(prefer_literal=True)
 def stack_alloc(typing_context: Any, count: Any, scalar_type: Any) -> Any:
     """Allocates `count` elements on the stack, aligned to a cache line, and returns a pointer to them.

@@ -132,7 +132,7 @@ class BlockParser:
                         column = joined[workflow.kept_from_tables[output]]
                     else:
                         column = one_array(block.table, output)
-                    columns[output] = _convert_column(column, output, workflow, attempt)
+                    columns[output] = convert_column(column, output, workflow, attempt)
                 for side in workflow.tables:
                     attempt.counters[side.name, "joined"] += joined.matches(side)
                     attempt.counters[side.name, "to join"] += len(block.table)
@@ -142,7 +142,7 @@ class BlockParser:
                     name = self.time_column
                     columns[TIME_COLUMN] = as_times(one_array(block.table, name), name, attempt)
             except BadValueError as bad_value:
-                problem = bad_value.problem + _where_joined_from(name, workflow)
+                problem = bad_value.problem + where_joined_from(name, workflow)
                 error = block.origin.error(name, problem, bad_value.row)
                 if bad_value.rows is None or not self.options.skips_bad_rows:
                     raise error from None
@@ -153,7 +153,7 @@ class BlockParser:
             return Block(pa.table(columns), block.origin)
 
 
-def _where_joined_from(column: str, workflow: Workflow) -> str:
+def where_joined_from(column: str, workflow: Workflow) -> str:
     """A sentence for an error message that names the column's side table, or nothing for the log's column."""
     for side in workflow.tables:
         if side.provides(column):
@@ -172,7 +172,7 @@ def _convert_label(block: Block, name: str, workflow: Workflow, stats: ReadStats
     return pa.array(np.maximum(labels, 0).astype(np.float32))
 
 
-def _convert_column(column: pa.Array, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
+def convert_column(column: pa.Array, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
     """Converts a quantity label to float32, and a feature to the lists, text or numbers that it needs."""
     if name in workflow.labels:
         values = as_quantities(column, workflow.decimal)

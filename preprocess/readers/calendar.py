@@ -1,8 +1,9 @@
 """Reads a part of each time in a column, such as the hour, on the clock of a time zone."""
 
 import datetime
+import re
 import zoneinfo
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +36,10 @@ _PARTS = {
 }
 # The years 2 to 9998, which Python's datetime can shift to any zone.
 _EARLIEST, _LATEST = -62_100_000_000, 253_300_000_000
+_PLAIN_ISO_TIME = re.compile(
+    r"\d{4}-\d\d-\d\d([ T]([01]\d|2[0-3]):\d\d(:\d\d(\.\d{1,6})?)?(Z|[-+][01]\d:[0-5]\d)?)?", re.ASCII
+)
+_UNIT_LIMITS = (1e11, 1e14, 1e17)
 
 
 def find_zone(name: str, setting: str) -> datetime.tzinfo:
@@ -70,9 +75,36 @@ def calendar_part(column: pa.Array, part: Part, time_zone: str, format: str | No
     return _PARTS[part](pa.array(whole, pa.timestamp("s"), mask=missing))
 
 
+def wall_clock(value: Any, zone: datetime.tzinfo, format: str | None) -> datetime.datetime | None:
+    """One time on a zone's clock, as `calendar_part` reads it, or None unless the time is written plainly."""
+    kind = type(value)
+    is_date = False
+    if kind is str and not format and value.isascii() and value.isdigit() and 8 < len(value) < 20:
+        kind = int
+        value = int(value)
+    if format and kind in (str, int):
+        seconds = _formatted_seconds(str(value), format)
+        is_date = not _has_time_of_day(format)
+    elif not format and kind in (int, float) and 1e8 <= value < 2**63:  # a smaller number may be a date
+        seconds = float(value // 1) / 1000.0 ** sum(float(value // 1) >= limit for limit in _UNIT_LIMITS)
+    elif not format and kind is str and _PLAIN_ISO_TIME.fullmatch(value):
+        seconds = iso_seconds(value)[0]
+        is_date = len(value) == len("2024-05-31")
+    elif isinstance(value, datetime.datetime) and value == value:  # pandas' missing time differs from itself
+        seconds = (value if value.tzinfo else value.replace(tzinfo=datetime.timezone.utc)).timestamp()
+    else:
+        return None
+    if not 0 <= seconds < 4e9:  # far from 1970, fractions of a second are rounded in several ways
+        return None
+    offset = None if is_date else datetime.datetime.fromtimestamp(seconds // 900 * 900, zone).utcoffset()
+    return (
+        datetime.datetime(1970, 1, 1) + datetime.timedelta(0, seconds // 1) + (offset or datetime.timedelta())
+    )
+
+
 def unix_seconds(numbers: np.ndarray) -> np.ndarray:
     """Converts Unix times to seconds. Each one's unit is the first that puts it before the year 5138."""
-    thousands = np.searchsorted([1e11, 1e14, 1e17], np.abs(numbers), "right")
+    thousands = np.searchsorted(_UNIT_LIMITS, np.abs(numbers), "right")
     return numbers / 1000.0**thousands
 
 
@@ -90,8 +122,7 @@ def _unix_seconds(column: pa.Array, format: str | None) -> tuple[np.ndarray, np.
     words, codes = encoded.dictionary, encoded.indices.to_numpy()
     if format:
         seconds = np.array([_formatted_seconds(word, format) for word in words.to_pylist()], float)
-        has_time = any(code in format for code in ("%H", "%I", "%X", "%c"))
-        return seconds[codes], np.full(len(column), not has_time)
+        return seconds[codes], np.full(len(column), not _has_time_of_day(format))
     words = pc.replace_substring_regex(words, r"^(\d{8})\.0+$", r"\1")
     dashed = pc.replace_substring_regex(words, r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3")
     words = pc.if_else(matching(words, COMPACT_DATE), dashed, words)
@@ -111,6 +142,10 @@ def _iso_seconds(words: pa.Array) -> np.ndarray:
         except pa.ArrowInvalid:
             continue
     return np.array([iso_seconds(word)[0] for word in words.to_pylist()])
+
+
+def _has_time_of_day(format: str) -> bool:
+    return any(code in format for code in ("%H", "%I", "%X", "%c"))
 
 
 def _formatted_seconds(word: str, format: str) -> float:

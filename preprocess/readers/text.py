@@ -25,6 +25,8 @@ from preprocess.readers.records import restore_line_breaks
 MISSING_WORDS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "?")
 _PUNCTUATION = '\t,;| "'
 _NO_BREAK_SPACE = "\xa0"
+# The characters that are trimmed from a field's ends.
+PADDING = f" {_NO_BREAK_SPACE}"
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,7 @@ def clean_fields(column: pa.Array, is_untouched: bool) -> pa.Array:
 
     In an untouched column, only an empty field is missing.
     """
-    words = pc.utf8_trim(column, f" {_NO_BREAK_SPACE}")
+    words = pc.utf8_trim(column, PADDING)
     missing = pa.array([""] if is_untouched else MISSING_WORDS, pa.large_string())
     return pc.if_else(pc.is_in(words, missing), None, words)
 

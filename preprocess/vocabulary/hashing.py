@@ -18,29 +18,34 @@ def _mix_word(word: np.uint32) -> np.uint32:
     return np.uint32(_rotate_left(np.uint32(word * np.uint32(0xCC9E2D51)), 15) * np.uint32(0x1B873593))
 
 
+@inline
+def murmur3(data: np.ndarray, start: int, length: int) -> np.uint32:
+    """The 32-bit MurmurHash3 of `length` bytes of `data`. Only a kernel can call it."""
+    bits, word = np.uint32(0), np.uint32(0)
+    for j in range(length):
+        word = np.uint32(word | np.uint32(np.uint32(data[start + j]) << np.uint32(8 * (j % 4))))
+        if j % 4 == 3:
+            bits = np.uint32(
+                _rotate_left(np.uint32(bits ^ _mix_word(word)), 13) * np.uint32(5) + np.uint32(0xE6546B64)
+            )
+            word = np.uint32(0)
+    bits = np.uint32(bits ^ _mix_word(word) ^ np.uint32(length))
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+    bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    return np.uint32(bits ^ (bits >> np.uint32(16)))
+
+
 @serial
-def _murmur3(offsets: np.ndarray, data: np.ndarray, hashes: np.ndarray) -> None:
-    """Writes the 32-bit MurmurHash3 of each string into `hashes`."""
+def _hash_each(offsets: np.ndarray, data: np.ndarray, hashes: np.ndarray) -> None:
     for i in range(len(hashes)):
-        bits, word, length = np.uint32(0), np.uint32(0), offsets[i + 1] - offsets[i]
-        for j in range(length):
-            word = np.uint32(word | np.uint32(np.uint32(data[offsets[i] + j]) << np.uint32(8 * (j % 4))))
-            if j % 4 == 3:
-                bits = np.uint32(
-                    _rotate_left(np.uint32(bits ^ _mix_word(word)), 13) * np.uint32(5) + np.uint32(0xE6546B64)
-                )
-                word = np.uint32(0)
-        bits = np.uint32(bits ^ _mix_word(word) ^ np.uint32(length))
-        bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B))
-        bits = np.uint32(np.uint32(bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35))
-        hashes[i] = bits ^ (bits >> np.uint32(16))
+        hashes[i] = murmur3(data, offsets[i], offsets[i + 1] - offsets[i])
 
 
 def text_hashes(text: pa.Array) -> np.ndarray:
     """Each string's unsigned MurmurHash3 (x86, 32 bits, seed 0). A null is hashed as the empty string."""
     hashes = np.empty(len(text), np.int64)
     if len(text):
-        _murmur3(*string_buffers(text.fill_null("")), hashes)
+        _hash_each(*string_buffers(text.fill_null("")), hashes)
     return hashes
 
 

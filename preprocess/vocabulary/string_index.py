@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.jit.decorators import inline, serial
-from ctrforge.jit.intrinsics import eight_bytes, prefetch
+from ctrforge.jit.intrinsics import eight_bytes, pointer_at, pointer_to, prefetch
 
 # The codes of a null, and of a string that the index does not hold.
 MISSING = -2
@@ -70,6 +70,34 @@ def _prefetch_group(
         prefetch(stored_data, stored_offsets[max(int(np.int64(buckets[bits & mask] & _CODE_MASK)) - 1, 0)])
 
 
+@inline
+def _probe(table: Any, bucket_count: int, bits: np.uint64, data: Any, start: int, length: int) -> Any:
+    """Returns the code of the string that has the hash `bits`, or UNKNOWN, and the last bucket looked at."""
+    buckets, stored_offsets, stored_data = table
+    bucket = np.int64(bits & np.uint64(bucket_count - 1))
+    while buckets[bucket] != 0:
+        if buckets[bucket] >> _CODE_BITS == bits >> _CODE_BITS:
+            code = np.int64(buckets[bucket] & _CODE_MASK) - 1
+            stored_start = stored_offsets[code]
+            if stored_offsets[code + 1] - stored_start == length and _bytes_equal(
+                stored_data, stored_start, data, start, length
+            ):
+                return code, bucket
+        bucket = (bucket + 1) & (bucket_count - 1)
+    return np.int64(UNKNOWN), bucket
+
+
+@inline
+def find_one(addresses: Any, text: Any, length: int) -> int:
+    """The code of one string, or UNKNOWN, in the index that has these `addresses`. It is for kernels."""
+    table = (
+        pointer_at(addresses[1], np.uint64),
+        pointer_at(addresses[2], np.int64),
+        pointer_at(addresses[3], np.uint8),
+    )
+    return _probe(table, addresses[0], _hash(text, 0, length), text, 0, length)[0]
+
+
 @serial
 def _look_up(
     buckets: np.ndarray,
@@ -86,6 +114,8 @@ def _look_up(
     Rows whose code is MISSING are skipped. With `add`, unknown strings are inserted.
     """
     hashes = np.zeros(_PREFETCH_GROUP, np.uint64)
+    table = pointer_to(buckets, 0), pointer_to(stored_offsets, 0), pointer_to(stored_data, 0)
+    text = pointer_to(data, 0)
     for i in range(len(codes)):
         if i % _PREFETCH_GROUP == 0:
             for j in range(i, min(i + _PREFETCH_GROUP, len(codes))):
@@ -95,18 +125,7 @@ def _look_up(
             continue
         start, length = offsets[i], offsets[i + 1] - offsets[i]
         bits = hashes[i % _PREFETCH_GROUP]
-        bucket = np.int64(bits & np.uint64(len(buckets) - 1))
-        code = UNKNOWN
-        while buckets[bucket] != 0:
-            if buckets[bucket] >> _CODE_BITS == bits >> _CODE_BITS:
-                other = int(np.int64(buckets[bucket] & _CODE_MASK)) - 1
-                stored_start = stored_offsets[other]
-                if stored_offsets[other + 1] - stored_start == length and _bytes_equal(
-                    stored_data, stored_start, data, start, length
-                ):
-                    code = other
-                    break
-            bucket = (bucket + 1) & (len(buckets) - 1)
+        code, bucket = _probe(table, len(buckets), bits, text, start, length)
         if code == UNKNOWN and add:
             code = count
             count += 1
@@ -172,6 +191,16 @@ class StringIndex:
     def nbytes(self) -> int:
         arrays = self._buckets, self._offsets, self._data, self._counts
         return sum(array.nbytes for array in arrays) if self._size else 0
+
+    @property
+    def addresses(self) -> tuple[int, int, int, int]:
+        """The number of buckets and where the arrays are, for `find_one`. Adding strings outdates them."""
+        return (
+            len(self._buckets),
+            self._buckets.ctypes.data,
+            self._offsets.ctypes.data,
+            self._data.ctypes.data,
+        )
 
     def __len__(self) -> int:
         return self._size

@@ -162,6 +162,14 @@ class Workflow:
             return list(inputs)
         return [self.features[each].inputs[0] if each in self.date_parts else each for each in inputs]
 
+    def log_columns(self, name: str) -> list[str]:
+        """The columns of the log that a feature depends on, directly or as the keys of side tables."""
+        needed = self.source_columns(name)
+        for side in reversed(self.tables):
+            if set(needed) & set(side.table.column_names):
+                needed = [*(column for column in needed if column not in side.table.column_names), *side.on]
+        return list(dict.fromkeys(needed))
+
     def vocabulary_owner(self, name: str) -> str:
         """The first of the features with which this one shares its vocabulary, or else this one itself."""
         group = self.features[name].group
