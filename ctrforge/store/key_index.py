@@ -16,7 +16,7 @@ import numpy as np
 from ctrforge.io.paths import is_on_mount, writing
 from ctrforge.jit.decorators import inline, parallel, prange, serial
 from ctrforge.jit.intrinsics import prefetch
-from ctrforge.jit.simd import move
+from ctrforge.jit.simd import LANES, load, move, splat, store
 from ctrforge.log import log
 from ctrforge.store.weights import TableRows, expect_scattered_reads, mapped_file, release_pages
 
@@ -63,27 +63,90 @@ def _insert(keys: np.ndarray, first_row: int, shard: int, shards: int, buckets: 
             buckets[bucket] = first_row + i + 1
 
 
+@inline
+def _find_group(
+    buckets: np.ndarray,
+    starts: np.ndarray,
+    stored: np.ndarray,
+    keys: np.ndarray,
+    rows: np.ndarray,
+    first: int,
+) -> None:
+    """Finds the rows of one group of keys, from `keys[first]` on."""
+    last = min(first + _PREFETCH_GROUP, len(keys))
+    # A search has two cache misses, for the bucket and then the key. Prefetching overlaps a group's.
+    for i in range(first, last):
+        shard, bits = _shard_and_hash(keys[i], len(starts) - 1)
+        rows[i] = starts[shard] + _reduce_range(bits, starts[shard + 1] - starts[shard])
+        prefetch(buckets, rows[i])
+    for i in range(first, last):
+        prefetch(stored, np.int64(buckets[rows[i]]) - 1)
+    for i in range(first, last):
+        bucket = rows[i]
+        while buckets[bucket] and stored[buckets[bucket] - 1] != keys[i]:
+            shard = _shard_and_hash(keys[i], len(starts) - 1)[0]
+            bucket = bucket + 1 if bucket + 1 < starts[shard + 1] else starts[shard]
+        rows[i] = np.int64(buckets[bucket]) - 1
+
+
 @parallel
 def _find(
     buckets: np.ndarray, starts: np.ndarray, stored: np.ndarray, keys: np.ndarray, rows: np.ndarray
 ) -> None:
     """Writes each key's row in `stored` to `rows`, or -1. `starts` has each shard's first bucket."""
     for group in prange(-(-len(keys) // _PREFETCH_GROUP)):
-        first = int(np.int64(group)) * _PREFETCH_GROUP
-        last = min(first + _PREFETCH_GROUP, len(keys))
-        # A search has two cache misses, for the bucket and then the key. Prefetching overlaps a group's.
-        for i in range(first, last):
-            shard, bits = _shard_and_hash(keys[i], len(starts) - 1)
-            rows[i] = starts[shard] + _reduce_range(bits, starts[shard + 1] - starts[shard])
-            prefetch(buckets, rows[i])
-        for i in range(first, last):
-            prefetch(stored, np.int64(buckets[rows[i]]) - 1)
-        for i in range(first, last):
-            bucket = rows[i]
-            while buckets[bucket] and stored[buckets[bucket] - 1] != keys[i]:
-                shard = _shard_and_hash(keys[i], len(starts) - 1)[0]
-                bucket = bucket + 1 if bucket + 1 < starts[shard + 1] else starts[shard]
-            rows[i] = np.int64(buckets[bucket]) - 1
+        _find_group(buckets, starts, stored, keys, rows, int(np.int64(group)) * _PREFETCH_GROUP)
+
+
+@inline
+def _repeats(bags: np.ndarray, row: int, column: int) -> bool:
+    """Whether a row has the very same bag as the first row."""
+    return (
+        row > 0 and bags[row, column, 0] == bags[0, column, 0] and bags[row, column, 1] == bags[0, column, 1]
+    )
+
+
+@serial
+def _pool(
+    index: tuple[np.ndarray, np.ndarray, np.ndarray],
+    vectors: np.ndarray,
+    bags: np.ndarray,
+    ids: np.ndarray,
+    slots: np.ndarray,
+    is_mean: bool,
+    out: np.ndarray,
+) -> None:
+    """Writes the sum or the mean of each bag's vectors to `out[row, slot]`, on one thread."""
+    count = 0
+    for row in range(len(bags)):
+        for column in slots[0]:
+            count += 0 if _repeats(bags, row, column) else bags[row, column, 1] - bags[row, column, 0]
+    keys, found = np.empty(count, np.int64), np.empty(count, np.int64)
+    key = 0
+    for row in range(len(bags)):
+        for slot, column in enumerate(slots[0]):
+            if not _repeats(bags, row, column):
+                for position in range(bags[row, column, 0], bags[row, column, 1]):
+                    keys[key] = ids[position] + slots[1, slot]
+                    key += 1
+    for first in range(0, count, _PREFETCH_GROUP):
+        _find_group(index[0], index[1], index[2], keys, found, first)
+    width = vectors.shape[1]
+    key = 0
+    for row in range(len(bags)):
+        for slot, column in enumerate(slots[0]):
+            size = bags[row, column, 1] - bags[row, column, 0]
+            is_repeat = _repeats(bags, row, column)
+            for j in range(0, width, LANES):
+                total = load(out, slot * width + j, width - j) if is_repeat else splat(0)
+                for each in range(key, key if is_repeat else key + size):
+                    prefetch(vectors, found[min(each + _PREFETCH_GROUP // 4, count - 1)] * width)
+                    if found[each] >= 0:
+                        total = total + load(vectors, found[each] * width + j, width - j)
+                if is_mean and size > 1 and not is_repeat:
+                    total = total / splat(size)
+                store(out, (row * slots.shape[1] + slot) * width + j, total, width - j)
+            key += 0 if is_repeat else size
 
 
 @parallel
@@ -158,10 +221,15 @@ class StoredKeys:
             file.flush()
             return expect_scattered_reads(np.asarray(np.memmap(file, self._dtype, "r")))
 
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The buckets, each shard's first bucket, and the keys, as the kernels take them."""
+        return self._buckets, self._starts, self._keys
+
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The row of each key, or -1 for an absent key. A key that is stored twice gives its last row."""
         rows = np.empty(len(keys), np.int64)
-        _find(self._buckets, self._starts, self._keys, _read_only(keys), rows)
+        _find(*self.arrays, _read_only(keys), rows)
         return rows
 
 
@@ -176,4 +244,14 @@ class StoredVectors:
         """Looks up the vector of each key. A key that the table lacks gives zeros."""
         out = np.empty((len(keys), self._vectors.shape[1]), np.float32) if out is None else out
         _gather(self._vectors, self._index.find(keys), out)
+        return out
+
+    def pooled(self, bags: np.ndarray, ids: np.ndarray, slots: np.ndarray, is_mean: bool) -> np.ndarray:
+        """Looks up and pools bags of ids on the calling thread. Returns `[rows, slots, width]`.
+
+        `bags[row, column]` holds the start and the end of a bag in `ids`. `slots[0]` has each slot's column,
+        and `slots[1]` its offset. A bag that all rows share is looked up once.
+        """
+        out = np.empty((len(bags), slots.shape[1], self._vectors.shape[1]), np.float32)
+        _pool(self._index.arrays, self._vectors, bags, ids, slots, is_mean, out)
         return out

@@ -18,7 +18,7 @@ _COUNTER_STRIDE = 16
 
 
 @intrinsic
-def _call(typing_context: Any, calls: Any, position: Any) -> Any:
+def call_kernel(typing_context: Any, calls: Any, position: Any) -> Any:
     """Calls the kernel whose address is `calls[position]`, with the words after it as arguments."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -61,5 +61,5 @@ def run_tasks(calls: np.ndarray, starts: np.ndarray, workers: int) -> None:
             task = _fetch_and_increment(next_task, owner * _COUNTER_STRIDE)
             while task < (owner + 1) * tasks // workers:
                 for number in range(starts[task], starts[task + 1]):
-                    _call(calls, number * CALL_WORDS)
+                    call_kernel(calls, number * CALL_WORDS)
                 task = _fetch_and_increment(next_task, owner * _COUNTER_STRIDE)

@@ -1,0 +1,158 @@
+"""A model's network for small batches, on the calling thread and without PyTorch.
+
+Layers that only move values are worked out when the network is built. The other layers' inputs are then
+either earlier outputs as they are, or copies of some runs of their columns.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ctrforge.data.schema import Schema
+from ctrforge.graph.graph import Graph, Node
+from ctrforge.graph.layers import dense, elementwise, losses
+from ctrforge.graph.layers.base import Layer, Shape
+from ctrforge.store.key_index import StoredVectors
+from ctrforge.store.weights import Weights
+from inference.scoring import kernels
+from inference.scoring.layers import Forward, forward_of, route
+from preprocess.compiled.workflow import Features
+
+# A place is the number of a computed tensor, times this, plus a position within one example of that tensor.
+_PLACES = 1 << 32
+
+
+class Network:
+    """Scores features. It keeps no state between calls, so any number of threads may use it at once.
+
+    `schema` names the model's inputs, and `given` the columns of the features that it will get.
+    """
+
+    def __init__(
+        self, graph: Graph, schema: Schema, weights: Weights, tables: Sequence[StoredVectors], given: Schema
+    ) -> None:
+        columns = {slot.name: position for position, slot in enumerate(given.slots)}
+        self._lookups = [
+            (
+                table,
+                np.array([[columns[slot.name] for slot in slots], offsets]),
+                node.layer.combiner == "mean",
+            )
+            for table, node, slots, offsets in zip(
+                tables, graph.tables, schema.sparse, schema.offsets, strict=True
+            )
+        ]
+        # The shapes of the computed tensors: the dense features, the tables' outputs, and each step's output.
+        self._shapes: list[Shape] = []
+        self._steps: list[tuple[Forward, list[int]]] = []
+        self._copies: dict[tuple[bytes, Shape], int] = {}
+        # For each tensor of the graph, the place of each value of one example.
+        places = {
+            graph.data.dense: self._new((1, len(given.dense)))[:, list(map(given.dense.index, schema.dense))],
+            **{table.name: self._new(graph.shapes[table.name]) for table in graph.tables},
+        }
+        self._add_layers(graph, weights, places)
+        self._output = self._tensor_at(np.concatenate([places[loss.name] for loss in graph.losses], axis=1))
+        self._releases = _last_uses(self._steps, self._output)
+
+    def score(self, features: Features, has_context: bool = False) -> np.ndarray:
+        """The scores as `[rows, labels]`. With `has_context`, what all rows share is multiplied once."""
+        tensors: list = [features.dense]
+        for table, slots, is_mean in self._lookups:
+            tensors.append(table.pooled(features.bags, features.ids, slots, is_mean))
+        with np.errstate(all="ignore"):
+            for (forward, inputs), released in zip(self._steps, self._releases, strict=True):
+                tensors.append(forward(has_context, *[tensors[number] for number in inputs]))
+                for number in released:
+                    tensors[number] = None
+        return tensors[self._output]
+
+    def _add_layers(self, graph: Graph, weights: Weights, places: dict[str, np.ndarray]) -> None:
+        statistics = dict(zip((node.name for node in graph.batch_norms), weights.statistics, strict=True))
+        fused = _followed_only_by_relu(graph)
+        start = 0
+        for node in graph.nodes:
+            arrays = []
+            for weight in graph.weights(node):
+                arrays.append(weights.dense[start : start + weight.count].reshape(weight.shape))
+                start += weight.count
+            layer = node.layer
+            is_loss = isinstance(layer, losses.Loss)
+            inputs = [places[name] for name in (node.bottoms[:1] if is_loss else node.bottoms)]
+            if layer.only_routes or isinstance(layer, elementwise.Dropout):
+                places.update(zip(node.tops, route(layer, inputs), strict=True))
+            elif node.bottoms[0] in fused:
+                places[node.name] = inputs[0]
+            else:
+                arrays.extend(statistics.get(node.name, ()))
+                forward = forward_of(layer, graph.input_shapes(node), arrays, node.name in fused)
+                self._steps.append((forward, list(map(self._tensor_at, inputs))))
+                places[node.name] = self._new(graph.shapes[node.bottoms[1] if is_loss else node.name])
+
+    def _new(self, shape: Shape) -> np.ndarray:
+        """Records a further computed tensor, and returns the places of its values."""
+        self._shapes.append(shape)
+        return (len(self._shapes) - 1) * _PLACES + np.arange(math.prod(shape)).reshape(shape)
+
+    def _tensor_at(self, places: np.ndarray) -> int:
+        """The number of a tensor that has the values at these places. A step that makes it may be added."""
+        flat = places.reshape(-1)
+        first = int(flat[0] // _PLACES)
+        is_whole = np.array_equal(flat, first * _PLACES + np.arange(math.prod(self._shapes[first])))
+        if is_whole and places.shape == self._shapes[first]:
+            return first
+        key = flat.tobytes(), places.shape
+        if key not in self._copies:
+            shape = (-1, *places.shape[1:])
+            if is_whole:
+                self._steps.append((lambda _, x: x.reshape(shape), [first]))
+            else:
+                sources = np.unique(flat // _PLACES).tolist()
+                widths = [math.prod(self._shapes[source]) for source in sources]
+                self._steps.append((_copier(flat, sources, widths, shape), sources))
+            self._copies[key] = len(self._shapes)
+            self._new(places.shape)
+        return self._copies[key]
+
+
+def _copier(places: np.ndarray, sources: list[int], widths: list[int], shape: tuple[int, ...]) -> Forward:
+    """The step that gathers the values at `places`. `widths` has each source's values for one example."""
+    starts = np.flatnonzero(np.diff(places, prepend=-2) != 1)
+    runs = np.stack([places[starts] % _PLACES, starts, np.diff(starts, append=len(places))], axis=1)
+    parts = [
+        (runs[places[starts] // _PLACES == source], width)
+        for source, width in zip(sources, widths, strict=True)
+    ]
+
+    def forward(_: bool, *inputs: np.ndarray) -> np.ndarray:
+        out = np.empty((inputs[0].size // widths[0], len(places)), np.float32)
+        for x, (own_runs, width) in zip(inputs, parts, strict=True):
+            kernels.copy_runs(x.reshape(-1, width), own_runs, out)
+        return out.reshape(shape)
+
+    return forward
+
+
+def _followed_only_by_relu(graph: Graph) -> set[str]:
+    """The InnerProduct layers whose only reader is a ReLU, which their kernel can apply."""
+    readers = Counter(name for node in graph.nodes for name in node.bottoms)
+
+    def of_type(kind: type[Layer]) -> list[Node[Layer]]:
+        return [node for node in graph.nodes if isinstance(node.layer, kind)]
+
+    activated = {node.bottoms[0] for node in of_type(elementwise.ReLU)}
+    return {
+        node.name
+        for node in of_type(dense.InnerProduct)
+        if node.name in activated and readers[node.name] == 1
+    }
+
+
+def _last_uses(steps: Sequence[tuple[Forward, list[int]]], output: int) -> list[list[int]]:
+    """For each step, the tensors that no later one reads. Freeing them keeps the work in the cache."""
+    last = {number: position for position, (_, inputs) in enumerate(steps) for number in inputs}
+    return [
+        [n for n, used in last.items() if used == position and n != output] for position in range(len(steps))
+    ]
