@@ -11,8 +11,9 @@ from ctrforge.data.file_list import is_dataset
 from ctrforge.errors import DataError, SettingsError
 from ctrforge.io.paths import local_path
 from ctrforge.store.bare_model import BareModel
-from ctrforge.store.model import MODEL_FORMAT, Model, SavedModel
+from ctrforge.store.model import Model, SavedModel
 from inference.scoring.feeds import DatasetFeed, Feed, workflow_of
+from inference.scoring.online import no_workflow_message
 from inference.scoring.raw_feed import RawFeed
 from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import read_options_for
@@ -22,11 +23,6 @@ from preprocess.readers.headers import column_names
 from preprocess.readers.sources import Source, as_sources
 from preprocess.workflow.definition import parse_separator
 from preprocess.workflow.fitted import FittedWorkflow
-
-
-def no_workflow_message(root: Path, model: Model | None) -> str:
-    """The sentence that says why the folder `root` can't score raw rows."""
-    return f"{root} has no {'workflow' if model else MODEL_FORMAT.manifest_name} for raw rows."
 
 
 def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed:

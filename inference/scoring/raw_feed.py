@@ -86,7 +86,7 @@ class RawFeed(Feed):
                 if kept:
                     waiting.append(table.select(kept))
                 if not self._labelled:
-                    table = _with_zero_labels(table, self.model.schema.labels)
+                    table = with_zero_labels(table, self.model.schema.labels)
                 yield table.select(self.model.schema.columns)
             self.skipped = dataset.stats.skipped
             blank = (
@@ -176,7 +176,7 @@ class RawFeed(Feed):
             yield table
 
 
-def _with_zero_labels(table: pa.Table, labels: Sequence[str]) -> pa.Table:
+def with_zero_labels(table: pa.Table, labels: Sequence[str]) -> pa.Table:
     """Sets the label columns to zeros, because the scorers need labels even when there are none."""
     for label in labels:
         if label in table.column_names:  # a kept column with the label's name

@@ -77,15 +77,15 @@ def score_on_both_sides(model, raw, data):
 
     # Another thread is in the middle of scoring when the process forks.
     inside, leave = threading.Event(), threading.Event()
-    real = predictor._scorer.score_tables
+    real = predictor._engine.inner.score_tables
 
     def pausing(*arguments):
-        predictor._scorer.score_tables = real
+        predictor._engine.inner.score_tables = real
         inside.set()
         leave.wait()
         return real(*arguments)
 
-    predictor._scorer.score_tables = pausing
+    predictor._engine.inner.score_tables = pausing
     threading.Thread(target=predictor.score, args=[rows], daemon=True).start()
     inside.wait()
     np.testing.assert_equal(in_a_fork(results), expected)
