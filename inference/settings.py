@@ -1,15 +1,25 @@
-"""The settings that `evaluate` and `predict` share."""
+"""The settings that several of this package's commands share."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ctrforge.engines.settings import EngineSettings
+from ctrforge.errors import SettingsError
 from ctrforge.settings import setting
 from preprocess.settings import RawFileSettings
 
 _input = partial(setting, group="Model and data")
+
+
+def check_model_name(name: str) -> None:
+    """Refuses a --model_name that could not be a part of a URL's path, or the name of a folder."""
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+        raise SettingsError(
+            f"--model_name can't be {name!r}. Begin with a letter, and use letters, digits, _, . and -."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
