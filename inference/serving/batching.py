@@ -1,0 +1,128 @@
+"""Queues a worker's requests, and scores the small ones that wait together as one batch."""
+
+import asyncio
+import collections
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from inference.serving.metrics import Counters, ModelCounters
+from inference.serving.requests import RefusedError, Request
+from inference.serving.versions import ServedModel
+from preprocess.compiled.deferred import Problem
+
+# A batch up to this size is scored on the event loop, in a few milliseconds. A thread would only add delay.
+_MAX_ROWS_ON_LOOP = 256
+_BYTES_PER_PLACE = 256_000
+# Beyond this many rows, a batch is no faster for each row, and its first request waits longer.
+_MAX_MERGED_ROWS = 128
+
+Result = tuple[np.ndarray, dict[int, Problem]]
+
+
+@dataclass(frozen=True)
+class InService:
+    """A model with its counters. A request keeps the one that it began with."""
+
+    served: ServedModel
+    counters: ModelCounters
+
+
+@dataclass(slots=True)
+class _Waiting:
+    model: InService
+    request: Request
+    result: "asyncio.Future[Result]"
+
+    @property
+    def can_merge(self) -> bool:
+        return self.request.dicts is not None and not self.request.context
+
+
+class Batcher:
+    """Scores requests in order of arrival. No request waits for others to arrive."""
+
+    def __init__(self, max_queue: int, counters: Counters) -> None:
+        self._max_queue = max_queue
+        self._counters = counters
+        self._places_taken = 0
+        self._queue: collections.deque[_Waiting] = collections.deque()
+        self._thread = ThreadPoolExecutor(1, "ctrforge-large")
+
+    def check_room(self, size: int) -> None:
+        """Refuses a request whose body has `size` bytes, if the queue is full."""
+        if self._places_taken and self._places_taken + _places(size) > self._max_queue:
+            raise RefusedError(429, "the queue is full. Try again soon, or raise --workers or --max_queue.")
+
+    async def score(self, model: InService, request: Request, size: int) -> Result:
+        """A request's scores, and the problems of its bad rows."""
+        loop = asyncio.get_running_loop()
+        self._places_taken += _places(size)
+        try:
+            if request.count > _MAX_ROWS_ON_LOOP or size > _BYTES_PER_PLACE:
+                return self._counted(
+                    model, *await loop.run_in_executor(self._thread, _score, model, [request])
+                )
+            waiting = _Waiting(model, request, loop.create_future())
+            self._queue.append(waiting)
+            if len(self._queue) == 1:
+                loop.call_soon(self._score_next_batch)
+            return await waiting.result
+        finally:
+            self._places_taken -= _places(size)
+
+    def _score_next_batch(self) -> None:
+        queue = self._queue
+        batch = [first := queue.popleft()]
+        rows = first.request.count
+        while queue and first.can_merge and queue[0].can_merge and queue[0].model is first.model:
+            if (rows := rows + queue[0].request.count) > _MAX_MERGED_ROWS:
+                break
+            batch.append(queue.popleft())
+        self._finish(batch)
+        if queue:  # after these replies, and after any health check
+            asyncio.get_running_loop().call_soon(self._score_next_batch)
+
+    def _finish(self, batch: list[_Waiting]) -> None:
+        model = batch[0].model
+        try:
+            scores, problems = self._counted(model, *_score(model, [waiting.request for waiting in batch]))
+        except Exception as error:
+            for waiting in batch:  # only the request that is at fault may fail
+                if batch[1:]:
+                    self._finish([waiting])
+                elif not waiting.result.done():
+                    waiting.result.set_exception(error)
+            return
+        start = 0
+        for waiting in batch:
+            end = start + waiting.request.count
+            own = {row - start: problem for row, problem in problems.items() if start <= row < end}
+            if not waiting.result.done():
+                waiting.result.set_result((scores[start:end], own))
+            start = end
+
+    def _counted(self, model: InService, result: Result, value_counts: np.ndarray) -> Result:
+        self._counters.add("batches")
+        model.counters.add(result[0], value_counts)
+        return result
+
+
+def _places(size: int) -> int:
+    return 1 + size // _BYTES_PER_PLACE
+
+
+def _score(model: InService, requests: Sequence[Request]) -> tuple[Result, np.ndarray]:
+    """Scores one request, or several that can merge. Also returns the counts of present and unseen values."""
+    online = model.served.online
+    first = requests[0]
+    if first.dicts is None:
+        rows = online.workflow.fields.from_columns(first.columns, first.count, first.context)
+    else:
+        dicts = [row for request in requests for row in request.dicts or ()] if requests[1:] else first.dicts
+        rows = online.workflow.fields.from_dicts(dicts, first.context)
+    stops_early = len(requests) == 1 and not first.allows_bad_rows
+    scores, features = online.score(rows, stops_early)
+    return (scores, features.problems), online.workflow.count_ids(features)
