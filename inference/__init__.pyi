@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from inference.scoring.predictor import Predictor
 
-__all__ = ["Predictor", "evaluate", "export", "predict"]
+__all__ = ["Predictor", "evaluate", "export", "predict", "serve"]
 
 _Path: TypeAlias = str | PathLike[str]
 
@@ -53,7 +53,13 @@ def evaluate(
     hit_rate_threshold: float | None = None,
     scratch_dir: _Path | None = None,
 ) -> dict[str, Any]: ...
-def export(*, model_dir: _Path, output: _Path) -> dict[str, Any]: ...
+def export(
+    *,
+    model_dir: _Path,
+    output: _Path,
+    format: Literal["onnx", "triton"] = "onnx",
+    model_name: str | None = None,
+) -> dict[str, Any]: ...
 def predict(
     *,
     output: _Path,
@@ -76,4 +82,19 @@ def predict(
     cache_size_percentage: float | None = None,
     hit_rate_threshold: float | None = None,
     scratch_dir: _Path | None = None,
+) -> dict[str, Any]: ...
+def serve(
+    *,
+    model_dir: _Path | None = None,
+    watch: bool = False,
+    watch_interval: float | None = None,
+    model_name: str = "model",
+    names: Sequence[str] = (),
+    host: str | None = None,
+    port: int | None = None,
+    workers: int | None = None,
+    max_request_bytes: int = 10000000,
+    max_rows: int = 10000,
+    max_nesting: int = 32,
+    max_queue: int = 512,
 ) -> dict[str, Any]: ...

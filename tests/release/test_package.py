@@ -21,6 +21,7 @@ COMMANDS = [
     "predict",
     "export",
     "run",
+    "serve",
     "tune",
     "doctor",
     "vertex",
