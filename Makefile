@@ -10,7 +10,7 @@ TARGET ?= hugectr
 IMAGE ?= trainer
 CRITEO ?= $(if $(CTRFORGE_TEST_DATA),$(CTRFORGE_TEST_DATA)/data/criteo)
 
-.PHONY: demo test quick stubs lint bench install nvtabular peers image push check-images
+.PHONY: demo test quick stubs lint bench install nvtabular triton peers serving-peers image push check-images
 
 demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py demo
@@ -33,9 +33,9 @@ lint: install
 	$(BIN)/mypy
 
 # Every part runs, and any missed target fails the whole.
-bench: nvtabular peers
+bench: nvtabular peers serving-peers
 	@missed=0; for part in step_time regularization "whole_job $(if $(CRITEO),--criteo $(CRITEO))" preprocessing small_files memory sharding scoring_memory bucket \
-	  "retraining $(if $(CRITEO),--criteo $(CRITEO))"; do \
+	  $(foreach part,retraining serving serving_soak,"$(part) $(if $(CRITEO),--criteo $(CRITEO))"); do \
 	  .venv-peers/bin/python -m benchmarks.$$part || missed=1; \
 	done; exit $$missed
 
@@ -59,11 +59,31 @@ nvtabular: .venv-nvtabular/.installed
 	.venv-nvtabular/bin/pip install --quiet --no-deps nvtabular==23.8.0 merlin-core==23.8.0
 	touch $@
 
+triton: .venv-triton/.installed
+
+# Only the server in PyTriton's wheel is used, so its dependencies are left out.
+.venv-triton/.installed: inference/triton_export/requirements.txt
+	$(PYTHON) -m venv .venv-triton
+	.venv-triton/bin/pip install --quiet --requirement $<
+	.venv-triton/bin/pip install --quiet --no-deps nvidia-pytriton==0.7.0
+	touch $@
+
+serving-peers: $(foreach peer,fastapi kserve mlserver,.venv-serving/$(peer)/.installed)
+
+# Each peer holds other libraries at versions of its own.
+fastapi_PACKAGES := fastapi 'uvicorn[standard]'
+kserve_PACKAGES := kserve==0.21.0
+mlserver_PACKAGES := mlserver==1.7.1
+.venv-serving/%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet onnxruntime pyarrow $($*_PACKAGES)
+	touch $@
+
 peers: .venv-peers/.installed
 
 .venv-peers/.installed: requirements-peers.txt setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable . --requirement requirements-peers.txt
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --editable '.[serve]' --requirement requirements-peers.txt
 	.venv-peers/bin/pip install --quiet --no-deps torchrec==1.8.0
 	touch $@
 
@@ -71,7 +91,7 @@ install: $(INSTALLED)
 
 $(RUNTIME): setup.cfg pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[serve]'
 	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch $@
 

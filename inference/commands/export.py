@@ -1,13 +1,13 @@
-"""`ctrforge export`: writes a saved model as ONNX, with a folder of assets for preparing its inputs."""
+"""`ctrforge export`: writes a saved model as ONNX with a folder of assets, or as a repository for Triton."""
 
 import contextlib
 import importlib.util
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ctrforge import __version__
 from ctrforge.cli import Command
-from ctrforge.errors import ModelError, OutputError, as_typed, missing_extra
+from ctrforge.errors import ModelError, OutputError, SettingsError, as_typed, missing_extra
 from ctrforge.io import mirror
 from ctrforge.io.folder import Format, checksum, holds_other_files
 from ctrforge.io.paths import local_path
@@ -16,6 +16,8 @@ from ctrforge.log import log
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT, SavedModel
 from inference.outputs import output_path, writing_output
+from inference.settings import check_model_name
+from inference.triton_export.repository import write_repository
 from preprocess.workflow.shipping import copy_for_scoring
 
 EXPORT_FORMAT = Format("export", 1, "export.json", ModelError)
@@ -32,21 +34,44 @@ class ExportSettings(Settings):
         help="folder of the saved model to export", group="Model and output", metavar="DIR"
     )
     output: str = setting(
-        help="the NAME.onnx file to write; the folder NAME.assets is written beside it",
+        help="the NAME.onnx file to write, with the folder NAME.assets beside it; for Triton, a folder",
         group="Model and output",
-        metavar="FILE",
+        metavar="PATH",
     )
+    format: Literal["onnx", "triton"] = setting(
+        "onnx",
+        help="onnx takes transformed features; a triton repository takes raw rows",
+        group="Model and output",
+    )
+    model_name: str | None = setting(
+        None,
+        help="the model's name in a Triton repository (default: model)",
+        group="Model and output",
+        metavar="NAME",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.model_name is not None:
+            if self.format != "triton":
+                raise SettingsError("--model_name applies to --format triton only. Leave it out.")
+            check_model_name(self.model_name)
 
 
 @takes(ExportSettings)
 def export(**settings: Any) -> dict[str, Any]:
-    """Writes a saved model as an ONNX file and a folder of assets, as `ctrforge export` does.
+    """Writes a saved model as ONNX or as a model repository for Triton, as `ctrforge export` does.
 
-    Returns a dict with the paths `output` and `assets`, the count of embedding `table_rows`, and whether the
-    weights went into a file of their own, as `external_data`. Raises `SettingsError` without the `onnx`
-    extra, `ModelError` for a missing or damaged model, and `OutputError` if the export can't be written.
+    For ONNX, it returns a dict with the paths `output` and `assets`, the count of embedding `table_rows`, and
+    whether the weights went into a file of their own, as `external_data`. For Triton, the dict has `output`,
+    `model_name` and the path of the `requirements`. Raises `SettingsError` if ONNX lacks the `onnx` extra,
+    `ModelError` for a missing or damaged model, and `OutputError` if the export can't be written.
     """
     chosen = ExportSettings.from_values(settings)
+    if chosen.format == "triton":
+        return write_repository(
+            local_path(chosen.model_dir), local_path(chosen.output), chosen.model_name or "model"
+        )
     output = output_path("--output", chosen.output, [".onnx"])
     if importlib.util.find_spec("onnx") is None:
         raise missing_extra("export", "onnx")
@@ -98,7 +123,7 @@ def export(**settings: Any) -> dict[str, Any]:
 
 command = Command(
     "export",
-    "Write a saved model as ONNX.",
+    "Write a saved model as ONNX, or for Triton.",
     ExportSettings,
     export,
     example="ctrforge export --model_dir model --output model.onnx",
