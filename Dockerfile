@@ -26,6 +26,23 @@ ENV CTRFORGE_IMAGE=${IMAGE}
 WORKDIR /workspace
 ENTRYPOINT ["portable-entrypoint"]
 
+FROM ${PORTABLE_BASE} AS serving
+ENV PATH=/opt/ctrforge/bin:${PATH} \
+    NUMBA_CACHE_DIR=/var/cache/ctrforge
+COPY constraints.txt requirements-serving.txt /tmp/source/
+RUN python3 -m venv /opt/ctrforge \
+    && pip install --no-cache-dir --constraint /tmp/source/constraints.txt \
+        --requirement /tmp/source/requirements-serving.txt
+COPY . /tmp/source
+RUN pip install --no-cache-dir --no-deps /tmp/source \
+    && rm -r /tmp/source \
+    && useradd --uid 10001 ctrforge \
+    && install --directory --mode 1777 "$NUMBA_CACHE_DIR"
+USER 10001
+EXPOSE 8080
+# In a container, only a published port can be reached, and only if the server listens on every address.
+ENTRYPOINT ["ctrforge", "serve", "--host", "0.0.0.0"]
+
 # Last, and so the default.
 FROM ${HUGECTR_BASE} AS hugectr
 COPY requirements-hugectr.txt /tmp/source/

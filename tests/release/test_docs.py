@@ -20,6 +20,7 @@ from inference.commands.export import ExportSettings
 from inference.commands.predict import PredictSettings
 from preprocess.settings import PreprocessSettings
 from tests.support.helpers import ROOT
+from tests.support.serving import serving
 from trainer.auto.settings import AutoSettings
 from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
@@ -101,8 +102,12 @@ def test_the_demo_learns(cli, tmp_path, capsys):
     smaller = {"generate": ["--rows", 10_000], "auto": ["--time_limit", 1]}
     demo.__globals__["ctrforge"] = lambda *words: cli(*words, *smaller.get(words[0], []), "--json").json
     demo(tmp_path)
-    auc, best = map(float, re.findall(r"0\.\d+", capsys.readouterr().out))
+    *summary, serve, curl = capsys.readouterr().out.splitlines()
+    auc, best = map(float, re.findall(r"0\.\d+", " ".join(summary)))
     assert 0.6 < auc < best
+    with serving(*shlex.split(serve)[2:], "--workers", 1) as server:
+        status, reply = server.call("/predict", shlex.split(curl)[-1].encode())
+    assert (status, len(reply["predictions"])) == (200, 1)
 
 
 def test_the_workflow_in_yaml_runs(cli, tmp_path):
