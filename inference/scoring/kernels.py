@@ -72,9 +72,10 @@ def _multiply_shared(x: np.ndarray, w: np.ndarray, out: np.ndarray) -> tuple[np.
 def affine(
     gemm: int, x: np.ndarray, w: np.ndarray, bias: np.ndarray, relu: bool, has_context: bool, out: np.ndarray
 ) -> int:
-    """Writes `x @ w + bias` to `out`, after ReLU if `relu` is set. `gemm` is the address of the engine's GEMM.
+    """Writes `x @ w + bias` to `out`, after ReLU if `relu` is set.
 
-    Returns the number of columns of `x` that were multiplied for each row, and not once for all.
+    `gemm` is the address of the engine's GEMM. Returns the number of columns of `x` that were multiplied for
+    each row, and not once for all.
     """
     rows, columns = out.shape
     for position in range(0, out.size, LANES):

@@ -18,6 +18,7 @@ from ctrforge.graph.layers.base import LAYER_TYPES
 from inference.commands.evaluate import EvaluateSettings
 from inference.commands.export import ExportSettings
 from inference.commands.predict import PredictSettings
+from inference.serving.settings import ServeSettings
 from preprocess.settings import PreprocessSettings
 from tests.support.helpers import ROOT
 from tests.support.serving import serving
@@ -135,6 +136,7 @@ def test_the_workflow_in_yaml_runs(cli, tmp_path):
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (PredictSettings, ["prediction.md", "hugectr.md"]),
         (ExportSettings, ["prediction.md"]),
+        (ServeSettings, ["serving.md"]),
         (
             AutoSettings,
             [

@@ -1,14 +1,16 @@
 """What a release stored must open in every later one."""
 
+import csv
 import json
 import shutil
 
 import pyarrow.parquet as pq
 import pytest
+from sklearn.metrics import log_loss
 
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
 from ctrforge.store.model import CHECKPOINT_FORMAT, MODEL_FORMAT, WORKFLOW_FORMAT, SavedModel
-from inference import evaluate
+from inference import Predictor, evaluate
 from preprocess import preprocess
 from tests.support.helpers import ROOT
 from trainer import train
@@ -32,6 +34,19 @@ def test_a_stored_model_scores_as_it_did(sample):
         found = evaluate(model_dir=sample / "model", data=data)
         for name in ("rows", "auc", "logloss"):
             assert found[name] == pytest.approx(recorded[name], abs=1e-6)
+
+
+@each_version
+def test_a_stored_model_scores_dicts_as_it_scored_its_rows(sample):
+    rows = list(csv.DictReader((SAMPLES / "raw.csv").read_text().splitlines()))
+    weight = Dataset.open(sample / "train").weight
+    weights = [float(row[weight]) for row in rows] if weight else None
+    found = log_loss(
+        [int(row["clicked"]) for row in rows], Predictor(sample / "model").score(rows), sample_weight=weights
+    )
+    assert found == pytest.approx(
+        json.loads((sample / "model/metrics.json").read_text())["logloss"], abs=1e-6
+    )
 
 
 @each_version

@@ -67,7 +67,7 @@ def best_crosses(
 
 
 def _fit(corrections: np.ndarray, rows: Residuals) -> tuple[float, float]:
-    """The fall in mean loss from the best multiple of the corrections, and that multiple. Noise gives zeros."""
+    """The fall in mean loss from the best multiple of the corrections, and that multiple; or 0 for noise."""
     agreement = corrections * rows.errors
     if agreement.sum() <= _MIN_SIGNIFICANCE * np.sqrt((agreement**2).sum()):
         return 0.0, 0.0
