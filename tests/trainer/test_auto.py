@@ -14,13 +14,15 @@ import yaml
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
-from ctrforge import OutputError, SettingsError
+from ctrforge import DataError, OutputError, SettingsError
 from inference import Predictor, evaluate, export
 from tests.standins import TARGET, install  # noqa: F401
 from tests.support.helpers import ROOT, contents, weight_files
-from trainer.auto import auto, blending, features, job, search, trials
+from trainer.auto import auto, blending, features, job, journal, search, trials
 from trainer.auto.crosses import Residuals, best_crosses
+from trainer.auto.settings import AutoSettings
 
+SAMPLES = ROOT / "tests/data/formats"
 pytestmark = pytest.mark.slow
 
 
@@ -250,3 +252,36 @@ def test_the_users_files_and_wrong_flags_are_refused(cli, tmp_path):
     cli(*command, "--label", "a", "--output", "x").refused("--output")
     cli(*command, "--label", "a").refused("log.csv does not exist")
     assert not (tmp_path / "m").exists()
+
+
+def test_a_changed_row_or_workflow_file_is_another_search(tmp_path):
+    def identity(**settings):
+        return journal._identity(AutoSettings.from_values({"model_dir": "m", **settings}))
+
+    changed = LOG.copy()
+    changed.loc[1, "click"] = not changed.loc[1, "click"]
+    first, same, other = (identity(train=rows, label="click") for rows in (LOG, LOG.copy(), changed))
+    assert first == same != other
+    identities = set()
+    for text in ("flow = 1", "flow = 2"):
+        (tmp_path / "flow.py").write_text(text)
+        identities.add(identity(train=LOG, workflow=f"{tmp_path}/flow.py:flow"))
+    assert len(identities) == 2
+
+
+def test_a_split_with_one_class_is_explained(tmp_path):
+    rows = LOG[:200].assign(click=[1, *[0] * 199])
+    with pytest.raises(
+        DataError, match=r"the label is 1 in \d of \d+ training rows, and in \d of \d+ validation"
+    ):
+        auto(train=rows, label="click", model_dir=tmp_path)
+
+
+def test_a_stored_search_opens(tmp_path):
+    stored = shutil.copytree(SAMPLES / "search-v1", tmp_path / "model")
+    before = contents(stored)
+    recorded = json.loads((stored / "auto/search.json").read_text())
+    assert recorded["format_version"] == journal.SEARCH_FORMAT.version
+    rows = pd.read_csv(SAMPLES / "raw.csv")
+    found = auto(train=rows, valid=rows, label="clicked", model_dir=stored)
+    assert (found["auc"], contents(stored)) == (evaluate(model_dir=stored, data=rows)["auc"], before)

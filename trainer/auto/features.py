@@ -37,6 +37,7 @@ _MIN_IDS_TO_ENCODE = 100
 _MAX_ENCODED = 12
 _MAX_CROSSES = 8
 _ROWS_FOR_CROSSES = 200_000
+_ROWS_TO_CHECK = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,7 @@ def _prepared(name: str, recipe: dict[str, Any], journal: Journal) -> FeatureSet
     def run() -> dict[str, int]:
         with quiet(keeps_warnings=name == "plain"):
             rows = preprocess(**recipe, output=folder)["train_rows"]
+        _check_has_both_classes(folder)
         if rows > SEARCH_ROWS:
             _write_sample(Dataset.open(local_path(os.path.join(folder, "train"))), sample)
         return {"rows": rows, "search_rows": min(rows, SEARCH_ROWS)}
@@ -181,6 +183,27 @@ def _prepared(name: str, recipe: dict[str, Any], journal: Journal) -> FeatureSet
     sizes = journal.once(name, run)
     search_data = sample if sizes["rows"] > sizes["search_rows"] else os.path.join(folder, "train")
     return FeatureSet(name, recipe, folder, search_data, **sizes)
+
+
+def _check_has_both_classes(folder: str) -> None:
+    """Refuses a split that leaves the training or the validation rows of a binary label with one class."""
+    counts = []
+    for name in ("train", "valid"):
+        data = Dataset.open(local_path(os.path.join(folder, name)))
+        if data.schema().task != "binary":
+            return
+        labels = [
+            rows.column(0).to_numpy() for rows in _first_rows(data, _ROWS_TO_CHECK, [*data.schema().labels])
+        ]
+        counts.append((int(sum(each.sum() for each in labels)), sum(map(len, labels))))
+    if any(positives in (0, rows) for positives, rows in counts):
+        found = "{:,} of {:,} training rows, and in {:,} of {:,} validation rows".format(
+            *counts[0], *counts[1]
+        )
+        raise DataError(
+            f"the label is 1 in {found}, but each side needs both 0 and 1.",
+            "Check --label and --positive, give more rows, or split with --valid or --valid_fraction.",
+        )
 
 
 def _write_sample(data: Dataset, location: str) -> None:

@@ -4,21 +4,23 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from ctrforge.errors import OutputError, SettingsError
 from ctrforge.io import mirror
-from ctrforge.io.folder import Format, check_version
+from ctrforge.io.folder import Format, check_version, checksum
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import local_path, read_json
+from ctrforge.runtime import user_code
+from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from preprocess.readers.sources import Source, as_sources
 from trainer.auto.settings import AutoSettings
 
 SEARCH_FORMAT = Format("search", 1, "search.json", OutputError)
 FOLDER = "auto"
+_ROWS_TO_HASH = 10_000
 # These change how fast the files are read, and not what becomes of them.
 _NOT_IN_IDENTITY = ("num_workers", "memory_limit", "scheduler")
 
@@ -94,8 +96,10 @@ def _identity(settings: AutoSettings) -> str:
         )
     if hasattr(settings.workflow, "features"):
         described["workflow"] = repr((settings.workflow.features, settings.workflow.labels))
-    elif settings.workflow and os.path.isfile(file := str(settings.workflow).partition(".py:")[0]):
-        described["workflow"] = Path(file).read_bytes().hex()
+    elif settings.workflow:
+        path = local_path(user_code.split(os.fspath(settings.workflow))[0])
+        manifests = (folder / WORKFLOW_FORMAT.manifest_name for folder in (path, path / WORKFLOW_FOLDER))
+        described["workflow files"] = [checksum(file) for file in (path, *manifests) if os.path.isfile(file)]
     return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
 
 
@@ -105,6 +109,9 @@ def _signature(source: Source) -> Any:
         status = source.content.stat()
         return source.name, mirror.version_of(source.content) or (status.st_size, status.st_mtime_ns)
     table = source.content
-    head = table[:: len(table) // 1000 + 1]
-    rows = head.to_pylist() if isinstance(head, pa.Table) else head.to_numpy().tolist()
-    return len(table), hashlib.sha256(repr(rows).encode()).hexdigest()
+    is_arrow = isinstance(table, pa.Table)
+    digest = hashlib.sha256(repr(list(table.column_names if is_arrow else table.columns)).encode())
+    for start in range(0, len(table), _ROWS_TO_HASH):
+        rows = table[start : start + _ROWS_TO_HASH] if is_arrow else table.iloc[start : start + _ROWS_TO_HASH]
+        digest.update(repr(rows.to_pydict() if is_arrow else rows.to_numpy().tolist()).encode())
+    return digest.hexdigest()
