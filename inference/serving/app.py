@@ -1,5 +1,6 @@
 """The routes, as an ASGI application."""
 
+import asyncio
 import os
 import re
 import time
@@ -8,7 +9,7 @@ from typing import Any
 
 from ctrforge.log import log
 from inference.serving import metrics, open_inference
-from inference.serving.batching import Batcher, InService
+from inference.serving.batching import Batcher, InService, Places
 from inference.serving.open_inference import HEADER_LENGTH, InferCall
 from inference.serving.requests import RefusedError, Reply, encode_json, parse_json
 from inference.serving.settings import ServeSettings
@@ -17,6 +18,8 @@ from inference.serving.vertex_protocol import VertexCall
 _Receive = Callable[[], Awaitable[Mapping[str, Any]]]
 _MODEL_PATH = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
 _RETRY = ((b"retry-after", b"1"),)
+_ERROR_HEADERS = {408: ((b"connection", b"close"),), 429: _RETRY, 503: _RETRY}
+_BODY_SECONDS = 20
 
 
 class _ClientLeftError(Exception):
@@ -28,9 +31,12 @@ class App:
 
     def __init__(self, settings: ServeSettings, counters: metrics.Counters) -> None:
         self.model: InService | None = None
+        # The lists of fields that a row which is given as an array may have.
+        self.layouts: list[list[str]] = []
         self._settings = settings
         self._counters = counters
-        self._batcher = Batcher(settings.max_queue, counters)
+        self._batcher = Batcher(counters)
+        self._places = Places(settings.max_queue)
         self._predict_paths = {"/predict", os.environ.get("AIP_PREDICT_ROUTE")}
         self._health_paths = {"/health", "/v2/health/ready", os.environ.get("AIP_HEALTH_ROUTE")}
 
@@ -41,9 +47,7 @@ class App:
         try:
             reply = await self._post(scope, receive, model) if is_post else self._get(scope, model)
         except RefusedError as error:
-            reply = Reply(
-                encode_json(error.body), error.status, headers=_RETRY * (error.status in (429, 503))
-            )
+            reply = Reply(encode_json(error.body), error.status, headers=_ERROR_HEADERS.get(error.status, ()))
         except _ClientLeftError:
             return
         except Exception:
@@ -51,6 +55,8 @@ class App:
             reply = Reply(
                 encode_json({"error": "the server failed on this request. Its log has the cause."}), 500
             )
+        finally:
+            self._places.release(receive)
         headers = [
             (b"content-type", reply.content_type),
             (b"content-length", b"%d" % len(reply.body)),
@@ -92,14 +98,13 @@ class App:
             raise self._no_route_error()
         model = _ready(model)
         headers = dict(scope["headers"])
-        body = await self._read_body(headers, receive)
-        self._batcher.check_room(len(body))
+        body = await _in_time(self._read_body(headers, receive))
         length = _header_length(headers, len(body)) if HEADER_LENGTH in headers else len(body)
         content = parse_json(body[:length], self._settings)
         call: VertexCall | InferCall
         # Vertex AI's rawPredict sends any protocol to the predict route.
         if is_predict and ("instances" in content or "inputs" not in content):
-            call = VertexCall(content, model.served.layouts, self._settings)
+            call = VertexCall(content, self.layouts, self._settings)
         else:
             call = InferCall(content, body[length:], model.served, self._settings)
         scores, problems = await self._batcher.score(model, call.request, len(body))
@@ -117,6 +122,7 @@ class App:
         size = 0
         declared = int(headers.get(b"content-length", 0))
         while max(size, declared) <= limit:
+            self._places.take(receive, max(size, declared))
             message = await receive()
             if message["type"] != "http.request":
                 raise _ClientLeftError
@@ -141,6 +147,22 @@ class App:
         return RefusedError(
             404, f"there is no such route. POST rows to /predict or {infer}, or GET /health or /metrics."
         )
+
+
+async def _in_time(reading: Awaitable[bytes]) -> bytes:
+    """Refuses a body that stalls, which would hold its places. `asyncio.wait_for` costs a task for each."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    deadline = loop.time() + _BODY_SECONDS
+    timer = loop.call_later(_BODY_SECONDS + 0.1, task.cancel)
+    try:
+        return await reading
+    except asyncio.CancelledError:
+        if loop.time() < deadline:
+            raise
+        raise RefusedError(408, f"the body has not arrived within {_BODY_SECONDS} seconds.") from None
+    finally:
+        timer.cancel()
 
 
 def _ready(model: InService | None) -> InService:

@@ -41,37 +41,45 @@ class _Waiting:
         return self.request.dicts is not None and not self.request.context
 
 
+class Places:
+    """The places in a worker's queue. A request holds some from its first byte until its reply."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._held: dict[object, int] = {}
+        self._taken = 0
+
+    def take(self, holder: object, size: int) -> None:
+        """Gives a request the places for a body of `size` bytes, or refuses it if others have too many."""
+        others = self._taken - self._held.get(holder, 0)
+        needed = 1 + size // _BYTES_PER_PLACE
+        if others and others + needed > self._count:
+            raise RefusedError(429, "the queue is full. Try again soon, or raise --workers or --max_queue.")
+        self._held[holder] = needed
+        self._taken = others + needed
+
+    def release(self, holder: object) -> None:
+        self._taken -= self._held.pop(holder, 0)
+
+
 class Batcher:
     """Scores requests in order of arrival. No request waits for others to arrive."""
 
-    def __init__(self, max_queue: int, counters: Counters) -> None:
-        self._max_queue = max_queue
+    def __init__(self, counters: Counters) -> None:
         self._counters = counters
-        self._places_taken = 0
         self._queue: collections.deque[_Waiting] = collections.deque()
         self._thread = ThreadPoolExecutor(1, "ctrforge-large")
 
-    def check_room(self, size: int) -> None:
-        """Refuses a request whose body has `size` bytes, if the queue is full."""
-        if self._places_taken and self._places_taken + _places(size) > self._max_queue:
-            raise RefusedError(429, "the queue is full. Try again soon, or raise --workers or --max_queue.")
-
     async def score(self, model: InService, request: Request, size: int) -> Result:
-        """A request's scores, and the problems of its bad rows."""
+        """The scores of a request whose body has `size` bytes, and the problems of its bad rows."""
         loop = asyncio.get_running_loop()
-        self._places_taken += _places(size)
-        try:
-            if request.count > _MAX_ROWS_ON_LOOP or size > _BYTES_PER_PLACE:
-                return self._counted(
-                    model, *await loop.run_in_executor(self._thread, _score, model, [request])
-                )
-            waiting = _Waiting(model, request, loop.create_future())
-            self._queue.append(waiting)
-            if len(self._queue) == 1:
-                loop.call_soon(self._score_next_batch)
-            return await waiting.result
-        finally:
-            self._places_taken -= _places(size)
+        if request.count > _MAX_ROWS_ON_LOOP or size > _BYTES_PER_PLACE:
+            return self._counted(model, *await loop.run_in_executor(self._thread, _score, model, [request]))
+        waiting = _Waiting(model, request, loop.create_future())
+        self._queue.append(waiting)
+        if len(self._queue) == 1:
+            loop.call_soon(self._score_next_batch)
+        return await waiting.result
 
     def _score_next_batch(self) -> None:
         queue = self._queue
@@ -108,10 +116,6 @@ class Batcher:
         self._counters.add("batches")
         model.counters.add(result[0], value_counts)
         return result
-
-
-def _places(size: int) -> int:
-    return 1 + size // _BYTES_PER_PLACE
 
 
 def _score(model: InService, requests: Sequence[Request]) -> tuple[Result, np.ndarray]:

@@ -15,7 +15,7 @@ from inference.scoring.unseen import Drift
 from inference.serving.versions import ServedModel
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
-_STATUSES = (200, 400, 404, 405, 413, 415, 429, 500, 503)
+_STATUSES = (200, 400, 404, 405, 408, 413, 415, 429, 500, 503)
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 _PROBABILITIES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _QUANTITIES = (0.0, *(factor * 10.0**power for power in range(-2, 7) for factor in (1, 3)))

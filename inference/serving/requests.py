@@ -128,16 +128,26 @@ def apply_parameters(request: Request, parameters: dict[str, Any], settings: Ser
     if context is not None and type(context) is not dict:
         raise RefusedError(400, f"parameters.context is {json_type(context)}. Make it an object of fields.")
     if context := {**(context or {}), **(request.context or {})}:
-        limit = _CONTEXT_COPIES * settings.max_request_bytes
-        if len(encode([list(context.values())])) * request.count > limit:
-            raise RefusedError(
-                413, f"the context's size times the rows is over {limit:,} bytes. Send fewer rows."
-            )
+        _check_context_size(context, request, settings.max_request_bytes)
         request.context = context
     rule = parameters.get("on_bad_rows", "error")
     if rule not in ("error", "null", None):
         raise RefusedError(400, 'parameters.on_bad_rows must be "error" or "null".')
     request.allows_bad_rows = rule != "error"
+
+
+def _check_context_size(context: dict[str, Any], request: Request, limit: int) -> None:
+    """Refuses a small request that would make much work, because its context is copied into each row."""
+    size = len(encode([list(context.values())])) * request.count
+    if size <= limit:
+        return
+    # A field that any row has too is copied into all the others.
+    in_rows = {name.strip().casefold() for name in set(request.columns).union(*request.dicts or ())}
+    copied = [value for name, value in context.items() if name.strip().casefold() in in_rows]
+    if size > _CONTEXT_COPIES * limit or len(encode([copied])) * request.count > limit:
+        raise RefusedError(
+            413, "the context's size times the rows is too large for --max_request_bytes. Send fewer rows."
+        )
 
 
 def describe(row: int, problem: Problem, rows_name: str) -> dict[str, Any]:

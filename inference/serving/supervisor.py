@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import NoReturn
 
 from ctrforge.errors import EngineError, SettingsError, listing
@@ -18,8 +17,8 @@ from ctrforge.io.scratch import local_scratch
 from ctrforge.log import log
 from inference.serving.metrics import Counters, ModelCounters
 from inference.serving.settings import ServeSettings
-from inference.serving.versions import ServedModel, Versions
-from inference.serving.worker import DRAIN_SECONDS, run_worker
+from inference.serving.versions import ServedModel, Versions, array_layouts
+from inference.serving.worker import DRAIN_SECONDS, Announcement, run_worker
 
 _BACKLOG = 2048
 # A worker that dies sooner than this after its start is replaced only then, so that a fault doesn't spin.
@@ -65,8 +64,7 @@ class _Supervisor:
         self._listener = listener
         self._counters = Counters(settings.worker_count)
         self._workers: dict[int, _Worker] = {}
-        # The private copy of the model in service.
-        self._current: Path | None = None
+        self._current: Announcement | None = None
 
     def run(self, versions: Versions) -> NoReturn:
         settings = self._settings
@@ -89,7 +87,8 @@ class _Supervisor:
             raise EngineError(f"a worker can't load the model: {problem}")
         host, port = self._listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        log.info(f"a row is an object, or an array of {listing(served.layouts[-1], 50)}")
+        fields = array_layouts(served.fitted, self._settings)[-1]
+        log.info(f"a row is an object, or an array of {listing(fields, 50)}")
         workers = f"{len(self._workers)} worker{'s' * (len(self._workers) > 1)}"
         log.info(
             f"serving version {served.version} of {self._settings.model_location} with {workers} on {url}"
@@ -106,7 +105,10 @@ class _Supervisor:
     def _announce(self, served: ServedModel) -> list[str]:
         """Has the workers load a model. Those that fail are stopped, and their problems are returned."""
         ModelCounters(served, len(self._workers))
-        previous, self._current = self._current, served.saved.root
+        previous = self._current
+        # Clients that send arrays can't know of a swap, so the first model's order holds for all.
+        layouts = previous.layouts if previous else array_layouts(served.fitted, self._settings)
+        self._current = Announcement(served.saved.root, layouts)
         problems = []
         # One at a time, so that the others answer at full speed.
         for worker in self._workers.values():
@@ -116,7 +118,7 @@ class _Supervisor:
                     problems.append(problem)
                     worker.process.terminate()
         if previous:
-            shutil.rmtree(previous, ignore_errors=True)
+            shutil.rmtree(previous.root, ignore_errors=True)
         return problems
 
     def _start(self, number: int) -> None:

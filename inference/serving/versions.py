@@ -39,25 +39,22 @@ class ServedModel:
     # The beginning of the SHA-256 of the model's manifest.
     version: str
     inputs: dict[str, TensorInput]
-    # The lists of fields that a row given as an array may have.
-    layouts: list[list[str]]
 
     @classmethod
-    def load(cls, root: Path, settings: ServeSettings) -> "ServedModel":
+    def load(cls, root: Path) -> "ServedModel":
         """Opens a model and warms it up."""
         saved, fitted = open_with_workflow(root)
         online = OnlineModel.of(saved, fitted)
         online.warm_up()
-        return cls(
-            saved, fitted, online, _version(saved.folder), tensor_inputs(fitted), _layouts(fitted, settings)
-        )
+        return cls(saved, fitted, online, _version(saved.folder), tensor_inputs(fitted))
 
 
 def _version(folder: StoredFolder) -> str:
     return checksum(folder.path(MODEL_FORMAT.manifest_name))[:_VERSION_DIGITS]
 
 
-def _layouts(fitted: FittedWorkflow, settings: ServeSettings) -> list[list[str]]:
+def array_layouts(fitted: FittedWorkflow, settings: ServeSettings) -> list[list[str]]:
+    """The lists of fields that a row which is given as an array may have."""
     workflow = fitted.workflow
     if settings.names:
         return [rejoin_names(settings.names, workflow.input_columns)]
@@ -128,7 +125,7 @@ class Versions:
         copy = self._scratch / str(self._copies)
         try:
             _copy(source.folder, copy)
-            served = ServedModel.load(copy, self._settings)
+            served = ServedModel.load(copy)
             _check_is_finite(served.saved, self._settings.model_location)
             self._check_outputs(served)
         except BaseException:
@@ -140,7 +137,7 @@ class Versions:
     def _check_outputs(self, served: ServedModel) -> None:
         """Refuses a model whose scores the clients of the first one would misread."""
         schema = served.saved.schema
-        outputs = schema.task == "regression", schema.labels if schema.labels[1:] else ()
+        outputs = schema.task == "regression", schema.labels
         if outputs != (self._outputs or outputs):
             raise ModelError(
                 f"it predicts {listing(schema.labels)} for the task {schema.task}, unlike the current one.",

@@ -22,6 +22,7 @@ from inference.serving.settings import ServeSettings
 from preprocess.compiled.deferred import Problem
 
 _PARAMETERS = ("context", "names", "on_bad_rows")
+_MAX_ERRORS = 100
 
 
 class VertexCall:
@@ -51,23 +52,25 @@ class VertexCall:
                 raise RefusedError(
                     400, f"there is no parameter {name[:60]!r}.{near} Choose from {listing(_PARAMETERS)}."
                 )
-            apply_parameters(self.request, parameters, settings)
         if set(map(type, rows)) - {dict}:
             self._name_fields(rows, _layouts(parameters, layouts))
+        if parameters:
+            apply_parameters(self.request, parameters, settings)
+        if self._malformed and not self.request.allows_bad_rows:
+            raise refusal_for(self._malformed, "instances")
 
     def _name_fields(self, rows: list[Any], layouts: Sequence[Sequence[str]]) -> None:
         """Replaces each array among the rows with an object."""
         by_length = {len(names): names for names in layouts}
+        first_names = listing([name[:60] for name in layouts[-1][:3]])
+        expected = f"an array of {len(layouts[-1])} fields, which begin with {first_names}"
         for number, row in enumerate(rows):
             if type(row) is list and len(row) in by_length:
                 rows[number] = dict(zip(by_length[len(row)], row, strict=True))
             elif type(row) is not dict:
                 found = f"an array of {len(row):,} values" if type(row) is list else json_type(row)
-                expected = f"an array of the {len(layouts[-1])} fields {listing(layouts[-1], 5)}"
                 self._malformed[number] = Problem(None, f"it is {found}. Send an object, or {expected}.")
                 rows[number] = {}
-                if not self.request.allows_bad_rows:
-                    raise refusal_for(self._malformed, "instances")
 
     def reply(self, scores: np.ndarray, problems: dict[int, Problem]) -> Reply:
         """The reply for the rows' scores. `problems` gets the malformed rows too."""
@@ -79,7 +82,7 @@ class VertexCall:
             raise refusal_for(problems, "instances")
         for row in problems:
             predictions[row] = None
-        errors = [describe(row, problems[row], "instances") for row in sorted(problems)]
+        errors = [describe(row, problems[row], "instances") for row in sorted(problems)[:_MAX_ERRORS]]
         return Reply(encode_json({"predictions": predictions, "metadata": {"errors": errors}}))
 
 

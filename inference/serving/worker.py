@@ -7,8 +7,10 @@ import socket
 import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ctrforge.errors import cause_of
 from ctrforge.runtime.processes import end_with_parent
@@ -23,6 +25,37 @@ from inference.serving.versions import ServedModel
 DRAIN_SECONDS = 25
 # Longer than a load balancer keeps an idle connection, or it would send requests into a closing one.
 _KEEP_ALIVE_SECONDS = 620
+_MAX_HEADER_BYTES = 65_536
+
+
+class Announcement(NamedTuple):
+    """The private copy of the model to serve, and the fields of a row that is given as an array."""
+
+    root: Path
+    layouts: list[list[str]]
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with the limit on a request's headers that it lacks."""
+
+    _header_bytes = 0
+    _is_in_body = False
+
+    def data_received(self, data: bytes) -> None:
+        if not self._is_in_body:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over {_MAX_HEADER_BYTES:,} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        self._is_in_body = True
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._is_in_body = False
+        super().on_message_complete()
 
 
 def run_worker(
@@ -31,7 +64,7 @@ def run_worker(
     listener: socket.socket,
     counters: Counters,
     supervisor: Connection,
-    first: Path | None,
+    first: Announcement | None,
 ) -> None:
     """Serves until SIGTERM. A worker that replaces a dead one loads the model `first` before it accepts."""
     end_with_parent()
@@ -41,20 +74,21 @@ def run_worker(
     counters.become_worker(number)
     app = App(settings, counters)
 
-    def load(root: Path) -> None:
-        served = ServedModel.load(root, settings)
+    def load(announced: Announcement) -> None:
+        served = ServedModel.load(announced.root)
+        app.layouts = announced.layouts
         parse_json(b'{"warming": [%b0]}' % (b"[]," * settings.max_nesting), settings)
         app.model = InService(served, ModelCounters(served, settings.worker_count, number))
 
     def follow_supervisor() -> None:
         while True:
             try:
-                root = supervisor.recv()
+                announced = supervisor.recv()
             except (EOFError, OSError):
                 os.kill(os.getpid(), signal.SIGTERM)
                 return
             try:
-                load(root)
+                load(announced)
                 supervisor.send(None)
             except Exception as error:
                 supervisor.send(cause_of(error))
@@ -67,7 +101,7 @@ def run_worker(
     config = uvicorn.Config(
         app,
         loop="uvloop",
-        http="httptools",
+        http=_Protocol,
         ws="none",
         lifespan="off",
         interface="asgi3",

@@ -33,6 +33,7 @@ _CAPITAL_BOOLEANS = tuple(map(_packed, ("True", "TRUE", "False", "FALSE")))
 _TRUE, _FALSE = tuple(b"true"), tuple(b"false")
 _POWERS_OF_TEN = tuple(10.0**power for power in range(16))
 _MINUS, _POINT, _COMMA, _COLON, _SPACE, _ZERO, _NINE, _EXPONENT = b"-.,: 09E"
+_PERIOD, _DAYS, _TIME, _SECONDS = b"PDTS"
 
 
 @inline
@@ -121,7 +122,15 @@ def _is_missing_word(word: int, cleaning: int) -> bool:
 
 @inline
 def _may_be_respelled(text: Any, length: int) -> bool:
-    """Whether `as_text` or `without_padding` might change a text, or it may have been a time in Python."""
+    """Whether `as_text` or `without_padding` might change a text, or it may have been a time in Python.
+
+    MessagePack's encoder writes times and durations in ISO's notation, and Arrow has another.
+    """
+    if length >= 8 and text[2] == _COLON and text[5] == _COLON:
+        return True
+    sign = 1 if text[0] == _MINUS else 0
+    if length >= 3 and text[sign] == _PERIOD and (text[length - 1] == _DAYS or text[length - 1] == _SECONDS):
+        return text[sign + 1] == _TIME or _ZERO <= text[sign + 1] <= _NINE
     if text[0] != _MINUS and not _ZERO <= text[0] <= _NINE:
         return False
     if length >= 19 and text[4] == _MINUS and text[13] == _COLON:

@@ -17,10 +17,13 @@ from preprocess.execution.raw_dataset import convert_column, where_joined_from
 from preprocess.execution.transformation import Transformation
 from preprocess.readers.arrow_types import as_array
 from preprocess.readers.block import ReadStats
-from preprocess.readers.values import TEXT, BadValueError, in_lists
+from preprocess.readers.values import TEXT, BadValueError, as_key, in_lists
 from preprocess.workflow.inputs import feature_input
 from preprocess.workflow.operators import Split
 from preprocess.workflow.side_table import JoinedColumns
+
+# What Arrow raises for a Python object that it has no type for.
+_TYPE_ERRORS = pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,24 @@ def deferred_values(
     splits = isinstance(workflow.first_operator(name), Split)
     field = " x ".join(workflow.source_columns(name))
 
+    def array(column: str, group: list[int]) -> pa.Array:
+        return _array(columns[column], group, int(cleaning[positions[column]]), splits)
+
+    def field_at_fault(number: int) -> str:
+        """Of the columns of a cross or of a key, the one whose value is no category."""
+        for column in columns:
+            try:
+                as_key([array(column, [number])])
+            except (BadValueError, *_TYPE_ERRORS):
+                return column
+        return field
+
     def make(group: list[int]) -> pa.Array:
-        arrays = {
-            column: _array(values, group, int(cleaning[positions[column]]), splits)
-            for column, values in columns.items()
-        }
+        arrays = {column: array(column, group) for column in columns}
+        if slot and slot.is_list and not splits and name in arrays and arrays[name].type == TEXT:
+            if arrays[name].null_count < len(group):
+                raise BadValueError("it is text, where a list is needed. Give a list of its items.")
+            arrays[name] = pa.nulls(len(group))
         made = feature_input(workflow, name, JoinedColumns(pa.table(arrays), workflow.tables))
         return transformation.finish(convert_column(made, name, workflow, ReadStats()), name, slot)
 
@@ -78,14 +94,19 @@ def deferred_values(
                 return
             except BadValueError as error:
                 row, problem = error.row, error.problem + where_joined_from(field, workflow)
-            except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
+            except _TYPE_ERRORS:
                 row, problem = None, "the value is no text, number, time or list of those. Correct it."
             if row is None and len(group) > 1:
                 for number in group:
                     yield from results([number])
                 return
             bad = int(row or 0)
-            yield group[bad : bad + 1], Problem(field, problem, is_in_context)
+            yield (
+                group[bad : bad + 1],
+                Problem(
+                    field if list(columns) == [field] else field_at_fault(group[bad]), problem, is_in_context
+                ),
+            )
             # Going on in halves keeps the work for many bad rows near linear.
             rest = [] if stops_early else group[bad + 1 :]
             yield from results(group[:bad])

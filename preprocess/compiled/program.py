@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrforge.data.batch import offsets_of
@@ -13,7 +14,7 @@ from preprocess.compiled import kernel
 from preprocess.compiled.cells import FULL_CLEANING, TRIMS
 from preprocess.compiled.derived_cells import cells_of, deriver, encode
 from preprocess.readers.text import MISSING_WORDS, PADDING
-from preprocess.readers.values import TEXT, as_text
+from preprocess.readers.values import KEY_SEPARATOR
 from preprocess.vocabulary.string_index import StringIndex
 from preprocess.workflow import operators
 from preprocess.workflow.definition import Workflow
@@ -181,14 +182,39 @@ def _cleaning(fitted: FittedWorkflow, indexes: Mapping[str, StringIndex]) -> lis
     """
     workflow = fitted.workflow
     cleaning = dict.fromkeys(workflow.input_columns, FULL_CLEANING)
-    words = as_text(pc.cast(list(MISSING_WORDS), TEXT))
-    for name, index in indexes.items():
-        column, *others = workflow.features[name].inputs
-        if others or column not in cleaning or name in fitted.lists:
-            continue
-        is_known = index.find(words) >= 0
-        is_known[MISSING_WORDS.index("")] &= name in fitted.vocabularies  # an encoder's missing value
-        cleaning[column] &= ~sum(1 << int(position) for position in np.flatnonzero(is_known))
-        if not pc.utf8_trim(index.values, PADDING).equals(index.values):
-            cleaning[column] &= ~TRIMS
+    vocabularies = [indexes[name] for name in fitted.vocabularies]
+    learned = [
+        *(
+            (workflow.features[name].inputs, index)
+            for name, index in indexes.items()
+            if name not in fitted.lists
+        ),
+        *((side.on, side.index) for side in workflow.tables),
+    ]
+    for columns, index in learned:
+        parts = (
+            pc.split_pattern(index.values, KEY_SEPARATOR, max_splits=len(columns) - 1)
+            if columns[1:]
+            else None
+        )
+        for position, column in enumerate(columns):
+            if column in cleaning:
+                values = (
+                    index.values
+                    if parts is None
+                    else pc.list_flatten(pc.list_slice(parts, position, position + 1))
+                )
+                cleaning[column] &= ~_skipped_cleaning(
+                    values, keeps_empty=index in vocabularies and parts is None
+                )
     return list(cleaning.values())
+
+
+def _skipped_cleaning(values: pa.Array, keeps_empty: bool) -> int:
+    """The bits of a cleaning that would have changed one of these learned values.
+
+    In a cross or an encoder, empty text stands for a missing value, so there it shows nothing.
+    """
+    found = values.filter(pc.is_in(values, pa.array(MISSING_WORDS, values.type))).unique().to_pylist()
+    words = sum(1 << MISSING_WORDS.index(word) for word in found if word or keeps_empty)
+    return words | (0 if pc.utf8_trim(values, PADDING).equals(values) else TRIMS)

@@ -1,10 +1,12 @@
 """The server's routes and limits, on a real process."""
 
 # ruff: noqa: F811 (the fixtures are imported)
+import asyncio
 import json
 import os
 import socket
 import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -13,6 +15,8 @@ import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from inference import predict
+from inference.serving import app
+from inference.serving.metrics import Counters
 from inference.serving.settings import ServeSettings
 from tests.support.scored import ODD, shop_model, two_labels  # noqa: F401
 from tests.support.serving import serving
@@ -232,6 +236,12 @@ BAD_REQUESTS = [
         413,
         "context's size",
     ),
+    (
+        "/predict",
+        {"instances": [{"tags": "a"}, *[{}] * 500], "parameters": {"context": {"tags": [1] * 900}}},
+        413,
+        "context's size",
+    ),
     ("/predict", (b"{}", {"Content-Encoding": "gzip"}), 415, "compressed"),
     ("/predict", None, 405, "POST"),
     ("/score", {}, 404, "/predict"),
@@ -279,6 +289,36 @@ def test_a_bad_request_is_refused_with_its_cause(running, path, body, status, me
 def test_brackets_in_text_and_many_lists_are_no_nesting(running):
     server, *_ = running
     assert len(server.predict([{**GOOD, "word": '\\"' + "[" * 99, "tags": ["a"]}] * 99)) == 99
+
+
+def test_a_reply_and_the_headers_are_bounded(running):
+    server, *_ = running
+    parameters = {"on_bad_rows": "null", "names": ["n" * 100_000]}
+    status, reply = server.call("/predict", {"instances": [0] * 1000, "parameters": parameters})
+    assert (status, reply["predictions"], len(json.dumps(reply)) < 50_000) == (200, [None] * 1000, True)
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: " + b"x" * 65_536)
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
+def test_a_stalled_body_holds_its_place_until_it_times_out(monkeypatch):
+    monkeypatch.setattr(app, "_BODY_SECONDS", 0.01)
+    served = app.App(ServeSettings(model_dir="m", max_queue=1), Counters(1))
+    served.model = SimpleNamespace(served=SimpleNamespace(version="1"))
+    statuses = []
+
+    async def send(message):
+        statuses.extend([message["status"]] if "status" in message else [])
+
+    def stalled():
+        return served({"method": "POST", "path": "/predict", "headers": []}, asyncio.Event().wait, send)
+
+    async def run():
+        await asyncio.gather(stalled(), stalled())
+        await stalled()
+
+    asyncio.run(run())
+    assert statuses == [429, 408, 408]
 
 
 def test_a_body_in_chunks_has_the_same_limit(running):

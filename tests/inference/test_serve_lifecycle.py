@@ -17,7 +17,7 @@ from benchmarks.serving_soak import soak
 from ctrforge.io.folder import checksum
 from ctrforge.io.manifest_checksum import with_checksum
 from inference import Predictor
-from tests.support.scored import shop, shop_model, shop_rows, spending  # noqa: F401
+from tests.support.scored import FEATURES, shop, shop_model, shop_rows, spending  # noqa: F401
 from tests.support.serving import serving, wait_for
 
 pytestmark = pytest.mark.slow
@@ -26,7 +26,9 @@ ROWS = json.loads(shop_rows(200, 3).to_json(orient="records"))
 
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):
-    return shop_model(tmp_path_factory.mktemp("other"), seed=5, dim=4) / "model"
+    """A model that reads the same columns in another order."""
+    features = FEATURES.with_features(reversed(FEATURES.features))
+    return shop_model(tmp_path_factory.mktemp("other"), features, seed=5, dim=4) / "model"
 
 
 def scores_of(model):
@@ -46,7 +48,7 @@ def with_nan(model, target):
 
 def test_only_a_good_model_takes_over(shop, other, spending, tmp_path):
     folder = shutil.copytree(shop / "model", tmp_path / "model")
-    first = scores_of(folder)
+    first, first_columns = scores_of(folder), Predictor(folder).columns
     (tmp_path / "temporary").mkdir()
     environment = {**os.environ, "TMPDIR": str(tmp_path / "temporary")}
     flags = "--model_dir", folder, "--workers", 2, "--watch", "--watch_interval", 0.02
@@ -68,12 +70,16 @@ def test_only_a_good_model_takes_over(shop, other, spending, tmp_path):
         is_refused("has weights that are not numbers")
         link_to(spending / "model")
         is_refused("for the task regression")
+        (tmp_path / "bought").mkdir()
+        link_to(shop_model(tmp_path / "bought", label="bought") / "model")
+        is_refused("it predicts bought")
         assert server.metrics()["ctrforge_model_swaps_total",] == 0
 
         link_to(shutil.copytree(other, tmp_path / "new"))
         wait_for(lambda: "now serving" in server.log)
         second = scores_of(other)
         assert all(server.predict(ROWS) == second for _ in range(8))
+        assert server.predict([[row[name] for name in first_columns] for row in ROWS]) == second
         assert server.call("/health")[1]["model_version"] == checksum(other / "manifest.json")[:12]
 
         # The workers map one copy of the table, which their successors get too, whatever the folder holds.

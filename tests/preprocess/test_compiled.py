@@ -284,6 +284,8 @@ def test_pythons_and_numpys_own_types_count_as_in_a_dataframe(tmp_path):
         "exact": [decimal.Decimal("1.500000000"), decimal.Decimal("2.000000000"), None],
         "moment": moments,
         "day": [datetime.date(2024, 5, 31), None, datetime.date(1950, 1, 1)],
+        "clock": [datetime.time(12, 30), datetime.time(0, 0, 1, 5), None],
+        "wait": [datetime.timedelta(1), datetime.timedelta(seconds=-1.5), datetime.timedelta(0)],
         "raw": [b"a", b"b", None],
         "items": [np.array([1, 2]), np.array([], int), None],
     }
@@ -299,6 +301,21 @@ def test_pythons_and_numpys_own_types_count_as_in_a_dataframe(tmp_path):
     assert features_of(compiled, compiled.fields.from_columns(arrays, 3, None, is_typed=True)) == expected
     rows[2].update(moment=pd.NaT, exact=pd.NA, day=np.datetime64("1950-01-01"))
     assert features_of(compiled, compiled.fields.from_dicts(rows)) == expected
+
+
+def test_a_word_for_missing_stays_a_value_if_a_side_table_or_a_cross_has_it(tmp_path):
+    table = pa.table(
+        {"y": [0, 1, 1], "key": ["NA", "FR", None], "a": ["null", " x", None], "b": ["p", "p", "p"]}
+    )
+    joined = "key" >> JoinExternal(pa.table({"key": ["NA", "FR"], "size": [1.0, 2.0]}), on="key")
+    features = (joined["size"] >> FillMissing()) + ([["b", "a"]] >> Categorify(encode_type="combo"))
+    compiled, made = through_files(tmp_path, Workflow(features, label="y"), table, table)
+    assert (
+        features_of(compiled, compiled.fields.from_dicts(table.to_pylist()))
+        == made.drop_columns("y").to_pydict()
+    )
+    problems = compiled.transform(compiled.fields.from_dicts([{"a": {}, "b": "p"}, {"key": [1]}])).problems
+    assert {row: problem.field for row, problem in problems.items()} == {0: "a", 1: "key"}
 
 
 @pytest.fixture(scope="module")
