@@ -110,12 +110,18 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2) + sum(cpu_seconds(int(child)) for child in children)
 
 
-def in_process(function: Callable[[Any], Any], batches: Sequence[Any], repeats: int) -> Timer:
+def in_process(function: Callable[[Any], Any], batches: Sequence[Any], repeats: int, pid: int) -> Timer:
+    """Runs on the core of the idle server `pid`, because a shared machine's cores differ in speed."""
+
     def run() -> float:
+        own = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, os.sched_getaffinity(pid))
         started = time.process_time()
         for batch in [*batches] * repeats:
             function(batch)
-        return (time.process_time() - started) / (len(batches) * repeats)
+        spent = time.process_time() - started
+        os.sched_setaffinity(0, own)
+        return spent / (len(batches) * repeats)
 
     return run
 
@@ -176,9 +182,9 @@ def compare_cpu_times(model: Path, batches: dict[int, list], pid: int, port: int
             for rows in batches[size]
         ]
         timers[f"onnxruntime, {size}"] = in_process(
-            lambda inputs: session.run(["score"], inputs), ready, repeats
+            lambda inputs: session.run(["score"], inputs), ready, repeats, pid
         )
-        timers[f"Predictor, {size}"] = in_process(predictor.score, batches[size], repeats)
+        timers[f"Predictor, {size}"] = in_process(predictor.score, batches[size], repeats, pid)
         timers[f"HTTP, {size}"] = over_http(
             pid, port, [http_request("/predict", {"instances": b}) for b in batches[size]]
         )
@@ -212,7 +218,7 @@ def main() -> int:
     parser.add_argument(
         "--peers", type=Path, default=ROOT / ".venv-serving", help="folder of the peers' environments"
     )
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=31)
     given = parser.parse_args()
     server_core, client_core, *_ = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as work:

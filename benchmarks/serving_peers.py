@@ -7,6 +7,7 @@ Each peer has one process and one thread for onnxruntime, and logs no requests.
 
 import asyncio
 import functools
+import logging
 import runpy
 import sys
 from pathlib import Path
@@ -82,5 +83,6 @@ def serve_mlserver(port: int) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.INFO)
     peer, port = sys.argv[1], int(sys.argv[3])
     {"fastapi": serve_fastapi, "kserve": serve_kserve, "mlserver": serve_mlserver}[peer](port)

@@ -72,6 +72,8 @@ class Network:
     def _add_layers(self, graph: Graph, weights: Weights, places: dict[str, np.ndarray]) -> None:
         statistics = dict(zip((node.name for node in graph.batch_norms), weights.statistics, strict=True))
         fused = _followed_only_by_relu(graph)
+        # Each WeightMultiply so far: its name, the places of its inputs, and its vectors.
+        scaled: list[tuple[str, np.ndarray, np.ndarray]] = []
         start = 0
         for node in graph.nodes:
             arrays = []
@@ -87,6 +89,13 @@ class Network:
                 places[node.name] = inputs[0]
             else:
                 arrays.extend(statistics.get(node.name, ()))
+                if isinstance(layer, dense.WeightMultiply) and len(inputs[0]) == 1:
+                    scaled.append((node.name, inputs[0][0], arrays[0]))
+                if isinstance(layer, dense.InnerProduct) and inputs[0].shape[:-1] == (1,):
+                    for name, sources, vectors in scaled:
+                        inputs[0], arrays[0] = _folded(
+                            inputs[0][0], arrays[0], places[name][0, 0], sources, vectors
+                        )
                 forward = forward_of(layer, graph.input_shapes(node), arrays, node.name in fused)
                 self._steps.append((forward, list(map(self._tensor_at, inputs))))
                 places[node.name] = self._new(graph.shapes[node.bottoms[1] if is_loss else node.name])
@@ -133,6 +142,25 @@ def _copier(places: np.ndarray, sources: list[int], widths: list[int], shape: tu
         return out.reshape(shape)
 
     return forward
+
+
+def _folded(
+    places: np.ndarray, w: np.ndarray, first: int, sources: np.ndarray, vectors: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A linear layer's input places and matrix, after it takes over a WeightMultiply whose output is `first`.
+
+    The layer then reads each of the `sources` once, in place of the whole vector that is a multiple of it.
+    """
+    is_scaled = (places >= first) & (places < first + vectors.size)
+    positions = places[is_scaled] - first
+    used, rows = np.unique(positions // vectors.shape[1], return_inverse=True)
+    if len(used) == len(positions):
+        return places[None], w
+    sums = np.zeros((len(used), w.shape[1]))
+    np.add.at(sums, rows, vectors.reshape(-1, 1)[positions].astype(np.float64) * w[is_scaled])
+    return np.r_[places[~is_scaled], sources[used]][None], np.concatenate(
+        [w[~is_scaled], sums.astype(np.float32)]
+    )
 
 
 def _followed_only_by_relu(graph: Graph) -> set[str]:

@@ -99,14 +99,18 @@ class App:
         model = _ready(model)
         headers = dict(scope["headers"])
         body = await _in_time(self._read_body(headers, receive))
-        length = _header_length(headers, len(body)) if HEADER_LENGTH in headers else len(body)
-        content = parse_json(body[:length], self._settings)
-        call: VertexCall | InferCall
-        # Vertex AI's rawPredict sends any protocol to the predict route.
-        if is_predict and ("instances" in content or "inputs" not in content):
-            call = VertexCall(content, self.layouts, self._settings)
-        else:
-            call = InferCall(content, body[length:], model.served, self._settings)
+        fields = model.served.online.workflow.fields
+        call: VertexCall | InferCall | None = (
+            VertexCall.if_plain(body, fields, self._settings) if is_predict else None
+        )
+        if call is None:
+            length = _header_length(headers, len(body)) if HEADER_LENGTH in headers else len(body)
+            content = parse_json(body[:length], self._settings)
+            # Vertex AI's rawPredict sends any protocol to the predict route.
+            if is_predict and ("instances" in content or "inputs" not in content):
+                call = VertexCall.of(content, fields, self.layouts, self._settings)
+            else:
+                call = InferCall(content, body[length:], model.served, self._settings)
         scores, problems = await self._batcher.score(model, call.request, len(body))
         reply = call.reply(scores, problems)
         self._counters.add("rows", len(scores) - len(problems))

@@ -12,6 +12,7 @@ from inference.serving.metrics import Counters, ModelCounters
 from inference.serving.requests import RefusedError, Request
 from inference.serving.versions import ServedModel
 from preprocess.compiled.deferred import Problem
+from preprocess.compiled.rows import Rows
 
 # A batch up to this size is scored on the event loop, in a few milliseconds. A thread would only add delay.
 _MAX_ROWS_ON_LOOP = 256
@@ -38,7 +39,8 @@ class _Waiting:
 
     @property
     def can_merge(self) -> bool:
-        return self.request.dicts is not None and not self.request.context
+        rows = self.request.rows
+        return rows.columns is None and len(rows.varying) == len(rows.shared)
 
 
 class Places:
@@ -73,7 +75,7 @@ class Batcher:
     async def score(self, model: InService, request: Request, size: int) -> Result:
         """The scores of a request whose body has `size` bytes, and the problems of its bad rows."""
         loop = asyncio.get_running_loop()
-        if request.count > _MAX_ROWS_ON_LOOP or size > _BYTES_PER_PLACE:
+        if len(request.rows) > _MAX_ROWS_ON_LOOP or size > _BYTES_PER_PLACE:
             return self._counted(model, *await loop.run_in_executor(self._thread, _score, model, [request]))
         waiting = _Waiting(model, request, loop.create_future())
         self._queue.append(waiting)
@@ -84,9 +86,9 @@ class Batcher:
     def _score_next_batch(self) -> None:
         queue = self._queue
         batch = [first := queue.popleft()]
-        rows = first.request.count
+        rows = len(first.request.rows)
         while queue and first.can_merge and queue[0].can_merge and queue[0].model is first.model:
-            if (rows := rows + queue[0].request.count) > _MAX_MERGED_ROWS:
+            if (rows := rows + len(queue[0].request.rows)) > _MAX_MERGED_ROWS:
                 break
             batch.append(queue.popleft())
         self._finish(batch)
@@ -106,7 +108,7 @@ class Batcher:
             return
         start = 0
         for waiting in batch:
-            end = start + waiting.request.count
+            end = start + len(waiting.request.rows)
             own = {row - start: problem for row, problem in problems.items() if start <= row < end}
             if not waiting.result.done():
                 waiting.result.set_result((scores[start:end], own))
@@ -122,11 +124,9 @@ def _score(model: InService, requests: Sequence[Request]) -> tuple[Result, np.nd
     """Scores one request, or several that can merge. Also returns the counts of present and unseen values."""
     online = model.served.online
     first = requests[0]
-    if first.dicts is None:
-        rows = online.workflow.fields.from_columns(first.columns, first.count, first.context)
-    else:
-        dicts = [row for request in requests for row in request.dicts or ()] if requests[1:] else first.dicts
-        rows = online.workflow.fields.from_dicts(dicts, first.context)
+    rows = first.rows
+    if requests[1:]:
+        rows = Rows(rows.shared, rows.varying, [row for request in requests for row in request.rows.cells])
     stops_early = len(requests) == 1 and not first.allows_bad_rows
     scores, features = online.score(rows, stops_early)
     return (scores, features.problems), online.workflow.count_ids(features)

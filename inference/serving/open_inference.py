@@ -2,7 +2,6 @@
 
 import math
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -10,17 +9,17 @@ import numpy as np
 
 from ctrforge import __version__
 from ctrforge.errors import DataError, listing
-from inference.scoring.tensors import OUTPUT_NAME, TensorInput, columns_and_context
+from inference.scoring.tensors import OUTPUT_NAME, columns_and_context
 from inference.serving.requests import (
     RefusedError,
     Reply,
-    Request,
-    apply_parameters,
     check_row_count,
+    context_of,
     describe,
     encode_json,
     parameters_of,
     refusal_for,
+    request_for,
 )
 from inference.serving.settings import ServeSettings
 from inference.serving.versions import ServedModel
@@ -99,8 +98,14 @@ class InferCall:
         self._head = {"model_name": settings.model_name, "model_version": served.version}
         if header.id is not None:
             self._head["id"] = header.id
-        self.request = _request(_tensors(header.inputs, binary, settings), served.inputs)
-        apply_parameters(self.request, parameters, settings)
+        try:
+            columns, context, count = columns_and_context(
+                _tensors(header.inputs, binary, settings), served.inputs
+            )
+        except DataError as error:
+            raise RefusedError(400, str(error)) from None
+        rows = served.online.workflow.fields.from_columns(columns, count, context_of(parameters) | context)
+        self.request = request_for(rows, parameters, settings)
 
     def reply(self, scores: np.ndarray, problems: dict[int, Problem]) -> Reply:
         """The reply for the rows' scores. A bad row's score is NaN, which is null in JSON."""
@@ -118,14 +123,6 @@ class InferCall:
         header = encode_json(content)
         length = ((HEADER_LENGTH, b"%d" % len(header)),)
         return Reply(header + scores.astype("<f4").tobytes(), 200, b"application/octet-stream", length)
-
-
-def _request(tensors: Mapping[str, np.ndarray], inputs: Mapping[str, TensorInput]) -> Request:
-    try:
-        columns, context, count = columns_and_context(tensors, inputs)
-    except DataError as error:
-        raise RefusedError(400, str(error)) from None
-    return Request(count, None, columns, context)
 
 
 def _tensors(inputs: list[_Input], binary: bytes, settings: ServeSettings) -> dict[str, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -12,6 +12,7 @@ from ctrforge.jit.decorators import serial
 from inference.serving.settings import ServeSettings
 from preprocess.compiled.deferred import Problem
 from preprocess.compiled.derived_cells import encode
+from preprocess.compiled.rows import Rows
 
 _decode = msgspec.json.Decoder().decode
 encode_json = msgspec.json.Encoder().encode
@@ -34,14 +35,9 @@ class RefusedError(Exception):
 
 @dataclass(slots=True)
 class Request:
-    """The rows to score: dicts, or `count` values for each of some columns."""
-
-    count: int
-    dicts: list[Any] | None = None
-    columns: Mapping[str, Any] = field(default_factory=dict)
-    context: dict[str, Any] | None = None
+    rows: Rows
     # Whether a bad row gets a null score, and doesn't refuse the request.
-    allows_bad_rows: bool = False
+    allows_bad_rows: bool
 
 
 @dataclass(slots=True)
@@ -58,7 +54,7 @@ def json_type(value: Any) -> str:
 
 
 @serial
-def _count_openings(text: bytes) -> int:
+def count_openings(text: bytes) -> int:
     count = 0
     for byte in np.frombuffer(text, np.uint8):
         count += byte | _CURLY == _OPENING
@@ -95,12 +91,16 @@ def parse_json(text: bytes, settings: ServeSettings) -> dict[str, Any]:
         raise RefusedError(
             400, f'the body is {json_type(content)}. Send an object, such as {{"instances": [...]}}.'
         )
-    # Rows that lie side by side add nothing to the depth, so the usual request needs no closer look.
     rows = content.get("instances")
-    beside = len(rows) - 1 if type(rows) is list and set(map(type, rows)) <= {dict, list} else 0
-    if _count_openings(text) - max(beside, 0) > settings.max_nesting and _depth(text) > settings.max_nesting:
-        raise _too_deep(settings)
+    are_nested = type(rows) is list and set(map(type, rows)) <= {dict, list}
+    check_nesting(text, count_openings(text), len(content["instances"]) if are_nested else 0, settings)
     return content
+
+
+def check_nesting(text: bytes, openings: int, rows: int, settings: ServeSettings) -> None:
+    """Rows that lie side by side add nothing to the depth, so the usual request needs no closer look."""
+    if openings - max(rows - 1, 0) > settings.max_nesting and _depth(text) > settings.max_nesting:
+        raise _too_deep(settings)
 
 
 def _too_deep(settings: ServeSettings) -> RefusedError:
@@ -122,32 +122,29 @@ def parameters_of(content: dict[str, Any]) -> dict[str, Any]:
     return parameters or {}
 
 
-def apply_parameters(request: Request, parameters: dict[str, Any], settings: ServeSettings) -> None:
-    """Sets a request's context and its rule for bad rows."""
+def context_of(parameters: dict[str, Any]) -> dict[str, Any]:
     context = parameters.get("context")
     if context is not None and type(context) is not dict:
         raise RefusedError(400, f"parameters.context is {json_type(context)}. Make it an object of fields.")
-    if context := {**(context or {}), **(request.context or {})}:
-        _check_context_size(context, request, settings.max_request_bytes)
-        request.context = context
+    return context or {}
+
+
+def request_for(rows: Rows, parameters: dict[str, Any], settings: ServeSettings) -> Request:
+    """Checks the rule for bad rows, and that copying the context into each row is not too much work."""
+    if parameters.get("context") or rows.columns is not None:
+        limit = settings.max_request_bytes
+        size = len(encode([rows.shared])) * len(rows)
+        # A field that one row overrides is copied into all the others.
+        copied = size if size <= limit else len(encode([[rows.shared[n] for n in rows.varying]])) * len(rows)
+        if size > _CONTEXT_COPIES * limit or copied > limit:
+            raise RefusedError(
+                413,
+                "the context's size times the rows is too large for --max_request_bytes. Send fewer rows.",
+            )
     rule = parameters.get("on_bad_rows", "error")
     if rule not in ("error", "null", None):
         raise RefusedError(400, 'parameters.on_bad_rows must be "error" or "null".')
-    request.allows_bad_rows = rule != "error"
-
-
-def _check_context_size(context: dict[str, Any], request: Request, limit: int) -> None:
-    """Refuses a small request that would make much work, because its context is copied into each row."""
-    size = len(encode([list(context.values())])) * request.count
-    if size <= limit:
-        return
-    # A field that any row has too is copied into all the others.
-    in_rows = {name.strip().casefold() for name in set(request.columns).union(*request.dicts or ())}
-    copied = [value for name, value in context.items() if name.strip().casefold() in in_rows]
-    if size > _CONTEXT_COPIES * limit or len(encode([copied])) * request.count > limit:
-        raise RefusedError(
-            413, "the context's size times the rows is too large for --max_request_bytes. Send fewer rows."
-        )
+    return Request(rows, rule != "error")
 
 
 def describe(row: int, problem: Problem, rows_name: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ctrforge.jit.decorators import inline, serial
+from ctrforge.jit.decorators import inline
 from ctrforge.jit.intrinsics import float_from_bits, pointer_at
 from preprocess.readers.text import MISSING_WORDS
 
@@ -180,7 +180,7 @@ def _integer_text(value: Any, buffer: int) -> tuple[int, int]:
     return buffer + start, NUMBER_BYTES - start
 
 
-@serial
+@inline
 def as_text(address: int, cleaning: int, buffer: int) -> tuple[int, int]:
     """A cell as a category's text. A number or a boolean is written into `buffer`."""
     kind, payload, start = read_cell(address)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 
 from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
@@ -38,7 +39,7 @@ _SEPARATOR = ord(KEY_SEPARATOR)
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-@serial
+@inline
 def _key_text(row: Any, record: Any, buffer: int) -> tuple[int, int]:
     """The text of a feature's or a join's cells, combined as `as_key` does."""
     addresses, cleaning, sources = row
@@ -61,7 +62,7 @@ def _key_text(row: Any, record: Any, buffer: int) -> tuple[int, int]:
     return buffer + NUMBER_BYTES, size - 1 if has_value else MISSING
 
 
-@serial
+@inline
 def _on_text(step: Any, start: int, length: int) -> float:
     """Applies an operator that takes text. Infinity means that the value is deferred."""
     if length == DEFERRED:
@@ -149,6 +150,12 @@ def _join(row: Any, join: Any, buffer: int) -> bool:
 
 
 @inline
+def _uncounted(records: np.ndarray) -> np.ndarray:
+    """A view without a reference count, which numba would change atomically for every value."""
+    return numba.carray(pointer_to(records, 0), len(records))
+
+
+@inline
 def _any_varies(varies: np.ndarray, sources: np.ndarray, record: Any) -> bool:
     found = False
     for source in range(record.first_source, record.end_source):
@@ -173,7 +180,8 @@ def transform(
     one row's values for the cells `varying`. `bags[row, slot]` gets the start and the end of its `ids`. A
     feature whose cells don't vary is made once, and all rows share its ids.
     """
-    features, steps, joins, sources, reads_points = program
+    features, steps, joins = _uncounted(program[0]), _uncounted(program[1]), _uncounted(program[2])
+    sources, reads_points = program[3:]
     addresses = np.empty(len(cleaning), np.int64)
     scratch = np.empty(NUMBER_BYTES + MAX_TEXT_BYTES + 8, np.uint8)
     buffer = np.int64(scratch.ctypes.data)

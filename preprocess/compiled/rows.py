@@ -1,6 +1,7 @@
 """Rows given as dicts or as columns, with their values found by the names of a workflow's columns."""
 
 import functools
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,27 +49,46 @@ class FieldFinder:
     """
 
     def __init__(self, columns: Sequence[str]) -> None:
-        self._columns = tuple(columns)
+        self.columns = tuple(columns)
         self._names = frozenset(columns)
         self._all = list(range(len(columns)))
+        self._getter = operator.itemgetter(*columns)
         self._cached_routes = functools.lru_cache(256)(self._find_routes)
 
     def from_dicts(self, rows: Sequence[Mapping[str, Any]], context: Mapping[str, Any] | None = None) -> Rows:
         """Rows from one dict each. A field that a row lacks comes from `context`, or else is missing."""
+        if complete := self._if_complete(rows, context or {}):
+            return complete
         keys = set().union(*rows)
         if not keys <= self._names and self._routes(frozenset(keys - self._names)):
             rows = list(map(self._by_column_names, rows))
             keys = set().union(*rows)
         if not context:
-            names = self._columns
+            names = self.columns
             return Rows([None] * len(names), self._all, [list(map(row.get, names)) for row in rows])
-        shared = list(map(self._by_column_names(context).get, self._columns))
-        varying = [position for position, name in enumerate(self._columns) if name in keys]
-        names = tuple(self._columns[position] for position in varying)
+        shared = list(map(self._by_column_names(context).get, self.columns))
+        varying = [position for position, name in enumerate(self.columns) if name in keys]
+        names = tuple(self.columns[position] for position in varying)
         if keys.isdisjoint(context) and self._names.issuperset(context):
             return Rows(shared, varying, [list(map(row.get, names)) for row in rows])
         defaults = [shared[position] for position in varying]
         return Rows(shared, varying, [list(map(row.get, names, defaults)) for row in rows])
+
+    def _if_complete(self, rows: Sequence[Any], context: Mapping[str, Any]) -> Rows | None:
+        """A shorter way for the usual rows, each of which has all the fields that the context lacks."""
+        varying, getter = self._all, self._getter
+        if context:
+            varying = [position for position, name in enumerate(self.columns) if name not in context]
+            if not varying or not self._names.issuperset(context) or set(map(len, rows)) != {len(varying)}:
+                return None
+            getter = operator.itemgetter(*[self.columns[position] for position in varying])
+        if set(map(type, rows)) != {dict}:  # another mapping may make up a value for an absent key
+            return None
+        try:
+            cells = list(map(getter, rows))
+        except KeyError:
+            return None
+        return Rows(list(map(context.get, self.columns)), varying, cells if varying[1:] else list(zip(cells)))
 
     def from_columns(
         self,
@@ -84,9 +104,9 @@ class FieldFinder:
                 found[name] = (
                     [_part(value, path) for value in cells_of(columns[key])] if path else columns[key]
                 )
-        given = {position: found[name] for position, name in enumerate(self._columns) if name in found}
+        given = {position: found[name] for position, name in enumerate(self.columns) if name in found}
         cells = list(zip(*map(cells_of, given.values()), strict=True)) if given else [()] * count
-        shared = list(map(self._by_column_names(context or {}).get, self._columns))
+        shared = list(map(self._by_column_names(context or {}).get, self.columns))
         return Rows(shared, list(given), cells, given, is_typed)
 
     def known(self, keys: Collection[str]) -> set[str]:
@@ -109,7 +129,7 @@ class FieldFinder:
             key for key in keys if isinstance(key, str) and key.strip().casefold() in self._beginnings
         )
         routes = {}
-        for name in self._columns if near else ():
+        for name in self.columns if near else ():
             if hits := matches(near, name):
                 routes[name] = near[hits[-1]], ""
             elif root := root_of(name, near):
@@ -121,7 +141,7 @@ class FieldFinder:
         """Each column's name, and those of the records or vectors that it may be a part of, case-folded."""
         return {
             name[:end].strip().casefold()
-            for name in self._columns
+            for name in self.columns
             for end in range(1, len(name) + 1)
             if name[end : end + 1] in ("", ".", "[")
         }
