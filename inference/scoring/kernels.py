@@ -42,6 +42,11 @@ def _add_row_product(x: Any, w: Any, used: Any, count: int, total: Any, columns:
 def _multiply_shared(x: np.ndarray, w: np.ndarray, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Writes the product for the columns that all rows share to `out`. Returns the rest of `x` and of `w`."""
     (rows, inner), columns = x.shape, w.shape[1]
+    candidates = 0
+    for k in range(inner):
+        candidates += (x[0, k] == x[rows - 1, k]) & (x[0, k] != 0)
+    if candidates < _MIN_SHARED * inner:  # as in most layers after the first
+        return x, w
     varies = np.zeros(inner, np.uint32)
     for row in range(1, rows):
         for k in range(inner):

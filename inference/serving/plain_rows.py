@@ -10,7 +10,7 @@ from preprocess.compiled.rows import Rows
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
-    instances: msgspec.Raw
+    instances: Any
     parameters: dict[str, Any] = {}
 
 
@@ -35,15 +35,28 @@ def decode_plain(body: bytes, columns: Sequence[str]) -> tuple[Rows, dict[str, A
     context or in rows. Any other call, and so any malformed one, gives None.
     """
     try:
-        # The context decides the rows' fields, and may come after them.
-        context = _decode_body(body).parameters.get("context", {}) if b'"context"' in body else {}
-        if type(context) is not dict or not context.keys() <= set(columns):
+        shared = _likely_context(body)
+        if type(shared) is not dict or not shared.keys() <= set(columns):
             return None
-        varying = [position for position, name in enumerate(columns) if name not in context]
+        varying = [position for position, name in enumerate(columns) if name not in shared]
         content = _decoder(tuple([columns[position] for position in varying]))(body)
     except (msgspec.MsgspecError, ValueError, RecursionError):
         return None
-    if "context" in content.parameters and not context:  # its name may be written with escapes
+    context = content.parameters.get("context", {})
+    if type(context) is not dict or context.keys() != shared.keys():
         return None
     cells = list(map(msgspec.structs.astuple, content.instances))
     return Rows(list(map(context.get, columns)), varying, cells), content.parameters
+
+
+def _likely_context(body: bytes) -> Any:
+    """Decodes the context without passing over the rows. Text that looks like a key can mislead it."""
+    parameters, instances = body.rfind(b'"parameters"'), body.find(b'"instances"')
+    if parameters < 0:
+        return {}
+    rest = (
+        b'{"instances":0,' + body[parameters:]
+        if parameters > instances
+        else body[:instances] + b'"instances":0}'
+    )
+    return _decode_body(rest).parameters.get("context", {})

@@ -17,6 +17,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from inference import predict
 from inference.serving import app
 from inference.serving.metrics import Counters
+from inference.serving.plain_rows import decode_plain
 from inference.serving.settings import ServeSettings
 from tests.support.scored import ODD, shop_model, two_labels  # noqa: F401
 from tests.support.serving import serving
@@ -81,6 +82,27 @@ def test_the_context_gives_the_fields_that_a_row_lacks(running):
     assert server.predict(others, context=context) == close_to(
         server.predict([context | row for row in others])
     )
+
+
+def test_the_usual_request_has_a_shorter_way_with_the_same_result(running):
+    server, rows, expected = running
+    plain = [{name: row[name] for name in FIELDS} for row in rows[:20]]
+    context = {"user": 3, "tags": "a|b"}
+    others = [{name: value for name, value in row.items() if name not in context} for row in plain]
+    parameters = {"context": context}
+    shared = server.predict([{**row, **context, "unread": 1} for row in plain])
+    for body, scores in [
+        ({"instances": plain}, expected[:20]),
+        ({"instances": others, "parameters": parameters}, shared),
+        ({"parameters": parameters, "instances": others}, shared),
+    ]:
+        assert decode_plain(json.dumps(body).encode(), FIELDS)
+        assert server.call("/predict", body) == (200, {"predictions": close_to(scores)})
+    escaped = json.dumps({"instances": others, "parameters": parameters}).replace(
+        "parameters", "p\\u0061rameters"
+    )
+    assert server.call("/predict", escaped.encode()) == (200, {"predictions": close_to(shared)})
+    assert server.predict(plain, context=context) == close_to(expected[:20])
 
 
 def test_health_and_metadata(running):
