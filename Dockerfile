@@ -17,7 +17,7 @@ RUN python3 -m venv /opt/ctrforge \
     && pip install --no-cache-dir --constraint /tmp/source/constraints.txt \
         ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
 COPY . /tmp/source
-RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[gcs,tensorboard,tune]' \
+RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[bigquery,pipeline,tensorboard,tune]' \
     && install /tmp/source/docker/portable-entrypoint /usr/local/bin/ \
     && rm -r /tmp/source
 # The name in the `docker run` lines that the entrypoint suggests.

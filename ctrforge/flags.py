@@ -105,7 +105,7 @@ def _check_config_is_no_output(config_file: str, values: dict[str, Any]) -> None
             f"--config {config_file} has the name of a file of the {kind} in {folder}, and would be lost "
             f"when that {kind} is replaced. Keep the config file under another name."
         )
-    for name in ("output", "report"):
+    for name in ("output", "report", "result_file"):
         given = values.get(name)
         if given and isinstance(given, str) and _resolved(given) == _resolved(config_file):
             raise SettingsError(
@@ -115,7 +115,7 @@ def _check_config_is_no_output(config_file: str, values: dict[str, Any]) -> None
 
 def _resolved(location: str) -> str:
     """A path without links. A URL stays as it is, because a dry run must not reach its bucket."""
-    return location if location.startswith("gs://") else os.path.realpath(local_path(location))
+    return location if location.startswith(("gs://", "bq://")) else os.path.realpath(local_path(location))
 
 
 def _has_boolean(value: Any) -> bool:

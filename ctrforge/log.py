@@ -1,8 +1,10 @@
 """The `ctrforge` logger, which writes progress, warnings and errors to stderr."""
 
+import contextlib
 import json
 import logging
 import sys
+from collections.abc import Iterator
 
 from ctrforge.errors import as_typed
 from ctrforge.runtime.environment import job_id
@@ -36,3 +38,14 @@ def log_python_faults() -> None:
     logging.captureWarnings(True)
     logging.getLogger("py.warnings").handlers = log.handlers
     sys.excepthook = lambda kind, error, frames: log.critical("crashed", exc_info=(kind, error, frames))
+
+
+@contextlib.contextmanager
+def quiet(keeps_warnings: bool = False) -> Iterator[None]:
+    """Hides the log lines of the commands that another one runs, which would bury its own."""
+    level = log.level
+    log.setLevel(max(level, logging.WARNING if keeps_warnings else logging.ERROR))
+    try:
+        yield
+    finally:
+        log.setLevel(level)

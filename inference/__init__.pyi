@@ -30,6 +30,7 @@ def evaluate(
     max_logloss_rise: float | None = None,
     max_calibration_error: float | None = None,
     report: _Path | None = None,
+    result_file: _Path | None = None,
     compare_engines: bool = False,
     importance: bool = False,
     importance_rows: int | None = None,

@@ -15,6 +15,7 @@ from ctrforge.cli import Command
 from ctrforge.data.dataset import DATASET_FORMAT
 from ctrforge.data.writer import write_dataset
 from ctrforge.errors import OutputError, SettingsError, as_typed
+from ctrforge.io.bigquery import reading_once
 from ctrforge.io.folder import Format, holds_other_files
 from ctrforge.io.ownership import check_inputs_survive
 from ctrforge.io.paths import is_on_mount, local_path
@@ -56,6 +57,7 @@ _MAX_DASK_PARTITIONS = 256
 
 
 @takes(PreprocessSettings)
+@reading_once()
 def preprocess(**settings: Any) -> dict[str, Any]:
     """Fits a workflow on raw training data, and writes the transformed datasets and the fitted workflow.
 

@@ -1,6 +1,7 @@
 """`ctrforge evaluate`: exact metrics of a saved model, from its folder alone."""
 
 import contextlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +14,7 @@ from ctrforge.data.weights import warn_if_downsampled
 from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import DataError, SettingsError, WorkflowMismatchError, as_typed, listing
+from ctrforge.io.bigquery import reading_once
 from ctrforge.log import log
 from ctrforge.metrics.spool import Spool
 from ctrforge.metrics.stream import Metrics
@@ -85,6 +87,9 @@ class EvaluateSettings(ScoringSettings):
     report: str | None = _breakdown(
         None, help="write a report with the metrics and their charts to this .html file", metavar="FILE"
     )
+    result_file: str | None = _breakdown(
+        None, help="also write the result, as --json prints it, to this .json file", metavar="FILE"
+    )
     compare_engines: bool = _comparison(
         False, help="score with both HugeCTR and the embedded engine, and report the largest difference"
     )
@@ -134,12 +139,14 @@ def evaluate(**settings: Any) -> Metrics:
     return run_evaluation(EvaluateSettings.from_values(settings)).to_dict()
 
 
+@reading_once()
 def run_evaluation(settings: EvaluateSettings, with_curves: bool = False) -> EvaluationResult:
     """Opens the models and the data, evaluates, writes any report, and warns of failed gates.
 
     `with_curves` computes what a report needs, even if none is to be written.
     """
     report = None if settings.report is None else output_path("--report", settings.report, [".html", ".htm"])
+    result_file = settings.result_file and output_path("--result_file", settings.result_file, [".json"])
     feed = open_feed(settings.model_dir, settings, labelled=True)
     _refuse_settings_of_other_tasks(settings, feed)
     if isinstance(feed, DatasetFeed):
@@ -148,7 +155,14 @@ def run_evaluation(settings: EvaluateSettings, with_curves: bool = False) -> Eva
     check_slot_sizes(settings, [feed.model, baseline.model] if baseline else [feed.model])
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(writing_output("--report", report, feed.files)) if report else None
+        figures = (
+            stack.enter_context(writing_output("--result_file", result_file, feed.files))
+            if result_file
+            else None
+        )
         result = _Evaluator(settings, feed, stack).run(baseline, with_curves or report is not None)
+        if figures:
+            figures.write(json.dumps(result.to_dict(), indent=2).encode())
         if stream:
             stream.write(render_report(result).encode(errors="replace"))
     for gate in result.gates:

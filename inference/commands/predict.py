@@ -10,6 +10,7 @@ from ctrforge.cli import Command
 from ctrforge.data.schema import Schema
 from ctrforge.engines.choice import choose_engine
 from ctrforge.errors import SettingsError, as_typed, listing
+from ctrforge.io import bigquery
 from ctrforge.log import log
 from ctrforge.settings import setting, takes
 from ctrforge.store.model import WORKFLOW_FOLDER
@@ -28,7 +29,9 @@ class PredictSettings(ScoringSettings):
     _NAME_LISTS = ("names", "keep_columns")
 
     output: str = setting(
-        help="the .parquet or .csv file to write the scores to", group="Output", metavar="FILE"
+        help="the .parquet or .csv file, or the bq:// table, to write the scores to",
+        group="Output",
+        metavar="FILE",
     )
     keep_columns: Sequence[Any] = setting(
         (),
@@ -44,6 +47,11 @@ class PredictSettings(ScoringSettings):
                 "with --on_bad_rows skip, scores can't be matched to rows by their order.",
                 "Add --keep_columns with a column that identifies the row.",
             )
+        if any(map(bigquery.is_table, [*self.data, self.output])) and not self.keep_columns:
+            raise SettingsError(
+                "the rows of a BigQuery table have no order, by which scores could be matched to them.",
+                "Add --keep_columns with a column that identifies the row.",
+            )
 
 
 def score_columns(schema: Schema) -> list[str]:
@@ -52,6 +60,7 @@ def score_columns(schema: Schema) -> list[str]:
 
 
 @takes(PredictSettings)
+@bigquery.reading_once()
 def predict(**settings: Any) -> dict[str, Any]:
     """Scores rows with a saved model, and writes the scores to a file, as `ctrforge predict` does.
 
@@ -60,7 +69,15 @@ def predict(**settings: Any) -> dict[str, Any]:
     `SettingsError`, `DataError` or `ModelError`.
     """
     chosen = PredictSettings.from_values(settings)
-    output = output_path("--output", chosen.output, list(_WRITERS))
+    output = (
+        None if bigquery.is_table(chosen.output) else output_path("--output", chosen.output, list(_WRITERS))
+    )
+    if not output and chosen.output in [
+        item.partition("?")[0] for item in chosen.data if bigquery.is_table(item)
+    ]:
+        raise SettingsError(
+            f"--output {chosen.output} is also an input, and would be lost.", "Name a new table."
+        )
     feed = open_feed(chosen.model_dir, chosen, labelled=False)
     check_slot_sizes(chosen, [feed.model])
     kept = list(dict.fromkeys(feed.whole_names(chosen.keep_columns)))
@@ -82,14 +99,17 @@ def predict(**settings: Any) -> dict[str, Any]:
             yield pa.table({**chunk.columns, **dict(zip(names, chunk.scores.T, strict=True))})
 
     inputs = [*feed.files, *(feed.model.root / WORKFLOW_FOLDER).rglob("*.parquet")]
-    with writing_output("--output", output, inputs) as stream, choose_engine(chosen, "score") as engine:
+    writing = (
+        writing_output("--output", output, inputs) if output else bigquery.replacing_table(chosen.output)
+    )
+    with writing as stream, choose_engine(chosen, "score") as engine:
         scorer = engine.load(feed.model)
-        _WRITERS[output.suffix.lower()](stream, tables())
+        _WRITERS[output.suffix.lower() if output else ".parquet"](stream, tables())
     feed.unseen.warn(feed.name)
     if always_missing:
         log.warning(f"{feed.name}: no row has a value for {listing(sorted(always_missing))}.")
     skipped = {"skipped_rows": feed.skipped} if chosen.on_bad_rows == "skip" else {}
-    return {"rows": rows, **skipped, "output": as_typed(output)}
+    return {"rows": rows, **skipped, "output": as_typed(output or chosen.output)}
 
 
 command = Command(

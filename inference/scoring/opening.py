@@ -9,6 +9,7 @@ from typing import Any
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.file_list import is_dataset
 from ctrforge.errors import DataError, SettingsError
+from ctrforge.io.bigquery import is_table
 from ctrforge.io.paths import local_path
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.model import Model, SavedModel
@@ -82,7 +83,7 @@ def check_slot_sizes(settings: ScoringSettings, models: Iterable[Model]) -> None
 
 def _dataset_path(data: Sequence[Any]) -> Path | None:
     """The path of the dataset that --data names, or None if --data names raw data."""
-    paths = [local_path(item) for item in data if isinstance(item, str | os.PathLike)]
+    paths = [local_path(item) for item in data if isinstance(item, str | os.PathLike) and not is_table(item)]
     datasets = [path for path in paths if os.path.exists(path) and is_dataset(path)]
     if datasets and len(data) > 1:
         raise SettingsError(f"--data takes one dataset or several raw files, and {datasets[0]} is a dataset.")

@@ -46,10 +46,11 @@ class ServedModel:
         saved, fitted = open_with_workflow(root)
         online = OnlineModel.of(saved, fitted)
         online.warm_up()
-        return cls(saved, fitted, online, _version(saved.folder), tensor_inputs(fitted))
+        return cls(saved, fitted, online, version_of(saved.folder), tensor_inputs(fitted))
 
 
-def _version(folder: StoredFolder) -> str:
+def version_of(folder: StoredFolder) -> str:
+    """A short name for a model, which differs between any two."""
     return checksum(folder.path(MODEL_FORMAT.manifest_name))[:_VERSION_DIGITS]
 
 
@@ -93,7 +94,7 @@ class Versions:
                 return None
             self._seen = signature
             folder = StoredFolder.open(local_path(self._settings.model_location), MODEL_FORMAT)
-            if folder.manifest and _version(folder) == self._version:
+            if folder.manifest and version_of(folder) == self._version:
                 folder.verified_files()  # damage is worth a warning, as the next start would fail
                 served = None
             else:

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from ctrforge.errors import DataError, SettingsError, as_typed, listing
+from ctrforge.io import bigquery
 from ctrforge.log import log
 from preprocess.readers.arrow_types import from_stream
 from preprocess.readers.copies import without_copies
@@ -45,7 +46,7 @@ class Source:
 
 
 def as_sources(given: Any, role: str, encoding: str | None = None) -> list[Source]:
-    """Turns a path, a DataFrame, an Arrow table or a list of these into sources.
+    """Turns a path, a bq:// URL, a DataFrame, an Arrow table or a list of these into sources.
 
     `role` names the input in messages, such as `train`. Files that are passed over are logged.
     """
@@ -56,7 +57,9 @@ def as_sources(given: Any, role: str, encoding: str | None = None) -> list[Sourc
     warned: set[str] = set()
     sources = []
     for item in items:
-        if isinstance(item, str | os.PathLike):
+        if bigquery.is_table(item):
+            sources.append(Source(item, bigquery.local_copy(item), warned=warned))
+        elif isinstance(item, str | os.PathLike):
             sources += [
                 Source(
                     as_typed(file.path),

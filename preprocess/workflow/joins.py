@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ctrforge.data.decode import one_array
 from ctrforge.errors import DataError, SettingsError, listing
+from ctrforge.io.bigquery import reading_once
 from preprocess.readers.block import ReadOptions, ReadStats, find_columns, matches, spelled
 from preprocess.readers.headers import column_names, folder_columns, parts_of_table
 from preprocess.readers.partitions import partitions
@@ -53,6 +54,7 @@ class JoinExternal(Step):
         side = self.read()
         return columns + Columns(tuple(map(Feature.of, side.table.column_names)), (side,))
 
+    @reading_once()
     def read(self, encoding: str | None = None) -> SideTable:
         """Reads the side table, and checks that each key has one row."""
         key_names = self.on_ext or self.on

@@ -15,7 +15,7 @@ from ctrforge.data.writer import write_dataset
 from ctrforge.errors import DataError
 from ctrforge.io.paths import local_path
 from ctrforge.io.staging import replacing
-from ctrforge.log import log
+from ctrforge.log import log, quiet
 from preprocess import preprocess
 from preprocess.job import planned_workflow
 from preprocess.recipes import open_workflow
@@ -23,7 +23,6 @@ from preprocess.workflow.definition import Workflow
 from preprocess.workflow.storage import read_workflow
 from trainer.auto.crosses import Residuals, best_crosses
 from trainer.auto.journal import Journal
-from trainer.auto.quiet import quiet
 
 # The search trains on at most this many rows. Only its winners train on all rows.
 SEARCH_ROWS = 400_000

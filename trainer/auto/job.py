@@ -16,6 +16,7 @@ from ctrforge.data.weights import read_weights
 from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import DivergedError, as_typed
+from ctrforge.io.bigquery import reading_once
 from ctrforge.io.folder import StoredFolder
 from ctrforge.io.locking import exclusive
 from ctrforge.io.paths import local_path
@@ -38,6 +39,7 @@ _MAX_ROWS_FOR_BLENDING = 500_000
 
 
 @takes(AutoSettings)
+@reading_once()
 def auto(**values: Any) -> dict[str, Any]:
     """Chooses features and a model for raw data, trains that model, and saves it with a report.
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ctrforge.errors import OutputError, SettingsError
-from ctrforge.io import mirror
+from ctrforge.io import bigquery, mirror
 from ctrforge.io.folder import Format, check_version, checksum
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import local_path, read_json
@@ -105,6 +106,8 @@ def _identity(settings: AutoSettings) -> str:
 
 def _signature(source: Source) -> Any:
     """What tells a source from a changed one: a file's name, size and time, or a hash of a table's rows."""
+    if bigquery.is_table(source.name):  # two reads may differ in their order
+        return source.name, pq.read_metadata(source.content).num_rows
     if source.is_file:
         status = source.content.stat()
         return source.name, mirror.version_of(source.content) or (status.st_size, status.st_mtime_ns)

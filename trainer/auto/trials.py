@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ctrforge.errors import DivergedError
+from ctrforge.log import quiet
 from ctrforge.loop import Callback, Progress
 from ctrforge.metrics.monitor import Monitor
 from ctrforge.metrics.stream import Metrics
 from trainer.auto.features import FeatureSet
 from trainer.auto.journal import Journal
-from trainer.auto.quiet import quiet
 from trainer.job import train_with_callbacks
 
 FINISHED, ELIMINATED, OUT_OF_TIME, DIVERGED = "finished", "eliminated", "out of time", "diverged"
