@@ -35,9 +35,17 @@ def close_other_doors(replace):
     import grpc
 
     replace(google.auth, "default", refuse)
+
+    def to_an_open_port(target, *details, real=grpc.insecure_channel, **named):
+        host, _, port = target.partition(":")
+        if host != "127.0.0.1" or port not in os.environ.get(PORTS, "").split():
+            refuse(target)
+        return real(target, *details, **named)
+
     for module in (grpc, grpc.aio):
         for name in ("secure_channel", "insecure_channel"):
             replace(module, name, refuse)
+    replace(grpc, "insecure_channel", to_an_open_port)
 
 
 sys.addaudithook(audit)
