@@ -102,6 +102,14 @@ class ForwardedFlags:
         values.pop(JSON_OPTION.name, None)
         AutoSettings.from_values(values)
 
+    def check_scoring(self, command: Command, outputs: Sequence[str]) -> None:
+        """Checks the flags as `ctrforge evaluate` or `predict` would, with the flags `outputs` added."""
+        if not self._can_read_config:
+            return self._check_types_only(command.settings, self.given(command.settings), "--config")
+        values = command.read([*self.words, *outputs])
+        values.pop(JSON_OPTION.name, None)
+        command.settings.from_values(values)
+
     def check_doctor(self, output: str) -> None:
         """Checks the flags as `ctrforge doctor` would."""
         values = self._read_with_output(doctor_command, output)

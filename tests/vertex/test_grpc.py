@@ -93,7 +93,7 @@ def remote(offline, monkeypatch):
     monkeypatch.setattr(grpc, "secure_channel", own_channel)
     monkeypatch.setattr(grpc, "compute_engine_channel_credentials", trusting)
     monkeypatch.setattr(google.auth, "default", lambda *given, **named: (remote.login, None))
-    monkeypatch.setattr("vertex.jobs.service._RETRY_SECONDS", 0.3)
+    monkeypatch.setattr("vertex.jobs.connection._RETRY_SECONDS", 0.3)
     server.start()
     yield remote
     server.stop(None).wait()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ctrforge.errors import DataError
 from ctrforge.io import bucket, mirror
+from ctrforge.io.bigquery import is_table
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from preprocess.readers.folders import PARQUET_KINDS, find_files
@@ -48,6 +49,8 @@ def preprocessing_disk_gb(settings: JobSettings, raw_urls: Sequence[str]) -> int
 
 def _uncompressed_bytes(url: str) -> int | None:
     """Estimates the uncompressed size of the files at a URL, or returns None if they can't be listed."""
+    if is_table(url):
+        return None
     try:
         local_path(url)
     except DataError:  # the job's service account may have rights that the user lacks

@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ctrforge.cli import Command
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError
+from ctrforge.io.bigquery import is_table
 from ctrforge.log import log
+from inference.commands.evaluate import command as evaluate_command
+from inference.commands.predict import command as predict_command
 from preprocess.settings import PreprocessSettings
 from trainer.auto.settings import AutoSettings
 from trainer.doctor.job import RESULT_FILE
@@ -18,7 +22,7 @@ from vertex.jobs.disk import preprocessing_disk_gb
 from vertex.jobs.images import check_image, check_processor
 from vertex.jobs.settings import (
     MIN_DISK_GB,
-    AutoJobSettings,
+    CpuJobSettings,
     DoctorJobSettings,
     GpuJobSettings,
     JobSettings,
@@ -31,6 +35,8 @@ from vertex.tuning.space import as_flags, covering_points
 from vertex.tuning.study import Study
 
 _MAX_ARGUMENT_CHARACTERS = 100_000
+# What `evaluate` and `predict` write in a job's folder.
+REPORT_FILE, EVALUATION_FILE, SCORES_FILE = "report.html", "evaluation.json", "scores.parquet"
 
 
 @dataclass(frozen=True)
@@ -67,18 +73,55 @@ def train_request(settings: TrainJobSettings) -> JobRequest:
     return _request(settings, "train", "customJobs", {"jobSpec": job}, staged, inputs)
 
 
-def auto_request(settings: AutoJobSettings) -> JobRequest:
+def auto_request(settings: CpuJobSettings) -> JobRequest:
     """Builds the request for a CustomJob that runs `ctrforge auto`."""
     flags = _forwarded(settings)
     flags.check_auto(settings.output)
     given = flags.given(AutoSettings)
+    _check_engine(settings, given)
+    staged = _staged(settings, given)
+    job = _job_spec(settings, ["auto", *staged.words, *_gpus_flag(settings)])
+    return _request(settings, "auto", "customJobs", {"jobSpec": job}, staged, data_urls(given))
+
+
+def evaluate_request(settings: CpuJobSettings) -> JobRequest:
+    """Builds the request for a CustomJob that runs `ctrforge evaluate`."""
+    outputs = {"report": REPORT_FILE, "result_file": EVALUATION_FILE}
+    request = _scoring_request(settings, evaluate_command, outputs)
+    return replace(request, stale_files=(EVALUATION_FILE,))
+
+
+def predict_request(settings: CpuJobSettings) -> JobRequest:
+    """Builds the request for a CustomJob that runs `ctrforge predict`."""
+    return _scoring_request(settings, predict_command, {"output": SCORES_FILE})
+
+
+def _scoring_request(settings: CpuJobSettings, command: Command, outputs: Mapping[str, str]) -> JobRequest:
+    """`outputs` has the file in the job's folder for each output that the job's flags don't place."""
+    flags = _forwarded(settings)
+    given = flags.given(command.settings)
+    places = {
+        name: str(given.get(name, f"{as_url(settings.output)}/{file}")) for name, file in outputs.items()
+    }
+    for name, place in places.items():
+        if not as_url(place) and not is_table(place):
+            raise SettingsError(
+                f"--{name} is {place}, which would be lost with the job's disk. Give gs://..."
+            )
+    words = [f"--{name}={place}" for name, place in places.items()]
+    flags.check_scoring(command, words)
+    _check_engine(settings, given)
+    staged = _staged(settings, given)
+    job = _job_spec(settings, [command.name, *staged.words, *words])
+    return _request(settings, command.name, "customJobs", {"jobSpec": job}, staged, data_urls(given))
+
+
+def _check_engine(settings: GpuJobSettings, given: Mapping[str, Any]) -> None:
+    """Checks that the engine which a job's flags ask for can run in its image, on its machine."""
     _check_machine_suits(settings, given)
     engine = {option.name: given[option.name] for option in EngineSettings.options() if option.name in given}
     for warning in check_image(settings.image_type, settings.machine, engine):
         log.warning(warning)
-    staged = _staged(settings, given)
-    job = _job_spec(settings, ["auto", *staged.words, *_gpus_flag(settings)])
-    return _request(settings, "auto", "customJobs", {"jobSpec": job}, staged, data_urls(given))
 
 
 def tune_request(settings: TuneJobSettings) -> JobRequest:
@@ -234,8 +277,7 @@ def _request(
 ) -> JobRequest:
     """Completes a request with the job's display name, labels, project and region."""
     names = {"displayName": settings.display_name or f"ctrforge-{task}", "labels": settings.label_map}
-    parent = f"projects/{settings.project}/locations/{settings.region}"
-    return JobRequest(parent, collection, {**_without_empty(names), **body}, staged, inputs)
+    return JobRequest(settings.parent, collection, {**_without_empty(names), **body}, staged, inputs)
 
 
 def _without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ TERMINAL_STATES = (*SUCCESS_STATES, "FAILED", "CANCELLED", "EXPIRED")
 
 def state_of(job: dict[str, Any]) -> str:
     """A job's state without the API's prefix, such as `RUNNING`."""
-    return str(job.get("state", "")).removeprefix("JOB_STATE_")
+    return str(job.get("state", "")).removeprefix("JOB_STATE_").removeprefix("PIPELINE_STATE_")
 
 
 def error_of(job: dict[str, Any]) -> str:
@@ -73,6 +73,12 @@ def result_of(job: dict[str, Any]) -> dict[str, Any]:
         return {**result, **_study_result(trials_of(job), monitor_of(job), output)}
     if command_of(job) == "doctor":
         return {**result, **_doctor_result(job)}
+    if command_of(job) == "evaluate":
+        return {**result, **_evaluation_result(job)}
+    if command_of(job) == "predict":
+        return {**result, "output": without_flag(_arguments(job), "--output")[1]}
+    if "runtimeConfig" in job:
+        return {**result, **_pipeline_result(job)}
     if command_of(job) not in ("train", "auto"):
         return {**result, "output": output}
     if result["state"] == "SUCCEEDED":
@@ -84,6 +90,24 @@ def result_of(job: dict[str, Any]) -> dict[str, Any]:
             if StoredFolder.open(local_path(f"{output}/model"), MODEL_FORMAT).manifest:
                 result["model_dir"] = f"{output}/model"
     return result
+
+
+def _evaluation_result(job: dict[str, Any]) -> dict[str, Any]:
+    """An evaluation's metrics, which a job that fails a gate has too."""
+    report, file = (without_flag(_arguments(job), flag)[1] for flag in ("--report", "--result_file"))
+    if file and state_of(job) in TERMINAL_STATES:
+        with contextlib.suppress(CtrforgeError):
+            return {"report": report, **read_json(local_path(file), DataError)}
+    return {}
+
+
+def _pipeline_result(job: dict[str, Any]) -> dict[str, Any]:
+    """What a pipeline run's steps have recorded of it."""
+    output = job["runtimeConfig"].get("gcsOutputDirectory", "").rpartition("/")[0]
+    with contextlib.suppress(CtrforgeError):
+        folder = f"{output}/runs/{job['name'].rpartition('/')[2]}"
+        return {"run": folder, **read_json(local_path(f"{folder}/run.json"), DataError)["result"]}
+    return {}
 
 
 def _doctor_result(job: dict[str, Any]) -> dict[str, Any]:

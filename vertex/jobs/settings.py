@@ -17,13 +17,21 @@ from vertex.tuning.study import Study
 
 JOB_COLLECTION = r"projects/[^/\s]+/locations/([a-z0-9-]+)/(customJobs|hyperparameterTuningJobs)"
 JOB_NAME = rf"{JOB_COLLECTION}/\d+"
+PIPELINE_RUN_NAME = r"projects/[^/\s]+/locations/[a-z0-9-]+/pipelineJobs/[a-z0-9-]+"
+# The label that ties a job to the pipeline run whose step submitted it.
+RUN_LABEL = "ctrforge_run"
 MIN_DISK_GB = 100
 MAX_DISK_GB = 64_000
 _MAX_FLEX_START_HOURS = 7 * 24
 _LIMITS = {"disk_size_gb": MAX_DISK_GB, "timeout_hours": 365 * 24}
 _MAX_NAME_LENGTH = 128
+# For `check_format`.
+IMAGE_FORMAT = r"[a-z0-9][\w.:-]*(/[a-z0-9][\w.-]*)+(:[\w.-]+)?(@sha256:\w+)?", "a pushed image's full name"
+FOLDER_FORMAT = r"gs://.+", "a folder in a bucket, gs://BUCKET/PATH"
+ACCOUNT_FORMAT = r"[^@\s]+@[^@\s]+", "an account's address, NAME@PROJECT.iam.gserviceaccount.com"
 
 _job = partial(setting, group="Job")
+_project = partial(setting, group="Project")
 _machine = partial(setting, group="Machines")
 _access = partial(setting, group="Environment and access")
 _waiting = partial(setting, group="Submitting and waiting")
@@ -56,14 +64,14 @@ class CancelSettings(ServiceSettings):
     """The settings of `ctrforge vertex cancel`, which name one job."""
 
     job: str = _job(
-        help="full name of the job, as its submission printed it: "
+        help="full name of the job or pipeline run, as its submission printed it: "
         "projects/PROJECT/locations/REGION/customJobs/ID",
         metavar="NAME",
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not re.fullmatch(JOB_NAME, self.job):
+        if not re.fullmatch(f"{JOB_NAME}|{PIPELINE_RUN_NAME}", self.job):
             raise SettingsError(
                 f"{self.job!r} is not a job's full name. Give what its submission printed, such as "
                 "projects/123/locations/us-central1/customJobs/456."
@@ -77,16 +85,35 @@ class StatusSettings(CancelSettings, WaitingSettings):
     wait: bool = _waiting(False, help="wait until the job ends, showing its state, and then give its result")
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobSettings(ForwardingSettings, WaitingSettings):
-    """The settings of `ctrforge vertex preprocess`, which every other submitted job has too."""
+def check_format(flag: str, value: str | None, pattern: str, expected: str) -> None:
+    """Refuses a name, address or URL that doesn't have the form that Google Cloud requires."""
+    if value is not None and not re.fullmatch(pattern, value):
+        raise SettingsError(f"--{flag} must be {expected}, not {value!r}.")
 
-    project: str = _job(help="id of the Google Cloud project in which the job runs", metavar="ID")
-    region: str = _job(
-        "us-central1",
-        help="Google Cloud region in which the job runs; the bucket must be in the same region",
-        metavar="REGION",
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectSettings(ServiceSettings):
+    """Base of the settings of a command that works in one project and region."""
+
+    project: str = _project(help="id of the Google Cloud project", metavar="ID")
+    region: str = _project(
+        "us-central1", help="Google Cloud region; any bucket must be in the same region", metavar="REGION"
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_format("project", self.project, r"[a-z0-9][a-z0-9.:-]*", "a project's id, such as my-project")
+        check_format("region", self.region, r"[a-z]+-[a-z]+\d+", "a region, such as us-central1")
+
+    @property
+    def parent(self) -> str:
+        return f"projects/{self.project}/locations/{self.region}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubmissionSettings(ProjectSettings, WaitingSettings):
+    """Base of the settings of a job and of a pipeline, whose steps pass them on to their jobs."""
+
     image: str = _job(
         help="full name of the container image that the job runs, as `make push` uploaded it", metavar="IMAGE"
     )
@@ -101,6 +128,62 @@ class JobSettings(ForwardingSettings, WaitingSettings):
         help="name of the job in the Google Cloud console (default: ctrforge- and the command's name)",
         metavar="NAME",
     )
+    env: Sequence[Any] = _access(
+        (),
+        help="environment variables to set in the job, each as NAME=VALUE, or as NAME to copy its value from"
+        " your environment",
+        metavar="NAME[=VALUE]",
+    )
+    service_account: str | None = _access(
+        None, help="email address of the service account that the job runs as", metavar="EMAIL"
+    )
+    labels: dict[str, Any] | tuple[str, ...] | None = _job(
+        None,
+        help="Google Cloud labels to put on the job, such as team=ads,owner=growth",
+        metavar="KEY=VALUE,...",
+    )
+    dry_run: bool = _waiting(
+        False,
+        help="check the settings and print the request, without submitting it; this needs no credentials",
+    )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.env, Mapping):
+            object.__setattr__(self, "env", as_assignments(self.env))
+        elif isinstance(self.env, str):  # one assignment, whose value may hold commas and spaces
+            object.__setattr__(self, "env", [self.env])
+        super().__post_init__()
+        check_format("image", self.image, *IMAGE_FORMAT)
+        check_format("output", self.output, *FOLDER_FORMAT)
+        check_format("service_account", self.service_account, *ACCOUNT_FORMAT)
+        length = _MAX_NAME_LENGTH
+        check_format("display_name", self.display_name, rf".{{1,{length}}}", f"1 to {length} characters")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The job's environment variables. A dry run gets no value that was copied from this process."""
+        return job_variables(self.env, hides_copied=self.dry_run)
+
+    @property
+    def label_map(self) -> dict[str, str]:
+        """The labels of --labels as a dict, checked against Google Cloud's rules."""
+        given = self.labels or {}
+        pairs = given.items() if isinstance(given, dict) else (item.partition("=")[::2] for item in given)
+        labels = {str(key): str(value) for key, value in pairs}
+        for key, value in labels.items():
+            label = f"{key}={value}"
+            if not re.fullmatch(r"[^\W\d_][\w-]{0,62}=[\w-]{0,63}", label) or label != label.lower():
+                raise SettingsError(
+                    f"--labels: {label!r} is not a valid label. Keys and values take up to 63 lower-case "
+                    "letters, digits, hyphens and underscores, and a key starts with a letter."
+                )
+        return labels
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings(ForwardingSettings, SubmissionSettings):
+    """The settings of `ctrforge vertex preprocess`, which every other submitted job has too."""
+
     machine_type: str = _machine(
         "n1-standard-16", help="Vertex AI machine type on which the job runs", metavar="TYPE"
     )
@@ -122,69 +205,23 @@ class JobSettings(ForwardingSettings, WaitingSettings):
         "projects/PROJECT/zones/ZONE/reservations/NAME",
         metavar="NAME",
     )
-    env: Sequence[Any] = _access(
-        (),
-        help="environment variables to set in the job, each as NAME=VALUE, or as NAME to copy its value from"
-        " your environment",
-        metavar="NAME[=VALUE]",
-    )
-    service_account: str | None = _access(
-        None, help="email address of the service account that the job runs as", metavar="EMAIL"
-    )
     timeout_hours: float | None = _job(
         None,
         help="hours after which Vertex AI stops the job, or each trial of a study (default: 7 days)",
         metavar="HOURS",
         minimum=0.001,
     )
-    labels: dict[str, Any] | tuple[str, ...] | None = _job(
-        None,
-        help="Google Cloud labels to put on the job, such as team=ads,owner=growth",
-        metavar="KEY=VALUE,...",
-    )
-    dry_run: bool = _waiting(
-        False,
-        help="check the settings and print the request, without submitting it; this needs no credentials",
-    )
 
     def __post_init__(self) -> None:
-        if isinstance(self.env, Mapping):
-            object.__setattr__(self, "env", as_assignments(self.env))
-        elif isinstance(self.env, str):  # one assignment, whose value may hold commas and spaces
-            object.__setattr__(self, "env", [self.env])
         super().__post_init__()
-        self._check_formats()
+        zone = f"{self.region}-a"
+        reserved = rf"any|projects/[^/\s]+/zones/{re.escape(self.region)}-[a-z0-9]+/reservations/[^/\s]+"
+        expected = f"`any`, or a full name such as projects/PROJECT/zones/{zone}/reservations/NAME"
+        check_format("reservation", self.reservation, reserved, expected)
         for name, limit in _LIMITS.items():
             if (getattr(self, name) or 0) > limit:
                 raise SettingsError(f"--{name} must be at most {limit}.")
         self._check_capacity()
-
-    def _check_formats(self) -> None:
-        """Refuses a name, address or URL that doesn't have the form that Google Cloud requires."""
-        for name, pattern, expected in [
-            ("project", r"[a-z0-9][a-z0-9.:-]*", "a project's id, such as my-project"),
-            ("region", r"[a-z]+-[a-z]+\d+", "a region, such as us-central1"),
-            (
-                "image",
-                r"[a-z0-9][\w.:-]*(/[a-z0-9][\w.-]*)+(:[\w.-]+)?(@sha256:\w+)?",
-                "a pushed image's full name",
-            ),
-            ("output", r"gs://.+", "a folder in a bucket, gs://BUCKET/PATH"),
-            (
-                "service_account",
-                r"[^@\s]+@[^@\s]+",
-                "an account's address, NAME@PROJECT.iam.gserviceaccount.com",
-            ),
-            (
-                "reservation",
-                rf"any|projects/[^/\s]+/zones/{re.escape(self.region)}-[a-z0-9]+/reservations/[^/\s]+",
-                f"`any`, or a full name such as projects/PROJECT/zones/{self.region}-a/reservations/NAME",
-            ),
-            ("display_name", rf".{{1,{_MAX_NAME_LENGTH}}}", f"1 to {_MAX_NAME_LENGTH} characters"),
-        ]:
-            value = getattr(self, name)
-            if value is not None and not re.fullmatch(pattern, value):
-                raise SettingsError(f"--{name} must be {expected}, not {value!r}.")
 
     def _check_capacity(self) -> None:
         """Checks the flags that say how the job gets its machines: --spot, --flex_start and --reservation."""
@@ -204,11 +241,6 @@ class JobSettings(ForwardingSettings, WaitingSettings):
             )
 
     @property
-    def variables(self) -> dict[str, str]:
-        """The job's environment variables. A dry run gets no value that was copied from this process."""
-        return job_variables(self.env, hides_copied=self.dry_run)
-
-    @property
     def machine(self) -> Machine:
         """The machine type and GPUs of each of the job's replicas."""
         return Machine.of(self.machine_type, None, None)
@@ -217,21 +249,6 @@ class JobSettings(ForwardingSettings, WaitingSettings):
     def machine_count(self) -> int:
         """The number of machines that run the job."""
         return 1
-
-    @property
-    def label_map(self) -> dict[str, str]:
-        """The labels of --labels as a dict, checked against Google Cloud's rules."""
-        given = self.labels or {}
-        pairs = given.items() if isinstance(given, dict) else (item.partition("=")[::2] for item in given)
-        labels = {str(key): str(value) for key, value in pairs}
-        for key, value in labels.items():
-            label = f"{key}={value}"
-            if not re.fullmatch(r"[^\W\d_][\w-]{0,62}=[\w-]{0,63}", label) or label != label.lower():
-                raise SettingsError(
-                    f"--labels: {label!r} is not a valid label. Keys and values take up to 63 lower-case "
-                    "letters, digits, hyphens and underscores, and a key starts with a letter."
-                )
-        return labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,8 +294,8 @@ class DoctorJobSettings(GpuJobSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AutoJobSettings(GpuJobSettings):
-    """The settings of `ctrforge vertex auto`."""
+class CpuJobSettings(GpuJobSettings):
+    """The settings of `ctrforge vertex auto`, `evaluate` and `predict`, which by default use no GPU."""
 
     machine_type: str = _machine(
         "n2-standard-16", help="Vertex AI machine type on which the job runs", metavar="TYPE"

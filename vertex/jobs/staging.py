@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.data.dataset import DATASET_FORMAT
-from ctrforge.data.file_list import FILE_LIST
+from ctrforge.data.file_list import FILE_LIST, is_dataset
 from ctrforge.data.joined import newest_of_lineage
 from ctrforge.data.schema import Provenance
 from ctrforge.errors import CtrforgeError, DataError, SettingsError
 from ctrforge.io import bucket
+from ctrforge.io.bigquery import Table, is_table
 from ctrforge.io.folder import StoredFolder, checksum
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import bucket_name, local_path
@@ -28,7 +29,16 @@ from vertex.forwarded import without_flag
 # The settings whose files are small enough to upload. `model` and `workflow` may end in `:name`.
 _STAGED_SETTINGS = ("config", "schema", "model", "workflow")
 # The settings whose data must already be in a bucket.
-_DATA_SETTINGS = ("train", "valid", "train_data", "valid_data", "init_from", "vocabularies", "join")
+_RAW_SETTINGS = ("train", "valid", "join", "data")
+_DATA_SETTINGS = (
+    *_RAW_SETTINGS,
+    "train_data",
+    "valid_data",
+    "init_from",
+    "vocabularies",
+    "model_dir",
+    "baseline",
+)
 _RAW_SUFFIXES = {".csv", ".gz", ".parquet", ".tsv"}
 
 
@@ -54,7 +64,9 @@ def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
         locations = given[name] if isinstance(given[name], list) else [given[name]]
         for location in map(str, locations):
             location = split_join_flag(location)[0] if name == "join" else location
-            if url := as_url(location):
+            if name in _RAW_SETTINGS and is_table(location):
+                urls.append((name, Table.at(location).url))
+            elif url := as_url(location):
                 urls.append((name, url))
             elif name in _DATA_SETTINGS:
                 raise SettingsError(
@@ -71,12 +83,14 @@ def check_exist(urls: Sequence[tuple[str, str]]) -> None:
     is_window = sum(name == "train_data" for name, _ in urls) > 1
     training = {}
     for name, url in urls:
+        if is_table(url):  # even a read that is never used needs the rights that only the job may have
+            continue
         try:
             path = local_path(url)
         except DataError as error:  # the job's service account may have rights that the user lacks
             log.warning(error)
             continue
-        if name in ("train", "valid", "join"):
+        if name in _RAW_SETTINGS and not (name == "data" and is_dataset(path)):
             find_files(url)
         elif not os.path.exists(path):
             raise DataError(f"{url} does not exist. Check the path.")
@@ -99,7 +113,7 @@ def warn_of_distant_buckets(urls: Sequence[str], region: str) -> None:
 
     Google supports only regional buckets in training jobs, and another region is slow and costs more.
     """
-    for name in dict.fromkeys(bucket_name(url).partition("/")[0] for url in urls):
+    for name in dict.fromkeys(bucket_name(url).partition("/")[0] for url in urls if not is_table(url)):
         try:
             location = bucket.location(name)
         except CtrforgeError:
@@ -129,13 +143,13 @@ class StagedFlags:
             if given.get(name) is None:
                 continue
             if location := local_file(name, given[name]):
-                url = self._add_upload(local_path(location).absolute(), name)
+                url = self.add_upload(local_path(location).absolute(), name)
                 suffix = str(given[name]).removeprefix(location)
                 self.words = [*without_flag(self.words, f"--{name}")[0], f"--{name}={url}{suffix}"]
             elif name == "model" and ":" in str(given[name]) and ".py:" not in str(given[name]):
                 log.info(f"{given[name]} must be installed in the image; only a file.py:function is staged")
 
-    def _add_upload(self, file: Path, name: str) -> str:
+    def add_upload(self, file: Path, name: str) -> str:
         """Adds a file and those that it needs to `uploads`, and returns the URL of its copy.
 
         The copy's folder is named after the content, so a later submission can't change a running job's

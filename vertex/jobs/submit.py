@@ -1,10 +1,11 @@
 """Submits jobs to Vertex AI, and follows them."""
 
 import contextlib
+import hashlib
 import time
 from typing import Any
 
-from ctrforge.errors import CtrforgeError, JobError
+from ctrforge.errors import CtrforgeError, JobError, SettingsError
 from ctrforge.log import log
 from ctrforge.settings import takes
 from trainer.doctor import report
@@ -13,6 +14,8 @@ from vertex.jobs.requests import (
     JobRequest,
     auto_request,
     doctor_request,
+    evaluate_request,
+    predict_request,
     preprocess_request,
     train_request,
     tune_request,
@@ -28,8 +31,9 @@ from vertex.jobs.results import (
 )
 from vertex.jobs.service import Service
 from vertex.jobs.settings import (
-    AutoJobSettings,
+    RUN_LABEL,
     CancelSettings,
+    CpuJobSettings,
     DoctorJobSettings,
     JobSettings,
     StatusSettings,
@@ -69,14 +73,14 @@ def submit_train(**settings: Any) -> dict[str, Any]:
     return _submit(train_request(chosen), chosen)
 
 
-@takes(AutoJobSettings)
+@takes(CpuJobSettings)
 def submit_auto(**settings: Any) -> dict[str, Any]:
     """Runs `ctrforge auto` with `flags` as a Vertex AI CustomJob.
 
     Returns the `job`'s name and `state` and, once it has succeeded, `model_dir` and the metrics; a dry run
     returns the request. Raises JobError if the job is waited for and does not succeed.
     """
-    chosen = AutoJobSettings.from_values(settings)
+    chosen = CpuJobSettings.from_values(settings)
     return _submit(auto_request(chosen), chosen)
 
 
@@ -90,6 +94,28 @@ def submit_tune(**settings: Any) -> dict[str, Any]:
     """
     chosen = TuneJobSettings.from_values(settings)
     return _submit(tune_request(chosen), chosen)
+
+
+@takes(CpuJobSettings)
+def submit_evaluate(**settings: Any) -> dict[str, Any]:
+    """Runs `ctrforge evaluate` with `flags` as a Vertex AI CustomJob.
+
+    Returns the `job`'s name and `state`, the `report` and the metrics; a dry run returns the request. A
+    failed gate sets `passed` to False, and does not raise. Any other failure raises JobError.
+    """
+    chosen = CpuJobSettings.from_values(settings)
+    return _submit(evaluate_request(chosen), chosen)
+
+
+@takes(CpuJobSettings)
+def submit_predict(**settings: Any) -> dict[str, Any]:
+    """Runs `ctrforge predict` with `flags` as a Vertex AI CustomJob.
+
+    Returns the `job`'s name, its `state`, and the file or table of scores as `output`; a dry run returns the
+    request. Raises JobError if the job is waited for and does not succeed.
+    """
+    chosen = CpuJobSettings.from_values(settings)
+    return _submit(predict_request(chosen), chosen)
 
 
 @takes(DoctorJobSettings)
@@ -111,19 +137,37 @@ def status(**settings: Any) -> dict[str, Any]:
     chosen = StatusSettings.from_values(settings)
     service = _service_of(chosen)
     job = service.get(chosen.job)
-    return _wait_for(service, job, chosen) if chosen.wait else result_of(job)
+    return wait_for(service, job, chosen) if chosen.wait else result_of(job)
 
 
 @takes(CancelSettings)
 def cancel(**settings: Any) -> dict[str, Any]:
     """Asks a Vertex AI job to stop, and returns its name and state.
 
-    The job's checkpoints and finished trials stay.
+    The job's checkpoints and finished trials stay. For a pipeline run, the jobs of its steps are stopped too.
     """
     chosen = CancelSettings.from_values(settings)
     service = _service_of(chosen)
     service.cancel(chosen.job)
+    if "/pipelineJobs/" in chosen.job:
+        cancel_jobs_of(service, chosen.job)
     return {"job": chosen.job, "state": state_of(service.get(chosen.job))}
+
+
+def run_label(pipeline_run: str) -> str:
+    """The value of the label of a pipeline run's jobs. The run's own id may be too long for a label."""
+    return hashlib.sha256(pipeline_run.rpartition("/")[2].encode()).hexdigest()[:32]
+
+
+def cancel_jobs_of(service: Service, pipeline_run: str) -> None:
+    """Stops the jobs that a pipeline run's steps have submitted, which would outlive the run."""
+    parent = pipeline_run.rsplit("/", 2)[0]
+    for collection in ("customJobs", "hyperparameterTuningJobs"):
+        for job in service.labelled(parent, collection, f"{RUN_LABEL}={run_label(pipeline_run)}"):
+            if state_of(job) not in (*TERMINAL_STATES, "CANCELLING"):
+                with contextlib.suppress(SettingsError):  # it has just ended
+                    service.cancel(job["name"])
+                    log.info(f"cancelled {job['name']}")
 
 
 def _service_of(settings: CancelSettings) -> Service:
@@ -144,10 +188,10 @@ def _submit(request: JobRequest, settings: JobSettings) -> dict[str, Any]:
     warn_of_distant_buckets([request.staged.output, *(url for _, url in request.inputs)], settings.region)
     request.staged.upload()
     job = create_and_record(request, service)
-    return _wait_for(service, job, settings) if settings.wait else result_of(job)
+    return wait_for(service, job, settings) if settings.wait else result_of(job)
 
 
-def _wait_for(service: Service, job: dict[str, Any], settings: WaitingSettings) -> dict[str, Any]:
+def wait_for(service: Service, job: dict[str, Any], settings: WaitingSettings) -> dict[str, Any]:
     """Polls a job and logs its progress until it ends or pauses, and returns its result."""
     name = job["name"]
     started = time.monotonic()
@@ -175,7 +219,9 @@ def _wait_for(service: Service, job: dict[str, Any], settings: WaitingSettings) 
         )
         raise
     result = result_of(job)
-    if result.get("ok") is False:  # the doctor's report says what failed
+    if (
+        result.get("ok") is False or result.get("passed") is False
+    ):  # the doctor's report or a gate says what failed
         return result
     if result["state"] == "FAILED":
         error = _wait_for_error(service, job, settings.poll_seconds)
