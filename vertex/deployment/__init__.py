@@ -1,0 +1,1 @@
+"""Vertex AI's Model Registry and endpoints: `ctrforge vertex register`, `deploy` and `rollback`."""
