@@ -18,6 +18,7 @@ COMMANDS = [
     "preprocess",
     "train",
     "evaluate",
+    "pipeline",
     "predict",
     "export",
     "run",
