@@ -25,7 +25,9 @@ from tests.support.serving import serving
 from trainer.auto.settings import AutoSettings
 from trainer.doctor.settings import DoctorSettings
 from trainer.settings import TrainSettings
+from vertex.deployment.settings import DeploySettings, RegisterSettings, RollbackSettings
 from vertex.jobs.settings import StatusSettings, TuneJobSettings
+from vertex.pipeline.settings import PipelineSettings, ScheduleSettings, VertexPipelineSettings
 from vertex.tuning.settings import TuneSettings
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -111,6 +113,16 @@ def test_the_demo_learns(cli, tmp_path, capsys):
     assert (status, len(reply["predictions"])) == (200, 1)
 
 
+def test_the_pipeline_from_a_table_passes_a_dry_run(cli, tmp_path, monkeypatch, offline):
+    monkeypatch.chdir(tmp_path)
+    ((_, spec),) = blocks("pipelines.md")
+    (tmp_path / "pipeline.yaml").write_text(spec)
+    line = re.search(
+        r"ctrforge (vertex pipeline --spec.*)", PAGES["pipelines.md"].read_text().replace("\\\n", "")
+    )
+    assert "pipelineSpec" in cli(*shlex.split(line[1]), "--dry_run", "--json").json
+
+
 def test_the_workflow_in_yaml_runs(cli, tmp_path):
     text = re.search(r"written in YAML:\n\n(.*?)\n\n", PAGES["preprocessing.md"].read_text(), re.DOTALL)[1]
     (tmp_path / "recipe.yaml").write_text(text)
@@ -155,6 +167,11 @@ def test_the_workflow_in_yaml_runs(cli, tmp_path):
         (TuneSettings, ["tuning.md"]),
         (TuneJobSettings, ["vertex.md", "tuning.md"]),
         (StatusSettings, ["vertex.md"]),
+        *((settings, ["deployment.md"]) for settings in (RegisterSettings, DeploySettings, RollbackSettings)),
+        *(
+            (settings, ["pipelines.md"])
+            for settings in (PipelineSettings, VertexPipelineSettings, ScheduleSettings)
+        ),
     ],
 )
 def test_every_flag_is_documented(settings, pages):
