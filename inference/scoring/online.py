@@ -29,7 +29,8 @@ def open_with_workflow(root: Path) -> tuple[SavedModel, FittedWorkflow]:
     model = SavedModel.find(root)
     fitted = workflow_of(model) if model else None
     if model is None or fitted is None:
-        raise ModelError(no_workflow_message(root, model), "Score a dataset with `predict`.")
+        remedy = "Score a dataset with `predict`." if model else "Give the --model_dir of `ctrforge train`."
+        raise ModelError(no_workflow_message(root, model), remedy)
     return model, fitted
 
 

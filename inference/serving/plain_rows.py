@@ -1,12 +1,16 @@
 """Decodes the usual request's rows straight into tuples, which takes half the time of making dicts."""
 
 import functools
+import re
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
 from preprocess.compiled.rows import Rows
+
+_ESCAPED = re.compile(r'["\\\x00-\x1f]')
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
@@ -20,7 +24,8 @@ _decode_body = msgspec.json.Decoder(_Body).decode
 @functools.lru_cache(64)
 def _decoder(names: tuple[str, ...]) -> Callable[[bytes], Any]:
     """The decoder of a body whose rows have only these fields."""
-    keys = {f"field{number}": name for number, name in enumerate(names)}
+    # msgspec takes no name that JSON must escape. A row with such a field then counts as not plain.
+    keys = {f"field{n}": uuid.uuid4().hex if _ESCAPED.search(name) else name for n, name in enumerate(names)}
     row = msgspec.defstruct(
         "Row", [(field, Any, None) for field in keys], rename=keys, forbid_unknown_fields=True, gc=False
     )

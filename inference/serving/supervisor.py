@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import shutil
+import signal
 import socket
 import time
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from ctrforge.log import log
 from inference.serving.metrics import Counters, ModelCounters
 from inference.serving.settings import ServeSettings
 from inference.serving.versions import ServedModel, Versions, array_layouts
-from inference.serving.worker import DRAIN_SECONDS, Announcement, run_worker
+from inference.serving.worker import DRAIN_SECONDS, STOP_SIGNALS, Announcement, run_worker
 
 _BACKLOG = 2048
 # A worker that dies sooner than this after its start is replaced only then, so that a fault doesn't spin.
@@ -126,8 +127,13 @@ class _Supervisor:
         ours, theirs = context.Pipe()
         arguments = self._settings, number, self._listener, self._counters, theirs, self._current
         process = context.Process(target=run_worker, args=arguments, name=f"ctrforge-worker-{number}")
-        process.start()
-        self._workers[number] = _Worker(process, ours, time.monotonic())
+        # A signal must wait until the worker has handlers of its own, in place of this process's.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            process.start()
+            self._workers[number] = _Worker(process, ours, time.monotonic())
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         theirs.close()
 
     def _replace_dead_workers(self) -> None:

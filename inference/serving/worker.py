@@ -23,6 +23,7 @@ from inference.serving.versions import ServedModel
 
 # The time that open requests get after SIGTERM.
 DRAIN_SECONDS = 25
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Longer than a load balancer keeps an idle connection, or it would send requests into a closing one.
 _KEEP_ALIVE_SECONDS = 620
 _MAX_HEADER_BYTES = 65_536
@@ -71,6 +72,7 @@ def run_worker(
     # uvicorn raises the signal that stopped it again, and Ctrl-C reaches the supervisor too.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     counters.become_worker(number)
     app = App(settings, counters)
 

@@ -85,8 +85,10 @@ def test_the_context_gives_the_fields_that_a_row_lacks(running):
 
 
 def test_the_usual_request_has_a_shorter_way_with_the_same_result(running):
-    server, rows, expected = running
-    plain = [{name: row[name] for name in FIELDS} for row in rows[:20]]
+    server, rows, _ = running
+    plain = [{name: row[name] for name in FIELDS if name != ODD} for row in rows[:20]]
+    expected = server.predict([{**row, "unread": 1} for row in plain])
+    assert not decode_plain(json.dumps({"instances": [{ODD: "a"}]}).encode(), FIELDS)
     context = {"user": 3, "tags": "a|b"}
     others = [{name: value for name, value in row.items() if name not in context} for row in plain]
     parameters = {"context": context}
