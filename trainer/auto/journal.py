@@ -6,22 +6,19 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from ctrforge.errors import OutputError, SettingsError
-from ctrforge.io import bigquery, mirror
+from ctrforge.io import mirror
 from ctrforge.io.folder import Format, check_version, checksum
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import local_path, read_json
 from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
-from preprocess.readers.sources import Source, as_sources
+from preprocess.readers.signatures import signature_of
+from preprocess.readers.sources import as_sources
 from trainer.auto.settings import AutoSettings
 
 SEARCH_FORMAT = Format("search", 1, "search.json", OutputError)
 FOLDER = "auto"
-_ROWS_TO_HASH = 10_000
 # These change how fast the files are read, and not what becomes of them.
 _NOT_IN_IDENTITY = ("num_workers", "memory_limit", "scheduler")
 
@@ -93,7 +90,7 @@ def _identity(settings: AutoSettings) -> str:
     }
     for name, given in inputs.items():
         described[f"{name} files"] = (
-            [_signature(source) for source in as_sources(list(given), name)] if given else []
+            [signature_of(source) for source in as_sources(list(given), name)] if given else []
         )
     if hasattr(settings.workflow, "features"):
         described["workflow"] = repr((settings.workflow.features, settings.workflow.labels))
@@ -102,19 +99,3 @@ def _identity(settings: AutoSettings) -> str:
         manifests = (folder / WORKFLOW_FORMAT.manifest_name for folder in (path, path / WORKFLOW_FOLDER))
         described["workflow files"] = [checksum(file) for file in (path, *manifests) if os.path.isfile(file)]
     return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def _signature(source: Source) -> Any:
-    """What tells a source from a changed one: a file's name, size and time, or a hash of a table's rows."""
-    if bigquery.is_table(source.name):  # two reads may differ in their order
-        return source.name, pq.read_metadata(source.content).num_rows
-    if source.is_file:
-        status = source.content.stat()
-        return source.name, mirror.version_of(source.content) or (status.st_size, status.st_mtime_ns)
-    table = source.content
-    is_arrow = isinstance(table, pa.Table)
-    digest = hashlib.sha256(repr(list(table.column_names if is_arrow else table.columns)).encode())
-    for start in range(0, len(table), _ROWS_TO_HASH):
-        rows = table[start : start + _ROWS_TO_HASH] if is_arrow else table.iloc[start : start + _ROWS_TO_HASH]
-        digest.update(repr(rows.to_pydict() if is_arrow else rows.to_numpy().tolist()).encode())
-    return digest.hexdigest()

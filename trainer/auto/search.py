@@ -94,7 +94,7 @@ class Search:
             return known
         if time.monotonic() > self.deadline and not is_needed and not self.runner.is_done(candidate):
             raise OutOfTimeError
-        trial = self.runner.run(candidate, to_beat, self.deadline)
+        trial = self.runner.run(candidate, to_beat, self.deadline, is_needed)
         self.trials.append(trial)
         is_leader = bool(trial.metrics) and self.leader is trial
         log.info(

@@ -92,15 +92,18 @@ class Trial:
 class _Pruning(Callback):
     """Ends a run at the deadline, or once its recent pace can't bring it near the leader."""
 
-    def __init__(self, monitor: Monitor, to_beat: float, deadline: float) -> None:
+    def __init__(self, monitor: Monitor, to_beat: float, deadline: float, is_needed: bool = False) -> None:
         self._monitor = monitor
         self._to_beat = to_beat - _MARGIN * abs(to_beat)
         self._deadline = deadline
+        # A model that may be the only one must have learned something, however late it is.
+        self._min_evaluations = _PATIENCE if is_needed else 0
         self._best_so_far: list[float] = []
         self.outcome = FINISHED
 
     def after_steps(self, progress: Progress) -> None:
-        if time.monotonic() > self._deadline and progress.stop_reason is None:
+        is_late = time.monotonic() > self._deadline and len(self._best_so_far) >= self._min_evaluations
+        if is_late and progress.stop_reason is None:
             progress.stop_reason = self.outcome = OUT_OF_TIME
 
     def after_evaluation(self, progress: Progress, metrics: Metrics) -> None:
@@ -128,19 +131,19 @@ class TrialRunner:
     def is_done(self, candidate: Candidate) -> bool:
         return self.journal.steps.get(candidate.name, {}).get("outcome", OUT_OF_TIME) != OUT_OF_TIME
 
-    def run(self, candidate: Candidate, to_beat: float, deadline: float) -> Trial:
+    def run(self, candidate: Candidate, to_beat: float, deadline: float, is_needed: bool = False) -> Trial:
         """Trains a candidate. `to_beat` is the leader's quality, and `deadline` a `time.monotonic()`."""
         folder = self.journal.work(candidate.name)
         if not self.is_done(candidate):
-            self.journal.record(candidate.name, self._train(candidate, folder, to_beat, deadline))
+            pruning = _Pruning(self.monitor, to_beat, deadline, is_needed)
+            self.journal.record(candidate.name, self._train(candidate, folder, pruning))
         record = self.journal.steps[candidate.name]
         value = record["metrics"].get(self.monitor.metric)
         quality = -math.inf if value is None else self.monitor.signed_value(value)
         return Trial(candidate, folder, record["outcome"], record["metrics"], quality)
 
-    def _train(self, candidate: Candidate, folder: str, to_beat: float, deadline: float) -> dict[str, Any]:
+    def _train(self, candidate: Candidate, folder: str, pruning: _Pruning) -> dict[str, Any]:
         features = candidate.features
-        pruning = _Pruning(self.monitor, to_beat, deadline)
         settings = {
             **candidate.train_settings(self.seed, self.task),
             **self.engine,
