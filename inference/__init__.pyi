@@ -29,6 +29,8 @@ def evaluate(
     max_auc_drop: float | None = None,
     max_logloss_rise: float | None = None,
     max_calibration_error: float | None = None,
+    max_rmse: float | None = None,
+    max_rmse_rise: float | None = None,
     report: _Path | None = None,
     result_file: _Path | None = None,
     compare_engines: bool = False,

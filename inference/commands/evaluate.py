@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
 from inference.evaluation.baseline_columns import BaselineColumns
 from inference.evaluation.days import DayGrouping
-from inference.evaluation.gates import Gates
+from inference.evaluation.gates import COMPARING_GATES, Gates
 from inference.evaluation.importance import DEFAULT_SAMPLE_ROWS, Importance, RowSample, measure_importance
 from inference.evaluation.measuring import ScoredRows
 from inference.evaluation.result import EvaluationResult
@@ -43,6 +43,7 @@ _METRIC_SETTINGS = {
     **dict.fromkeys(("group_by", "min_auc", "max_auc_drop"), ("AUC", ("binary", "ranking"))),
     "max_logloss_rise": ("the log loss of probabilities", ("binary",)),
     "max_calibration_error": ("calibration", ("binary", "regression")),
+    **dict.fromkeys(("max_rmse", "max_rmse_rise"), ("RMSE", ("regression",))),
 }
 
 _breakdown = partial(setting, group="Segments and report")
@@ -84,6 +85,12 @@ class EvaluateSettings(ScoringSettings):
         help="exit with code 3 if the mean score over the mean label is more than this away from 1",
         minimum=0,
     )
+    max_rmse: float | None = _comparison(
+        None, help="exit with code 3 if a regression model's RMSE is above this value", minimum=0
+    )
+    max_rmse_rise: float | None = _comparison(
+        None, help="exit with code 3 if a regression model's RMSE is more than this above the baseline's"
+    )
     report: str | None = _breakdown(
         None, help="write a report with the metrics and their charts to this .html file", metavar="FILE"
     )
@@ -112,7 +119,7 @@ class EvaluateSettings(ScoringSettings):
                 raise SettingsError(f"{flag} is in AUC's units, from 0 to 1, and {value:g} is not.")
         if self.baseline is not None and self.baseline_column:
             raise SettingsError("--baseline and --baseline_column each name a baseline.", "Give one of them.")
-        for name in ("max_auc_drop", "max_logloss_rise"):
+        for name in COMPARING_GATES:
             if getattr(self, name) is not None and self.baseline is None and not self.baseline_column:
                 raise SettingsError(
                     f"--{name} needs a model to compare with.", "Add --baseline or --baseline_column."
@@ -125,7 +132,7 @@ class EvaluateSettings(ScoringSettings):
 
     @property
     def gates(self) -> Gates:
-        return Gates(self.min_auc, self.max_auc_drop, self.max_logloss_rise, self.max_calibration_error)
+        return Gates(**{gate.name: getattr(self, gate.name) for gate in fields(Gates)})
 
 
 @takes(EvaluateSettings)
@@ -148,7 +155,7 @@ def run_evaluation(settings: EvaluateSettings, with_curves: bool = False) -> Eva
     report = None if settings.report is None else output_path("--report", settings.report, [".html", ".htm"])
     result_file = settings.result_file and output_path("--result_file", settings.result_file, [".json"])
     feed = open_feed(settings.model_dir, settings, labelled=True)
-    _refuse_settings_of_other_tasks(settings, feed)
+    refuse_settings_of_other_tasks(vars(settings), feed.model.schema.task, str(feed.model.root))
     if isinstance(feed, DatasetFeed):
         warn_if_downsampled(feed.data)
     baseline = None if settings.baseline is None else _open_baseline(settings.baseline, settings, feed)
@@ -171,14 +178,12 @@ def run_evaluation(settings: EvaluateSettings, with_curves: bool = False) -> Eva
     return result
 
 
-def _refuse_settings_of_other_tasks(settings: EvaluateSettings, feed: Feed) -> None:
+def refuse_settings_of_other_tasks(given: Mapping[str, Any], task: str, model: str) -> None:
     """Raises if a setting is given whose metric doesn't judge a model of this task."""
-    task = feed.model.schema.task
     for name, (metric, tasks) in _METRIC_SETTINGS.items():
-        if getattr(settings, name) is not None and task not in tasks:
+        if given.get(name) is not None and task not in tasks:
             raise SettingsError(
-                f"--{name} is about {metric}, and {feed.model.root} is a {task} model.",
-                f"Leave --{name} out.",
+                f"--{name} is about {metric}, and {model} is a {task} model.", f"Leave --{name} out."
             )
 
 

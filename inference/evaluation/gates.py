@@ -7,6 +7,9 @@ from ctrforge.errors import DataError
 from inference.evaluation.measuring import SegmentMetrics
 from inference.evaluation.result import GateResult
 
+# The gates that need a baseline.
+COMPARING_GATES = ("max_auc_drop", "max_logloss_rise", "max_rmse_rise")
+
 
 @dataclass(frozen=True)
 class Gates:
@@ -16,6 +19,8 @@ class Gates:
     max_auc_drop: float | None
     max_logloss_rise: float | None
     max_calibration_error: float | None
+    max_rmse: float | None
+    max_rmse_rise: float | None
 
     def apply(self, overall: SegmentMetrics) -> list[GateResult]:
         """Applies the gates to each label, as a mean would hide a label that fails."""
@@ -43,6 +48,11 @@ class Gates:
             rise = metrics["logloss"] - metrics["baseline_logloss"]
             finding = _against_baseline(rise)
             yield result(rise <= self.max_logloss_rise, "log loss", finding, "max_logloss_rise")
+        if self.max_rmse is not None:
+            yield result(metrics["rmse"] <= self.max_rmse, "RMSE", f"{metrics['rmse']:.6g}", "max_rmse")
+        if self.max_rmse_rise is not None:
+            rise = metrics["rmse"] - metrics["baseline_rmse"]
+            yield result(rise <= self.max_rmse_rise, "RMSE", _against_baseline(rise), "max_rmse_rise")
         if self.max_calibration_error is not None:
             error = abs(metrics["calibration"] - 1)
             finding = f"{metrics['calibration']:.6g}, which is {error:.6g} from 1"

@@ -103,6 +103,14 @@ def test_regression_takes_any_scores_and_the_calibration_gate(cli, spending, row
     found = evaluate(**flags, data=rows, max_calibration_error=0)
     assert found["baseline_rmse"] == pytest.approx(np.sqrt(((rows.age - rows.spent) ** 2).mean()))
     assert not found["passed"]
+    for gate, limit in {
+        "max_rmse": found["rmse"],
+        "max_rmse_rise": found["rmse"] - found["baseline_rmse"],
+    }.items():
+        passes = [
+            evaluate(**flags, data=rows, **{gate: limit + margin})["passed"] for margin in (1e-4, -1e-4)
+        ]
+        assert passes == [True, False]
     with pytest.raises(DataError, match="mean of 'spent', which is not above 0"):
         evaluate(**flags, data=rows.assign(spent=0), max_calibration_error=0.1)
     command = ["evaluate", "--model_dir", spending / "model", "--data", spending / "valid.csv"]
