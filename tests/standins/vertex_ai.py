@@ -286,9 +286,8 @@ class VertexAi:
             "createTime": _now(),
         }
         endpoint["deployedModels"].insert(0, deployed := {**request["deployedModel"], **facts})
-        self._set_split(
-            endpoint, {id if key == "0" else key: share for key, share in request["trafficSplit"].items()}
-        )
+        if split := request.get("trafficSplit"):  # an empty one leaves the endpoint's as it is
+            self._set_split(endpoint, {id if key == "0" else key: share for key, share in split.items()})
         return {"deployedModel": deployed}
 
     def UndeployModel(self, request):

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import yaml
+from sklearn.metrics import roc_auc_score
 
 import vertex
 from ctrforge import JobError, ModelError, SettingsError
@@ -78,7 +79,10 @@ def test_three_days_from_a_table_to_an_endpoint(vertex_ai, bigquery, bucket, set
     second = cli("vertex", "pipeline", *as_flags(settings), "--date", "2026-05-02", "--json")
     stopped = json.loads(second.out)
     assert (second.code, stopped["state"], stopped["passed"]) == (3, "FAILED", False)
-    assert stopped["baseline_auc"] > 0.8 > stopped["auc"]
+    held_out = day_of_clicks(2).query("held_out")
+    expected = roc_auc_score(held_out.click, Predictor(first_model).score(held_out))
+    assert stopped["baseline_auc"] == pytest.approx(expected, abs=1e-4)
+    assert stopped["baseline_auc"] > 0.7 > stopped["auc"]
     assert b"--min_auc is 0.7" in bucket.read(stopped["report"].removeprefix(bucket / ""))
     check_scores(vertex_ai, first_model)
 
@@ -185,10 +189,23 @@ def test_a_deployment_that_scores_wrongly_gets_no_more_traffic(vertex_ai, place,
         "shop@1": 100,
         "shop@2": 0,
     }
-    assert vertex.deploy(**place, model="shop@2", endpoint="shop", keep_previous=False)["traffic"] == {
-        "shop@2": 100
+    with pytest.raises(SettingsError, match="no other deployed version"):
+        vertex.rollback(**place, endpoint="shop")
+
+    vertex.deploy(**place, model="shop@2", endpoint="shop", traffic=5)
+    vertex_ai.spoils_scores = True
+    with pytest.raises(JobError, match="fails its check"):
+        vertex.deploy(**place, model="shop@2", endpoint="shop")
+    vertex_ai.spoils_scores = False
+    vertex.deploy(**place, model="shop@2", endpoint="shop", traffic=60)
+    with pytest.raises(SettingsError, match="shop@2 has 60%.*Name one of these as --model"):
+        vertex.rollback(**place, endpoint="shop")
+    assert vertex.rollback(**place, endpoint="shop", model="shop@1")["traffic"] == {"shop@2": 100}
+    assert vertex.deploy(**place, model="shop@1", endpoint="shop", keep_previous=False)["traffic"] == {
+        "shop@1": 100
     }
-    assert [split.get("2", 0) for split in vertex_ai.splits] == [0, 10, 0, 5, 0, 10, 100]
+    shares = [split.get("2", 0) for split in vertex_ai.splits]
+    assert shares == [0, 10, 0, 5, 0, 5, 10, 0, 10, 60, 100, 90, 0]
 
     bucket.write("model/manifest.json", bucket.read("model/manifest.json") + b"\n")
     with pytest.raises(ModelError, match="no longer holds the model that was registered"):

@@ -2,21 +2,20 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from ctrforge.errors import CtrforgeError, ModelError, SettingsError
+from ctrforge.errors import CtrforgeError, ModelError, SettingsError, listing
 from ctrforge.log import log
 from ctrforge.settings import takes
 from inference.serving.versions import version_of
 from vertex.deployment.endpoint import Deployment, Endpoint, with_share
 from vertex.deployment.registry import CHECKSUM_LABEL
-from vertex.deployment.sample_check import SampleCheck
+from vertex.deployment.sample_check import SampleCheck, WrongScoresError
 from vertex.deployment.settings import DeploySettings, RollbackSettings
 from vertex.jobs.connection import Connection, NotFoundError
 
 _CPU_METRIC = "aiplatform.googleapis.com/prediction/online/cpu/utilization"
-# What a traffic split calls the deployment that its request creates.
-_NEWCOMER = "0"
 
 
 @takes(DeploySettings)
@@ -35,11 +34,15 @@ def deploy(**settings: Any) -> dict[str, Any]:
     version = connection.read(f"read {name}", "Model.GetModel", {"name": name})
     check = _check_for(version, chosen)
     endpoint = _found_or_created(connection, chosen)
-    before = endpoint.split
-    previous = endpoint.in_service
-    was_deployed = _find(endpoint, chosen, version["versionId"]) is not None
+    known = _find(endpoint, chosen, version["versionId"])
+    if known:
+        log.info(f"{known} is already deployed, and keeps its machines")
+    deployment = known or _deploy_without_traffic(endpoint, chosen, version["versionId"])
+    before, previous = endpoint.split, endpoint.in_service
     try:
-        deployment = _start_canary(endpoint, chosen, version["versionId"])
+        if deployment.traffic < (share := min(chosen.canary, chosen.traffic)):
+            endpoint.set_split(with_share(before, deployment.id, share))
+            deployment = replace(deployment, traffic=endpoint.split[deployment.id])
         check.run(endpoint, deployment)
         if chosen.canary_minutes and deployment.traffic < chosen.traffic:
             log.info(f"{deployment} keeps {deployment.traffic}% for {chosen.canary_minutes:g} minutes")
@@ -49,8 +52,11 @@ def deploy(**settings: Any) -> dict[str, Any]:
         # The etag is still that of the canary's start, so a rollback in the meantime makes this fail.
         if (split := with_share(endpoint.split, deployment.id, chosen.traffic)) != endpoint.split:
             endpoint.set_split(split)
-    except BaseException:
-        _take_back(endpoint, chosen, version["versionId"], before, undeploys=not was_deployed)
+    except BaseException as error:
+        # A canary that an earlier command has left loses its share too, if it fails the check.
+        is_faulty = isinstance(error, WrongScoresError) and previous and previous.id != deployment.id
+        restored = with_share(before, deployment.id, 0) if is_faulty else before
+        _take_back(endpoint, deployment, restored, undeploys=not known)
         raise
     _undeploy_idle(endpoint, deployment, previous, chosen.keep_previous)
     return endpoint.finish()
@@ -101,49 +107,39 @@ def _find(endpoint: Endpoint, settings: DeploySettings, version: str) -> Deploym
     return next((each for each in endpoint.deployments if str(each) == wanted), None)
 
 
-def _start_canary(endpoint: Endpoint, settings: DeploySettings, version: str) -> Deployment:
-    """Gives the version its first share, which is all of the traffic if no other has any."""
-    share = min(settings.canary, settings.traffic)
-    if (known := _find(endpoint, settings, version)) is None:
-        name = f"{settings.parent}/models/{settings.model.partition('@')[0]}@{version}"
-        log.info(f"deploying {name}, which may take half an hour")
-        request = {
-            "endpoint": endpoint.name,
-            "deployedModel": _deployed_model(settings, name),
-            "trafficSplit": with_share(endpoint.split, _NEWCOMER, share),
-        }
+def _deploy_without_traffic(endpoint: Endpoint, settings: DeploySettings, version: str) -> Deployment:
+    """The request has no split, which would undo any rollback that is made while the machines start."""
+    name = f"{settings.parent}/models/{settings.model.partition('@')[0]}@{version}"
+    log.info(f"deploying {name}, which may take half an hour")
+    request = {"endpoint": endpoint.name, "deployedModel": _deployed_model(settings, name)}
+    try:
         endpoint.connection.change(f"deploy {name}", "Endpoint.DeployModel", request)
-        endpoint.refresh()
-    else:
-        log.info(f"{known} is already deployed, and keeps its machines")
-        if known.traffic < share:
-            endpoint.set_split(with_share(endpoint.split, known.id, share))
+    except (KeyboardInterrupt, SystemExit):
+        log.warning(
+            f"Vertex AI may go on deploying {name}, which then has no traffic but is billed. "
+            "Repeat the command, or undeploy the version."
+        )
+        raise
+    endpoint.refresh()
     deployment = _find(endpoint, settings, version)
     assert deployment
     return deployment
 
 
-def _take_back(
-    endpoint: Endpoint, settings: DeploySettings, version: str, before: Mapping[str, int], undeploys: bool
-) -> None:
+def _take_back(endpoint: Endpoint, new: Deployment, before: Mapping[str, int], undeploys: bool) -> None:
     """Restores the traffic after a failure or an interruption. What can't be restored is warned of."""
-    remedy = (
-        f"Check the endpoint, and run `ctrforge vertex rollback --endpoint {settings.endpoint}` if need be."
-    )
     try:
         endpoint.refresh()
-        if (deployment := _find(endpoint, settings, version)) is None:
-            log.info(
-                f"a deployment that Vertex AI has begun goes on, and then gets its first share. {remedy}"
-            )
-            return
-        if before and deployment.traffic > before.get(deployment.id, 0):
+        if endpoint.split.get(new.id, 0) > before.get(new.id, 0):
             endpoint.set_split(before)
             log.info("the traffic is back where it was")
-        if undeploys:
-            endpoint.undeploy(deployment)
+        if undeploys and any(each.id == new.id for each in endpoint.deployments):
+            endpoint.undeploy(new)
     except CtrforgeError as error:
-        log.warning(f"the new version may still have traffic, and be billed: {error} {remedy}")
+        log.warning(
+            f"{new} may still have traffic, and be billed: {error} "
+            "Check the endpoint, and run `ctrforge vertex rollback` if need be."
+        )
 
 
 def _undeploy_idle(endpoint: Endpoint, new: Deployment, previous: Deployment | None, keeps_one: bool) -> None:
@@ -163,20 +159,20 @@ def _undeploy_idle(endpoint: Endpoint, new: Deployment, previous: Deployment | N
 def rollback(**settings: Any) -> dict[str, Any]:
     """Takes the traffic away from an endpoint's newest version that has any, and undeploys that version.
 
-    Its share goes to the others that have traffic, or else to the newest one that is still deployed. Returns
-    what `deploy` returns; a dry run returns the request.
+    Its share goes to the others that have traffic, or else to the one that was deployed before it.
+    Returns what `deploy` returns; a dry run returns the request.
     """
     chosen = RollbackSettings.from_values(settings)
     endpoint = Endpoint(Connection(chosen.region, chosen.api_endpoint), chosen.endpoint_name)
-    active = [each for each in endpoint.deployments if each.traffic]
-    idle = [each for each in endpoint.deployments if not each.traffic]
-    if not active or not (active[1:] or idle):
+    withdrawn = _to_withdraw(endpoint, chosen.model)
+    deployments = endpoint.deployments
+    earlier = deployments[: deployments.index(withdrawn)]
+    if withdrawn.traffic == 100 and not earlier:
         raise SettingsError(
             f"{endpoint.name} has no other deployed version to go back to.",
-            "Deploy an earlier one with `ctrforge vertex deploy --model ID@VERSION`.",
+            "Deploy the one that you want with `ctrforge vertex deploy --model ID@VERSION`.",
         )
-    withdrawn = active[-1]
-    split = with_share(endpoint.split if active[1:] else {idle[-1].id: 100}, withdrawn.id, 0)
+    split = with_share({earlier[-1].id: 100} if withdrawn.traffic == 100 else endpoint.split, withdrawn.id, 0)
     if chosen.dry_run:
         return endpoint.split_request(split)
     endpoint.set_split(split)
@@ -184,3 +180,19 @@ def rollback(**settings: Any) -> dict[str, Any]:
     if chosen.undeploy:
         endpoint.undeploy(withdrawn)
     return endpoint.finish()
+
+
+def _to_withdraw(endpoint: Endpoint, named: str | None) -> Deployment:
+    """The version that is named, or else the newest with traffic, unless another could be the canary."""
+    active = [each for each in endpoint.deployments if each.traffic]
+    if not active:
+        raise SettingsError(
+            f"no version has any traffic on {endpoint.name}.", "Run `ctrforge vertex deploy`."
+        )
+    if named is None and active[-1].traffic == min(each.traffic for each in active):
+        return active[-1]
+    for each in active:
+        if str(each) == named:
+            return each
+    shares = listing(f"{each} has {each.traffic}%" for each in active)
+    raise SettingsError(f"of the traffic, {shares}.", "Name one of these as --model, to withdraw it.")

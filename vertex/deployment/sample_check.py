@@ -31,6 +31,10 @@ _ROUTING_SECONDS = 120
 _LARGEST_EXACT_DOUBLE = 2**53
 
 
+class WrongScoresError(JobError):
+    """A deployment answers, but not as its model does."""
+
+
 class SampleCheck:
     """Some raw rows, and the scores that a saved model gives them."""
 
@@ -78,7 +82,7 @@ class SampleCheck:
             )
         else:
             return
-        raise JobError(
+        raise WrongScoresError(
             f"{deployment} fails its check: {problem}.",
             "Build the serving image from this release of ctrforge, and register the model again.",
         )

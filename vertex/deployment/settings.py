@@ -19,7 +19,9 @@ _traffic = partial(setting, group="Traffic and its check")
 @dataclass(frozen=True, kw_only=True)
 class _ChangingSettings(ProjectSettings):
     dry_run: bool = setting(
-        False, help="check the settings and print the request, without sending it; this needs no credentials"
+        False,
+        help="check the settings and print the request, without sending it; this needs no credentials",
+        group="Dry run",
     )
 
 
@@ -117,5 +119,12 @@ class DeploySettings(EndpointSettings):
 class RollbackSettings(EndpointSettings):
     """The settings of `ctrforge vertex rollback`."""
 
-    dry_run: bool = setting(False, help="read the endpoint and print the request, without changing anything")
+    dry_run: bool = setting(
+        False, help="read the endpoint and print the request, without changing anything", group="Dry run"
+    )
+    model: str | None = _endpoint(
+        None,
+        help="the version to withdraw, as ID@VERSION (default: the newest one that has traffic)",
+        metavar="ID",
+    )
     undeploy: bool = _endpoint(True, help="undeploy the version that is withdrawn, which ends its billing")
