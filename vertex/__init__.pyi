@@ -61,6 +61,7 @@ def register(
 def rollback(
     *,
     dry_run: bool = False,
+    model: str | None = None,
     undeploy: bool = True,
     endpoint: str,
     project: str,

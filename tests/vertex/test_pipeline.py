@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from ctrforge import OutputError, SettingsError
+from ctrforge import DataError, OutputError, SettingsError
 from ctrforge.data import generate
 from ctrforge.store.model import SavedModel
 from inference import Predictor, evaluate
@@ -101,6 +101,49 @@ def test_a_warm_start_extends_the_workflow_in_service_unless_the_design_has_chan
     write_spec(warm_start=True, train=SMALL_MODEL | {"dim": 3})
     assert run(4)["passed"]
     assert "starting from scratch" in capsys.readouterr().err
+
+
+def test_a_warm_start_that_learns_nothing_is_not_put_in_service(capsys):
+    preprocess = SPEC["preprocess"] | {"valid": "valid-2026-05-01.csv"}
+    write_spec(warm_start=True, preprocess=preprocess)
+    assert (run(1)["passed"], run(2)["passed"], in_service()) == (True, False, "2026-05-01")
+    assert "training has not improved on" in capsys.readouterr().err
+    write_spec(warm_start=True, preprocess=preprocess | {"train": "train-{date-1..date}.csv"})
+    run(3, dry_run=True)
+    assert "trains again on files that the model has seen" in capsys.readouterr().err
+
+
+def test_a_changed_file_ends_a_warm_start_and_the_resuming_of_a_run(tmp_path, monkeypatch):
+    model = tmp_path / "mine.py"
+    model.write_text("dim = 2")
+    write_spec(train={"model": "mine.py:build"})
+    design = local.Spec.read("spec.yaml").design
+    model.write_text("dim = 3")
+    assert local.Spec.read("spec.yaml").design != design
+
+    write_spec()
+    monkeypatch.setattr(local, "_complete", lambda *_: None)  # leaves each run unfinished
+    assert run(1)["run"] == run(1)["run"] == "out/runs/2026-05-01"
+    shutil.copy("train-2026-05-03.csv", "train-2026-05-01.csv")
+    assert run(1)["run"] == "out/runs/2026-05-01-2"
+
+
+def test_missing_rows_for_the_gates_are_found_before_training():
+    write_spec(evaluate={"data": "absent.csv", "min_auc": 0.7})
+    with pytest.raises(DataError, match="absent.csv"):
+        run(1)
+    assert not os.path.exists("out")
+
+
+def test_a_column_that_is_gone_stops_only_the_gates_that_compare(capsys):
+    run(1)
+    for file in ("train-2026-05-03.csv", "valid-2026-05-03.csv"):
+        pd.read_csv(file).drop(columns="price").to_csv(file, index=False)
+    with pytest.raises(DataError, match="price"):
+        run(3)
+    write_spec(evaluate={"min_auc": 0.6})
+    assert (run(3)["passed"], in_service()) == (True, "2026-05-03")
+    assert "are not compared" in capsys.readouterr().err
 
 
 def test_pruning_spares_the_model_in_service_its_predecessor_and_other_folders(tmp_path):
@@ -252,6 +295,7 @@ def test_dates():
             {"preprocess": {"train": "{date..date-1}", "valid": "a", "label": "y"}},
             "from the earlier day to the later",
         ),
+        ({"preprocess": SPEC["preprocess"] | {"regression": True}}, "--min_auc is about AUC"),
         ({"time_zone": "Paris"}, "no time zone 'Paris'"),
     ],
 )

@@ -1,14 +1,18 @@
 """Checks all steps of a spec before the first one runs."""
 
 import contextlib
+import datetime
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 
 from ctrforge.errors import CtrforgeError, SettingsError
 from ctrforge.log import log
-from vertex.pipeline.spec import GATES, Config, Spec
+from inference.commands.evaluate import refuse_settings_of_other_tasks
+from inference.evaluation.gates import Gates
+from vertex.pipeline.spec import Config, Spec
 
 
 def step_configs(spec: Spec, folder: str) -> dict[str, Config]:
@@ -31,12 +35,29 @@ def checking(file: str, section: str, config: Mapping[str, object] | None = None
         try:
             yield ["--config", str(temporary)]
         except CtrforgeError as error:
-            message = str(error).removeprefix(f"{temporary}: ")
-            raise SettingsError(f"{file}, in `{section}`: {message}") from None
+            message = str(error).replace(f"{temporary}: ", "").replace(str(temporary), file)
+            place = "`train` or `tune`" if section == "tune" else f"`{section}`"  # the trials run `train`
+            raise SettingsError(f"{file}, in {place}: {message}") from None
 
 
-def warn_without_gates(spec: Spec, file: str) -> None:
-    if not spec.section("evaluate").keys() & set(GATES):
+def check_gates(spec: Spec, file: str) -> None:
+    """Refuses the gates that can't judge the spec's model, if the spec says which task that has."""
+    if spec.reading.get("regression") is True:
+        with checking(file, "evaluate"):
+            refuse_settings_of_other_tasks(spec.section("evaluate"), "regression", "the spec's model")
+
+
+def warn_of_risks(spec: Spec, file: str) -> None:
+    """Warns of what is allowed but seldom meant. The spec's date must not be filled in yet."""
+    if not spec.section("evaluate").keys() & {gate.name for gate in fields(Gates)}:
+        example = "max_rmse" if spec.reading.get("regression") else "min_auc"
         log.warning(
-            f"{file} has no gate, so any model is put in service. Give `evaluate` one, such as `min_auc`."
+            f"{file} has no gate, so any model is put in service. Give `evaluate` one, such as `{example}`."
+        )
+    days = (spec.on(datetime.date(2024, 1, day)).reading["train"] for day in (1, 2))
+    first, second = (set(map(str, paths if isinstance(paths, list) else [paths])) for paths in days)
+    if spec.content["warm_start"] and first != second and first & second:
+        log.warning(
+            f"{file}: each warm start trains again on files that the model has seen, which overfits. "
+            "Give `train` only the new day's rows."
         )

@@ -21,7 +21,8 @@ from trainer.auto.job import command as auto_command
 from trainer.task import command as train_command
 from vertex.forwarded import ForwardedFlags
 from vertex.jobs.requests import EVALUATION_FILE, REPORT_FILE
-from vertex.pipeline.checks import checking, step_configs, warn_without_gates
+from vertex.pipeline.checks import check_gates, checking, step_configs, warn_of_risks
+from vertex.pipeline.inputs import raw_signatures
 from vertex.pipeline.runs import RUNS_FOLDER, Run, all_runs, new_run, run_of
 from vertex.pipeline.settings import PipelineSettings
 from vertex.pipeline.spec import Spec
@@ -41,7 +42,7 @@ def run_pipeline(**settings: Any) -> dict[str, Any]:
 
     This is `ctrforge pipeline` in Python. Returns the `run`'s folder, whether it `passed`, its main metrics,
     its `report`, and the model that is `in_service`. A failed gate does not raise. An interrupted run resumes
-    when it is called again with the same spec on the same date.
+    when it is called again with the same spec and files on the same date.
     """
     chosen = PipelineSettings.from_values(settings)
     root = local_path(chosen.output)
@@ -50,10 +51,13 @@ def run_pipeline(**settings: Any) -> dict[str, Any]:
     spec = Spec.read(chosen.spec)
     date = spec.date_of_run(chosen.date)
     configs = _checked_configs(spec.on(date), chosen.spec, f"{root}/{RUNS_FOLDER}/{date}")
+    warn_of_risks(spec, chosen.spec)
     if chosen.dry_run:
         return configs
+    raw_signatures(spec.on(date).section("evaluate"))  # a missing file must not wait until after training
+    rows = raw_signatures(spec.on(date).reading)
     with exclusive(root, "--output"):
-        run = _resumed_or_new(root, spec, date, chosen.restart)
+        run = _resumed_or_new(root, spec, date, rows, chosen.restart)
         _complete(run, spec.on(date), root)
         _prune(root, spec.content["keep_runs"])
     in_service = run.located(_in_service(root))
@@ -81,7 +85,7 @@ def _checked_configs(spec: Spec, file: str, folder: str) -> dict[str, Any]:
                 check_study(flags, Study.read(study))
             else:
                 flags.check_trainer()
-    warn_without_gates(spec, file)
+    check_gates(spec, file)
     return configs
 
 
@@ -113,10 +117,10 @@ def _put_in_service(root: Path, model: str) -> None:
     log.info(f"{root / CURRENT} now leads to {model}")
 
 
-def _resumed_or_new(root: Path, spec: Spec, date: datetime.date, restarts: bool) -> Run:
+def _resumed_or_new(root: Path, spec: Spec, date: datetime.date, rows: Any, restarts: bool) -> Run:
     in_service = _in_service(root)
     for last in all_runs(str(root))[-1:]:
-        is_same = (last.date, last.identity) == (date.isoformat(), spec.on(date).identity)
+        is_same = (last.date, last.identity) == (date.isoformat(), spec.on(date).identity(rows))
         # A warm start from a model that has since been rolled back is not worth finishing.
         has_start = last.start in (None, in_service) or last.model == in_service
         if is_same and has_start and not last.is_finished and not restarts:
@@ -126,7 +130,7 @@ def _resumed_or_new(root: Path, spec: Spec, date: datetime.date, restarts: bool)
     names = (f"{date}-{number}" if number > 1 else str(date) for number in itertools.count(1))
     # A folder with no visible file is one whose run was killed before it had a record.
     name = next(n for n in names if n not in taken and not any((root / RUNS_FOLDER / n).glob("[!.]*")))
-    return new_run(str(root), name, spec, date, in_service)
+    return new_run(str(root), name, spec, date, in_service, rows)
 
 
 def _call(command: Command, *words: str) -> Any:
@@ -149,7 +153,7 @@ def _complete(run: Run, spec: Spec, root: Path) -> None:
         run.save()
     while (baseline := _in_service(root)) != run.model:
         log.info(f"{run.id}: evaluating against {baseline}" if baseline else f"{run.id}: evaluating")
-        config = spec.evaluate_config(run.data, str(run.located(run.model)), run.located(baseline))
+        config = run.evaluate_config(spec, run.located(baseline))
         outputs = (
             "--report",
             f"{run.folder}/{REPORT_FILE}",

@@ -16,10 +16,11 @@ from vertex.deployment.rollout import deploy
 from vertex.deployment.settings import DeploySettings, RegisterSettings
 from vertex.jobs.connection import Connection
 from vertex.jobs.results import result_of
-from vertex.jobs.staging import StagedFlags, as_url, local_file
+from vertex.jobs.staging import StagedFlags, as_url
 from vertex.jobs.submit import wait_for
-from vertex.pipeline.checks import checking, step_configs, warn_without_gates
+from vertex.pipeline.checks import check_gates, checking, step_configs, warn_of_risks
 from vertex.pipeline.graph import compile_pipeline
+from vertex.pipeline.inputs import named_file
 from vertex.pipeline.settings import ScheduleSettings, VertexPipelineSettings
 from vertex.pipeline.spec import Spec
 from vertex.pipeline.steps import PIPELINE_LABEL, SUBMITTERS, Plan, step_names
@@ -42,6 +43,7 @@ def submit_pipeline(**settings: Any) -> dict[str, Any]:
     shared |= {"labels": chosen.label_map, "env": chosen.variables}
     plan = Plan(Spec.read(chosen.spec), shared, str(as_url(chosen.output)))
     _check(replace(plan, spec=plan.spec.on(plan.spec.date_of_run(chosen.date))), chosen.spec)
+    warn_of_risks(plan.spec, chosen.spec)
     staged = StagedFlags([], plan.output)
     plan = replace(plan, spec=_with_files_staged(plan.spec, staged))
     job = _pipeline_job(plan, chosen)
@@ -78,6 +80,7 @@ def _check(plan: Plan, file: str) -> None:
     for command, config in step_configs(plan.spec, folder).items():
         with checking(file, command, config) as flags, quiet(keeps_warnings=True):
             SUBMITTERS[command](**plan.job_settings(command), output=folder, flags=flags, dry_run=True)
+    check_gates(plan.spec, file)
     with checking(file, "deploy"):
         deployment = plan.deploy_settings(DeploySettings)
         deploy(**deployment, model="any", dry_run=True)
@@ -86,7 +89,6 @@ def _check(plan: Plan, file: str) -> None:
             raise SettingsError(
                 "`sample` is on this machine, which the step can't reach. Put it in a bucket."
             )
-    warn_without_gates(plan.spec, file)
 
 
 def _with_files_staged(spec: Spec, staged: StagedFlags) -> Spec:
@@ -94,8 +96,7 @@ def _with_files_staged(spec: Spec, staged: StagedFlags) -> Spec:
     content = json.loads(json.dumps(spec.content))
     for section in (content.get(name, {}) for name in ("preprocess", "train", "tune", "auto")):
         for key, value in section.items():
-            is_study = key == "study" and not as_url(value)
-            if file := value if is_study else local_file(key, value):
+            if file := named_file(key, value):
                 section[key] = staged.add_upload(local_path(file).absolute(), key) + value.removeprefix(file)
     return Spec(content)
 

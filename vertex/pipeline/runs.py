@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from ctrforge.errors import OutputError
+from ctrforge.errors import ModelError, OutputError
 from ctrforge.io.folder import Format, check_version
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import local_path, read_json
 from ctrforge.log import log
+from ctrforge.store.model import METRICS_FILE
+from inference.evaluation.gates import COMPARING_GATES
+from inference.scoring.online import open_with_workflow
 from vertex.pipeline.spec import Config, Spec
 
 RUN_FORMAT = Format("run", 1, "run.json", OutputError)
@@ -87,11 +90,31 @@ class Run:
         with replacing_file(local_path(f"{self.folder}/{name}")) as stream:
             stream.write(json.dumps(content, indent=2).encode())
 
+    def evaluate_config(self, spec: Spec, baseline: str | None) -> Config:
+        """Unless a gate compares, it leaves out a baseline that reads other columns than the run's model."""
+        model = str(self.located(self.model))
+        if baseline and not spec.section("evaluate").keys() & set(COMPARING_GATES):
+            ours, theirs = (open_with_workflow(local_path(each))[1].workflow for each in (model, baseline))
+            if not {*theirs.input_columns, *theirs.labels} <= {*ours.input_columns, *ours.labels}:
+                log.warning(f"{baseline} reads columns that the new model doesn't, so they are not compared")
+                baseline = None
+        return spec.evaluate_config(self.data, model, baseline)
+
+    def _has_learned(self) -> bool:
+        """False if a warm start has kept its first weights, which would pass any gate that compares."""
+        if self.start is None:
+            return True
+        return (
+            read_json(local_path(f"{self.located(self.model)}/{METRICS_FILE}"), ModelError)["saved_step"] > 0
+        )
+
     def record_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        if not (has_learned := self._has_learned()):
+            log.warning(f"training has not improved on {self.located(self.start)}, so the run does not pass")
         shown = {
             name: value for name, value in metrics.items() if name.removeprefix("baseline_") in _SHOWN_METRICS
         }
-        self.result = {"passed": metrics.get("passed", True), **shown}
+        self.result = {"passed": has_learned and metrics.get("passed", True), **shown}
         self.save()
 
 
@@ -108,9 +131,11 @@ def run_of(output: str, model: str | None) -> Run | None:
     return Run.read(output, parts[1]) if parts[0] == RUNS_FOLDER and parts[1:] else None
 
 
-def new_run(output: str, id: str, spec: Spec, date: datetime.date, in_service: str | None) -> Run:
+def new_run(
+    output: str, id: str, spec: Spec, date: datetime.date, in_service: str | None, rows: Any = None
+) -> Run:
     """Records a new run, which starts from the model in service if the spec asks for that and fits it."""
-    run = Run(output, id, date.isoformat(), spec.on(date).identity, spec.design)
+    run = Run(output, id, date.isoformat(), spec.on(date).identity(rows), spec.design)
     if spec.content["warm_start"] and in_service:
         earlier = run_of(output, in_service)
         if earlier and earlier.design == run.design:

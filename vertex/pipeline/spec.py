@@ -12,10 +12,12 @@ from ctrforge.flags import read_mapping
 from ctrforge.io.config_file import unique_keys
 from ctrforge.settings import converted
 from ctrforge.store.model import WORKFLOW_FOLDER
+from inference.evaluation.gates import COMPARING_GATES
 from preprocess.readers.calendar import find_zone
 from preprocess.settings import FEATURE_FLAGS
 from trainer.settings import TrainSettings
 from vertex.pipeline.dates import with_date
+from vertex.pipeline.inputs import checksums
 
 Config = dict[str, Any]
 
@@ -56,8 +58,6 @@ _RECIPE_KEYS = (
         *FEATURE_FLAGS,
     ),
 )
-COMPARING_GATES = ("max_auc_drop", "max_logloss_rise")
-GATES = ("min_auc", "max_calibration_error", *COMPARING_GATES)
 
 
 def _digest(content: Any) -> str:
@@ -104,7 +104,7 @@ class Spec:
 
     def _problem(self) -> str | None:
         find_zone(self.content["time_zone"], "time_zone")
-        sources = self.section("preprocess") | self.section("auto")
+        sources = self.reading
         if self.content["keep_runs"] < 1:
             return "keep_runs must be at least 1."
         if self.trainer == "auto" and self.content.keys() & {"train", "tune"}:
@@ -128,6 +128,11 @@ class Spec:
         return dict(self.content.get(name, {}))
 
     @property
+    def reading(self) -> Config:
+        """The keys that say which raw rows to read, and how. They may stand in `preprocess` or in `auto`."""
+        return self.section("preprocess") | self.section("auto")
+
+    @property
     def trainer(self) -> str:
         """The command that makes the model: "auto", "tune" or "train"."""
         return next((name for name in ("auto", "tune") if name in self.content), "train")
@@ -144,12 +149,10 @@ class Spec:
         """The spec with a run's date filled in."""
         return Spec(with_date(dict(self.content), date))
 
-    @property
-    def identity(self) -> str:
-        """A hash of all that decides the model of a run."""
-        return _digest(
-            [self.content.get(name) for name in ("preprocess", "train", "tune", "auto", "warm_start")]
-        )
+    def identity(self, rows: Any = None) -> str:
+        """A hash of all that decides the model of a run. `rows` stands for the content of its raw files."""
+        sections = [self.section(name) for name in ("preprocess", "train", "tune", "auto")]
+        return _digest([sections, list(map(checksums, sections)), self.content["warm_start"], rows])
 
     @property
     def design(self) -> str:
@@ -162,6 +165,7 @@ class Spec:
             [
                 recipe,
                 keys,
+                [checksums(self.section(name)) for name in ("preprocess", "train")],
                 {key: value for key, value in self.section("train").items() if key not in settings},
             ]
         )
@@ -177,15 +181,13 @@ class Spec:
     def training_config(self, data: str, start: str | None) -> Config:
         """The config of `auto`, or else of `train`, which the trials of `tune` run too."""
         if self.trainer == "auto":
-            return self.section("preprocess") | self.section("auto")
+            return self.reading
         warm = {"init_from": start} if start else {}
         return {**self.section("train"), "train_data": f"{data}/train", "valid_data": f"{data}/valid", **warm}
 
     @property
     def _raw_evaluation_data(self) -> Any:
-        return self.section("evaluate").get("data") or (
-            self.section("preprocess") | self.section("auto")
-        ).get("valid")
+        return self.section("evaluate").get("data") or self.reading.get("valid")
 
     def evaluate_config(self, data: str, model: str, baseline: str | None) -> Config:
         """Without a `baseline`, as in the first run, the gates that compare are left out."""
@@ -195,8 +197,8 @@ class Spec:
             "data": self._raw_evaluation_data or f"{data}/valid",
         }
         if not self.section("evaluate").get("data") and self._raw_evaluation_data:
-            reading = self.section("preprocess") | self.section("auto")
-            config = {key: reading[key] for key in ("encoding", "on_bad_rows") if key in reading} | config
+            kept = self.reading.keys() & {"encoding", "on_bad_rows"}
+            config = {key: self.reading[key] for key in kept} | config
         if baseline and self._raw_evaluation_data:
             return {**config, "baseline": baseline}
         return {key: value for key, value in config.items() if key not in COMPARING_GATES}

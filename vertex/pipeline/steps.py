@@ -175,7 +175,7 @@ class _Step:
     def evaluate(self) -> None:
         run = self.run
         baseline = self.plan.model_in_service()
-        config = self.plan.spec.evaluate_config(run.data, str(run.located(run.model)), baseline)
+        config = run.evaluate_config(self.plan.spec, baseline)
         result = self._job("evaluate", run.folder, config)
         if "rows" not in result:  # without its figures, no gate can count as passed
             raise JobError(
@@ -187,9 +187,7 @@ class _Step:
         if not run.result["passed"]:
             run.is_finished, run.replaced = True, None
             run.save()
-            log.error(
-                f"the model has failed a gate, and is not deployed. {result['report']} has its figures."
-            )
+            log.error(f"the model has not passed, and is not deployed. {result['report']} has its figures.")
             sys.exit(FAILED_GATE_EXIT_CODE)
 
     def register(self) -> None:

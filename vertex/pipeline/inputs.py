@@ -1,0 +1,41 @@
+"""What the files that a spec names hold, because a file may change while its name stays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ctrforge.io.bigquery import is_table
+from ctrforge.io.folder import checksum
+from ctrforge.io.paths import local_path
+from ctrforge.log import quiet
+from ctrforge.store.model import WORKFLOW_FORMAT
+from preprocess.readers.signatures import signature_of
+from preprocess.readers.sources import as_sources
+from preprocess.workflow.joins import split_join_flag
+from vertex.jobs.staging import as_url, local_file
+
+
+def named_file(key: str, value: Any) -> str | None:
+    """The small file on this machine, such as a model's or a study's, that a section's key names."""
+    return value if key == "study" and not as_url(value) else local_file(key, value)
+
+
+def checksums(section: Mapping[str, Any]) -> dict[str, Any]:
+    """The checksum of each small file on this machine that a section names."""
+    paths = {key: local_path(file) for key, value in section.items() if (file := named_file(key, value))}
+    files = {
+        key: path / WORKFLOW_FORMAT.manifest_name if path.is_dir() else path for key, path in paths.items()
+    }
+    return {key: checksum(file) for key, file in files.items() if file.is_file()}
+
+
+def raw_signatures(section: Mapping[str, Any]) -> list[Any]:
+    """The signature of each file of rows that a section names. A missing file raises DataError."""
+    signatures: list[Any] = []
+    for key in ("train", "valid", "join", "data"):
+        given = section.get(key, [])
+        for item in map(str, given if isinstance(given, list) else [given]):
+            location = split_join_flag(item)[0] if key == "join" else item
+            if not is_table(location):
+                with quiet():  # the step itself tells of the files that it passes over
+                    signatures += map(signature_of, as_sources(location, key))
+    return signatures
