@@ -22,6 +22,11 @@ from tests.support.serving import wait_for
 ENVIRONMENT = ROOT / ".venv-triton"
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextlib.contextmanager
 def triton_server(repository, work):
     """Starts Triton on loopback, in an environment that has the export's requirements but not ctrforge."""
@@ -55,7 +60,7 @@ def triton_server(repository, work):
         subprocess.Popen(command, env=environment, cwd=work, stdout=stream, stderr=stream) as process,
     ):
         try:
-            wait_for(lambda: "Started HTTPService" in log.read_text() or process.poll() is not None, 300)
+            wait_for(lambda: is_listening(port) or process.poll() is not None, 300)
             assert process.poll() is None, log.read_text()
             yield port
         finally:
