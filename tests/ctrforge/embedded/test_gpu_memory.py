@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import shutil
+import subprocess
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -20,7 +22,7 @@ from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.model import SavedModel
 from ctrforge.store.weights import TableRows, map_array
 from tests.support.graphs import declared_case
-from tests.support.helpers import make_dataset, random_table
+from tests.support.helpers import ROOT, make_dataset, random_table
 
 GPU_BYTES = 1_000_000
 
@@ -91,16 +93,7 @@ def training_in(folder, schema, **choices):
     return TrainConfig(data, data, 9, **choices)
 
 
-@pytest.mark.parametrize(
-    ("kernels", "compiles"), [("auto", False), ("reference", False), ("triton", False), ("reference", True)]
-)
-@pytest.mark.slow
-def test_closing_a_learner_frees_its_model_at_once(kernels, compiles, no_collector, tmp_path, monkeypatch):
-    if kernels == "triton":
-        pytest.importorskip("triton")
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, **more: real(function, backend="eager", **more))
-    monkeypatch.setattr("ctrforge.engines.embedded.engine.check_compiler", lambda *arguments: None)
+def check_that_closing_frees_the_model(kernels, compiles, tmp_path):
     declared, schema = declared_case("deepfm", 0.25)
     engine = choose_engine(EngineSettings(engine="embedded", kernels=kernels))
     learner = engine.start(declared.graph, declared.schema, training_in(tmp_path, schema, compiles=compiles))
@@ -113,6 +106,31 @@ def test_closing_a_learner_frees_its_model_at_once(kernels, compiles, no_collect
     del state
     learner.close()
     assert [part() for part in held] == [None] * 4
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference", "triton"])
+@pytest.mark.slow
+def test_closing_a_learner_frees_its_model_at_once(kernels, no_collector, tmp_path, monkeypatch):
+    if kernels == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setattr("ctrforge.engines.embedded.engine.check_compiler", lambda *arguments: None)
+    check_that_closing_frees_the_model(kernels, False, tmp_path)
+
+
+@pytest.mark.slow
+def test_closing_a_compiled_learner_frees_its_model_at_once(tmp_path):
+    """It has a process of its own, because torch.compile keeps global state from other tests."""
+    code = f"""
+import functools, gc, pathlib, torch
+import {__name__} as test
+from ctrforge.engines.embedded import engine
+torch.compile = functools.partial(torch.compile, backend="eager")
+engine.check_compiler = lambda *arguments: None
+gc.disable()
+test.check_that_closing_frees_the_model("reference", True, pathlib.Path({str(tmp_path)!r}))
+"""
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_dropping_a_scorer_frees_its_table_at_once(model, no_collector):
