@@ -1,12 +1,16 @@
-"""Tells whether raw rows have changed, so that work on them is resumed only if they haven't."""
+"""Tells whether a run's inputs have changed, so that it is resumed only if they haven't."""
 
 import hashlib
+import os
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ctrforge.io import bigquery, mirror
+from ctrforge.io.folder import checksum
+from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from preprocess.readers.sources import Source
 
 _ROWS_TO_HASH = 10_000
@@ -26,3 +30,9 @@ def signature_of(source: Source) -> Any:
         rows = table[start : start + _ROWS_TO_HASH] if is_arrow else table.iloc[start : start + _ROWS_TO_HASH]
         digest.update(repr(rows.to_pydict() if is_arrow else rows.to_numpy().tolist()).encode())
     return digest.hexdigest()
+
+
+def checksums_at(path: Path) -> list[str]:
+    """The checksum of a small file, such as a recipe, or that of the fitted workflow in a folder."""
+    manifests = (folder / WORKFLOW_FORMAT.manifest_name for folder in (path, path / WORKFLOW_FOLDER))
+    return [checksum(file) for file in (path, *manifests) if os.path.isfile(file)]

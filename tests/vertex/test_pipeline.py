@@ -121,6 +121,14 @@ def test_a_changed_file_ends_a_warm_start_and_the_resuming_of_a_run(tmp_path, mo
     model.write_text("dim = 3")
     assert local.Spec.read("spec.yaml").design != design
 
+    manifest = tmp_path / "fitted/workflow/workflow.json"
+    manifest.parent.mkdir(parents=True)
+    manifest.write_text("{}")
+    write_spec(preprocess=SPEC["preprocess"] | {"workflow": "fitted"})
+    design = local.Spec.read("spec.yaml").design
+    manifest.write_text('{"features": []}')
+    assert local.Spec.read("spec.yaml").design != design
+
     write_spec()
     monkeypatch.setattr(local, "_complete", lambda *_: None)  # leaves each run unfinished
     assert run(1)["run"] == run(1)["run"] == "out/runs/2026-05-01"

@@ -8,12 +8,11 @@ from typing import Any
 
 from ctrforge.errors import OutputError, SettingsError
 from ctrforge.io import mirror
-from ctrforge.io.folder import Format, check_version, checksum
+from ctrforge.io.folder import Format, check_version
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import local_path, read_json
 from ctrforge.runtime import user_code
-from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
-from preprocess.readers.signatures import signature_of
+from preprocess.readers.signatures import checksums_at, signature_of
 from preprocess.readers.sources import as_sources
 from trainer.auto.settings import AutoSettings
 
@@ -96,6 +95,5 @@ def _identity(settings: AutoSettings) -> str:
         described["workflow"] = repr((settings.workflow.features, settings.workflow.labels))
     elif settings.workflow:
         path = local_path(user_code.split(os.fspath(settings.workflow))[0])
-        manifests = (folder / WORKFLOW_FORMAT.manifest_name for folder in (path, path / WORKFLOW_FOLDER))
-        described["workflow files"] = [checksum(file) for file in (path, *manifests) if os.path.isfile(file)]
+        described["workflow files"] = checksums_at(path)
     return hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ctrforge.io.bigquery import is_table
-from ctrforge.io.folder import checksum
 from ctrforge.io.paths import local_path
 from ctrforge.log import quiet
-from ctrforge.store.model import WORKFLOW_FORMAT
-from preprocess.readers.signatures import signature_of
+from preprocess.readers.signatures import checksums_at, signature_of
 from preprocess.readers.sources import as_sources
 from preprocess.workflow.joins import split_join_flag
 from vertex.jobs.staging import as_url, local_file
@@ -21,11 +19,8 @@ def named_file(key: str, value: Any) -> str | None:
 
 def checksums(section: Mapping[str, Any]) -> dict[str, Any]:
     """The checksum of each small file on this machine that a section names."""
-    paths = {key: local_path(file) for key, value in section.items() if (file := named_file(key, value))}
-    files = {
-        key: path / WORKFLOW_FORMAT.manifest_name if path.is_dir() else path for key, path in paths.items()
-    }
-    return {key: checksum(file) for key, file in files.items() if file.is_file()}
+    files = {key: file for key, value in section.items() if (file := named_file(key, value))}
+    return {key: checksums_at(local_path(file)) for key, file in files.items()}
 
 
 def raw_signatures(section: Mapping[str, Any]) -> list[Any]:
