@@ -54,6 +54,10 @@ class Command:
         config, flags = self.read_layers([*self.settings.options(), JSON_OPTION], argv)
         return {**config, **flags}
 
+    def read_settings(self, argv: Sequence[str]) -> dict[str, Any]:
+        """As `read`, but without --json, for a caller that prints no result."""
+        return {name: value for name, value in self.read(argv).items() if name != JSON_OPTION.name}
+
     def render(self, result: Mapping[str, Any]) -> str:
         """Formats the function's result for a terminal, one name and value on each line."""
         width = max(map(len, result))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ctrforge import models
-from ctrforge.cli import JSON_OPTION, Command
+from ctrforge.cli import Command
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.engines.hugectr.checks import check_choices, check_optimizer, check_settings
 from ctrforge.errors import GraphError, SettingsError
@@ -98,16 +98,14 @@ class ForwardedFlags:
             raise SettingsError(f"leave --{name} out of the job's flags. {_NOT_FOR_JOBS[name]}.")
         if not self._can_read_config:
             return self._check_types_only(AutoSettings, given, "--config")
-        values = auto_command.read([*self.words, "--model_dir", model_dir])
-        values.pop(JSON_OPTION.name, None)
+        values = auto_command.read_settings([*self.words, "--model_dir", model_dir])
         AutoSettings.from_values(values)
 
     def check_scoring(self, command: Command, outputs: Sequence[str]) -> None:
         """Checks the flags as `ctrforge evaluate` or `predict` would, with the flags `outputs` added."""
         if not self._can_read_config:
             return self._check_types_only(command.settings, self.given(command.settings), "--config")
-        values = command.read([*self.words, *outputs])
-        values.pop(JSON_OPTION.name, None)
+        values = command.read_settings([*self.words, *outputs])
         command.settings.from_values(values)
 
     def check_doctor(self, output: str) -> None:
@@ -124,9 +122,7 @@ class ForwardedFlags:
         if not self._can_read_config:
             self._check_types_only(command.settings, given, "--config")
             return None
-        values = command.read([*self.words, "--output", output])
-        values.pop(JSON_OPTION.name, None)
-        return values
+        return command.read_settings([*self.words, "--output", output])
 
     def check_trainer(self) -> None:
         """Checks the flags as `ctrforge train` would, for a job that tunes nothing."""
@@ -165,8 +161,7 @@ class ForwardedFlags:
 
     def read_trainer(self, tuned: Sequence[str]) -> tuple[TrainSettings, ModelSource, dict[str, Any]]:
         """Parses the trainer's flags with `tuned`, into its settings, its model and the model's arguments."""
-        values = train_command.read([*self.words, *tuned])
-        values.pop(JSON_OPTION.name, None)
+        values = train_command.read_settings([*self.words, *tuned])
         settings = TrainSettings.from_values(values)
         source = ModelSource.find(settings.model)
         return settings, source, source.arguments(model_arguments(values, source))

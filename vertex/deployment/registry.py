@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from ctrforge.cli import JSON_OPTION
 from ctrforge.errors import CtrforgeError, DataError, SettingsError
 from ctrforge.io.paths import local_path, read_json
 from ctrforge.log import log
@@ -65,8 +64,7 @@ def model_body(settings: RegisterSettings) -> dict[str, Any]:
     for name in _SET_BY_VERTEX:
         if f"__{name}" in given:
             raise SettingsError(f"leave --{name} out of the server's flags. It doesn't apply on Vertex AI.")
-    values = serve_command.read([*settings.words, "--model_dir", settings.model_dir])
-    values.pop(JSON_OPTION.name, None)
+    values = serve_command.read_settings([*settings.words, "--model_dir", settings.model_dir])
     ServeSettings.from_values(values)
     container = {
         "imageUri": settings.serving_image,

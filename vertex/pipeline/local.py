@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ctrforge.cli import JSON_OPTION, Command
+from ctrforge.cli import Command
 from ctrforge.errors import OutputError, SettingsError
 from ctrforge.io.bigquery import reading_once
 from ctrforge.io.locking import exclusive
@@ -50,15 +50,16 @@ def run_pipeline(**settings: Any) -> dict[str, Any]:
         return _roll_back(root)
     spec = Spec.read(chosen.spec)
     date = spec.date_of_run(chosen.date)
-    configs = _checked_configs(spec.on(date), chosen.spec, f"{root}/{RUNS_FOLDER}/{date}")
+    dated = spec.on(date)
+    configs = _checked_configs(dated, chosen.spec, f"{root}/{RUNS_FOLDER}/{date}")
     warn_of_risks(spec, chosen.spec)
     if chosen.dry_run:
         return configs
-    raw_signatures(spec.on(date).section("evaluate"))  # a missing file must not wait until after training
-    rows = raw_signatures(spec.on(date).reading)
+    raw_signatures(dated.section("evaluate"))  # a missing file must not wait until after training
+    rows = raw_signatures(dated.reading)
     with exclusive(root, "--output"):
         run = _resumed_or_new(root, spec, date, rows, chosen.restart)
-        _complete(run, spec.on(date), root)
+        _complete(run, dated, root)
         _prune(root, spec.content["keep_runs"])
     in_service = run.located(_in_service(root))
     return {
@@ -134,9 +135,7 @@ def _resumed_or_new(root: Path, spec: Spec, date: datetime.date, rows: Any, rest
 
 
 def _call(command: Command, *words: str) -> Any:
-    values = command.read(words)
-    values.pop(JSON_OPTION.name, None)
-    return command.function(**values)
+    return command.function(**command.read_settings(words))
 
 
 def _complete(run: Run, spec: Spec, root: Path) -> None:

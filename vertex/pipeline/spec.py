@@ -15,6 +15,7 @@ from ctrforge.store.model import WORKFLOW_FOLDER
 from inference.evaluation.gates import COMPARING_GATES
 from preprocess.readers.calendar import find_zone
 from preprocess.settings import FEATURE_FLAGS
+from preprocess.workflow.joins import split_join_flag
 from trainer.settings import TrainSettings
 from vertex.pipeline.dates import with_date
 from vertex.pipeline.inputs import checksums
@@ -159,7 +160,7 @@ class Spec:
         """A hash of the features and the model, which a warm start must share with the earlier run."""
         recipe = {key: value for key, value in self.section("preprocess").items() if key in _RECIPE_KEYS}
         joins = self.section("preprocess").get("join", [])
-        keys = [str(each).rpartition(":")[2] for each in (joins if isinstance(joins, list) else [joins])]
+        keys = [split_join_flag(str(each))[1] for each in (joins if isinstance(joins, list) else [joins])]
         settings = {option.name for option in TrainSettings.options()} - {"model", "model_args"}
         return _digest(
             [
