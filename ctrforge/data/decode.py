@@ -75,7 +75,10 @@ def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     groups = zip(schema.sparse, schema.offsets, strict=True)
     sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
     extras = {WEIGHTS: decode_weights(table, schema.weight, origin)} if schema.weight else {}
-    return Batch(labels, _matrix(table, schema.dense, origin), sparse, extras)
+    dense = _matrix(table, schema.dense, origin)
+    if schema.lengths:
+        dense = np.column_stack([dense, *(_id_counts(table, name, origin) for name in schema.lengths)])
+    return Batch(labels, dense, sparse, extras)
 
 
 def decode_weights(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
@@ -135,6 +138,22 @@ def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray
     return np.ascontiguousarray(columns.T)
 
 
+def _id_counts(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
+    """The number of ids that each row has in a categorical column, as float32."""
+    column = _without_nulls(table, name, origin)
+    if not is_list(column.type):
+        return np.ones(len(column), np.float32)
+    return pc.list_value_length(column).to_numpy().astype(np.float32)
+
+
+def _item_at(ids: np.ndarray, lengths: np.ndarray | None, position: int) -> tuple[np.ndarray, np.ndarray]:
+    """The id that each list has at a position, counted from its end, and which lists are that long."""
+    if lengths is None:
+        lengths = np.ones(len(ids), np.int64)
+    is_present = lengths > position
+    return ids[lengths.cumsum()[is_present] - 1 - position], is_present.astype(np.int64)
+
+
 def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[np.ndarray, np.ndarray | None]:
     """A categorical column's checked ids, flattened, and each row's list length if it is a list column."""
     column = _without_nulls(table, slot.name, origin)
@@ -169,7 +188,11 @@ def _keys(
     table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], schema: Schema, origin: Origin
 ) -> Keys:
     """One table's Keys, made by interleaving its slots' ids row by row and adding the slot offsets."""
-    columns = [_ids(table, slot, schema, origin) for slot in slots]
+    whole = {name: _ids(table, slot, schema, origin) for name, slot in {s.name: s for s in slots}.items()}
+    columns = [
+        whole[slot.name] if slot.position is None else _item_at(*whole[slot.name], slot.position)
+        for slot in slots
+    ]
     if all(lengths is None for _, lengths in columns):
         by_slot = np.empty((len(slots), table.num_rows + _PADDING), np.int64)[:, : table.num_rows]
         for (ids, _), offset, keys in zip(columns, key_offsets, by_slot, strict=True):

@@ -18,6 +18,8 @@ UNKNOWN_ID = 2
 FIRST_ID = 3
 
 _STORED_SLOT_FIELDS = ("name", "size", "is_list", "max_keys")
+# These are stored only where they are set, so that a schema without sequences reads as it always did.
+_OPTIONAL_SLOT_FIELDS = ("ids_of", "position")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,24 @@ class Slot:
     size: int
     is_list: bool = False
     max_keys: int = 1
+    # Another column whose ids this one has, as a history has the ids of the item column.
+    ids_of: str | None = None
+    # In a model's schema, the one item of the list that the slot reads. Position 0 is the latest item.
+    position: int | None = None
+
+    @property
+    def vocabulary(self) -> str:
+        """The name of the column whose ids the slot holds. Slots with equal names can share table rows."""
+        return self.ids_of or self.name
+
+    def to_json(self) -> dict[str, Any]:
+        optional = [name for name in _OPTIONAL_SLOT_FIELDS if getattr(self, name) is not None]
+        return {name: getattr(self, name) for name in (*_STORED_SLOT_FIELDS, *optional)}
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Slot":
+        optional = {name: content.get(name) for name in _OPTIONAL_SLOT_FIELDS}
+        return cls(**{name: content[name] for name in _STORED_SLOT_FIELDS}, **optional)
 
 
 @dataclass(frozen=True)
@@ -52,6 +72,8 @@ class Schema:
     topk: int = 10
     # The column of row weights to read or write as well. It is never stored, because no score depends on it.
     weight: str | None = None
+    # The categorical columns whose counts of ids a model reads. In a batch, the counts follow `dense`.
+    lengths: tuple[str, ...] = ()
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -60,40 +82,57 @@ class Schema:
     @property
     def columns(self) -> list[str]:
         weight = [self.weight] if self.weight else []
-        return list(dict.fromkeys([*(slot.name for slot in self.slots), *self.dense, *self.labels, *weight]))
+        return list(dict.fromkeys([*self.categorical, *self.dense, *self.labels, *weight]))
+
+    @property
+    def categorical(self) -> list[str]:
+        """The names of the categorical columns, each once."""
+        return list(dict.fromkeys([*(slot.name for slot in self.slots), *self.lengths]))
+
+    @property
+    def slot_sizes(self) -> list[list[int]]:
+        """For each table, the number of keys that each slot adds: HugeCTR's `slot_size_array`.
+
+        Neighbouring slots with one vocabulary share their keys. The last of them has the size, the others 0.
+        """
+        return [_shared_sizes(group) for group in self.sparse]
 
     @property
     def offsets(self) -> list[list[int]]:
         """For each table, the number added to each slot's ids to make its keys.
 
-        A slot's offset is the total size of all earlier slots, in any table.
+        A slot's offset is the total of all earlier `slot_sizes`, in any table.
         """
         if self.fixed_offsets is not None:
             return [list(group) for group in self.fixed_offsets]
-        starts = itertools.accumulate((slot.size for slot in self.slots), initial=0)
+        starts = itertools.accumulate(itertools.chain(*self.slot_sizes), initial=0)
         return [[next(starts) for _ in group] for group in self.sparse]
 
     def to_json(self) -> dict[str, Any]:
         return {
             "labels": list(self.labels),
             "dense": list(self.dense),
-            "sparse": [
-                [{name: getattr(slot, name) for name in _STORED_SLOT_FIELDS} for slot in group]
-                for group in self.sparse
-            ],
+            "sparse": [[slot.to_json() for slot in group] for group in self.sparse],
             "key_limit": self.key_limit,
             **({} if self.task == "binary" else {"task": self.task}),
             **({"topk": self.topk} if self.task == "ranking" else {}),
+            **({"lengths": list(self.lengths)} if self.lengths else {}),
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":
-        sparse = tuple(
-            tuple(Slot(*(slot[name] for name in _STORED_SLOT_FIELDS)) for slot in group)
-            for group in content["sparse"]
-        )
-        task = {name: content[name] for name in ("task", "topk") if name in content}
-        return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"], **task)
+        sparse = tuple(tuple(map(Slot.from_json, group)) for group in content["sparse"])
+        others = {name: content[name] for name in ("task", "topk") if name in content}
+        others["lengths"] = tuple(content.get("lengths", ()))
+        return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"], **others)
+
+
+def _shared_sizes(slots: Sequence[Slot]) -> list[int]:
+    sizes: list[int] = []
+    for _, neighbours in itertools.groupby(slots, lambda slot: slot.vocabulary):
+        own = [slot.size for slot in neighbours]
+        sizes += [*[0] * (len(own) - 1), max(own)]
+    return sizes
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,7 @@ def table_sizes(
 ) -> list[TableSize]:
     """Returns each table's size, with room for every declared key but no more than `limit_mb` a GPU."""
     sizes = []
-    for table, slots in zip(graph.tables, schema.sparse, strict=True):
-        declared = [slot.size for slot in slots]
+    for table, declared in zip(graph.tables, schema.slot_sizes, strict=True):
         bytes_per_row = row_bytes(table.layer, optimizer)
         needed = math.ceil(rows_on_fullest_gpu(table.layer, declared, gpus) * bytes_per_row / MEGABYTE)
         sizes.append(TableSize(sum(declared), bytes_per_row, min(needed, limit_mb or needed), gpus))

@@ -69,8 +69,8 @@ class EmbeddedEngine(Engine):
             reader.begin(training.order_seed, training.rows_done)
         tables = []
         sizes = training.table_sizes(graph, schema, communicator.size)
-        for size, offsets, slots in zip(sizes, schema.offsets, schema.sparse, strict=True):
-            slot_ranges = (offsets, [slot.size for slot in slots]) if kernels == "triton" else None
+        for size, offsets, slot_sizes in zip(sizes, schema.offsets, schema.slot_sizes, strict=True):
+            slot_ranges = (offsets, slot_sizes) if kernels == "triton" else None
             tables.append(TableSpec(training.optimizer, size.capacity, slot_ranges, training.embedding_init))
         state = State(graph, training.optimizer, training.seed, device, tables, communicator=communicator)
         state.precision = Precision(training.precision, training.loss_scale, device)

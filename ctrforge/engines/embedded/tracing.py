@@ -67,7 +67,7 @@ class StepProfiler:
         """
         shares = {}
         for position, node in enumerate(self._state.graph.tables):
-            rows = sum(slot.size for slot in self._schema.sparse[position])
+            rows = sum(self._schema.slot_sizes[position])
             shares[node.name] = 1 - self._rows_touched[position] / self._steps / rows
         for name, counts in self._state.by_layer(self._zeros).items():
             parts = ("weight", "bias") if len(counts) <= 2 else map(str, range(len(counts)))
