@@ -16,6 +16,10 @@ KIND_NAMES: dict[OptimizerKind, str] = {
     "momentum": "MomentumSGD",
     "nesterov": "Nesterov",
 }
+# Ftrl is for HugeCTR scripts only, because HugeCTR's sparse embeddings, which the trainer uses, refuse it.
+SCRIPT_KIND_NAMES: dict[Any, str] = {**KIND_NAMES, "ftrl": "Ftrl"}
+# What Ftrl adds to the sum of squared gradients under the root: float32's machine epsilon, as in HugeCTR.
+FTRL_EPSILON = 2.0**-23
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,10 @@ class Optimizer:
     With `update_type` "global", momentum keeps moving the embedding rows that are absent from a batch. With
     "local", only the batch's rows are updated.
 
-    HugeCTR has none of the last three fields, and 0 turns each of them off.
+    HugeCTR has no `embedding_l2`, `weight_decay` or `ema_decay`, and 0 turns each of them off.
     """
 
-    kind: OptimizerKind = "adam"
+    kind: OptimizerKind | Literal["ftrl"] = "adam"
     update_type: UpdateType = "global"
     beta1: float = 0.9
     beta2: float = 0.999
@@ -40,11 +44,18 @@ class Optimizer:
     weight_decay: float = 0.0
     # The decay of the moving average of all weights, which scoring and saved models use.
     ema_decay: float = 0.0
+    # Ftrl's smoothing of the learning rate, and the strengths of its L1 and L2 penalties.
+    beta: float = 0.0
+    lambda1: float = 0.0
+    lambda2: float = 0.0
 
     def __post_init__(self) -> None:
         for name in ("beta1", "beta2", "momentum", "ema_decay"):
             if not 0 <= getattr(self, name) < 1:
                 raise SettingsError(f"{name} must be at least 0 and below 1, not {getattr(self, name)}.")
+        for name in ("beta", "lambda1", "lambda2"):
+            if not getattr(self, name) >= 0:
+                raise SettingsError(f"{name} must be at least 0, not {getattr(self, name)}.")
         if self.kind == "adam" and self.moves_absent_rows and self.beta1**2 >= self.beta2:
             raise SettingsError(
                 f"with beta1 {self.beta1} and beta2 {self.beta2}, Adam moves an absent row further at every "
@@ -54,7 +65,7 @@ class Optimizer:
     @property
     def state_count(self) -> int:
         """How many values the optimizer keeps beside each weight."""
-        return {"adam": 2, "sgd": 0}.get(self.kind, 1)
+        return {"adam": 2, "ftrl": 2, "sgd": 0}.get(self.kind, 1)
 
     @property
     def depth(self) -> int:
@@ -65,9 +76,9 @@ class Optimizer:
     def gradient_gain(self) -> float:
         """How far a gradient of 1 moves a weight in all, at a learning rate of 1.
 
-        It is 0 for Adam and AdaGrad, whose steps don't grow with the gradient.
+        It is 0 for Adam, AdaGrad and Ftrl, whose steps don't grow with the gradient.
         """
-        if self.kind in ("adam", "adagrad"):
+        if self.kind in ("adam", "adagrad", "ftrl"):
             return 0.0
         return 1.0 if self.kind == "sgd" else 1 / (1 - self.momentum)
 
@@ -92,10 +103,11 @@ class Optimizer:
             "adam": {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon},
             "adagrad": {"initial_accu_value": 0.0, "epsilon": self.epsilon},
             "sgd": {"atomic_update": False},
+            "ftrl": {"beta": self.beta, "lambda1": self.lambda1, "lambda2": self.lambda2},
         }
         hyperparameters = by_kind.get(self.kind, {"momentum_factor": self.momentum})
         return {
-            "optimizer_type": KIND_NAMES[self.kind],
+            "optimizer_type": SCRIPT_KIND_NAMES[self.kind],
             "update_type": self.update_type.title(),
             **hyperparameters,
         }
@@ -103,15 +115,13 @@ class Optimizer:
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Optimizer":
         """The optimizer that keyword arguments of `hugectr.CreateOptimizer` describe."""
-        kind = {name: kind for kind, name in KIND_NAMES.items()}[arguments["optimizer_type"]]
-        adam_arguments = {
-            name: arguments[name] for name in ("beta1", "beta2", "epsilon") if name in arguments
-        }
+        kind = {name: kind for kind, name in SCRIPT_KIND_NAMES.items()}[arguments["optimizer_type"]]
+        names = ("beta", "lambda1", "lambda2") if kind == "ftrl" else ("beta1", "beta2", "epsilon")
         return cls(
             kind,
             arguments["update_type"].lower(),
             momentum=arguments.get("momentum_factor", 0.0),
-            **adam_arguments,
+            **{name: arguments[name] for name in names if name in arguments},
         )
 
     def to_json(self) -> dict[str, Any]:

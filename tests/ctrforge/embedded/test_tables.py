@@ -49,7 +49,7 @@ def test_a_new_key_starts_from_the_same_vector_in_both_trainable_tables():
 
 
 def test_an_unknown_optimizer_is_not_taken_for_momentum():
-    with pytest.raises(NotImplementedError, match="ftrl"):
-        optimizer_step(Optimizer("ftrl"), torch.zeros(2, 3), torch.ones(3), 0.1)
-    with pytest.raises(NotImplementedError, match="ftrl"):
-        LazyUpdates(Optimizer("ftrl"))
+    with pytest.raises(NotImplementedError, match="rmsprop"):
+        optimizer_step(Optimizer("rmsprop"), torch.zeros(2, 3), torch.ones(3), 0.1)
+    with pytest.raises(NotImplementedError, match="rmsprop"):
+        LazyUpdates(Optimizer("rmsprop"))

@@ -2,7 +2,7 @@
 
 import torch
 
-from ctrforge.optimizer import Optimizer
+from ctrforge.optimizer import FTRL_EPSILON, Optimizer
 
 
 def optimizer_step(
@@ -32,6 +32,16 @@ def optimizer_step(
             change = step_size * gradient
             velocity.mul_(optimizer.momentum).sub_(change)
             weights += optimizer.momentum * velocity - change
+        case "ftrl":
+            if not step_size:  # the rule divides by the rate, which is 0 for frozen weights
+                return
+            z, n = states
+            old_root = (n + FTRL_EPSILON).sqrt()
+            n += gradient * gradient
+            root = (n + FTRL_EPSILON).sqrt()
+            z += gradient - weights * (root - old_root) / step_size
+            shrunk = torch.nn.functional.softshrink(-z, optimizer.lambda1)
+            weights.copy_(shrunk / ((root + optimizer.beta) / step_size + optimizer.lambda2))
         case _:
             raise NotImplementedError(f"the reference backend has no {optimizer.kind} optimizer")
 

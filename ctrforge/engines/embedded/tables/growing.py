@@ -145,11 +145,16 @@ class GrowingTable(Table):
         new = np.flatnonzero(rows < 0)
         if len(new):
             rows[new] = np.arange(len(self), len(self) + len(new))
-            vectors = np.empty((len(new), self.blocks.shape[2]), np.float32)
-            draw_rows(keys[new], self._initial_limits[slots[new]], self._stream, vectors)
+            vectors = self.initial_vectors(keys[new], slots[new])
             updated_at = np.full(len(new), step, np.int32)
             self.add(RowChunk(keys[new], slots[new], vectors[:, None], updated_at), step)
         return rows
+
+    def initial_vectors(self, keys: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """Returns the vectors that keys of these slots start with, without adding them."""
+        vectors = np.empty((len(keys), self.blocks.shape[2]), np.float32)
+        draw_rows(keys, self._initial_limits[slots], self._stream, vectors)
+        return vectors
 
     def add(self, rows: RowChunk, step: int) -> None:
         start = len(self)

@@ -49,7 +49,7 @@ class LazyUpdates:
             case "momentum" | "nesterov":
                 self._decays = [optimizer.momentum]
                 ratios = [optimizer.momentum] * 2
-            case "adagrad" | "sgd":  # a zero gradient changes nothing
+            case "adagrad" | "sgd" | "ftrl":  # an absent row never changes
                 self._decays = []
                 ratios = [0.0, 0.0]
             case _:

@@ -12,13 +12,21 @@ import numpy as np
 from ctrforge.jit.decorators import Floats, inline, parallel, prange
 from ctrforge.jit.intrinsics import pointer_to, prefetch
 from ctrforge.jit.simd import LANES, absolute, load, move, splat, sqrt, store, where_positive
-from ctrforge.optimizer import Optimizer
+from ctrforge.optimizer import FTRL_EPSILON, Optimizer
 
-ADAM, ADAGRAD, SGD, MOMENTUM, NESTEROV = range(5)
-KINDS = {"adam": ADAM, "adagrad": ADAGRAD, "sgd": SGD, "momentum": MOMENTUM, "nesterov": NESTEROV}
+ADAM, ADAGRAD, SGD, MOMENTUM, NESTEROV, FTRL = range(6)
+KINDS = {
+    "adam": ADAM,
+    "adagrad": ADAGRAD,
+    "sgd": SGD,
+    "momentum": MOMENTUM,
+    "nesterov": NESTEROV,
+    "ftrl": FTRL,
+}
 # Positions in `params`, the array of an optimizer's hyperparameters that the kernels take.
 _KIND, _STEP_SIZE, _BETA1, _BETA2, _ONE_MINUS_BETA1, _ONE_MINUS_BETA2, _EPSILON = range(7)
 _MOVES_ABSENT_ROWS, _L2, _GRADIENT_GAIN, _EMA_DECAY = range(7, 11)
+_BETA, _LAMBDA1, _LAMBDA2 = range(11, 14)
 
 # Frequent keys come first and cost most, so the threads take chunks of keys in turn. Reading and updating
 # give a chunk to the same thread, which keeps a row in one core's cache.
@@ -41,6 +49,7 @@ def rule_for(optimizer: Optimizer, step_size: float, ema_decay: float = 0.0) -> 
     beta2 = optimizer.beta2
     numbers = [KINDS[optimizer.kind], step_size, beta1, beta2, 1 - beta1, 1 - beta2, optimizer.epsilon]
     numbers += [optimizer.moves_absent_rows, optimizer.embedding_l2, optimizer.gradient_gain, ema_decay]
+    numbers += [optimizer.beta, optimizer.lambda1, optimizer.lambda2]
     with np.errstate(over="ignore"):  # an absurd rate is reported as divergence
         return np.array(numbers, np.float32)
 
@@ -96,6 +105,18 @@ def _optimizer_step(params: Floats, block: Floats, state_stride: int, count: int
         store(block, state_stride, total, count)
     elif kind == SGD:
         weights = weights - step_size * gradient
+    elif kind == FTRL:
+        if params[_STEP_SIZE]:  # the rule divides by the rate, which is 0 for frozen weights
+            old_total = load(block, 2 * state_stride, count)
+            total = old_total + gradient * gradient
+            root = sqrt(total + splat(FTRL_EPSILON))
+            growth = root - sqrt(old_total + splat(FTRL_EPSILON))
+            z = load(block, state_stride, count) + gradient - weights * growth / step_size
+            above, below = z - splat(params[_LAMBDA1]), splat(-params[_LAMBDA1]) - z
+            shrunk = where_positive(below, below) - where_positive(above, above)
+            weights = shrunk / ((root + splat(params[_BETA])) / step_size + splat(params[_LAMBDA2]))
+            store(block, state_stride, z, count)
+            store(block, 2 * state_stride, total, count)
     else:
         change = step_size * gradient
         velocity = _flush_to_zero(beta1 * load(block, state_stride, count) - change)
