@@ -1,4 +1,7 @@
-"""numba's cache of compiled kernels, made safe against a damaged file and a full disk."""
+"""Finds a kernel's compiled code: among an image's shipped kernels, or else in numba's cache.
+
+A damaged file or a full disk costs only another compilation.
+"""
 
 import contextlib
 import functools
@@ -8,6 +11,8 @@ from typing import Any
 
 from numba.core.caching import FunctionCache, NullCache
 
+from ctrforge.jit import target
+from ctrforge.jit.shipped import ShippedCache, shipped_folder
 from ctrforge.log import log
 
 
@@ -42,8 +47,34 @@ def _warn_once(cause: str) -> None:
     )
 
 
+class _ShippedFirst(NullCache):
+    """Loads a kernel's shipped code if there is any, and leaves all else to numba's cache."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @functools.cached_property
+    def _local(self) -> Any:
+        return _local_cache(self._function)
+
+    def load_overload(self, signature: Any, target_context: Any) -> Any:
+        with contextlib.suppress(Exception):  # unpickling a damaged file can raise anything
+            if compiled := ShippedCache(self._function).load_overload(signature, target_context):
+                return compiled
+        return self._local.load_overload(signature, target_context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        self._local.save_overload(signature, compiled)
+
+
 def cache_for(function: Callable[..., Any]) -> Any:
     """The cache for a kernel's compiled code."""
+    if not shipped_folder():
+        return _local_cache(function)
+    return ShippedCache(function) if target.PRECOMPILED_LEVEL else _ShippedFirst(function)
+
+
+def _local_cache(function: Callable[..., Any]) -> Any:
     try:
         return _TolerantCache(function)
     except RuntimeError:  # nowhere to write the cache, as in a read-only container

@@ -82,6 +82,7 @@ def parallel(function: Kernel) -> Kernel:
     def kernel(*arguments: Any) -> Any:
         return (serial_copy() if has_stale_numba_threads() else threaded)(*arguments)
 
+    vars(kernel).update(threaded=threaded, serial_copy=serial_copy)  # for docker/precompile.py
     return kernel
 
 

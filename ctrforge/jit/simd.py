@@ -9,17 +9,15 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from ctrforge.jit.intrinsics import call_llvm, emit_address, emit_splat
+from ctrforge.jit.target import HAS_AVX512
 
 LANES = 16
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
-# With AVX-512 a vector fits one of 32 registers, and a masked load or store costs no more than a full one.
-HAS_AVX512 = "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 

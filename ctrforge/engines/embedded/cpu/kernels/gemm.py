@@ -6,7 +6,6 @@ so the result is the same to the bit whether or not zeros are skipped, and howev
 """
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from ctrforge.jit.decorators import Floats, Native, inline, serial
 from ctrforge.jit.intrinsics import count_bits, emit_splat, pointer_to, prefetch, stack_alloc
 from ctrforge.jit.simd import (
     FLOATS,
-    HAS_AVX512,
     LANES,
     emit_fma,
     emit_load,
@@ -29,21 +27,13 @@ from ctrforge.jit.simd import (
     store,
     transpose_8x8,
 )
-
-
-def _l1_cache_kibibytes() -> int:
-    """Returns the size of the L1 data cache, or 32 if the system does not tell."""
-    try:
-        return int(Path("/sys/devices/system/cpu/cpu0/cache/index0/size").read_text().strip("K\n"))
-    except (OSError, ValueError):
-        return 32
-
+from ctrforge.jit.target import HAS_AVX512, HAS_LARGE_L1
 
 # A tile of the right matrix has one row for each bit of a 64-bit mask.
 _TILE_DEPTH = 64
 # A tile's width, in vectors. Skipping zeros accumulates one row at a time, so it gains from a wider tile.
 _DENSE_VECTORS = 5
-_SPARSE_VECTORS = 8 if HAS_AVX512 and _l1_cache_kibibytes() > 32 else _DENSE_VECTORS
+_SPARSE_VECTORS = 8 if HAS_LARGE_L1 else _DENSE_VECTORS
 # A block of the result is small enough to stay in the L2 cache.
 BLOCK_ROWS, _BLOCK_COLUMNS = 256, 640
 _TILE_VALUES = _TILE_DEPTH * _SPARSE_VECTORS * LANES
