@@ -68,10 +68,7 @@ def outside_slot(value: object, slot: Slot) -> str:
 
 def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     """Converts an Arrow table to a Batch of the schema's columns. A bad value raises DataError."""
-    labels = _matrix(table, schema.labels, origin)
-    for name, values in zip(schema.labels, labels.T, strict=True):
-        if not schema.any_labels and schema.task != "regression":
-            check_labels(values, name, origin)
+    labels = _labels(table, schema, origin)
     groups = zip(schema.sparse, schema.offsets, strict=True)
     sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
     extras = {WEIGHTS: decode_weights(table, schema.weight, origin)} if schema.weight else {}
@@ -79,6 +76,27 @@ def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     if schema.lengths:
         dense = np.column_stack([dense, *(_id_counts(table, name, origin) for name in schema.lengths)])
     return Batch(labels, dense, sparse, extras)
+
+
+def _labels(table: pa.Table, schema: Schema, origin: Origin) -> np.ndarray:
+    """The checked labels as a float32 matrix, with NaN for a missing one if the schema allows that."""
+    missing = None
+    if schema.allows_missing_labels:
+        masks = [pc.is_null(one_array(table, name), nan_is_null=True) for name in schema.labels]
+        missing = np.stack([mask.to_numpy(zero_copy_only=False) for mask in masks], axis=1)
+        columns = zip(schema.labels, masks, strict=True)
+        table = pa.table({name: _with_zeros(table[name], mask) for name, mask in columns})
+    labels = _matrix(table, schema.labels, origin)
+    for name, values in zip(schema.labels, labels.T, strict=True):
+        if not schema.any_labels and schema.task_of(name) != "regression":
+            check_labels(values, name, origin)
+    if missing is not None:
+        labels[missing] = np.nan
+    return labels
+
+
+def _with_zeros(column: pa.ChunkedArray, mask: pa.Array) -> pa.ChunkedArray:
+    return pc.if_else(mask, pa.scalar(0).cast(column.type), column) if is_number(column.type) else column
 
 
 def decode_weights(table: pa.Table, name: str, origin: Origin) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Describes the columns that a dataset has or a model reads, and the workflow that made their ids."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ctrforge.errors import WorkflowMismatchError
@@ -10,7 +10,8 @@ from ctrforge.log import log
 
 # In data for ranking, the first categorical column is the user and the second the item. Training rows are
 # all positives. In validation, each held-out item's row is followed by those of its negatives.
-Task = Literal["binary", "regression", "ranking"]
+# The task is "mixed" if some labels are binary and the others are quantities.
+Task = Literal["binary", "regression", "ranking", "mixed"]
 
 # NVTabular 23.08's ids. 0 is kept for padding and never given out.
 NULL_ID = 1
@@ -74,6 +75,29 @@ class Schema:
     weight: str | None = None
     # The categorical columns whose counts of ids a model reads. In a batch, the counts follow `dense`.
     lengths: tuple[str, ...] = ()
+    # In a mixed task, the labels that are quantities.
+    regression_labels: tuple[str, ...] = ()
+    # The next two describe the data and not a model, so they are never stored.
+    # Whether a row may lack a label. A batch then has NaN in its place.
+    allows_missing_labels: bool = field(default=False, compare=False)
+    # For each label that is seen only where another is 1, that other label: {"conversion": "click"}.
+    known_after: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    def task_of(self, label: str) -> Task:
+        """The task of one label, which is never "mixed"."""
+        if self.task != "mixed":
+            return self.task
+        return "regression" if label in self.regression_labels else "binary"
+
+    def labels_of(self, task: Task) -> tuple[str, ...]:
+        return tuple(label for label in self.labels if self.task_of(label) == task)
+
+    def with_labels(self, labels: Sequence[str], quantities: Collection[str] | None = None) -> "Schema":
+        """A copy with these labels. They keep their tasks, unless `quantities` names those of regression."""
+        if self.task == "ranking":
+            return replace(self, labels=tuple(labels))
+        task, named = task_with(labels, self.labels_of("regression") if quantities is None else quantities)
+        return replace(self, labels=tuple(labels), task=task, regression_labels=named)
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -117,14 +141,23 @@ class Schema:
             **({} if self.task == "binary" else {"task": self.task}),
             **({"topk": self.topk} if self.task == "ranking" else {}),
             **({"lengths": list(self.lengths)} if self.lengths else {}),
+            **({"regression_labels": list(self.regression_labels)} if self.regression_labels else {}),
         }
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":
         sparse = tuple(tuple(map(Slot.from_json, group)) for group in content["sparse"])
         others = {name: content[name] for name in ("task", "topk") if name in content}
-        others["lengths"] = tuple(content.get("lengths", ()))
+        others |= {name: tuple(content.get(name, ())) for name in ("lengths", "regression_labels")}
         return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"], **others)
+
+
+def task_with(labels: Sequence[str], quantities: Collection[str]) -> tuple[Task, tuple[str, ...]]:
+    """The `task` and the `regression_labels` of labels that are binary, except for `quantities`."""
+    named = tuple(label for label in labels if label in quantities)
+    if 0 < len(named) < len(labels):
+        return "mixed", named
+    return "regression" if named else "binary", ()
 
 
 def _shared_sizes(slots: Sequence[Slot]) -> list[int]:

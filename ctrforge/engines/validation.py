@@ -12,8 +12,8 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.data.weights import read_weights
 from ctrforge.metrics.grouped import group_auc
-from ctrforge.metrics.stream import Metrics, Scored, average_over_labels
-from ctrforge.metrics.tasks import measure
+from ctrforge.metrics.stream import Metrics, Scored
+from ctrforge.metrics.tasks import measure, merge_labels
 
 
 def measure_dataset(
@@ -31,9 +31,11 @@ def measure_dataset(
         return metrics
     by_label = {
         label: {"group_auc": _group_auc(stream, column, data, groups)}
+        if schema.task_of(label) != "regression"
+        else {}
         for column, label in enumerate(schema.labels)
     }
-    return {**metrics, **average_over_labels(by_label)}
+    return {**metrics, **merge_labels(by_label, schema)}
 
 
 def _group_auc(stream: Iterable[Scored], column: int, data: Dataset, groups: np.ndarray) -> float:

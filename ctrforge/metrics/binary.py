@@ -27,8 +27,9 @@ from ctrforge.metrics.stream import (
     Metrics,
     RowWeights,
     Scored,
+    accumulate,
     average_over_labels,
-    finite,
+    no_labels_error,
     weighted_sum,
     with_weights,
 )
@@ -72,11 +73,14 @@ class BinaryAccumulator:
         clipped = np.clip(scores.astype(np.float64), _EPSILON, 1 - _EPSILON)
         self._loss -= float(weighted_sum(np.log(np.where(is_positive, clipped, 1 - clipped)), weights))
 
-    def check_both_classes(self, source: str, label: str) -> None:
-        """Raises unless there are both positive and negative rows."""
+    def checked_metrics(self, source: str, label: str) -> dict[str, float]:
+        """The metrics of training. Raises unless there are both positive and negative rows."""
         negatives, positives = self._scores_by_class
+        if not self.rows:
+            raise no_labels_error(source, label)
         if not negatives or not positives:
             raise one_class_error(source, label, 1 if positives else 0, self.rows)
+        return self.metrics()
 
     @cached_property
     def sorted_scores(self) -> tuple[ClassScores, ClassScores]:
@@ -109,13 +113,9 @@ def measure(
 ) -> Metrics:
     """Computes `rows` and the metrics of training in one pass. Each label must have both classes."""
     accumulators = {name: BinaryAccumulator() for name in label_names}
-    for (labels, scores), row_weights in with_weights(finite(stream, source), weights):
-        for column, accumulator in enumerate(accumulators.values()):
-            accumulator.add(labels[:, column], scores[:, column], row_weights)
-    for name, accumulator in accumulators.items():
-        accumulator.check_both_classes(source, name)
-    by_label = {name: accumulator.metrics() for name, accumulator in accumulators.items()}
-    return {"rows": accumulators[label_names[0]].rows, **average_over_labels(by_label)}
+    rows = accumulate(stream, list(accumulators.values()), source, weights)
+    by_label = {name: accumulator.checked_metrics(source, name) for name, accumulator in accumulators.items()}
+    return {"rows": rows, **average_over_labels(by_label)}
 
 
 def accumulate_models(read_scores: ReadScores, weights: RowWeights = None) -> list[BinaryAccumulator]:

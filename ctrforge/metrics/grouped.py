@@ -53,6 +53,7 @@ def group_auc(
     """Returns the mean of the groups' AUCs, weighted by their rows' weight, and the count of those rows.
 
     Each chunk has labels, float32 probabilities and group numbers. A negative number means no group.
+    Rows without the label are left out.
     """
     packed = np.empty(rows, np.int64)
     used_weights = np.empty(0 if weights is None else rows, np.float32)
@@ -60,10 +61,11 @@ def group_auc(
     for (labels, scores, groups), row_weights in with_weights(stream, weights):
         # Floats without a sign sort as their bits do, and the sign's bit is free for the label.
         bits = np.abs(scores).view(np.uint32).astype(np.int64)
-        chunk = (groups.astype(np.int64) << 32 | bits << 1 | (labels > 0.5))[groups >= 0]
+        counts = (groups >= 0) & ~np.isnan(labels)
+        chunk = (groups.astype(np.int64) << 32 | bits << 1 | (labels > 0.5))[counts]
         packed[used : used + len(chunk)] = chunk
         if row_weights is not None:
-            used_weights[used : used + len(chunk)] = row_weights[groups >= 0]
+            used_weights[used : used + len(chunk)] = row_weights[counts]
         used += len(chunk)
     if weights is not None:
         used_weights = used_weights[packed[:used].argsort()]

@@ -1,7 +1,6 @@
 """Metrics for labels that are numbers, such as RMSE. They take constant memory."""
 
 import math
-from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -17,32 +16,25 @@ from ctrforge.metrics.assessment import (
     with_intervals,
 )
 from ctrforge.metrics.moments import Moments
-from ctrforge.metrics.stream import (
-    Metrics,
-    RowWeights,
-    Scored,
-    average_over_labels,
-    finite,
-    weighted_sum,
-    with_weights,
-)
+from ctrforge.metrics.stream import RowWeights, no_labels_error, weighted_sum, with_weights
 
 _SAMPLE_ROWS = 100_000
 
 
 class RegressionAccumulator:
-    """Sums the errors of each column of scores, batch by batch. A column is one label's, or one model's."""
+    """Sums the errors of each model's scores for one label, batch by batch."""
 
-    def __init__(self, columns: int) -> None:
+    def __init__(self, models: int = 1) -> None:
         self.rows = 0
         self.weight = 0.0
-        self._squared_errors = np.zeros(columns)
-        self._squared_relative_errors = np.zeros(columns)
-        self._nonzero_labels = np.zeros(columns)
+        self._squared_errors = np.zeros(models)
+        self._squared_relative_errors = np.zeros(models)
+        self._nonzero_labels = np.zeros(models)
 
     def add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None) -> None:
-        """Adds [rows, columns] scores. The labels have as many columns, or one that all columns share."""
-        errors = scores.astype(np.float64) - labels
+        """Adds one label's values and [rows, models] scores. One model's scores may be a vector."""
+        labels = labels[:, None]
+        errors = scores.astype(np.float64).reshape(len(labels), len(self._squared_errors)) - labels
         is_nonzero = labels != 0
         relative_errors = np.divide(errors, labels, np.zeros_like(errors), where=is_nonzero)
         self.rows += len(labels)
@@ -51,23 +43,18 @@ class RegressionAccumulator:
         self._squared_relative_errors += weighted_sum(np.square(relative_errors), weights)
         self._nonzero_labels += weighted_sum(is_nonzero, weights)
 
-    def metrics(self, column: int) -> dict[str, float]:
+    def checked_metrics(self, source: str, label: str) -> dict[str, float]:
+        """The first model's metrics. Raises if no row counts."""
+        if not self.weight:
+            raise no_labels_error(source, label)
+        return self.metrics(0)
+
+    def metrics(self, model: int) -> dict[str, float]:
         """The metrics that training and evaluation both report. RMSPE leaves out rows whose label is 0."""
-        metrics = {"rmse": math.sqrt(self._squared_errors[column] / self.weight)}
-        if self._nonzero_labels[column]:
-            metrics["rmspe"] = math.sqrt(self._squared_relative_errors[column] / self._nonzero_labels[column])
+        metrics = {"rmse": math.sqrt(self._squared_errors[model] / self.weight)}
+        if self._nonzero_labels[model]:
+            metrics["rmspe"] = math.sqrt(self._squared_relative_errors[model] / self._nonzero_labels[model])
         return metrics
-
-
-def measure(
-    stream: Iterable[Scored], label_names: Sequence[str], source: str, weights: RowWeights = None
-) -> Metrics:
-    """Computes `rows`, `rmse` and `rmspe` in one pass. `rmspe` is absent if every label is 0."""
-    accumulator = RegressionAccumulator(len(label_names))
-    for (labels, scores), row_weights in with_weights(finite(stream, source), weights):
-        accumulator.add(labels, scores, row_weights)
-    by_label = {name: accumulator.metrics(column) for column, name in enumerate(label_names)}
-    return {"rows": accumulator.rows, **average_over_labels(by_label)}
 
 
 def assess(
@@ -78,7 +65,7 @@ def assess(
     accumulator = RegressionAccumulator(models)
     sums = np.zeros(3)
     for (labels, scores), weights in with_weights(read_scores(), read_weights()):
-        accumulator.add(labels[:, None], scores, weights)
+        accumulator.add(labels, scores, weights)
         errors = scores[:, 0].astype(np.float64) - labels
         sums += [weighted_sum(values, weights) for values in (np.abs(errors), scores[:, 0], labels)]
     by_model = [accumulator.metrics(model) for model in range(models)]

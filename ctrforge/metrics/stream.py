@@ -1,7 +1,7 @@
 """The types that all metrics take and return, and the steps that all tasks share."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -9,11 +9,22 @@ from ctrforge.errors import DataError
 from ctrforge.metrics.definitions import INTERVAL_SUFFIXES
 
 # A batch's labels and scores, each [rows, labels]. A score is a probability, or a value in the label's units.
+# A label that a row lacks is NaN.
 Scored = tuple[np.ndarray, np.ndarray]
 Metrics = dict[str, Any]
 # The weights of a stream's rows, in the same order and in chunks of any size. None gives every row weight 1.
 RowWeights = Iterable[np.ndarray] | None
 _Chunk = TypeVar("_Chunk", bound=tuple[np.ndarray, ...])
+
+
+class Accumulator(Protocol):
+    """Collects one label's values and scores, batch by batch."""
+
+    rows: int
+
+    def add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None) -> None: ...
+
+    def checked_metrics(self, source: str, label: str) -> dict[str, float]: ...
 
 
 class NonFiniteScoresError(DataError):
@@ -56,18 +67,45 @@ def weighted_sum(values: np.ndarray, weights: np.ndarray | None) -> Any:
     return weights.astype(np.float64) @ values
 
 
-def average_over_labels(by_label: Mapping[str, Mapping[str, float]]) -> Metrics:
+def accumulate(
+    stream: Iterable[Scored], accumulators: Sequence[Accumulator], source: str, weights: RowWeights
+) -> int:
+    """Adds to each label's accumulator the rows that have that label, and returns the count of all rows."""
+    rows = 0
+    for (labels, scores), row_weights in with_weights(finite(stream, source), weights):
+        rows += len(labels)
+        for column, accumulator in enumerate(accumulators):
+            is_missing = np.isnan(labels[:, column])
+            known = ~is_missing if is_missing.any() else slice(None)
+            own_weights = None if row_weights is None else row_weights[known]
+            accumulator.add(labels[known, column], scores[known, column], own_weights)
+    return rows
+
+
+def no_labels_error(source: str, label: str) -> DataError:
+    """The error for a label that no evaluated row has, or only rows of weight 0."""
+    return DataError(
+        f"{source}, column {label!r}: the label is missing in every row that counts, so it has no metrics.",
+        "Give rows that have it.",
+    )
+
+
+def average_over_labels(
+    by_label: Mapping[str, Mapping[str, float]], groups: Iterable[Sequence[str]] | None = None
+) -> Metrics:
     """Merges several labels' metrics into their mean, followed by each label's value as `metric/label`.
 
-    Intervals, counts of rows and metrics that some label lacks get no mean. One label's are kept as they are.
+    A metric gets a mean if the labels that have it are exactly one of the `groups`, by default all labels.
+    Intervals and counts of rows get none. One label's metrics are kept as they are.
     """
     results = list(by_label.values())
     if len(results) == 1:
         return dict(results[0])
+    averaged = [set(by_label)] if groups is None else list(map(set, groups))
     merged: Metrics = {}
     for name in dict.fromkeys(name for result in results for name in result):
         values = {label: result[name] for label, result in by_label.items() if name in result}
-        if len(values) == len(results) and not name.endswith((*INTERVAL_SUFFIXES, "_rows")):
+        if set(values) in averaged and not name.endswith((*INTERVAL_SUFFIXES, "_rows")):
             merged[name] = sum(values.values()) / len(values)
         merged.update({f"{name}/{label}": value for label, value in values.items()})
     return merged

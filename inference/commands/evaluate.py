@@ -40,10 +40,10 @@ FAILED_GATE_EXIT_CODE = 3
 # The settings that need a metric, with that metric and the tasks that it judges. A ranking model's log loss
 # and calibration follow from the number of negatives that were sampled.
 _METRIC_SETTINGS = {
-    **dict.fromkeys(("group_by", "min_auc", "max_auc_drop"), ("AUC", ("binary", "ranking"))),
-    "max_logloss_rise": ("the log loss of probabilities", ("binary",)),
-    "max_calibration_error": ("calibration", ("binary", "regression")),
-    **dict.fromkeys(("max_rmse", "max_rmse_rise"), ("RMSE", ("regression",))),
+    **dict.fromkeys(("group_by", "min_auc", "max_auc_drop"), ("AUC", ("binary", "ranking", "mixed"))),
+    "max_logloss_rise": ("the log loss of probabilities", ("binary", "mixed")),
+    "max_calibration_error": ("calibration", ("binary", "regression", "mixed")),
+    **dict.fromkeys(("max_rmse", "max_rmse_rise"), ("RMSE", ("regression", "mixed"))),
 }
 
 _breakdown = partial(setting, group="Segments and report")
@@ -86,10 +86,10 @@ class EvaluateSettings(ScoringSettings):
         minimum=0,
     )
     max_rmse: float | None = _comparison(
-        None, help="exit with code 3 if a regression model's RMSE is above this value", minimum=0
+        None, help="exit with code 3 if the RMSE of a quantity is above this value", minimum=0
     )
     max_rmse_rise: float | None = _comparison(
-        None, help="exit with code 3 if a regression model's RMSE is more than this above the baseline's"
+        None, help="exit with code 3 if the RMSE of a quantity is more than this above the baseline's"
     )
     report: str | None = _breakdown(
         None, help="write a report with the metrics and their charts to this .html file", metavar="FILE"
@@ -197,7 +197,7 @@ def _open_baseline(model_dir: str, settings: EvaluateSettings, feed: Feed) -> Fe
     except DataError as error:
         raise DataError(f"--baseline: {error.cause}", error.remedy) from None
     schema, other = feed.model.schema, baseline.model.schema
-    if schema.task != other.task or not set(schema.labels) <= set(other.labels):
+    if any(name not in other.labels or schema.task_of(name) != other.task_of(name) for name in schema.labels):
         raise SettingsError(
             f"--baseline: {baseline.model.root} predicts {listing(other.labels)} ({other.task}), "
             f"but {feed.model.root} predicts {listing(schema.labels)} ({schema.task}).",
@@ -340,7 +340,8 @@ class _Evaluator:
                 f"--baseline: the models' workflows differ, and may skip different rows of {baseline.name}.",
                 "Correct or drop the bad rows.",
             )
-        if len(labels) != len(baseline_labels) or not all(map(np.array_equal, labels, baseline_labels)):
+        are_equal = partial(np.array_equal, equal_nan=True)
+        if len(labels) != len(baseline_labels) or not all(map(are_equal, labels, baseline_labels)):
             raise DataError(
                 f"--baseline: the two models read different labels from {baseline.name}.",
                 "Compare models that were preprocessed with the same --positive.",

@@ -112,6 +112,8 @@ def export(**settings: Any) -> dict[str, Any]:
         stream.write(builder.model.SerializeToString())
         stream.flush()
         output_spec = {"name": OUTPUT_NAME, "labels": list(model.schema.labels), "task": model.schema.task}
+        if model.schema.regression_labels:
+            output_spec["regression_labels"] = list(model.schema.regression_labels)
         staging.commit({"model": identity, "inputs": inputs, "padding": PADDING, "output": output_spec})
     return {
         "output": as_typed(output),

@@ -35,17 +35,17 @@ class BaselineColumns:
         self._source = feed.name
         self._decimal = decimal
         # The ranking metrics depend on the order of the scores alone.
-        self._needs_probabilities = schema.task == "binary"
+        self._needs_probabilities = [schema.task_of(label) == "binary" for label in schema.labels]
 
     def add(self, chunk: Mapping[str, pa.ChunkedArray]) -> None:
         """Checks and stores the scores of the next rows."""
         scores = []
-        for column in self.columns:
+        for column, needs_probabilities in zip(self.columns, self._needs_probabilities, strict=True):
             with error_context(Origin(self._source, len(self.spool) + 1), column):
-                scores.append(self._read(chunk[column].combine_chunks()))
+                scores.append(self._read(chunk[column].combine_chunks(), needs_probabilities))
         self.spool.add(np.stack(scores, axis=1))
 
-    def _read(self, values: pa.Array) -> np.ndarray:
+    def _read(self, values: pa.Array, needs_probabilities: bool) -> np.ndarray:
         try:
             scores = as_numbers(values, self._decimal)
         except BadValueError as error:
@@ -56,7 +56,7 @@ class BaselineColumns:
             ) from None
         if (row := first_true(np.isnan(scores))) is not None:
             raise BadValueError("the baseline's score is missing. Fill it in, or drop the row.", row)
-        if self._needs_probabilities and (row := first_true((scores < 0) | (scores > 1))) is not None:
+        if needs_probabilities and (row := first_true((scores < 0) | (scores > 1))) is not None:
             raise BadValueError(
                 f"the baseline's score is {scores[row]:g}, but must be a probability from 0 to 1. "
                 "Convert logits or percentages first.",

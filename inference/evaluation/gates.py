@@ -23,7 +23,7 @@ class Gates:
     max_rmse_rise: float | None
 
     def apply(self, overall: SegmentMetrics) -> list[GateResult]:
-        """Applies the gates to each label, as a mean would hide a label that fails."""
+        """Applies each gate to every label that has its metric, as a mean would hide a label that fails."""
         results: list[GateResult] = []
         for label, assessment in overall.by_label.items():
             if self.max_calibration_error is not None and "calibration" not in assessment.metrics:
@@ -39,18 +39,19 @@ class Gates:
             subject = metric if label is None else f"the {metric} of {label}"
             return GateResult(passed, f"{subject} is {finding}, and --{gate} is {getattr(self, gate):g}.")
 
-        if self.min_auc is not None:
+        is_quantity = "rmse" in metrics
+        if self.min_auc is not None and not is_quantity:
             yield result(metrics["auc"] >= self.min_auc, "AUC", f"{metrics['auc']:.6g}", "min_auc")
-        if self.max_auc_drop is not None:
+        if self.max_auc_drop is not None and not is_quantity:
             gain = metrics["auc_difference"]
             yield result(-gain <= self.max_auc_drop, "AUC", _against_baseline(gain), "max_auc_drop")
-        if self.max_logloss_rise is not None:
+        if self.max_logloss_rise is not None and not is_quantity:
             rise = metrics["logloss"] - metrics["baseline_logloss"]
             finding = _against_baseline(rise)
             yield result(rise <= self.max_logloss_rise, "log loss", finding, "max_logloss_rise")
-        if self.max_rmse is not None:
+        if self.max_rmse is not None and is_quantity:
             yield result(metrics["rmse"] <= self.max_rmse, "RMSE", f"{metrics['rmse']:.6g}", "max_rmse")
-        if self.max_rmse_rise is not None:
+        if self.max_rmse_rise is not None and is_quantity:
             rise = metrics["rmse"] - metrics["baseline_rmse"]
             yield result(rise <= self.max_rmse_rise, "RMSE", _against_baseline(rise), "max_rmse_rise")
         if self.max_calibration_error is not None:

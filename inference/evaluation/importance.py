@@ -146,7 +146,15 @@ def _features_by_column(feed: Feed) -> dict[str, list[str]]:
 
 def _check_both_classes(rows: pa.Table, schema: Schema, source: str) -> None:
     for label in schema.labels:
-        if schema.task != "regression" and len(rows[label].unique()) < 2:
+        values = rows[label].to_numpy().astype(np.float64)
+        values = np.unique(values[~np.isnan(values)])
+        if not len(values):
+            raise DataError(
+                f"{source}, column {label!r}: none of the {len(rows):,} rows sampled for --importance has "
+                "the label.",
+                "Raise --importance_rows.",
+            )
+        if schema.task_of(label) != "regression" and len(values) < 2:
             raise DataError(
                 f"{source}, column {label!r}: the {len(rows):,} rows sampled for --importance "
                 "all have the same label, and AUC needs both classes.",

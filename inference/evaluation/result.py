@@ -59,17 +59,17 @@ class EvaluationResult:
         metric = definition_of(self.main_metric)
         return f"{'rise' if metric.lower_is_better else 'drop'} in {metric.display_name}"
 
-    @property
-    def segment_columns(self) -> list[str]:
-        """The metrics that a table of segments shows after the main metric."""
-        schema = self.model.schema
+    def segment_columns(self, label: str) -> list[str]:
+        """The metrics that a label's table of segments shows, beginning with the main one of its task."""
+        schema = self.model.schema.with_labels([label])
+        main = metric_names(schema)[0]
         by_task = {
             "binary": ["logloss", "calibration", "mean_label"],
             "regression": ["mae", "calibration", "mean_label"],
             "ranking": [f"ndcg@{schema.topk}"],
         }
-        difference = [f"{self.main_metric}_difference"] if self.baseline else []
-        return [*difference, *by_task[schema.task]]
+        difference = [f"{main}_difference"] if self.baseline else []
+        return [main, *difference, *by_task[schema.task]]
 
     def to_dict(self) -> Metrics:
         """Every figure under a flat key, such as `auc`, `unseen/user` or `auc[country=US]`."""
@@ -88,7 +88,8 @@ class EvaluationResult:
         summary = self._summary()
         names = [name for name in summary if not name.partition("/")[0].endswith(INTERVAL_SUFFIXES)]
         parts = [_format_table([[name, _with_interval(summary, name, ".6g")] for name in names])]
-        parts += [_format_table(self._segment_table(column)) for column in self.segments]
+        for column in self.segments:
+            parts += [_format_table(self._segment_table(column, label)) for label in self.overall.by_label]
         if self.importance:
             parts.append(_format_table(self._importance_table(self.importance)))
         if columns := self._columns_with_many_unseen():
@@ -101,11 +102,11 @@ class EvaluationResult:
             summary["passed"] = all(gate.passed for gate in self.gates)
         return summary
 
-    def _segment_table(self, column: str) -> _Table:
-        names = ["rows", self.main_metric, *self.segment_columns]
-        table = [["segment", *names]]
+    def _segment_table(self, column: str, label: str) -> _Table:
+        names = ["rows", *self.segment_columns(label)]
+        table = [["segment" if len(self.overall.by_label) == 1 else f"segment, for {label}", *names]]
         for condition, segment in self.segments[column].items():
-            metrics = segment.metrics
+            metrics = {"rows": segment.rows_with(label), **segment.by_label[label].metrics}
             table.append([column + condition, *(_with_interval(metrics, name, ".5g") for name in names)])
         return table
 

@@ -87,12 +87,13 @@ def _sections(result: EvaluationResult) -> Iterator[Content]:
     has_one_label = len(by_label) == 1
     learning = learning_charts(model)
     for label, assessment in by_label.items():
-        charts = quality_charts(assessment, model.schema)
+        charts = quality_charts(assessment, model.schema.task_of(label))
         if has_one_label:
             charts += learning
         yield el(
             "section",
             None if has_one_label else el("h2", f"Label: {label}"),
+            _labelled_rows_note(result.overall.rows_with(label), result.overall.rows),
             el("div", *_metric_tiles(assessment.metrics, result), class_="tiles"),
             _baseline_table(assessment.metrics) if result.baseline else None,
             el("div", *charts, class_="charts four" if len(charts) == 4 else "charts"),
@@ -116,6 +117,12 @@ def _sections(result: EvaluationResult) -> Iterator[Content]:
     yield section("Model", note, drawing)
     footer = f"Intervals are 95%, and allow for the choice of rows only. Written by ctrforge {__version__}."
     yield el("footer", footer)
+
+
+def _labelled_rows_note(count: int, rows: int) -> Content:
+    if count == rows:
+        return None
+    return el("p", f"Measured on the {count:,} of {rows:,} rows that have this label.", class_="note")
 
 
 def _declared_keys(metrics: Mapping[str, float]) -> Iterator[str]:
@@ -173,7 +180,7 @@ def _baseline_table(metrics: Mapping[str, float]) -> Element:
 
 def _segment_table(column: str, label: str, result: EvaluationResult) -> Element:
     """The table of one label's metrics in each segment of one column."""
-    main = result.main_metric
+    main, *others = result.segment_columns(label)
     segments = result.segments[column]
     overall = result.overall.by_label[label].metrics[main]
     estimates = {}
@@ -195,15 +202,13 @@ def _segment_table(column: str, label: str, result: EvaluationResult) -> Element
         rows.append(
             [
                 condition[1:] if is_value else el("em", condition.strip().removeprefix("is ")),
-                format_number(segment.rows),
+                format_number(segment.rows_with(label)),
                 _segment_cell(metrics, main),
                 interval_bar(*estimates[condition], span, overall) if condition in estimates else None,
-                *(_segment_cell(metrics, key) for key in result.segment_columns),
+                *(_segment_cell(metrics, key) for key in others),
             ]
         )
-    return table(
-        [column, "Rows", metric_title(main), "Interval", *map(metric_title, result.segment_columns)], rows
-    )
+    return table([column, "Rows", metric_title(main), "Interval", *map(metric_title, others)], rows)
 
 
 def _segment_cell(metrics: Mapping[str, float], key: str) -> Content:

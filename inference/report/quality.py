@@ -4,20 +4,20 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from ctrforge.data.schema import Schema
+from ctrforge.data.schema import Task
 from ctrforge.metrics.assessment import Assessment
 from inference.report.charts import Series, SeriesKind, chart
 
 
-def quality_charts(assessment: Assessment, schema: Schema) -> list[Element]:
-    """Draws the charts that suit the model's task, from one label's curves."""
-    if schema.task == "regression":
+def quality_charts(assessment: Assessment, task: Task) -> list[Element]:
+    """Draws the charts that suit a label's task, from its curves."""
+    if task == "regression":
         return [
             _calibration(assessment, "mean label"),
             _histogram(assessment, "Scores and labels", "value", ("labels", "scores")),
             _errors(assessment),
         ]
-    if schema.task == "ranking":
+    if task == "ranking":
         return [
             _hit_rate(assessment),
             _roc(assessment),

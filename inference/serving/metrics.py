@@ -19,6 +19,11 @@ _STATUSES = (200, 400, 404, 405, 408, 413, 415, 429, 500, 503)
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 _PROBABILITIES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _QUANTITIES = (0.0, *(factor * 10.0**power for power in range(-2, 7) for factor in (1, 3)))
+# All labels of a Prometheus histogram should have the same buckets.
+_BOUNDS_BY_TASK = {
+    "regression": _QUANTITIES,
+    "mixed": sorted({round(bound, 6) for bound in (*_PROBABILITIES, *_QUANTITIES)}),
+}
 _TOTALS = {
     "rows": "Rows that got a score.",
     "bad_rows": "Rows that got a null score.",
@@ -90,7 +95,7 @@ class ModelCounters:
 
     def __init__(self, served: ServedModel, workers: int, worker: int | None = None) -> None:
         self._served = served
-        self._bounds = np.array(_QUANTITIES if served.saved.schema.task == "regression" else _PROBABILITIES)
+        self._bounds = np.array(_BOUNDS_BY_TASK.get(served.saved.schema.task, _PROBABILITIES))
 
         def shared(name: str, dtype: type, *shape: int) -> np.ndarray:
             file = Path(served.saved.root, f".{name}.npy")

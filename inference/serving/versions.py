@@ -138,7 +138,7 @@ class Versions:
     def _check_outputs(self, served: ServedModel) -> None:
         """Refuses a model whose scores the clients of the first one would misread."""
         schema = served.saved.schema
-        outputs = schema.task == "regression", schema.labels
+        outputs = schema.labels_of("regression"), schema.labels
         if outputs != (self._outputs or outputs):
             raise ModelError(
                 f"it predicts {listing(schema.labels)} for the task {schema.task}, unlike the current one.",

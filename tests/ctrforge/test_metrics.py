@@ -1,13 +1,12 @@
 """The metrics of validation during training against scikit-learn, and their definitions."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from sklearn.metrics import accuracy_score, log_loss, ndcg_score, roc_auc_score, root_mean_squared_error
 
 from ctrforge import DataError, SettingsError
-from ctrforge.metrics import ranking, regression, tasks
+from ctrforge.data.schema import Schema
+from ctrforge.metrics import ranking, tasks
 from ctrforge.metrics.binary import measure
 from ctrforge.metrics.definitions import METRICS
 from ctrforge.metrics.moments import Moments
@@ -82,20 +81,21 @@ def test_a_list_that_a_cap_has_cut_does_not_count():
 def test_regression_metrics_equal_their_formulae():
     random = np.random.default_rng(0)
     labels, scores = random.integers(-3, 9, (500, 1)).astype(np.float32), random.normal(3, 2, (500, 1))
-    metrics = regression.measure([(labels[:7], scores[:7]), (labels[7:], scores[7:])], ["y"], "rows")
+    schema = Schema(("y",), (), (), task="regression")
+    metrics = tasks.measure([(labels[:7], scores[:7]), (labels[7:], scores[7:])], schema, "rows")
     shares = 1 - scores[labels != 0] / labels[labels != 0]
     expected = {"rmse": root_mean_squared_error(labels, scores), "rmspe": np.sqrt(np.mean(shares**2))}
     assert metrics == pytest.approx({"rows": 500, **expected})
-    assert "rmspe" not in regression.measure([(0 * labels, scores)], ["y"], "rows")
+    assert "rmspe" not in tasks.measure([(0 * labels, scores)], schema, "rows")
 
 
 @pytest.mark.parametrize("task", ["binary", "regression", "ranking"])
 def test_training_and_evaluation_compute_the_declared_metrics_and_agree(task):
-    schema = SimpleNamespace(task=task, labels=["y"], topk=3)
+    schema = Schema(("y",), (), (), task=task, topk=3)
     labels = (np.arange(200) % 10 == 0).astype(np.float32)
     scores = np.random.default_rng(0).random((200, 1), np.float32)
     measured = tasks.measure([(labels[:, None], scores)], schema, "rows")
-    assessed = tasks.assess(lambda: iter([(labels, scores)]), schema).metrics
+    assessed = tasks.assess(lambda: iter([(labels, scores)]), schema, "y").metrics
     names = tasks.metric_names(schema)
     assert set(measured) - {"rows", "groups"} == set(names)
     assert [assessed[name] for name in names] == [measured[name] for name in names]

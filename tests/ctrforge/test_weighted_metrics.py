@@ -1,17 +1,16 @@
 """Metrics of weighted rows, against scikit-learn, copies of the rows and the bootstrap."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from sklearn import metrics as sk
 from sklearn.linear_model import LogisticRegression
 
+from ctrforge.data.schema import Schema
 from ctrforge.metrics import tasks
 from ctrforge.metrics.grouped import group_auc
 from ctrforge.metrics.platt import fit_scale_and_shift, logits_of
 
-BINARY, REGRESSION = (SimpleNamespace(task=task, labels=["y"], topk=0) for task in ("binary", "regression"))
+BINARY, REGRESSION = (Schema(("y",), (), (), task=task) for task in ("binary", "regression"))
 
 
 def scored_rows(task, rows=1500):
@@ -29,7 +28,7 @@ def assessed(task, labels, scores, weights=None, with_curves=False):
     """The scores and the weights come in chunks of different sizes."""
     chunks = list(zip(np.array_split(labels, 3), np.array_split(scores, 3), strict=True))
     weight_chunks = None if weights is None else np.array_split(weights, 7)
-    return tasks.assess(lambda: iter(chunks), task, with_curves, lambda: weight_chunks)
+    return tasks.assess(lambda: iter(chunks), task, "y", with_curves, lambda: weight_chunks)
 
 
 def test_binary_metrics_equal_scikit_learns():

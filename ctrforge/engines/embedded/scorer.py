@@ -1,6 +1,7 @@
 """Scoring on the embedded engine."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import torch
@@ -44,10 +45,13 @@ class EmbeddedScorer(Scorer):
         )
 
     def score_tables(self, tables: Iterable[pa.Table], source: str, batch_size: int) -> Iterator[Scored]:
+        # Whoever made the tables has refused any label that must not be missing.
+        schema = replace(self.schema, allows_missing_labels=True)
+
         def decoded() -> Iterator[Batch]:
             first = 1
             for table in tables:
-                yield decode(table, self.schema, Origin(source, first))
+                yield decode(table, schema, Origin(source, first))
                 first += len(table)
 
         return self._network.score(rebatched(decoded(), batch_size))
