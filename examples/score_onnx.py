@@ -169,7 +169,7 @@ def operator(step, folder, reserved):
             learned = pq.read_table(folder / step["encoding"]).to_pydict()
             numbers = dict(zip(learned["value"], learned["encoding"], strict=True))
             return lambda value: numbers.get(as_key([value]) or "", step["unseen"])
-        case "Split" | "DatePart":  # these have been applied already
+        case "Split" | "SequenceOf" | "DatePart":  # these have been applied already
             return lambda value: value
     raise ValueError(f"this script does not know the operator {step['operator']}")
 
@@ -197,7 +197,9 @@ def transform(feature, folder, workflow):
     steps = [operator(step, folder, workflow["ids"]) for step in feature["steps"]]
     if steps and workflow.get("trims_decimals"):
         steps.insert(0, without_padding)
-    separator = next((s["arguments"]["separator"] for s in feature["steps"] if s["operator"] == "Split"), "|")
+    # The arguments of Split or SequenceOf, which come first. A sequence keeps only its latest items.
+    listing = feature["steps"][0]["arguments"] if steps else {}
+    separator, latest = listing.get("separator", "|"), slice(-listing.get("max_length", 0), None)
 
     def apply_steps(value):
         for step in steps:
@@ -205,7 +207,7 @@ def transform(feature, folder, workflow):
         return value if steps else as_number(value)
 
     if feature.get("is_list"):
-        return lambda value: [apply_steps(item) for item in as_list(value, separator)]
+        return lambda value: [apply_steps(item) for item in as_list(value, separator)[latest]]
     return apply_steps
 
 
@@ -217,7 +219,7 @@ class Model:
         self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
         self.export = json.loads((assets / "export.json").read_bytes())
         self.workflow = json.loads((assets / "workflow/workflow.json").read_bytes())
-        if self.export["format_version"] > 1 or self.workflow["format_version"] > 2:
+        if self.export["format_version"] > 1 or self.workflow["format_version"] > 3:
             raise ValueError(f"{assets} has a newer format than this script reads")
         if self.session.get_modelmeta().custom_metadata_map["ctrforge.model"] != self.export["model"]:
             raise ValueError(f"{file} and {assets} come from different models; export again")

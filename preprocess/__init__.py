@@ -19,6 +19,7 @@ from preprocess.workflow.operators import (
     QuantileBuckets,
     Split,
 )
+from preprocess.workflow.sequences import SequenceOf
 
 __all__ = [
     "Bucketize",
@@ -36,6 +37,7 @@ __all__ = [
     "Normalize",
     "QuantileBuckets",
     "Rename",
+    "SequenceOf",
     "Split",
     "TargetEncoding",
     "Workflow",

@@ -22,6 +22,7 @@ from preprocess.workflow.operators import (
     QuantileBuckets,
     Split,
 )
+from preprocess.workflow.sequences import SequenceOf
 
 __all__ = [
     "Bucketize",
@@ -39,6 +40,7 @@ __all__ = [
     "Normalize",
     "QuantileBuckets",
     "Rename",
+    "SequenceOf",
     "Split",
     "TargetEncoding",
     "Workflow",
@@ -88,6 +90,8 @@ def preprocess(
     quantile_buckets: str | Sequence[str] = (),
     count_encoding: str | Sequence[str] = (),
     target_encoding: str | Sequence[str] = (),
+    sequence: str | Sequence[str] = (),
+    sequence_length: int | None = None,
     max_size: int | None = None,
     freq_threshold: int | None = None,
     extend: bool = False,

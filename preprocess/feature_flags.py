@@ -11,7 +11,8 @@ from preprocess.workflow.columns import Columns, Feature
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.derived import Rename
 from preprocess.workflow.encoders import JoinGroupby, TargetEncoding
-from preprocess.workflow.operators import Categorify, LogOp, Normalize, QuantileBuckets
+from preprocess.workflow.operators import Categorify, LogOp, Normalize, QuantileBuckets, Split
+from preprocess.workflow.sequences import SequenceOf
 from preprocess.workflow.side_table import SideTable
 
 _FOLDS = 10
@@ -32,14 +33,17 @@ def with_flagged_features(
         *workflow.input_columns,
     ]
     known = list(dict.fromkeys(known))
-    groups = {flag: _groups(flag, getattr(settings, flag), known) for flag in FEATURE_FLAGS}
+    groups = {
+        flag: _groups(flag, getattr(settings, flag), known) for flag in FEATURE_FLAGS if flag != "sequence"
+    }
     features = groups["cross"] >> Categorify(freq_threshold=2, encode_type="combo")
     features += groups["quantile_buckets"] >> QuantileBuckets() >> Rename(postfix="_bucket")
     features += groups["count_encoding"] >> JoinGroupby(leave_one_out=True) >> LogOp() >> Normalize()
     for label in workflow.labels:
         features += groups["target_encoding"] >> TargetEncoding(label, _FOLDS, settings.seed) >> Normalize()
     added = _with_free_names(features.features, workflow.outputs)
-    changed = workflow.with_changes(features=Columns((*workflow.declared.features, *added), all_tables))
+    own = _with_sequences(workflow, settings, list(dict.fromkeys([*known, *workflow.chains])))
+    changed = workflow.with_changes(features=Columns((*own, *added), all_tables))
     for side in tables:
         if side.index not in [used.index for used in changed.tables]:
             raise SettingsError(
@@ -47,6 +51,30 @@ def with_flagged_features(
                 f"Make a feature of one of {listing(side.table.column_names)}, or leave the table out.",
             )
     return changed
+
+
+def flagged_sequences(settings: PreprocessSettings, known: Sequence[str]) -> dict[str, str]:
+    """For each column that --sequence names as a history, the column whose ids it gets."""
+    items: dict[str, str] = {}
+    for history, item in _groups("sequence", settings.sequence, known):
+        if items.setdefault(history, item) != item:
+            raise SettingsError(
+                f"--sequence gives {history!r} the ids of both {items[history]!r} and {item!r}. Choose one."
+            )
+    return items
+
+
+def _with_sequences(workflow: Workflow, settings: PreprocessSettings, known: Sequence[str]) -> list[Feature]:
+    """The workflow's features with those of --sequence, each in the place of any that has its name."""
+    features = dict(workflow.features)
+    for name, item in flagged_sequences(settings, known).items():
+        old = features.get(name, Feature.of(name))
+        split = old.chain[0] if old.chain and isinstance(old.chain[0], Split) else Split()
+        sequence = SequenceOf(
+            item, settings.sequence_length, separator=settings.list_separator or split.separator
+        )
+        features[name] = Feature(name, old.inputs, (sequence,))
+    return list(features.values())
 
 
 def _with_free_names(features: Iterable[Feature], names: Iterable[str]) -> Iterator[Feature]:
@@ -66,6 +94,11 @@ def _groups(flag: str, given: Sequence[str], known: Sequence[str]) -> list[tuple
         group = tuple(_columns_in(flag, text, known))
         if flag == "cross" and len(group) < 2:
             raise SettingsError(f"--cross can't take {text!r}. Name two or more columns, as in site:device.")
+        if flag == "sequence" and (len(group) != 2 or group[0] == group[1]):
+            raise SettingsError(
+                f"--sequence can't take {text!r}.",
+                "Name the column of lists and then the column of items, as in history:item_id.",
+            )
         if flag == "quantile_buckets" and len(group) > 1:
             raise SettingsError(f"--quantile_buckets can't take {text!r}. Name single columns.")
         groups.append(group)

@@ -26,7 +26,7 @@ from ctrforge.runtime.environment import job_id, usable_cores
 from ctrforge.settings import takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
 from preprocess.execution import summary
-from preprocess.execution.fit import extend, fit
+from preprocess.execution.fit import extend, fit, with_learned_lengths
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.roles import infer_workflow, label_options
 from preprocess.execution.shuffle import shuffled
@@ -35,7 +35,12 @@ from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
 from preprocess.execution.weighting import check_can_downsample, downsampled, with_weight_if_present
 from preprocess.execution.workers import Workers, start_workers
-from preprocess.feature_flags import check_columns_of_log, with_flagged_features, with_newer_tables
+from preprocess.feature_flags import (
+    check_columns_of_log,
+    flagged_sequences,
+    with_flagged_features,
+    with_newer_tables,
+)
 from preprocess.memory import Budget, parse_limit, release_memory
 from preprocess.nvt.engine import fit_on_nvtabular
 from preprocess.nvt.vocabularies import with_vocabularies
@@ -219,7 +224,9 @@ def _workflow_for(
     tables = read_join_flags(settings.join, header, settings.encoding, stored)
     check_columns_of_log(settings, tables)
     if workflow is None:
-        workflow = infer_workflow(settings, sources["train"], sources.get("valid", ()), tables, pool)
+        sequences = flagged_sequences(settings, [*header, *(n for t in tables for n in t.table.column_names)])
+        valid = sources.get("valid", ())
+        workflow = infer_workflow(settings, sources["train"], valid, tables, pool, sequences)
     elif keep := whole_names(settings.keep_columns, first, options):
         workflow = workflow.with_changes(keep=keep)
     if isinstance(recipe, FittedWorkflow):
@@ -293,7 +300,8 @@ def _fit(
         if settings.vocabularies
         else FittedWorkflow(workflow, {})
     )
-    return fit(replace(start, retention=retention), datasets["train"], budget, scratch)
+    fitted = fit(replace(start, retention=retention), datasets["train"], budget, scratch)
+    return with_learned_lengths(fitted, datasets)
 
 
 def _warn_if_labels_are_seen(fitted: FittedWorkflow, train: RawDataset) -> None:

@@ -10,13 +10,14 @@ from ctrforge.settings import Settings, setting
 from preprocess.memory import parse_limit
 from preprocess.readers.calendar import find_zone
 from preprocess.readers.layout import split_fields
-from preprocess.readers.values import Decimal
+from preprocess.readers.values import MAX_LIST_LENGTH, Decimal
 from preprocess.vocabulary.growth import DEFAULT_MAX_PENDING
 from preprocess.workflow.joins import split_join_flag
 from preprocess.workflow.presets import PRESETS
+from preprocess.workflow.sequences import DEFAULT_MAX_LENGTH
 
 _ROLE_FLAGS = ("categorical", "continuous", "multi_hot", "time", "drop")
-FEATURE_FLAGS = ("cross", "quantile_buckets", "count_encoding", "target_encoding")
+FEATURE_FLAGS = ("cross", "quantile_buckets", "count_encoding", "target_encoding", "sequence")
 _MEMORY_FRACTIONS = ("part_mem_fraction", "device_limit_frac", "device_pool_frac")
 
 _raw_files = partial(setting, group="Reading raw files")
@@ -199,6 +200,17 @@ class PreprocessSettings(RawFileSettings):
         metavar="COLUMN",
         help="columns, or groups such as A:B, whose values' mean labels in other rows become a feature",
     )
+    sequence: Sequence[Any] = _features(
+        (),
+        metavar="HISTORY:ITEM",
+        help="columns of lists, oldest item first, that keep their order and get the ids of an item column",
+    )
+    sequence_length: int | None = _features(
+        None,
+        help="number of latest items that each --sequence keeps "
+        f"(default: as many as its longest training list has, up to {DEFAULT_MAX_LENGTH})",
+        minimum=1,
+    )
 
     max_size: int | None = _vocabulary(
         None,
@@ -209,7 +221,7 @@ class PreprocessSettings(RawFileSettings):
     freq_threshold: int | None = _vocabulary(
         None,
         help="categorical values seen fewer times than this all share one id "
-        "(default: 2 with --label, or that of the preset or workflow)",
+        "(default: 2 with --label, but 1 for the items of a --sequence; or that of the preset or workflow)",
         minimum=0,
     )
     extend: bool = _vocabulary(
@@ -273,7 +285,11 @@ class PreprocessSettings(RawFileSettings):
             )
         if not (self.train or self.valid):
             raise SettingsError("--train must be given. See --help.")
-        self._only_with((*_ROLE_FLAGS, "list_separator", "time_zone"), bool(self.label), "--label")
+        self._only_with((*_ROLE_FLAGS, "time_zone"), bool(self.label), "--label")
+        self._only_with(("list_separator",), bool(self.label or self.sequence), "--label or --sequence")
+        self._only_with(("sequence_length",), bool(self.sequence), "--sequence")
+        if (self.sequence_length or 0) > MAX_LIST_LENGTH:
+            raise SettingsError(f"--sequence_length can be at most {MAX_LIST_LENGTH:,}. Lower it.")
         if self.time_zone:
             find_zone(self.time_zone, "--time_zone")
         for text in self.join:

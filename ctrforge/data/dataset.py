@@ -22,8 +22,9 @@ from ctrforge.io.folder import Format, StoredFolder
 from ctrforge.io.paths import read_json
 from ctrforge.log import log
 
-# Version 2 has row weights or downsampled negatives. Any other dataset is still written as version 1.
-DATASET_FORMAT = Format("dataset", 2, "_manifest.json", DataError, unchecked_suffix=".parquet")
+# Version 2 has row weights or downsampled negatives, and version 3 has sequences. Any other dataset is still
+# written as version 1.
+DATASET_FORMAT = Format("dataset", 3, "_manifest.json", DataError, unchecked_suffix=".parquet")
 FINGERPRINT_KEY = b"ctrforge.workflow_fingerprint"
 WEIGHT_KEY = b"ctrforge.weight"
 NEGATIVE_RATE_KEY = b"ctrforge.negative_rate"
@@ -139,6 +140,11 @@ class Dataset:
     def task(self) -> Task:
         return self.folder.manifest.get("task", "binary")
 
+    @property
+    def sequences(self) -> dict[str, str]:
+        """For each column that is a sequence, the column whose ids it has."""
+        return self.folder.manifest.get("sequences", {})
+
     @cached_property
     def weight(self) -> str | None:
         """The name of the column that holds the rows' weights, if there is one."""
@@ -205,14 +211,24 @@ class Dataset:
             )
         if sum(sizes.values()) >= 2**63:
             raise SettingsError("the slot sizes add up to more than a 64-bit key holds. Give smaller ones.")
+        for name, item in self.sequences.items():
+            if sizes[name] != sizes[item]:
+                raise SettingsError(
+                    f"the sequence {name!r} has the ids of {item!r}, but their slot sizes are "
+                    f"{sizes[name]:,} and {sizes[item]:,}.",
+                    "Give both the same size.",
+                )
         lists = self.parts[0].list_columns
         slots = tuple(
-            Slot(name, sizes[name], name in lists, self.max_keys(name)) for name in self.categorical
+            Slot(name, sizes[name], name in lists, self.max_keys(name), self.sequences.get(name))
+            for name in self.categorical
         )
         return Schema(self.labels, self.dense, (slots,), task=self.task)
 
     def max_keys(self, column: str) -> int:
-        """The length of a categorical column's longest list, and at least 1."""
+        """The length to which a sequence is cut, or that of another column's longest list, and at least 1."""
+        if column in self.sequences:
+            return self.folder.manifest["max_keys"][column]
         is_described = all(part.path == self.folder.path(part.path.name) for part in self.parts)
         if is_described and column in self.folder.manifest.get("max_keys", {}):
             return self.folder.manifest["max_keys"][column]

@@ -86,7 +86,7 @@ def write_dataset(
     `negative_rate` is the share of the negatives that `tables` still have, if they were downsampled.
     """
     check_pyarrow()
-    max_keys = {slot.name: 1 for slot in schema.slots if slot.is_list}
+    max_keys = {slot.name: slot.max_keys if slot.ids_of else 1 for slot in schema.slots if slot.is_list}
     file_rows: dict[str, int] = {}
     fields = arrow_schema(schema)
     groups = _row_groups_by_file(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
@@ -117,8 +117,10 @@ def write_dataset(
     (staging.path / SCHEMA_FILE).write_text(schema_text(replace(schema, sparse=(slots,))), encoding="ascii")
     task = {} if schema.task == "binary" else {"task": schema.task}
     weighting = {"weight": schema.weight, "negative_rate": negative_rate}
+    sequences = {slot.name: slot.ids_of for slot in schema.slots if slot.ids_of}
     return {
-        "format_version": 2 if any(weighting.values()) else 1,
+        "format_version": 3 if sequences else 2 if any(weighting.values()) else 1,
+        **({"sequences": sequences} if sequences else {}),
         **{name: value for name, value in weighting.items() if value},
         "rows": sum(file_rows.values()),
         "workflow_fingerprint": fingerprint,

@@ -18,7 +18,7 @@ MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
 # Version 2 adds a moving average of the weights. A checkpoint without one is still written as version 1.
 CHECKPOINT_FORMAT = Format("checkpoint", 2, "checkpoint.json", ModelError)
 # Version 2 has derived features or a weight column. Any other workflow is still written as version 1.
-WORKFLOW_FORMAT = Format("workflow", 2, "workflow.json", DataError)
+WORKFLOW_FORMAT = Format("workflow", 3, "workflow.json", DataError)
 METRICS_FILE = "metrics.json"
 EVENTS_FILE = "events.jsonl"
 WORKFLOW_FOLDER = "workflow"

@@ -14,6 +14,7 @@ from preprocess.readers.text import MISSING_WORDS, PADDING
 from preprocess.readers.values import read_list
 from preprocess.workflow.derived import DatePart
 from preprocess.workflow.operators import Split
+from preprocess.workflow.sequences import SequenceOf
 
 # A cell that the kernel always defers.
 _DEFER = msgspec.msgpack.Ext(0, b"")
@@ -85,6 +86,8 @@ def cells_of(column: Any) -> Sequence[Any]:
 
 def deriver(operator: DatePart | Split) -> Callable[[Any, int], Any]:
     """The function that applies a chain's first operator to a cell, given its column's cleaning."""
+    if isinstance(operator, SequenceOf):
+        return functools.partial(_sequence, operator)
     if isinstance(operator, Split):
         return functools.partial(_split, operator.separator)
     return functools.partial(_date_part, operator, find_zone(operator.time_zone, "DatePart: time_zone"))
@@ -100,6 +103,16 @@ def _split(separator: str, value: Any, cleaning: int) -> Any:
     if type(value) in (list, tuple):
         return trimmed_items(value) if cleaning & TRIMS else value
     return value if value is None else _DEFER
+
+
+def _sequence(operator: SequenceOf, value: Any, cleaning: int) -> Any:
+    """The latest items of a list, or of a text that is split as `SequenceOf.lists` does."""
+    if type(value) is str and (value := cleaned(value, cleaning)) is not None:
+        value, cleaning = operator.plain_text(value), 0
+    elif isinstance(value, np.ndarray) and value.ndim == 1:
+        value = cells_of(value)
+    items = _split(operator.separator, value, cleaning)
+    return items[-operator.limit :] if type(items) in (list, tuple) else items
 
 
 def trimmed_items(items: Iterable[Any]) -> list[Any]:

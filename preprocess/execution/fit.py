@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ctrforge.data.decode import Origin, one_array
+from ctrforge.log import log
 from preprocess.execution.encoding import fit_encoders
 from preprocess.execution.raw_dataset import RawDataset, error_context
 from preprocess.execution.transformation import Transformation
@@ -41,6 +42,31 @@ def fit(start: FittedWorkflow, dataset: RawDataset, budget: Budget, scratch: Pat
 def list_columns(workflow: Workflow, dataset: RawDataset) -> frozenset[str]:
     """The workflow's features in which the latest pass over `dataset` found lists."""
     return frozenset(name for name in workflow.chains if dataset.stats.counters[name, "list"])
+
+
+def with_learned_lengths(fitted: FittedWorkflow, datasets: Mapping[str, RawDataset]) -> FittedWorkflow:
+    """Gives each sequence without a length that of its longest training list, so that none is all padding.
+
+    The datasets' parsers get the lengths too.
+    """
+    counters = datasets["train"].stats.counters
+    lengths = {
+        name: next(
+            (n for n in range(sequence.limit, 0, -1) if counters[name, f"longest {n}"]), sequence.limit
+        )
+        for name, sequence in fitted.workflow.sequences.items()
+        if sequence.max_length is None
+    }
+    if not lengths:
+        return fitted
+    for dataset in datasets.values():
+        assert dataset.parser.workflow
+        dataset.parser = replace(
+            dataset.parser, workflow=dataset.parser.workflow.with_sequence_lengths(lengths)
+        )
+    for name, length in lengths.items():
+        log.info(f"{name} keeps its latest {length} items; --sequence_length changes that")
+    return replace(fitted, workflow=fitted.workflow.with_sequence_lengths(lengths))
 
 
 def extend(
@@ -96,9 +122,10 @@ def _fit_pass(
     A column's vocabulary in `known` is extended, and not learned from scratch.
     """
     pending = _pending_operators(fitted)
-    # Features that share a vocabulary are counted together, under the name of the first.
+    # Features that share a statistic are summarised together, under the name of one of them.
+    workflow = fitted.workflow
     owners = {
-        name: fitted.workflow.vocabulary_owner(name) if isinstance(operator, Categorify) else name
+        name: (workflow.vocabulary_owner if isinstance(operator, Categorify) else workflow.item_feature)(name)
         for name, (_, operator) in pending.items()
     }
     accumulators = {

@@ -30,7 +30,6 @@ from preprocess.readers.times import as_times, time_parts
 from preprocess.readers.values import (
     TEXT,
     BadValueError,
-    as_lists,
     as_numbers,
     has_any_byte,
     item_by_item,
@@ -187,9 +186,12 @@ def convert_column(column: pa.Array, name: str, workflow: Workflow, stats: ReadS
         return column
     if chain and isinstance(chain[0], Split):
         is_text = not is_list(column.type)
-        column = as_lists(column, chain[0].separator)
+        column = chain[0].lists(column)
         stats.counters[name, "split"] += not is_text or bool((lengths_of(column) > 1).any())
         chain = chain[1:]
+    if sequence := workflow.sequences.get(name):
+        column = sequence.latest(column)
+        stats.counters[name, f"longest {lengths_of(column).max(initial=0)}"] += 1
     stats.counters[name, "list"] += is_list(column.type)
 
     def read(items: pa.Array) -> pa.Array:

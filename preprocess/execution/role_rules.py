@@ -16,7 +16,9 @@ from preprocess.workflow.derived import DatePart, Rename
 from preprocess.workflow.operators import Categorify, Clip, FillMissing, LogOp, Normalize, Split
 
 FLAGGED_ROLES = ("categorical", "continuous", "multi_hot", "time", "drop")
-Role = Literal["categorical", "continuous", "continuous and categorical", "multi_hot", "time", "drop"]
+Role = Literal[
+    "categorical", "continuous", "continuous and categorical", "multi_hot", "sequence", "time", "drop"
+]
 # Words in a column's name that suggest an id or a category, and words that suggest a quantity.
 _ID_WORDS = re.compile(
     r"(\w{3,}|ad|u|g?uu?)?ids?|key|\w*code|hash(ed)?|zip|sku|advertiser|publisher|site|app|"
@@ -49,7 +51,7 @@ def infer_role(
 ) -> tuple[Role, str]:
     """Chooses the role of column `name`, and returns it with the reason to show to the user."""
     profile = profiles[name]
-    if separator := _evident_list_separator(profile, settings):
+    if separator := evident_list_separator(profile, settings):
         return "multi_hot", f"lists separated by {separator!r}"
     if holds_times(name, profile):
         return "time", "times" if _has_hours(name, profile) else "dates"
@@ -100,7 +102,7 @@ def _vector_length(profile: ColumnProfile) -> int | None:
     return length if len(profile.lengths) == 1 and length <= _MAX_VECTOR_LENGTH else None
 
 
-def _evident_list_separator(profile: ColumnProfile, settings: PreprocessSettings) -> str | None:
+def evident_list_separator(profile: ColumnProfile, settings: PreprocessSettings) -> str | None:
     """The separator of the lists that a column of text evidently holds, or None if it holds none."""
     if profile.fraction_of("list") > 0.5 or profile.fraction_of("nested") > 0.5:
         return None
@@ -193,10 +195,12 @@ def _is_skewed(profile: ColumnProfile) -> bool:
 
 
 def features_for(
-    name: str, role: Role, profile: ColumnProfile, settings: PreprocessSettings
+    name: str, role: Role, profile: ColumnProfile, settings: PreprocessSettings, is_item: bool
 ) -> list[Feature]:
-    """The features that a column with this role and profile makes."""
-    categorify = Categorify(freq_threshold=_FREQ_THRESHOLD)
+    """The features that a column with this role and profile makes. `is_item` if a sequence gets its ids."""
+    # A click puts a rare item into later histories. With a threshold, only items without a click would be
+    # left without an id, and a model would learn that new items are never clicked.
+    categorify = Categorify(freq_threshold=1 if is_item else _FREQ_THRESHOLD)
     features = Columns(())
     if role == "time":
         format = COMPACT_HOUR_FORMAT if _holds_compact_hours(name, profile) else None
@@ -214,9 +218,11 @@ def features_for(
         features = columns >> Normalize() >> FillMissing()
         if role != "continuous":
             features += name >> categorify >> Rename(postfix="_code")
-    elif role == "multi_hot" or (role == "categorical" and profile.fraction_of("list") > 0.5):
+    elif role == "sequence" and profile.fraction_of("list") > 0.5:  # a list's commas separate no plain text
+        features = name >> Split(settings.list_separator or "|") >> categorify
+    elif role in ("multi_hot", "sequence") or (role == "categorical" and profile.fraction_of("list") > 0.5):
         occurring = (separator for separator in LIST_SEPARATORS if profile.fraction_of(f"has {separator}"))
-        detected = _evident_list_separator(profile, settings) or next(occurring, "|")
+        detected = evident_list_separator(profile, settings) or next(occurring, "|")
         features = name >> Split(settings.list_separator or detected) >> categorify
     elif role == "categorical":
         features = name >> categorify

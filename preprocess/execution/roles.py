@@ -10,7 +10,14 @@ from ctrforge.log import log
 from preprocess.execution.leaks import LeakFinder
 from preprocess.execution.profiles import MAX_FIELDS, ColumnProfile, Profiler
 from preprocess.execution.raw_dataset import BlockParser, RawDataset
-from preprocess.execution.role_rules import FLAGGED_ROLES, Role, features_for, holds_times, infer_role
+from preprocess.execution.role_rules import (
+    FLAGGED_ROLES,
+    Role,
+    evident_list_separator,
+    features_for,
+    holds_times,
+    infer_role,
+)
 from preprocess.execution.summary import aligned
 from preprocess.execution.workers import Workers
 from preprocess.readers.block import ReadOptions, matches, rejoin_names, spelled
@@ -22,6 +29,8 @@ from preprocess.workflow.definition import Workflow, parse_separator
 from preprocess.workflow.derived import DatePart
 from preprocess.workflow.operators import Split
 from preprocess.workflow.side_table import SideTable
+
+_ITEM_ROLE = "categorical", "the ids of a --sequence"
 
 
 def label_options(settings: PreprocessSettings) -> ReadOptions:
@@ -42,10 +51,12 @@ def infer_workflow(
     valid: Sequence[Source],
     tables: Sequence[SideTable],
     workers: Workers,
+    sequences: Mapping[str, str],
 ) -> Workflow:
     """Profiles the training data in one pass, logs each column's role, and returns a workflow for them.
 
     Roles that the settings give take precedence over inferred ones. The columns of `tables` get roles too.
+    `sequences` has each history's column of items. A history is returned as a multi-hot feature.
     """
     options = label_options(settings)
     own = column_names(sources, options)
@@ -68,6 +79,7 @@ def infer_workflow(
             if name in (*given, *not_features):
                 raise SettingsError(f"column {name!r} is given two roles. Name it once.")
             given[name] = flag, "that role in the flags"
+    _add_sequence_roles(given, sequences, not_features)
     split_columns = set(as_in_header([settings.split_by] if settings.split_by else [])) - set(given)
     for name, reason in _unusable_columns(header, keys, sources, valid, options).items():
         given.setdefault(name, ("drop", reason))
@@ -94,13 +106,16 @@ def infer_workflow(
     for name in split_columns & profiles.keys():
         if not holds_times(name, profiles[name]):
             given[name] = "drop", "the values that --split_by orders the rows by"
+    for name in sequences.values():
+        if given[name] == _ITEM_ROLE and evident_list_separator(profiles[name], settings):
+            given[name] = "multi_hot", _ITEM_ROLE[1]
     candidates = [name for name in profiles if name not in not_features]
     roles = _choose_roles(candidates, profiles, given, settings, tables, dataset.name)
     folded_header = {name.casefold() for name in header}
     features = [
         each
         for name, role in roles.items()
-        for each in features_for(name, role, profiles[name], settings)
+        for each in features_for(name, role, profiles[name], settings, name in sequences.values())
         # A column that has the name of a vector's item takes that item's place.
         if each.inputs == (name,) or each.inputs[0].casefold() not in folded_header
     ]
@@ -114,6 +129,23 @@ def infer_workflow(
         for warning in leaks.warnings(used, workflow.positives):
             log.warning(warning)
     return workflow
+
+
+def _add_sequence_roles(
+    given: dict[str, tuple[Any, str]], sequences: Mapping[str, str], not_features: Collection[str | None]
+) -> None:
+    """Adds the roles of the histories and their items to `given`, and refuses a role that conflicts."""
+    for name in sequences:
+        if name in not_features or given.get(name, ("multi_hot",))[0] != "multi_hot":
+            raise SettingsError(f"column {name!r} is given two roles. Name it only in --sequence.")
+        given[name] = "sequence", "that role in the flags"
+    for history, name in sequences.items():
+        role, _ = given.setdefault(name, _ITEM_ROLE)
+        if name in not_features or role not in ("categorical", "multi_hot", "sequence"):
+            raise SettingsError(
+                f"--sequence gives {history!r} the ids of {name!r}, which must therefore be categorical.",
+                f"Take {name!r} out of the other flags.",
+            )
 
 
 def _choose_roles(

@@ -17,7 +17,7 @@ def describe_columns(fitted: FittedWorkflow, stats: Mapping[str, ReadStats]) -> 
     """Each feature's role, cardinality, and fractions of missing and unseen values.
 
     `stats` has the counters of each dataset by name. `missing` is measured on the first dataset, and `unseen`
-    on the validation data, if there is any.
+    on the validation data, if there is any. A sequence is missing in a row whose list is empty.
     """
     counters = next(iter(stats.values())).counters
     columns = {}
@@ -28,10 +28,14 @@ def describe_columns(fitted: FittedWorkflow, stats: Mapping[str, ReadStats]) -> 
             valid = stats["valid"].counters
             unseen = valid[name, "unseen"] / max(valid[name, "present"], 1)
         missing = counters[name, "missing"]
+        total = missing + counters[name, "present"]
+        role = "multi_hot" if name in fitted.lists else "categorical" if cardinality else "continuous"
+        if name in fitted.workflow.sequences:
+            role, missing, total = "sequence", counters[name, "empty lists"], counters[name, "lists"]
         columns[name] = {
-            "role": "multi_hot" if name in fitted.lists else "categorical" if cardinality else "continuous",
+            "role": role,
             "cardinality": cardinality,
-            "missing": missing / max(missing + counters[name, "present"], 1),
+            "missing": missing / max(total, 1),
             "unseen": unseen,
         }
     return columns

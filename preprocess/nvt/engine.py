@@ -55,6 +55,11 @@ def fit_on_nvtabular(
 ) -> FittedWorkflow:
     """Fits the workflow by running script.py in NVTabular's environment, with files in `scratch`."""
     for name, feature in workflow.features.items():
+        if name in workflow.sequences:
+            raise SettingsError(
+                f"--engine nvtabular can't fit the sequence {name!r}: sequences are fitted by ctrforge only.",
+                "Leave --engine out.",
+            )
         if feature.group or any(isinstance(op, Encoder | QuantileBuckets) for op in feature.chain):
             raise SettingsError(
                 f"--engine nvtabular can't fit {name!r}: encoders, quantile buckets and shared vocabularies "

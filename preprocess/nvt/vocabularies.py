@@ -30,14 +30,19 @@ def with_vocabularies(workflow: Workflow, folder: Path) -> FittedWorkflow:
     features = dict(workflow.features)
     statistics = {}
     for name, chain in workflow.chains.items():
+        if name in workflow.sequences:  # it gets the operators of its items again
+            features[name] = replace(features[name], chain=chain[:1])
         # NVTabular stores crosses and shared vocabularies in other layouts, so those are fitted here.
-        if chain and isinstance(chain[-1], Categorify) and features[name] == Feature.of(name, chain):
+        elif chain and isinstance(chain[-1], Categorify) and features[name] == Feature.of(name, chain):
             vocabulary, first_id = read_vocabulary(folder, name)
             statistics[name, len(chain) - 1] = vocabulary
             buckets = first_id - UNKNOWN_ID if first_id > FIRST_ID else 0
             imported = (*chain[:-1], replace(chain[-1], num_buckets=buckets, max_size=0))
             features[name] = replace(features[name], chain=imported)
     changed = workflow.with_changes(features=workflow.declared.with_features(features.values()))
+    for name, sequence in changed.sequences.items():
+        if (key := (sequence.item, len(changed.chains[sequence.item]) - 1)) in statistics:
+            statistics[name, len(changed.chains[name]) - 1] = statistics[key]
     return FittedWorkflow(changed, dict(statistics))
 
 

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ctrforge.data.schema import Task
@@ -12,7 +13,8 @@ from preprocess.readers.values import Decimal
 from preprocess.workflow.columns import Columns, Feature
 from preprocess.workflow.derived import DatePart
 from preprocess.workflow.encoders import Encoder, TargetEncoding
-from preprocess.workflow.operators import Bucketize, Categorify, HashBucket, Operator, QuantileBuckets
+from preprocess.workflow.operators import CATEGORICAL_OPERATORS, Categorify, Operator
+from preprocess.workflow.sequences import SequenceOf, with_item_operators
 from preprocess.workflow.side_table import SideTable
 
 _SEPARATOR_NAMES = {"tab": "\t", "space": " "}
@@ -73,9 +75,13 @@ class Workflow:
         self.separator = parse_separator(separator)
         self.decimal = converted(decimal, Decimal, "decimal")
         declared = Columns.named(features)
-        self.features = _checked_features(declared, self.labels)
+        self.features = with_item_operators(_checked_features(declared, self.labels))
         # For each feature, its operators in order.
         self.chains = {name: feature.chain for name, feature in self.features.items()}
+        # The first operator of each feature that is a sequence.
+        self.sequences = {
+            name: first for name in self.chains if isinstance(first := self.first_operator(name), SequenceOf)
+        }
         # The features that are parts of a time. A cross may name them as it names columns.
         self.date_parts = {name for name in self.chains if isinstance(self.first_operator(name), DatePart)}
         inputs = [
@@ -153,7 +159,7 @@ class Workflow:
 
     def is_categorical(self, name: str) -> bool:
         last = self.chains[name][-1] if self.chains[name] else None
-        return isinstance(last, Bucketize | Categorify | HashBucket | QuantileBuckets)
+        return isinstance(last, CATEGORICAL_OPERATORS)
 
     def source_columns(self, name: str) -> list[str]:
         """The columns of the log or of side tables that a feature is made from."""
@@ -170,8 +176,13 @@ class Workflow:
                 needed = [*(column for column in needed if column not in side.table.column_names), *side.on]
         return list(dict.fromkeys(needed))
 
+    def item_feature(self, name: str) -> str:
+        """The feature whose operators and statistics a sequence has. Any other feature has its own."""
+        return self.sequences[name].item if name in self.sequences else name
+
     def vocabulary_owner(self, name: str) -> str:
         """The first of the features with which this one shares its vocabulary, or else this one itself."""
+        name = self.item_feature(name)
         group = self.features[name].group
         return next(each.name for each in self.features.values() if each.group == group) if group else name
 
@@ -192,6 +203,15 @@ class Workflow:
         changed.trims_decimals = self.trims_decimals
         changed.optional_columns = self.optional_columns
         return changed.for_ranking() if self.task == "ranking" else changed
+
+    def with_sequence_lengths(self, lengths: Mapping[str, int]) -> "Workflow":
+        """A copy of the workflow in which the named sequences keep these numbers of items."""
+        features = dict(self.features)
+        for name, length in lengths.items():
+            features[name] = replace(
+                features[name], chain=(replace(self.sequences[name], max_length=length),)
+            )
+        return self.with_changes(features=self.declared.with_features(features.values()))
 
     def without_weight(self) -> "Workflow":
         """A copy of the workflow for files that lack its weight column."""

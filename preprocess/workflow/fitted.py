@@ -38,9 +38,14 @@ class FittedWorkflow:
     def schema(self) -> Schema:
         """The schema of the datasets that this workflow produces."""
         sizes = {name: self.cardinality(name) for name in self.workflow.chains}
-        slots = tuple(Slot(name, size, name in self.lists) for name, size in sizes.items() if size)
+        slots = tuple(self._slot(name, size) for name, size in sizes.items() if size)
         dense = tuple(name for name, size in sizes.items() if not size)
         return Schema(self.workflow.labels, dense, (slots,), task=self.workflow.task)
+
+    def _slot(self, name: str, size: int) -> Slot:
+        if sequence := self.workflow.sequences.get(name):
+            return Slot(name, size, True, sequence.limit, ids_of=sequence.item)
+        return Slot(name, size, name in self.lists)
 
     def cardinality(self, name: str) -> int | None:
         """The number of ids of a categorical column, or None for a continuous column."""

@@ -15,7 +15,7 @@ from ctrforge.data.schema import NULL_ID, UNKNOWN_ID
 from ctrforge.log import log
 from ctrforge.metrics.moments import Moments
 from preprocess.memory import Budget
-from preprocess.readers.values import BadValueError, as_numbers, as_text, matching
+from preprocess.readers.values import BadValueError, as_lists, as_numbers, as_text, matching
 from preprocess.vocabulary.counting import ValueCounts, count_values
 from preprocess.vocabulary.dictionary import dictionary_codes, is_dictionary_encoded
 from preprocess.vocabulary.growth import Retention, grown
@@ -407,6 +407,14 @@ class Split(Operator):
         if not self.separator:
             raise self._argument_error("the separator can't be empty.")
 
+    def lists(self, column: pa.Array) -> pa.Array:
+        """Converts a raw column to lists."""
+        return as_lists(column, self.separator)
+
     def apply(self, column: pa.Array, statistic: None) -> pa.Array:
         """Returns the items unchanged, because `BlockParser` has already split the text."""
         return column
+
+
+# A feature whose chain ends in one of these is categorical.
+CATEGORICAL_OPERATORS = (Bucketize, Categorify, HashBucket, QuantileBuckets)

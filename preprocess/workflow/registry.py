@@ -4,6 +4,7 @@ from preprocess.workflow import operators
 from preprocess.workflow.columns import Step
 from preprocess.workflow.derived import DatePart, HashedCross, Rename
 from preprocess.workflow.encoders import JoinGroupby, TargetEncoding
+from preprocess.workflow.sequences import SequenceOf
 
 # The operators that version 1 of workflow.json has.
 FIRST_OPERATORS: tuple[type[operators.Operator], ...] = (
@@ -21,6 +22,7 @@ _LATER_OPERATORS: tuple[type[operators.Operator], ...] = (
     DatePart,
     JoinGroupby,
     operators.QuantileBuckets,
+    SequenceOf,
     TargetEncoding,
 )
 # The operators that can be in a feature's chain.

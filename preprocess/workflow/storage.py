@@ -147,6 +147,8 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
 
 def _version_needed(workflow: Workflow) -> int:
     """The first format version that can hold the workflow, so that older releases open what they can."""
+    if workflow.sequences:
+        return 3
     is_plain = all(
         feature == Feature.of(name, feature.chain)
         and all(isinstance(operator, FIRST_OPERATORS) for operator in feature.chain)

@@ -26,6 +26,7 @@ from preprocess import (
     Normalize,
     QuantileBuckets,
     Rename,
+    SequenceOf,
     Split,
     TargetEncoding,
     Workflow,
@@ -210,6 +211,8 @@ def random_workflow(generator):
         numeric("t2" >> JoinGroupby()),
         "t3" >> JoinGroupby() >> LogOp() >> QuantileBuckets(16),
         numeric([["t1", "t3"]] >> TargetEncoding("y")),
+        "list" >> SequenceOf("f0", 2),
+        joined["likes"] >> SequenceOf("t3", 1),
     ]
     features = ("time" >> DatePart("hour", zone) >> ids()) + ([["t2", "t3"]] >> Categorify())
     for number, group in enumerate(groups):

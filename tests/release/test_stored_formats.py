@@ -17,6 +17,14 @@ from trainer import train
 
 SAMPLES = ROOT / "tests/data/formats"
 each_version = pytest.mark.parametrize("sample", sorted(SAMPLES.glob("v*")), ids=lambda path: path.name)
+each_model = pytest.mark.parametrize(
+    "sample", [path.parent for path in sorted(SAMPLES.glob("v*/model"))], ids=lambda path: path.name
+)
+
+
+def raw_file(sample):
+    """The rows that a sample was made from: its own, or else those that the samples share."""
+    return sample / "raw.csv" if (sample / "raw.csv").exists() else SAMPLES / "raw.csv"
 
 
 @pytest.mark.parametrize(
@@ -27,18 +35,18 @@ def test_every_version_has_a_sample(format):
     assert {manifest["format_version"] for manifest in manifests} == set(range(1, format.version + 1))
 
 
-@each_version
+@each_model
 def test_a_stored_model_scores_as_it_did(sample):
     recorded = json.loads((sample / "model/metrics.json").read_text())
-    for data in (sample / "train", SAMPLES / "raw.csv"):
+    for data in (sample / "train", raw_file(sample)):
         found = evaluate(model_dir=sample / "model", data=data)
         for name in ("rows", "auc", "logloss"):
             assert found[name] == pytest.approx(recorded[name], abs=1e-6)
 
 
-@each_version
+@each_model
 def test_a_stored_model_scores_dicts_as_it_scored_its_rows(sample):
-    rows = list(csv.DictReader((SAMPLES / "raw.csv").read_text().splitlines()))
+    rows = list(csv.DictReader(raw_file(sample).read_text().splitlines()))
     weight = Dataset.open(sample / "train").weight
     weights = [float(row[weight]) for row in rows] if weight else None
     found = log_loss(
@@ -51,10 +59,13 @@ def test_a_stored_model_scores_dicts_as_it_scored_its_rows(sample):
 
 @each_version
 def test_a_stored_workflow_transforms_as_it_did(sample, tmp_path):
-    preprocess(train=SAMPLES / "raw.csv", workflow=sample / "workflow", output=tmp_path, shuffle=False)
+    preprocess(train=raw_file(sample), workflow=sample / "workflow", output=tmp_path, shuffle=False)
     rows = pq.read_table(tmp_path / "train/part_0.parquet")
     stored = pq.read_table(sample / "train/part_0.parquet").to_pydict()
-    assert rows.to_pydict() == {name: pytest.approx(values, abs=1e-6) for name, values in stored.items()}
+    assert rows.to_pydict() == {
+        name: values if isinstance(values[0], list) else pytest.approx(values, abs=1e-6)
+        for name, values in stored.items()
+    }
     assert Dataset.open(tmp_path / "train").provenance == Dataset.open(sample / "train").provenance
 
 

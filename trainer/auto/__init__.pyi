@@ -50,6 +50,8 @@ def auto(
     quantile_buckets: str | Sequence[str] = (),
     count_encoding: str | Sequence[str] = (),
     target_encoding: str | Sequence[str] = (),
+    sequence: str | Sequence[str] = (),
+    sequence_length: int | None = None,
     max_size: int | None = None,
     freq_threshold: int | None = None,
     max_pending: int | None = None,

@@ -86,7 +86,8 @@ def _plan(given: dict[str, Any]) -> dict[str, Any]:
     if not is_fitted:
         quantities = [name for name in workflow.chains if _is_quantity(workflow, name)][:_MAX_BUCKETED]
         settings["quantile_buckets"] = _added(given, "quantile_buckets", quantities)
-        if "workflow" not in given:
+        # A threshold would leave only the items without a click out of a sequence's vocabulary.
+        if "workflow" not in given and not workflow.sequences:
             settings["freq_threshold"] = given.get("freq_threshold", _FREQ_THRESHOLD)
     times = [
         workflow.features[name].inputs[0]
@@ -129,6 +130,8 @@ def encoded_features(
     if not encoded:
         return None
     flags = {flag: _added(plain.recipe, flag, encoded) for flag in ("target_encoding", "count_encoding")}
+    if "sequence" in plain.recipe:
+        return _prepared("encoded", {**plain.recipe, **flags}, journal)
     threshold = max(plain.recipe.get("freq_threshold", 0), _FREQ_THRESHOLD_WITH_ENCODING)
     return _prepared("encoded", {**plain.recipe, **flags, "freq_threshold": threshold}, journal)
 

@@ -56,6 +56,7 @@ _RECIPE_KEYS = (
         "drop",
         "list_separator",
         "time_zone",
+        "sequence_length",
         *FEATURE_FLAGS,
     ),
 )
