@@ -61,6 +61,11 @@ def as_list(value, separator):
     return [item if item is None else str(item).strip() for item in items if str(item).strip()]
 
 
+def as_sequence(value, separator, max_length):
+    """Reads the latest items of a sequence. A word for a missing value, such as `nan`, is a missing item."""
+    return [as_field(item) for item in as_list(value, separator) if str(item).strip()][-max_length:]
+
+
 def hashed(text):
     """The 32-bit MurmurHash3 of a text, which HashBucket and Categorify's buckets use."""
     from sklearn.utils import murmurhash3_32
@@ -197,17 +202,20 @@ def transform(feature, folder, workflow):
     steps = [operator(step, folder, workflow["ids"]) for step in feature["steps"]]
     if steps and workflow.get("trims_decimals"):
         steps.insert(0, without_padding)
-    # The arguments of Split or SequenceOf, which come first. A sequence keeps only its latest items.
-    listing = feature["steps"][0]["arguments"] if steps else {}
-    separator, latest = listing.get("separator", "|"), slice(-listing.get("max_length", 0), None)
+    first = feature["steps"][0]["arguments"] if steps else {}
+    separator = first.get("separator", "|")  # an argument of Split and of SequenceOf
 
     def apply_steps(value):
         for step in steps:
             value = step(value)
         return value if steps else as_number(value)
 
+    if "max_length" in first:
+        return lambda value: [
+            apply_steps(item) for item in as_sequence(value, separator, first["max_length"])
+        ]
     if feature.get("is_list"):
-        return lambda value: [apply_steps(item) for item in as_list(value, separator)[latest]]
+        return lambda value: [apply_steps(item) for item in as_list(value, separator)]
     return apply_steps
 
 

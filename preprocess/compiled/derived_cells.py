@@ -108,11 +108,16 @@ def _split(separator: str, value: Any, cleaning: int) -> Any:
 def _sequence(operator: SequenceOf, value: Any, cleaning: int) -> Any:
     """The latest items of a list, or of a text that is split as `SequenceOf.lists` does."""
     if type(value) is str and (value := cleaned(value, cleaning)) is not None:
-        value, cleaning = operator.plain_text(value), 0
+        value = operator.plain_text(value)
     elif isinstance(value, np.ndarray) and value.ndim == 1:
         value = cells_of(value)
-    items = _split(operator.separator, value, cleaning)
-    return items[-operator.limit :] if type(items) in (list, tuple) else items
+    items = _split(operator.separator, value, 0)
+    if type(items) not in (list, tuple):
+        return items
+    if str not in set(map(type, items)):
+        return items[-operator.limit :]
+    latest = trimmed_items(items)[-operator.limit :]
+    return [None if type(item) is str and item in MISSING_WORDS else item for item in latest]
 
 
 def trimmed_items(items: Iterable[Any]) -> list[Any]:

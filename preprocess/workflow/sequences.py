@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from ctrforge.data.batch import spans
 from ctrforge.errors import SettingsError, listing, suggestion
-from preprocess.readers.values import MAX_LIST_LENGTH, TEXT, as_lists, bytes_of, in_lists, lengths_of
+from preprocess.readers.text import MISSING_WORDS
+from preprocess.readers.values import MAX_LIST_LENGTH, TEXT, as_lists, bytes_of, flags, in_lists, lengths_of
 from preprocess.workflow.columns import Feature
 from preprocess.workflow.derived import DatePart
 from preprocess.workflow.encoders import Encoder
@@ -71,6 +72,7 @@ class SequenceOf(Split):
         return text
 
     def lists(self, column: pa.Array) -> pa.Array:
+        """Converts a raw column to lists, in which a word such as `nan` is a missing item."""
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
         if column.type in (TEXT, pa.string()):
@@ -79,7 +81,7 @@ class SequenceOf(Split):
             for sign, pattern, replacement in self._forms:
                 if sign.encode() in content:
                     column = pc.replace_substring_regex(column, pattern, replacement)
-        return as_lists(column, self.separator)
+        return _with_clean_items(as_lists(column, self.separator))
 
     def latest(self, lists: pa.Array) -> pa.Array:
         """Cuts each list to its last `limit` items."""
@@ -88,6 +90,23 @@ class SequenceOf(Split):
             return lists
         kept = np.minimum(lengths, self.limit)
         return in_lists(lists.flatten().take(spans(lengths.cumsum() - kept, kept)), kept)
+
+
+def _with_clean_items(lists: pa.Array) -> pa.Array:
+    """Trims items that are text, drops the empty ones, and makes the words for a missing value null."""
+    items = lists.flatten()
+    if pa.types.is_dictionary(items.type):
+        items = items.dictionary_decode()
+    if items.type not in (TEXT, pa.string()):
+        return lists
+    items = pc.utf8_trim_whitespace(items.cast(TEXT))
+    lengths = lengths_of(lists)
+    is_missing = pc.is_in(items, pa.array(MISSING_WORDS, TEXT))
+    if is_missing.true_count:
+        is_item = ~flags(pc.equal(items, ""))
+        items = pc.if_else(is_missing, None, items).filter(is_item)
+        lengths = np.bincount(np.repeat(np.arange(len(lists)), lengths)[is_item], minlength=len(lists))
+    return in_lists(items, lengths)
 
 
 def with_item_operators(features: Mapping[str, Feature]) -> dict[str, Feature]:

@@ -120,6 +120,12 @@ def test_lists_are_read_however_they_were_saved(form, tmp_path):
     assert online(tmp_path, [{"history": np.array(row)} for row in table["history"]]) == expected
 
 
+def test_a_missing_item_keeps_its_place(tmp_path):
+    table = pd.DataFrame({"click": [0, 1], "item": ["a", "a"], "history": ["a|nan|a|", '["a", null]']})
+    preprocess(train=table, output=tmp_path, **FLAGS)
+    assert lists(tmp_path) == online(tmp_path, table.to_dict("records")) == [[3, 1, 3], [3, 1]]
+
+
 def test_a_history_comes_from_a_side_table(tmp_path):
     users = log(30).assign(user=range(30))[["user", "history"]]
     users.assign(history=users["history"].map(WRITERS["bars"])).to_csv(tmp_path / "users.csv", index=False)
