@@ -7,14 +7,15 @@ from typing import Any
 
 from ctrforge.data.schema import Schema
 from ctrforge.errors import GraphError, listing
+from ctrforge.graph.connecting import connect
 from ctrforge.graph.graph import DataLayer, Graph, Node, SparseInput
 from ctrforge.graph.inputs import Inputs
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.elementwise import Add
 from ctrforge.graph.layers.losses import MultiCrossEntropyLoss, SquaredErrorLoss
-from ctrforge.graph.layers.routing import Slice
 from ctrforge.graph.objectives import Objective, binary_cross_entropy, squared_error
 from ctrforge.graph.tensor import LayerCall, Tensor, apply
+from ctrforge.graph.tracing import tracing
 
 ModelFunction = Callable[..., Tensor | Mapping[str, Tensor] | Objective | Sequence[Objective]]
 
@@ -30,11 +31,12 @@ class Declaration:
 def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declaration:
     """Calls a model function with `arguments` on the columns of `schema`, and returns its graph.
 
-    Layers that no loss depends on are left out, and the returned schema has only the labels and categorical
-    columns that the model uses.
+    Layers that no loss or named output depends on are left out, and the returned schema has only the labels
+    and categorical columns that the model uses.
     """
-    dense = Tensor((1, len(schema.dense)))
-    objectives = _objectives(model(Inputs(schema, dense), **arguments), schema)
+    continuous = Tensor((1, len(schema.dense)))
+    with tracing() as trace:
+        objectives = _objectives(model(Inputs(schema, continuous), **arguments), schema)
     # HugeCTR sorts labels by name, so the names must sort in column order.
     count = len(objectives)
     names = [f"label{n:0{len(str(count))}}" for n in range(1, count + 1)] if count > 1 else ["label"]
@@ -45,20 +47,24 @@ def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declar
         labels[label] = name
         losses += apply(objective.layer, objective.logits, label)
 
-    calls = _upstream_calls(losses)
-    groups = tuple(call.slots for call in calls if call.slots)
+    results = [*losses, *trace.outputs.values()]
+    used = {tensor for call in _upstream_calls(results, {}) for tensor in call.inputs}
+    inputs = connect({tensor: what for tensor, what in trace.pending.items() if tensor in used}, continuous)
+    calls = list(dict.fromkeys([*inputs.tables, *_upstream_calls(results, inputs.replacements)]))
+    groups = tuple(call.slots for call in inputs.tables)
     sparse = [
         SparseInput(f"data{n}", tuple(slot.max_keys for slot in group))
         for n, group in enumerate(groups, start=1)
     ]
     widths = {name: label.shape[0] for label, name in labels.items()}
-    data = DataLayer(widths, "dense", len(schema.dense), tuple(sparse))
-    nodes = _with_merged_adds(_named_nodes(calls, {dense: data.dense, **labels}, sparse))
+    data = DataLayer(widths, "dense", inputs.dense.shape[0], tuple(sparse))
+    sources = {inputs.dense: data.dense, **labels}
+    nodes = _with_merged_adds(_named_nodes(calls, sources, inputs.replacements, sparse))
     graph = Graph(data, nodes).with_explicit_reuse()
     if not graph.tables and not graph.dense_parameter_count:
         raise GraphError("the model has no weights to train.", "Use an embedding or a linear layer.")
     columns = tuple(label for objective in objectives for label in objective.labels)
-    return Declaration(graph, replace(schema, labels=columns, sparse=groups))
+    return Declaration(graph, replace(schema, labels=columns, sparse=groups, lengths=inputs.lengths))
 
 
 def _objectives(result: object, schema: Schema) -> list[Objective]:
@@ -100,20 +106,40 @@ def _objectives(result: object, schema: Schema) -> list[Objective]:
     return sorted(objectives, key=lambda objective: labels.index(objective.labels[0]))
 
 
-def _upstream_calls(outputs: list[Tensor]) -> list[LayerCall]:
-    """Returns the layer calls that the outputs depend on, in the order in which they were made."""
+def _upstream_calls(outputs: list[Tensor], replacements: Mapping[Tensor, Tensor]) -> list[LayerCall]:
+    """Returns the layer calls that the outputs depend on, in the order in which they were made.
+
+    The calls behind a replacement were made last, and come just before the first call that needs them.
+    """
+
+    def earlier(call: LayerCall) -> list[LayerCall]:
+        return [made for x in call.inputs if (made := replacements.get(x, x).spec.call)]
+
     calls: set[LayerCall] = set()
-    pending = list(outputs)
+    pending = [tensor.spec.call for tensor in outputs]
     while pending:
-        call = pending.pop().spec.call
+        call = pending.pop()
         if call is not None and call not in calls:
             calls.add(call)
-            pending += call.inputs
-    return sorted(calls, key=lambda call: call.order)
+            pending += earlier(call)
+    ordered: dict[LayerCall, None] = {}
+
+    def place(call: LayerCall) -> None:
+        if call not in ordered:
+            for needed in earlier(call):
+                place(needed)
+            ordered[call] = None
+
+    for call in sorted(calls, key=lambda call: call.order):
+        place(call)
+    return list(ordered)
 
 
 def _named_nodes(
-    calls: list[LayerCall], sources: dict[Tensor, str], sparse: list[SparseInput]
+    calls: list[LayerCall],
+    sources: dict[Tensor, str],
+    replacements: Mapping[Tensor, Tensor],
+    sparse: list[SparseInput],
 ) -> list[Node[Layer]]:
     """Turns layer calls into nodes, and names each output after its layer's stem, such as `fc2`.
 
@@ -121,9 +147,11 @@ def _named_nodes(
     """
     counts: Counter[str] = Counter()
     tops: dict[LayerCall, tuple[str, ...]] = {}
+    owners: dict[object, str] = {}
     sparse_names = (source.name for source in sparse)
 
     def name_of(tensor: Tensor) -> str:
+        tensor = replacements.get(tensor, tensor)
         if tensor.spec.call is not None:
             return tops[tensor.spec.call][tensor.spec.position]
         if tensor not in sources:
@@ -137,10 +165,11 @@ def _named_nodes(
         layer = call.layer
         counts[layer.stem] += 1
         name = f"{layer.stem}{counts[layer.stem]}"
-        parts = len(layer.ranges) if isinstance(layer, Slice) else 1
+        parts = 1 if call.slots else len(layer.output_shapes(*(x.spec.shape for x in call.inputs)))
         tops[call] = (name,) if parts == 1 else tuple(f"{name}_{part}" for part in range(parts))
         bottoms = (next(sparse_names),) if call.slots else tuple(map(name_of, call.inputs))
-        nodes.append(Node(layer, bottoms, tops[call]))
+        owner = owners.setdefault(call.weights, name) if call.weights else name
+        nodes.append(Node(layer, bottoms, tops[call], None if owner == name else owner, call.output))
     return nodes
 
 

@@ -2,110 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
 
-from ctrforge.data.schema import Slot
-from ctrforge.errors import GraphError, suggestion
+from ctrforge.errors import GraphError
 from ctrforge.graph.initializers import Initializer, hugectr_initializer_name
-from ctrforge.graph.layers import crossing, dense, elementwise, routing
+from ctrforge.graph.layers import crossing, dense, elementwise, embedded_only, routing
 from ctrforge.graph.layers.base import check_axis, check_size, checked_shapes
-from ctrforge.graph.layers.embedding import Embedding
-from ctrforge.graph.sizing import usual_width
-from ctrforge.graph.tensor import LayerCall, Tensor, apply, as_tensor
-
-
-@dataclass(frozen=True)
-class Categorical:
-    """A selection of categorical columns, as `Inputs.sparse` returns it. Pass it to `embedding`.
-
-    `len()` gives the number of columns. The attribute `slots` is internal to the graph builder, and may
-    change.
-    """
-
-    slots: tuple[Slot, ...]
-
-    def __len__(self) -> int:
-        return len(self.slots)
-
-    @property
-    def cardinalities(self) -> dict[str, int]:
-        """The number of ids in each column, by the column's name, in order."""
-        return {slot.name: slot.size for slot in self.slots}
-
-
-def embedding(
-    columns: Categorical,
-    dim: int,
-    *,
-    combiner: Literal["sum", "mean"] = "sum",
-    init: Literal["default", "cardinality"] = "default",
-    shard_by: Literal["slot", "key"] = "slot",
-) -> Tensor:
-    """Looks categorical columns up in a new embedding table, giving `[batch, columns, dim]`.
-
-    Arguments:
-        columns: the columns, such as `x.sparse`.
-        dim: the width of each vector, at most 1024.
-        combiner: how the vectors of a multi-hot column's ids are pooled: "sum" or "mean".
-        init: "default" starts the vectors within ±0.05, and "cardinality" within ±sqrt(1 / the column's
-            number of ids).
-        shard_by: how the table is split over several GPUs: by column ("slot") or by "key". "key" needs the
-            default `init`.
-    """
-    if not isinstance(columns, Categorical):
-        raise GraphError(f"embedding: it takes categorical columns such as x.sparse, but got {columns!r}.")
-    if init not in ("default", "cardinality"):
-        raise GraphError(f"embedding: init must be 'default' or 'cardinality', not {init!r}.")
-    if shard_by not in Embedding.TYPES or (shard_by, init) == ("key", "cardinality"):
-        raise GraphError(
-            f"embedding: shard_by must be 'slot' or, with the default init, 'key'; not {shard_by!r}."
-        )
-    sizes = tuple(slot.size for slot in columns.slots) if init == "cardinality" else ()
-    layer = Embedding(dim, combiner, shard_by, sizes)
-    (shape,) = checked_shapes(layer, [(1, len(columns))])
-    return Tensor(shape, LayerCall(layer, (), columns.slots) if columns else None)
-
-
-def sized_embeddings(
-    columns: Categorical,
-    widths: Mapping[str, int] | None = None,
-    dim: int | None = None,
-    *,
-    combiner: Literal["sum", "mean"] = "sum",
-) -> Tensor:
-    """Embeds each column at a width of its own, giving `[batch, sum of the widths]`.
-
-    Columns of the same width share a table, and are next to each other in the result.
-
-    Arguments:
-        columns: the columns, such as `x.sparse`.
-        widths: the widths of some or all columns, by name.
-        dim: the width of the columns that `widths` leaves out. By default, each gets NVTabular's width for
-            its number of ids.
-        combiner: how the vectors of a multi-hot column's ids are pooled: "sum" or "mean".
-    """
-    if not isinstance(columns, Categorical):
-        raise GraphError(
-            f"sized_embeddings: it takes categorical columns such as x.sparse, but got {columns!r}."
-        )
-    widths = widths or {}
-    cardinalities = columns.cardinalities
-    for name, width in widths.items():
-        if name not in cardinalities:
-            raise GraphError(
-                f"widths: there is no categorical column {name!r}.{suggestion(str(name), cardinalities)}"
-            )
-        check_size(f"widths: that of {name!r}", width)
-    tables: dict[int, list[Slot]] = {}
-    for slot in columns.slots:
-        default_width = usual_width(slot.size) if dim is None else dim
-        tables.setdefault(widths.get(slot.name, default_width), []).append(slot)
-    parts = [
-        embedding(Categorical(tuple(slots)), width, combiner=combiner) for width, slots in tables.items()
-    ]
-    return concat(*map(flatten, parts)) if parts else Tensor((1, 0))
+from ctrforge.graph.tensor import Tensor, apply, as_tensor, broadcast, positive_axis, with_shape
 
 
 def linear(
@@ -139,9 +42,18 @@ def sigmoid(x: Tensor) -> Tensor:
     return apply(elementwise.Sigmoid(), x)[0]
 
 
-def softmax(x: Tensor) -> Tensor:
-    """Computes the softmax over the last axis. The result has the shape of `x`."""
-    return apply(elementwise.Softmax(), x)[0]
+def softmax(x: Tensor, axis: int = -1, *, mask: Tensor | None = None) -> Tensor:
+    """Computes the softmax over an axis. The result has the shape of `x`.
+
+    Arguments:
+        x: the input.
+        axis: the axis whose results add up to 1, by default the last.
+        mask: 1 for the values that take part and 0 for the others, broadcast to the shape of `x`. Where no
+            value takes part, the results mean nothing.
+    """
+    inputs = [as_tensor(x, "Softmax")] if mask is None else broadcast("Softmax", x, mask)
+    (result,) = apply(elementwise.Softmax(), *(transpose(tensor, axis, -1) for tensor in inputs))
+    return transpose(result, axis, -1)
 
 
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
@@ -283,19 +195,21 @@ def interaction(vector: Tensor, vectors: Tensor) -> Tensor:
 
 
 def reshape(x: Tensor, *sizes: int) -> Tensor:
-    """Regroups each example's values as `[-1, width]` or `[-1, slots, width]`.
+    """Regroups each example's values as `[-1, *sizes]`, such as `[-1, width]` or `[-1, slots, width]`.
 
     If the sizes hold only a part of an example's values, each example becomes several rows: `[batch, 26, 10]`
     with a width of 10 becomes `[26 * batch, 10]`.
 
     Arguments:
         x: the input.
-        sizes: the width, or the number of slots and then the width.
+        sizes: the size of each axis after the first.
     """
-    if len(sizes) not in (1, 2):
-        raise GraphError(f"Reshape: it takes a width, or slots and a width, but got {len(sizes)} sizes.")
+    if not sizes:
+        raise GraphError("Reshape: it takes a width, or slots and a width, but got 0 sizes.")
     if as_tensor(x, "Reshape").empty:
         return Tensor((0, *sizes))
+    if len(sizes) > 2:
+        return apply(embedded_only.Unflatten(sizes), x)[0]
     if len(sizes) == 2:
         check_size("Reshape: the count of slots", sizes[0])
     slots = sizes[0] if len(sizes) == 2 else 0
@@ -310,23 +224,43 @@ def flatten(x: Tensor) -> Tensor:
     return reshape(x, width) if width else Tensor((1, 0))
 
 
-def split(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
-    """Cuts the last axis into consecutive parts, and returns a tensor `[..., width]` for each.
+def transpose(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
+    """Swaps two axes, by default the last two: `[batch, m, n]` to `[batch, n, m]`.
 
     Arguments:
         x: the input.
-        widths: the parts' widths, which must add up to the size of the last axis.
+        first: an axis, which can't be the batch axis, 0.
+        second: the other axis.
+    """
+    low, high = sorted(positive_axis(axis, as_tensor(x, "Transpose")) for axis in (first, second))
+    layer = embedded_only.Transpose((low, high))
+    (shape,) = checked_shapes(layer, [x.spec.shape])
+    keeps_order = sum(size > 1 for size in shape[low : high + 1]) < 2
+    return with_shape(x, shape[1:]) if keeps_order else apply(layer, x)[0]
+
+
+def split(x: Tensor, widths: Sequence[int], axis: int = -1) -> list[Tensor]:
+    """Cuts an axis into consecutive parts, and returns a tensor for each, such as `[..., width]`.
+
+    Arguments:
+        x: the input.
+        widths: the parts' sizes, which must add up to the size of the axis.
+        axis: the axis to cut, by default the last. It can't be the batch axis, 0.
     """
     if isinstance(widths, int):
         raise GraphError("Slice: it takes a list of widths, such as [10, 1].")
     for width in widths:
         check_size("Slice: a width", width)
-    if sum(widths) != as_tensor(x, "Slice").shape[-1]:
+    axis = positive_axis(axis, as_tensor(x, "Slice"))
+    check_axis(axis, x.spec.shape)
+    if sum(widths) != x.spec.shape[axis]:
         raise GraphError(
             f"Slice: the widths {list(widths)} add up to {sum(widths)}, "
-            f"but the input's width is {x.shape[-1]}."
+            f"but the input's width is {x.spec.shape[axis]}."
         )
     ranges = tuple(itertools.pairwise([0, *itertools.accumulate(widths)]))
+    if axis < len(x.shape):
+        return [x[(*[slice(None)] * axis, slice(*bounds))] for bounds in ranges]
     return apply(routing.Slice(ranges), x)
 
 
@@ -342,9 +276,17 @@ def concat(*tensors: Tensor, axis: int = -1) -> Tensor:
     present = [tensor for tensor in tensors if not as_tensor(tensor, "Concat").empty]
     if len(present) < 2:
         return (present or tensors)[0]
-    axis = _positive_axis(axis, present[0])
+    axis = positive_axis(axis, present[0])
     check_axis(axis, present[0].spec.shape)
     return apply(routing.Concat(axis), *present)[0]
+
+
+def stack(*tensors: Tensor) -> Tensor:
+    """Joins tensors of one shape along a new second axis: `[batch, n]` to `[batch, count, n]`."""
+    shapes = dict.fromkeys(repr(as_tensor(tensor, "stack")) for tensor in tensors)
+    if len(shapes) != 1:
+        raise GraphError(f"stack: it takes tensors of one shape, but got {' and '.join(shapes) or 'none'}.")
+    return with_shape(concat(*tensors, axis=1), (len(tensors), *tensors[0].shape))
 
 
 def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:
@@ -354,7 +296,7 @@ def reduce_sum(x: Tensor, axis: int = -1) -> Tensor:
         x: the input.
         axis: the axis to sum over, by default the last. It can't be the batch axis, 0.
     """
-    return apply(elementwise.ReduceSum(_positive_axis(axis, as_tensor(x, "ReduceSum"))), x)[0]
+    return apply(elementwise.ReduceSum(positive_axis(axis, as_tensor(x, "ReduceSum"))), x)[0]
 
 
 def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
@@ -364,7 +306,7 @@ def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
         x: the input.
         axis: the axis to average over, by default the last. It can't be the batch axis, 0.
     """
-    return apply(elementwise.ReduceMean(_positive_axis(axis, as_tensor(x, "ReduceMean"))), x)[0]
+    return apply(elementwise.ReduceMean(positive_axis(axis, as_tensor(x, "ReduceMean"))), x)[0]
 
 
 def repeat(x: Tensor, times: int) -> Tensor:
@@ -375,8 +317,3 @@ def repeat(x: Tensor, times: int) -> Tensor:
         times: the number of copies of each value.
     """
     return apply(routing.Scale(axis=0, factor=times), x)[0]
-
-
-def _positive_axis(axis: int, x: Tensor) -> int:
-    """Converts an axis that counts from the end into one that counts from the batch axis, which is 0."""
-    return axis + len(x.spec.shape) if axis < 0 else axis

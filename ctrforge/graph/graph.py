@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ctrforge.data.schema import Schema
 from ctrforge.errors import DataError, GraphError
@@ -17,6 +17,8 @@ from ctrforge.graph.layers.routing import Slice
 # HugeCTR's limit on the readers of one tensor.
 MAX_BRANCHES = 5
 L = TypeVar("L", bound=Layer, covariant=True)
+# A numpy array or a PyTorch tensor.
+A = TypeVar("A", bound=Any)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class DataLayer:
 
     def matches(self, schema: Schema) -> bool:
         """Returns whether the schema has as many columns of each kind as these inputs take."""
-        counts = len(schema.labels), len(schema.dense), [len(group) for group in schema.sparse]
+        dense_width = len(schema.dense) + len(schema.lengths)
+        counts = len(schema.labels), dense_width, [len(group) for group in schema.sparse]
         return counts == (self.label_width, self.dense_width, self.slot_counts)
 
     def bind_columns(self, schema: Schema, source: str) -> Schema:
@@ -92,6 +95,10 @@ class Node(Generic[L]):
     layer: L
     bottoms: tuple[str, ...]
     tops: tuple[str, ...]
+    # The name of an earlier node whose weights this one uses, in place of any of its own.
+    weights_of: str | None = None
+    # The name under which scoring returns the node's result, which is `[batch, width]`.
+    output: str | None = None
 
     @property
     def name(self) -> str:
@@ -103,13 +110,19 @@ class Graph:
     """A model's layers, checked to fit together, with the shape of every tensor in `shapes`.
 
     `tables` are the embeddings, of which table `i` reads sparse input `i`. `nodes` are the other layers, in
-    the order of their weights in the dense file. `losses` are in the order of the labels.
+    the order of their weights in the dense file. `losses` are in the order of the labels. `outputs` gives the
+    tensor of each named output.
     """
 
     def __init__(self, data: DataLayer, nodes: list[Node[Layer]]) -> None:
         self.data = data
         self.tables = [Node(n.layer, n.bottoms, n.tops) for n in nodes if isinstance(n.layer, Embedding)]
-        self.nodes = [node for node in nodes if not isinstance(node.layer, Embedding)]
+        self.nodes = [
+            replace(node, layer=node.layer.for_outputs(len(node.tops)))
+            for node in nodes
+            if not isinstance(node.layer, Embedding)
+        ]
+        self.outputs = {node.output: node.name for node in self.nodes if node.output}
         self.batch_norms = [node for node in self.nodes if isinstance(node.layer, BatchNorm)]
         if [table.bottoms for table in self.tables] != [(source.name,) for source in data.sparse]:
             raise GraphError("each sparse input must feed exactly one embedding, in the same order.")
@@ -119,6 +132,7 @@ class Graph:
         self.shapes.update({source.name: (1, len(source.max_keys)) for source in data.sparse})
         for node in [*self.tables, *self.nodes]:
             self._add_shapes(node)
+        self._check_shared_weights()
 
         losses = [Node(n.layer, n.bottoms, n.tops) for n in self.nodes if isinstance(n.layer, Loss)]
         read = {name for node in self.nodes for name in node.bottoms}
@@ -146,12 +160,35 @@ class Graph:
             raise GraphError(f"{node.layer.type} needs {len(shapes)} new names, but has {list(node.tops)}.")
         self.shapes.update(zip(node.tops, shapes, strict=True))
 
+    def _check_shared_weights(self) -> None:
+        owned: dict[str, list[Shape]] = {}
+        for node in self.nodes:
+            shapes = [weight.shape for weight in node.layer.weights(*self.input_shapes(node))]
+            if node.weights_of is None:
+                owned[node.name] = shapes
+            elif owned.get(node.weights_of) != shapes:
+                raise GraphError(f"layer {node.name}: no earlier layer {node.weights_of!r} has its weights.")
+
     def input_shapes(self, node: Node[Layer]) -> list[Shape]:
         return [self.shapes[name] for name in node.bottoms]
 
     def weights(self, node: Node[Layer]) -> list[Weight]:
-        """Returns the shape and initializer of each of a node's weights."""
-        return node.layer.weights(*self.input_shapes(node))
+        """Returns the shape and initializer of each weight that a node has in the dense file."""
+        return [] if node.weights_of else node.layer.weights(*self.input_shapes(node))
+
+    def by_layer(self, dense: A) -> dict[str, list[A]]:
+        """Splits an array or tensor that is laid out like the dense file into views of each node's weights.
+
+        A node that uses another's weights gets that node's views.
+        """
+        views: dict[str, list[A]] = {}
+        start = 0
+        for node in self.nodes:
+            views[node.name] = list(views[node.weights_of]) if node.weights_of else []
+            for weight in self.weights(node):
+                views[node.name].append(dense[start : start + weight.count].reshape(weight.shape))
+                start += weight.count
+        return views
 
     @property
     def logits(self) -> list[str]:

@@ -98,6 +98,8 @@ def data_from_json(entry: dict[str, Any]) -> DataLayer:
 
 def node_to_json(node: Node[Layer]) -> dict[str, Any]:
     names = {"bottom": _one_or_many(node.bottoms), "top": _one_or_many(node.tops)}
+    # HugeCTR has neither of these entries, and ignores them.
+    names |= {key: name for key, name in [("weights_of", node.weights_of), ("output", node.output)] if name}
     return {"type": node.layer.type, **names, **node.layer.to_json()}
 
 
@@ -105,4 +107,6 @@ def node_from_json(entry: dict[str, Any]) -> Node[Layer]:
     """Builds a node from one layer's entry in a graph's JSON."""
     if entry["type"] not in LAYER_TYPES:
         raise GraphError(f"the layer type {entry['type']} is not supported.")
-    return Node(LAYER_TYPES[entry["type"]].from_json(entry), _names(entry["bottom"]), _names(entry["top"]))
+    layer = LAYER_TYPES[entry["type"]].from_json(entry)
+    bottoms, tops = _names(entry["bottom"]), _names(entry["top"])
+    return Node(layer, bottoms, tops, entry.get("weights_of"), entry.get("output"))

@@ -4,9 +4,9 @@ from functools import cached_property
 
 from ctrforge.data.schema import Schema
 from ctrforge.errors import GraphError, listing, suggestion
-from ctrforge.graph.functions import Categorical, concat
-from ctrforge.graph.layers.routing import Slice
-from ctrforge.graph.tensor import Tensor, apply
+from ctrforge.graph.indexing import take
+from ctrforge.graph.lookups import Categorical
+from ctrforge.graph.tensor import Tensor
 
 
 class Inputs:
@@ -34,22 +34,13 @@ class Inputs:
     @cached_property
     def dense(self) -> Tensor:
         """The continuous columns, as a tensor `[batch, columns]`. It is `empty` if there are none."""
-        # The start and stop of each run of selected columns that are adjacent in the data.
-        runs: list[tuple[int, int]] = []
-        positions = [self._schema.dense.index(name) for name in self._names if name not in self._slots]
-        for position in positions:
-            if runs and runs[-1][1] == position:
-                runs[-1] = (runs[-1][0], position + 1)
-            else:
-                runs.append((position, position + 1))
-        if runs == [(0, len(self._schema.dense))]:
-            return self._all_dense
-        if not runs:
-            return Tensor((1, 0))
-        # One Slice serves all the runs, and HugeCTR wants its ranges in ascending order.
-        ranges = tuple(sorted(runs))
-        parts = dict(zip(ranges, apply(Slice(ranges), self._all_dense), strict=True))
-        return concat(*(parts[run] for run in runs))
+        names = [name for name in self._names if name not in self._slots]
+        return take(self._all_dense, list(map(self._schema.dense.index, names)))
+
+    @property
+    def sequences(self) -> dict[str, str]:
+        """For each column that `--sequence` made, the name of the column whose ids it has."""
+        return {slot.name: slot.ids_of for slot in self.sparse.slots if slot.ids_of and slot.is_list}
 
     def select(self, *names: str) -> "Inputs":
         """Returns the inputs with only the named feature columns, in that order."""
@@ -60,3 +51,8 @@ class Inputs:
             if names.count(name) > 1:
                 raise GraphError(f"select: {name!r} is named twice.", "Name each column once.")
         return Inputs(self._schema, self._all_dense, names)
+
+    def drop(self, *names: str) -> "Inputs":
+        """Returns the inputs without the named feature columns."""
+        self.select(*dict.fromkeys(names))  # refuses unknown names
+        return self.select(*(name for name in self._names if name not in names))

@@ -1,12 +1,18 @@
 """Symbolic tensors, each of which records the layer call that made it."""
 
 import itertools
+import numbers
 from dataclasses import dataclass, field
+from typing import NoReturn, TypeGuard
 
 from ctrforge.data.schema import Slot
 from ctrforge.errors import GraphError
+from ctrforge.graph.layers.attention import MatrixMultiply
 from ctrforge.graph.layers.base import Layer, Shape, checked_shapes, shape_text
 from ctrforge.graph.layers.elementwise import Add, ElementwiseMultiply, Sub
+from ctrforge.graph.layers.embedded_only import Broadcast, Power, ScaleShift, Unflatten
+from ctrforge.graph.layers.routing import Reshape
+from ctrforge.graph.tracing import current_trace
 
 _creation_order = itertools.count()
 
@@ -21,6 +27,10 @@ class LayerCall:
     layer: Layer
     inputs: tuple["Tensor", ...]
     slots: tuple[Slot, ...] = ()
+    # Calls that have the same object here use the same weights.
+    weights: object = None
+    # The name under which scoring returns the call's result.
+    output: str | None = None
     order: int = field(default_factory=lambda: next(_creation_order))
 
 
@@ -36,9 +46,13 @@ class TensorSpec:
 class Tensor:
     """A symbolic value in a model: a shape, and no data. Get one from `Inputs` or from a layer function.
 
-    `+`, `-` and `*` work element by element on tensors of the same shape. Nothing is broadcast. The attribute
-    `spec` is internal to the graph builder, and may change.
+    `+`, `-`, `*` and `/` work element by element on tensors and numbers, and broadcast the axes after the
+    batch axis as numpy does. `**` takes a number, `@` multiplies each example's matrices, and `x[:, 0]`
+    indexes. The attribute `spec` is internal to the graph builder, and may change.
     """
+
+    # Makes numpy's numbers leave `number * tensor` to this class.
+    __array_ufunc__ = None
 
     def __init__(self, shape: Shape, call: LayerCall | None = None, position: int = 0) -> None:
         self.spec = TensorSpec(shape, call, position)
@@ -56,20 +70,97 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor{shape_text(self.spec.shape)}"
 
-    def __add__(self, other: "Tensor") -> "Tensor":
-        return apply(Add(), self, other)[0]
+    def __add__(self, other: "Tensor | float") -> "Tensor":
+        return _scale_shift(self, 1, other) if is_number(other) else _pairwise(Add(), self, other)
 
-    def __radd__(self, other: int) -> "Tensor":
-        # sum() starts from 0.
-        return self if isinstance(other, int) and other == 0 else apply(Add(), other, self)[0]
+    __radd__ = __add__
 
-    def __sub__(self, other: "Tensor") -> "Tensor":
-        return apply(Sub(), self, other)[0]
+    def __sub__(self, other: "Tensor | float") -> "Tensor":
+        return _scale_shift(self, 1, -other) if is_number(other) else _pairwise(Sub(), self, other)
 
-    def __mul__(self, other: "Tensor") -> "Tensor":
-        return apply(ElementwiseMultiply(), self, other)[0]
+    def __rsub__(self, other: float) -> "Tensor":
+        return _scale_shift(self, -1, other) if is_number(other) else _pairwise(Sub(), other, self)
+
+    def __neg__(self) -> "Tensor":
+        return _scale_shift(self, -1, 0)
+
+    def __mul__(self, other: "Tensor | float") -> "Tensor":
+        if is_number(other):
+            return _scale_shift(self, other, 0)
+        return _pairwise(ElementwiseMultiply(), self, other)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, other: "Tensor | float") -> "Tensor":
+        if is_number(other) and other == 0:
+            raise GraphError("division: the divisor is 0.")
+        return self * (1 / other if is_number(other) else as_tensor(other, "division") ** -1)
+
+    def __rtruediv__(self, other: float) -> "Tensor":
+        return self**-1 * other
+
+    def __pow__(self, exponent: float) -> "Tensor":
+        if not is_number(exponent):
+            raise GraphError(f"Power: the exponent must be a number, not {exponent!r}.", "Use exp and log.")
+        return self * self if exponent == 2 else apply(Power(float(exponent)), self)[0]
+
+    def __matmul__(self, other: "Tensor") -> "Tensor":
+        # As in numpy, a vector counts as a row on the left, and as a column on the right.
+        is_row, is_column = (len(as_tensor(x, "MatrixMultiply").shape) == 1 for x in (self, other))
+        left = with_shape(self, (1, *self.shape)) if is_row else self
+        right = with_shape(other, (*other.shape, 1)) if is_column else other
+        (product,) = apply(MatrixMultiply(), left, right)
+        return with_shape(product, product.shape[is_row : len(product.shape) - is_column] or (1,))
+
+    def __getitem__(self, key: object) -> "Tensor":
+        from ctrforge.graph.indexing import index  # that module imports this one
+
+        return index(self, key)
+
+    def __iter__(self) -> NoReturn:
+        raise GraphError(f"{self!r} can't be unpacked or looped over.", "Cut it with split, or index it.")
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real)
+
+
+def _scale_shift(x: Tensor, scale: float, shift: float) -> Tensor:
+    return x if (scale, shift) == (1, 0) else apply(ScaleShift(float(scale), float(shift)), x)[0]
+
+
+def _pairwise(layer: Layer, left: object, right: object) -> Tensor:
+    return apply(layer, *broadcast(layer.type, left, right))[0]
+
+
+def broadcast(layer_type: str, left: object, right: object) -> list[Tensor]:
+    """Brings two tensors to one shape, by numpy's rule for the axes after the batch axis."""
+    pair = [as_tensor(left, layer_type), as_tensor(right, layer_type)]
+    if any(x.empty for x in pair):
+        return pair
+    rank = max(len(x.shape) for x in pair)
+    padded = [(1,) * (rank - len(x.shape)) + x.shape for x in pair]
+    shape = tuple(map(max, *padded))
+    fits = all(size in (1, wanted) for own in padded for size, wanted in zip(own, shape, strict=True))
+    if not fits or pair[0].spec.shape[0] != pair[1].spec.shape[0]:
+        raise GraphError(
+            f"{layer_type}: its inputs are {' and '.join(shape_text(x.spec.shape) for x in pair)}.",
+            "Counted from the last, each two axes must have one size, or one of them a size of 1.",
+        )
+    pair = list(map(with_shape, pair, padded))
+    return [x if x.shape == shape else apply(Broadcast(shape), x)[0] for x in pair]
+
+
+def with_shape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Regroups a tensor's values so that the axes after the first have these sizes."""
+    if x.shape == shape:
+        return x
+    return apply(Unflatten(shape) if len(shape) > 2 else Reshape(*reversed(shape)), x)[0]
+
+
+def positive_axis(axis: int, x: Tensor) -> int:
+    """Converts an axis that counts from the end into one that counts from the batch axis, which is 0."""
+    return axis + len(x.spec.shape) if axis < 0 else axis
 
 
 def as_tensor(value: object, layer_type: str) -> Tensor:
@@ -104,6 +195,10 @@ def apply(layer: Layer, *values: object) -> list[Tensor]:
         if not all(0 in shape for shape in shapes):
             raise no_columns_error
         return [Tensor(shape) for shape in shapes]
-    call = LayerCall(layer, inputs)
-    shapes = checked_shapes(layer, [tensor.spec.shape for tensor in inputs])
+    input_shapes = [tensor.spec.shape for tensor in inputs]
+    shapes = checked_shapes(layer, input_shapes)
+    weights = None
+    if sizes := [list(weight.shape) for weight in layer.weights(*input_shapes)]:
+        weights = current_trace().weights(f"{layer.type} with weights of {sizes}", object())
+    call = LayerCall(layer, inputs, weights=weights)
     return [Tensor(shape, call, position) for position, shape in enumerate(shapes)]

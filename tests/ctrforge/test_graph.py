@@ -3,7 +3,9 @@
 import inspect
 import json
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from ctrforge import GraphError, models
@@ -61,12 +63,21 @@ def test_deepfms_dense_file_has_hugectrs_size():
     assert 4 * declare(deepfm, CRITEO).graph.dense_parameter_count == 1_910_976
 
 
+def in_float32(node):
+    rounded = {name: float(np.float32(v)) for name, v in vars(node.layer).items() if isinstance(v, float)}
+    return replace(node, layer=replace(node.layer, **rounded))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_json_round_trip_and_one_reader_per_tensor(name):
     declared, _ = declared_case(name, 0.5)
     loaded = graph_from_json(as_json(declared))
     graph = declared.graph
-    assert (loaded.data, loaded.tables, loaded.nodes) == (graph.data, graph.tables, graph.nodes)
+    assert (loaded.data, loaded.tables, loaded.nodes) == (
+        graph.data,
+        graph.tables,
+        [*map(in_float32, graph.nodes)],
+    )
     assert max(len(node.tops) for node in graph.nodes) <= 5
     read = [bottom for node in graph.nodes for bottom in node.bottoms]
     assert len(read) == len(set(read))
@@ -115,7 +126,7 @@ def vectors(x, dim=4):
         (lambda x: g.linear(x.sparse, 1), r"InnerProduct: .*embedding\(x.sparse"),
         (lambda x: g.embedding(x.dense, 4), "embedding: it takes categorical columns"),
         (lambda x: vectors(x, 1025), "at most 1024"),
-        (lambda x: x.dense * 2, "ElementwiseMultiply: it takes tensors, but got int"),
+        (lambda x: x.dense * "2", "ElementwiseMultiply: it takes tensors, but got str"),
         (lambda x: x.select("c11"), "no feature 'c11' .* Did you mean c1"),
         (lambda x: g.linear(x.select("c0").dense, 1), "InnerProduct: its input has no columns"),
     ],

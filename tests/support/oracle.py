@@ -8,13 +8,15 @@ import numpy as np
 class Oracle:
     """A saved model, read from HugeCTR's files and computed with plain formulae.
 
-    `parameters` holds the dense file, and then each table's vectors in the order of their keys.
+    `parameters` holds the dense file, and then each table's vectors in the order of their keys. `outputs`
+    has the named outputs of the latest `run`.
     """
 
     def __init__(self, folder, name="m"):
         self.data, *self.layers = json.loads((folder / f"{name}.json").read_text())["layers"]
         parts = [np.fromfile(folder / f"{name}_dense_0.model", "<f4")]
         self.keys = []
+        self._stopped = {}
         self.dense_count = len(parts[0])
         for position in range(len(self.data["sparse"])):
             table = folder / f"{name}{position}_sparse_0.model"
@@ -32,6 +34,8 @@ class Oracle:
 
         Other `parameters` may be given, to take the loss's gradient by finite differences.
         """
+        if parameters is not None and any(layer["type"] == "StopGradient" for layer in self.layers):
+            self.run(table, schema, None, training)
         parameters = self.parameters if parameters is None else parameters
         used = {"dense": 0, "sparse": self.dense_count}
 
@@ -44,8 +48,13 @@ class Oracle:
         weights = parameters[: self.dense_count].copy()
         penalties = []
 
+        by_layer = {}
+
         def take_dense(*shape, overwritten=False):
+            if "weights_of" in layer:
+                return next(reused)
             taken = take("dense", *shape)
+            by_layer.setdefault(listed(layer["top"])[0], []).append(taken)
             if overwritten:
                 taken_range = slice(used["dense"] - taken.size, used["dense"])
                 weights[taken_range] = self.parameters[taken_range]
@@ -56,7 +65,8 @@ class Oracle:
 
         labels = listed(self.data["label"]["top"])
         dense = np.array([table[name].to_pylist() for name in schema.dense]).reshape(-1, len(table)).T
-        values = {"dense": dense}
+        counts = [[np.size(bag) for bag in table[name].to_pylist()] for name in schema.lengths]
+        values = {"dense": np.column_stack([dense, *counts])}
         columns = np.array([table[name].to_pylist() for name in schema.labels]).T
         ends = np.cumsum(self.data["label"]["label_dim"])
         values.update(zip(labels, np.split(columns, ends[:-1], axis=1), strict=True))
@@ -75,13 +85,17 @@ class Oracle:
                 for s, slot in enumerate(slots):
                     for row, bag in enumerate(table[slot.name].to_pylist()):
                         ids = bag if isinstance(bag, list) else [bag]
+                        if slot.position is not None:
+                            ids = ids[::-1][slot.position : slot.position + 1]
                         for value in ids:
                             pooling_weight = 1 / len(ids) if details["combiner"] == "mean" else 1
                             pooled[row, s] += pooling_weight * vectors.get(value + offset, 0)
-                    offset += slot.size
+                    ids_of = [other.ids_of or other.name for other in slots[s : s + 2]]
+                    offset += 0 if ids_of[1:] == ids_of[:1] else slot.size
                 values[layer["top"]] = pooled
                 continue
             inputs = [values[name] for name in listed(layer["bottom"])]
+            reused = iter(by_layer.get(layer.get("weights_of"), ()))
             if layer["type"].endswith("Loss"):
                 logit, label = inputs
                 if layer["type"] == "CrossEntropyLoss":
@@ -97,6 +111,10 @@ class Oracle:
                     scores[layer["bottom"][1]] = 1 / (1 + np.exp(-logit))
                     loss += np.mean((np.logaddexp(0, logit) - label * logit) * layer.get("target_weight", 1))
                 penalties.append((layer.get("regularizer"), layer.get("lambda", 0)))
+            elif layer["type"] == "StopGradient":  # nudged parameters leave its values as they were
+                if parameters is self.parameters:
+                    self._stopped[layer["top"]] = inputs[0]
+                values[layer["top"]] = self._stopped[layer["top"]]
             elif layer["type"] == "BatchNorm":
                 x = inputs[0]
                 saved = next(statistics)
@@ -109,6 +127,7 @@ class Oracle:
             else:
                 outputs = _dense_layer(layer, inputs, take_dense)
                 values.update(zip(listed(layer["top"]), outputs, strict=True))
+        self.outputs = {layer["output"]: values[layer["top"]] for layer in self.layers if "output" in layer}
         assert used == {"dense": self.dense_count, "sparse": len(parameters)}
         for kind, strength in penalties:
             loss += strength * (np.abs(weights) if kind == "L1" else weights**2 / 2).sum() / len(table)
@@ -162,8 +181,40 @@ def _dense_layer(layer, inputs, take):
         return [x.reshape(-1, *filter(None, [layer["time_step"], layer["leading_dim"]]))]
     if kind == "Slice":
         return [x[..., start:stop] for start, stop in layer["ranges"]]
+    if kind == "MultiHeadAttention":
+        return _attention(layer, inputs)
+    if kind == "Softmax" and len(inputs) == 2:
+        return [_masked_softmax(x * layer.get("factor", 1), inputs[1])]
+    if kind == "SequenceMask":
+        mask = np.zeros((len(x), 1, layer["max_sequence_len_from"], layer["max_sequence_len_to"]))
+        for row, (first, second) in enumerate(np.hstack(inputs).astype(int)):
+            mask[row, 0, :first, :second] = 1
+        return [mask]
+    if kind.startswith("FusedReshapeConcat"):
+        joined = np.dstack(inputs)
+        parts = [joined] if kind.endswith("General") else [joined[:, :-1], joined[:, -1:]]
+        return [np.vstack(list(part)) for part in parts]
+    if kind == "PReLU_Dice":
+        details = layer["prelu_dice_param"]
+        p = 1 / (1 + np.exp((x.mean(0) - x) / np.sqrt(x.var(0) + details["eps"])))
+        return [p * x + (1 - p) * details["alpha"] * x]
     return [
         {
+            "MatrixMultiply": lambda: np.einsum("...ij,...jk->...ik", *inputs),
+            "ScaleShift": lambda: layer["scale"] * x + layer["shift"],
+            "Power": lambda: np.power(x, layer["exponent"]),
+            "Tanh": lambda: np.tanh(x),
+            "GELU": lambda: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+            "Softplus": lambda: np.logaddexp(0, x),
+            "Exp": lambda: np.exp(x),
+            "Log": lambda: np.log(x),
+            "Maximum": lambda: np.maximum(*inputs),
+            "ReduceMax": lambda: x.max(layer["axis"], keepdims=True),
+            "Parameter": lambda: np.stack([take(*layer["shape"])] * len(x)),
+            "Broadcast": lambda: np.ones(layer["shape"]) * x,
+            "Transpose": lambda: x.swapaxes(*layer["axes"]),
+            "Unflatten": lambda: x.reshape(-1, *layer["shape"]),
+            "Take": lambda: x[..., layer["indices"]],
             "ReLU": lambda: np.maximum(x, 0),
             "Sigmoid": lambda: 1 / (1 + np.exp(-x)),
             "Softmax": lambda: np.exp(x) / np.exp(x).sum(-1, keepdims=True),
@@ -180,6 +231,28 @@ def _dense_layer(layer, inputs, take):
             "ElementwiseMultiply": lambda: np.prod(inputs, axis=0),
         }[kind]()
     ]
+
+
+def _masked_softmax(x, mask):
+    z = x - 10000 * (1 - mask)
+    powers = np.exp(z - z.max(-1, keepdims=True))
+    return powers / (powers.sum(-1, keepdims=True) + 1e-6)
+
+
+def _attention(layer, inputs):
+    """Returns the outputs of any form of MultiHeadAttention."""
+    if len(inputs) == 2 and layer["transpose_b"]:
+        return [np.einsum("bhmd,bhnd->bhmn", *inputs) / np.sqrt(inputs[0].shape[3])]
+    if len(inputs) == 2:
+        return [np.concatenate(np.einsum("bhmn,bhnd->hbmd", *inputs), axis=2)]
+    q, k, v = (np.stack(np.split(x, layer["num_attention_heads"], axis=2), axis=1) for x in inputs[:3])
+    (scores,) = _attention({"transpose_b": True}, [q, k])
+    if not isinstance(layer["top"], str):
+        return [scores, v]
+    weights = np.exp(scores) / np.exp(scores).sum(-1, keepdims=True)
+    return _attention(
+        {"transpose_b": False}, [_masked_softmax(scores, *inputs[3:]) if inputs[3:] else weights, v]
+    )
 
 
 def literal_update(kind, w, state, g, lr, t, b1=0.9, b2=0.999, eps=1e-7, mu=0.9):

@@ -113,7 +113,7 @@ def write_blend(blend: Blend, saved: Sequence[SavedModel], folder: Path) -> dict
         statistics += own.statistics
         # A table's keys begin after the ids of all earlier tables.
         tables += [replace(rows, keys=rows.keys + offset) for rows in own.tables]
-        offset += sum(slot.size for slot in model.schema.slots)
+        offset += sum(map(sum, model.schema.slot_sizes))
     Weights(np.concatenate([*dense, scales, [shift]]), statistics, tables).write(folder, FILES)
     # The graph's file must name an optimizer for each table, though a blend is not trained.
     sizes = table_sizes(declared.graph, declared.schema, Optimizer(), None, 1)

@@ -120,9 +120,16 @@ def _with_saved_sizes(
     slots = {slot.name: replace(slot, size=sizes.get(slot.name, slot.size)) for slot in schema.slots}
     if sizes_were_given and tuple(slots.values()) != schema.slots:
         raise SettingsError("--slot_size_array differs from the sizes of --init_from's model. Leave it out.")
-    groups = tuple(tuple(slots.get(slot.name, slot) for slot in group) for group in saved.sparse)
+    groups = tuple(tuple(_as_in_data(slot, slots.get(slot.name, slot)) for slot in g) for g in saved.sparse)
     model_schema = replace(saved, sparse=groups, key_limit=schema.key_limit, topk=schema.topk)
     return replace(schema, sparse=(tuple(slots.values()),)), model_schema
+
+
+def _as_in_data(saved: Slot, column: Slot) -> Slot:
+    """Returns a saved model's slot with the size of the data's column and, if it pools, its longest list."""
+    if saved.position is not None:
+        return replace(saved, size=column.size)
+    return replace(column, ids_of=saved.ids_of)
 
 
 def _with_shifted_keys(weights: Weights, old: Schema, new: Schema) -> Weights:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask
-from ctrforge.graph.layers import crossing, dense, elementwise, losses, routing
+from ctrforge.graph.layers import attention, crossing, dense, elementwise, embedded_only, losses, routing
 from ctrforge.graph.layers.base import Layer
 
 
@@ -65,6 +65,10 @@ def forward(
             return [x.relu()]
         case elementwise.Sigmoid():
             return [x.sigmoid()]
+        case elementwise.Softmax() if len(inputs) == 2:
+            return [_masked_softmax(x if layer.factor is None else x * layer.factor, inputs[1])]
+        case elementwise.PReLU_Dice():
+            return [_dice(layer, x.float())]
         case elementwise.Softmax():
             return [x.softmax(-1)]
         case elementwise.ELU():
@@ -94,6 +98,25 @@ def forward(
             return [torch.cat(list(inputs), dim=layer.axis_for(x.ndim))]
         case routing.Scale():
             return [x.repeat_interleave(layer.factor, dim=1 - layer.axis)]
+        case routing.FusedReshapeConcat():
+            joined = torch.cat(list(inputs), dim=2)
+            return [joined[:, :-1].flatten(0, 1), joined[:, -1]]
+        case routing.FusedReshapeConcatGeneral():
+            return [torch.cat(list(inputs), dim=2).flatten(0, 1)]
+        case attention.SequenceMask():
+            sizes = layer.max_sequence_len_from, layer.max_sequence_len_to
+            # HugeCTR cuts a length to a whole number, so position p is inside from a length of p + 1.
+            rows, columns = (
+                torch.arange(1, size + 1, device=x.device) <= length
+                for size, length in zip(sizes, inputs, strict=True)
+            )
+            return [(rows[:, None, :, None] & columns[:, None, None, :]).to(x.dtype)]
+        case attention.MatrixMultiply():
+            return [x @ inputs[1]]
+        case attention.MultiHeadAttention():
+            return _attention(layer, inputs)
+        case embedded_only.EmbeddedOnly():
+            return [_embedded_only(layer, inputs, weights)]
         case losses.BinaryCrossEntropyLoss():
             return [functional.binary_cross_entropy_with_logits(x, inputs[1], reduction="none")]
         case losses.CrossEntropyLoss():
@@ -115,6 +138,84 @@ def scores(loss: losses.Loss, logits: torch.Tensor) -> torch.Tensor:
         values = logits * loss.spread + loss.centre
         return values.expm1() if loss.log else values
     return logits.softmax(1)[:, 1:] if isinstance(loss, losses.CrossEntropyLoss) else logits.sigmoid()
+
+
+def _embedded_only(
+    layer: Layer, inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
+) -> torch.Tensor:
+    """Computes the output of a layer that HugeCTR lacks."""
+    x = inputs[0]
+    match layer:
+        case embedded_only.ScaleShift():
+            return x * layer.scale + layer.shift
+        case embedded_only.Power():
+            return x**layer.exponent
+        case embedded_only.Tanh():
+            return x.tanh()
+        case embedded_only.GELU():
+            return functional.gelu(x, approximate="tanh")
+        case embedded_only.Softplus():
+            return functional.softplus(x)
+        case embedded_only.Exp():
+            return x.exp()
+        case embedded_only.Log():
+            return x.log()
+        case embedded_only.StopGradient():
+            return x.detach()
+        case embedded_only.Maximum():
+            return torch.maximum(x, inputs[1])
+        case embedded_only.ReduceMax():
+            return x.amax(layer.axis, keepdim=True)
+        case embedded_only.Parameter():
+            return weights[0].expand(len(x), *layer.shape)
+        case embedded_only.Broadcast():
+            return x.expand(-1, *layer.shape)
+        case embedded_only.Transpose():
+            return x.transpose(*layer.axes)
+        case embedded_only.Unflatten():
+            return x.reshape(-1, *layer.shape)
+        case embedded_only.Take():
+            return x.index_select(-1, _positions(layer.indices, x.device))
+    raise NotImplementedError(f"{layer.type} has no forward pass")
+
+
+@functools.cache
+def _positions(indices: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Returns positions as a tensor that is made once, because a CUDA graph can't copy from the host."""
+    return torch.tensor(indices, device=device)
+
+
+def _masked_softmax(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    masked = x.float() - elementwise.Softmax.MASKED * (1 - mask.detach().float())
+    powers = (masked - masked.detach().amax(-1, keepdim=True)).exp()
+    return powers / (powers.sum(-1, keepdim=True) + elementwise.Softmax.EPSILON)
+
+
+def _attention(layer: attention.MultiHeadAttention, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def scores_of(query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return query @ key.transpose(2, 3) * query.shape[3] ** -0.5
+
+    def mix(weights: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return (weights @ value).transpose(1, 2).flatten(2)
+
+    form = layer.form(len(inputs))
+    if form in ("scores", "mix"):
+        return [scores_of(*inputs) if form == "scores" else mix(*inputs)]
+    query, key, value = (x.unflatten(2, (layer.num_attention_heads, -1)).transpose(1, 2) for x in inputs[:3])
+    logits = scores_of(query, key)
+    if form == "scores and values":
+        return [logits, value]
+    return [mix(_masked_softmax(logits, inputs[3]) if len(inputs) == 4 else logits.softmax(-1), value)]
+
+
+def _dice(layer: elementwise.PReLU_Dice, x: torch.Tensor) -> torch.Tensor:
+    values = x.detach()
+    spread = (values.var(0, correction=0) + layer.eps).sqrt()
+    standard = (values - values.mean(0)) / spread
+    # HugeCTR's backward pass follows a value through the mean and the variance to its own row only.
+    slope = (1 - (1 + standard.square()) / len(x)) / spread
+    share = (standard + (x - values) * slope).sigmoid()
+    return x * (share + (1 - share) * layer.elu_alpha)
 
 
 def _batch_norm(layer: dense.BatchNorm, x: torch.Tensor, context: Context) -> torch.Tensor:

@@ -101,7 +101,8 @@ class State:
         self.average: State | None = None
         if optimizer.ema_decay:
             self.average = State(graph, Optimizer("sgd"), seed, device, communicator=self.communicator)
-        layers = self.by_layer(self.dense[0]).values() if optimizer.weight_decay else ()
+        owners = [node.name for node in graph.nodes if optimizer.weight_decay and not node.weights_of]
+        layers = map(self.by_layer(self.dense[0]).__getitem__, owners)
         self._decaying = [weights for layer in layers for weights in layer if weights.ndim > 1]
 
     def _new_table(self, position: int, spec: TableSpec) -> Table:
@@ -162,8 +163,10 @@ class State:
 
     def by_layer(self, flat: torch.Tensor) -> dict[str, list[torch.Tensor]]:
         """Splits a vector that is laid out like the dense weights into views of each layer's tensors."""
+        # One split, because the backward pass of each slice would fill a whole vector.
         parts = iter(self._split(flat))
-        return {n.name: [next(parts).view(w.shape) for w in self.graph.weights(n)] for n in self.graph.nodes}
+        own = {n.name: [next(parts).view(w.shape) for w in self.graph.weights(n)] for n in self.graph.nodes}
+        return {node.name: own[node.weights_of or node.name] for node in self.graph.nodes}
 
     def _split(self, flat: torch.Tensor) -> Sequence[torch.Tensor]:
         return flat.split([weight.count for node in self.graph.nodes for weight in self.graph.weights(node)])

@@ -81,6 +81,10 @@ class Layer:
     stem: ClassVar[str]
     # How many tensors it takes; None for two or more.
     input_count: ClassVar[int | None] = 1
+    # How many more tensors it may take, such as a mask.
+    optional_inputs: ClassVar[int] = 0
+    # Whether a gradient flows back through it.
+    has_gradient: ClassVar[bool] = True
     # Whether it only rearranges or copies values within each example, as Reshape and Concat do.
     only_routes: ClassVar[bool] = False
     # The JSON object that holds its fields, and the fields that have another name there.
@@ -99,6 +103,10 @@ class Layer:
     def output_shapes(self, *inputs: Shape) -> list[Shape]:
         """Returns the shape of each output, or raises GraphError if the layer can't take these inputs."""
         return [inputs[0]]
+
+    def for_outputs(self, count: int) -> "Layer":
+        """Returns the form of the layer that has this many outputs. Most layers have only one form."""
+        return self
 
     def weights(self, *inputs: Shape) -> list[Weight]:
         """Returns the layer's weights for these input shapes, in the order of HugeCTR's dense file."""
@@ -153,8 +161,11 @@ def checked_shapes(layer: Layer, inputs: Sequence[Shape]) -> list[Shape]:
     """
     try:
         count = layer.input_count
-        if len(inputs) != count and (count is not None or len(inputs) < 2):
-            raise GraphError(f"it takes {count or 'at least 2'} tensors, but got {len(inputs)}.")
+        least = count or 2
+        most = count + layer.optional_inputs if count else math.inf
+        if not least <= len(inputs) <= most:
+            allowed = "at least 2" if count is None else least if least == most else f"{least} to {most}"
+            raise GraphError(f"it takes {allowed} tensors, but got {len(inputs)}.")
         shapes = layer.output_shapes(*inputs)
         layer.weights(*inputs)
     except GraphError as error:

@@ -3,10 +3,10 @@
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ctrforge.errors import GraphError
-from ctrforge.graph.layers.base import Layer, Shape, check_axis, shape_text
+from ctrforge.graph.layers.base import Layer, Shape, check_axis, check_rank, shape_text
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,62 @@ class Sigmoid(Layer):
 
 @dataclass(frozen=True)
 class Softmax(Layer):
-    """The softmax over the last axis."""
+    """The softmax over the last axis.
+
+    With a mask as its second input, it is taken of `factor * x - MASKED * (1 - mask)`, and `EPSILON` is added
+    to its denominator. The mask gets no gradient. Without a mask, `factor` is ignored.
+    """
 
     stem = "softmax"
+    optional_inputs = 1
+    MASKED: ClassVar[float] = 1e4
+    EPSILON: ClassVar[float] = 1e-6
 
-    def hugectr_caveat(self, *inputs: Shape) -> str:
+    # None stands for 1, and is left out of the JSON.
+    factor: float | None = None
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        x, mask = inputs[0], inputs[-1]
+        if mask != x and not self._has_mask_for_heads(*inputs):
+            raise GraphError(f"it can't take the mask {shape_text(mask)} for {shape_text(x)}.")
+        return [x]
+
+    @staticmethod
+    def _has_mask_for_heads(*inputs: Shape) -> bool:
+        return len(inputs[0]) == 4 and inputs[1] == (inputs[0][0], 1, *inputs[0][2:])
+
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        if len(inputs) == 2 and not self._has_mask_for_heads(*inputs):
+            return "it takes a mask only for the scores of attention"
+        return None
+
+    def hugectr_caveat(self, *inputs: Shape) -> str | None:
+        if len(inputs) == 2:
+            return None
         return "it doesn't subtract the largest input first, so an input above 88 overflows and gives NaN"
+
+    def to_arguments(self) -> dict[str, Any]:
+        return {} if self.factor is None else {"factor": self.factor}
+
+
+@dataclass(frozen=True)
+class PReLU_Dice(Layer):
+    """DIN's activation `x * (p + (1 - p) * elu_alpha)`, where p is the sigmoid of x standardised.
+
+    Each column is standardised over the batch, in evaluation too. A row's score then depends on the other
+    rows, so only HugeCTR's scripts and models have this layer, and the DSL does not.
+    """
+
+    stem = "dice"
+    json_block = "prelu_dice_param"
+    json_names: ClassVar[Mapping[str, str]] = {"elu_alpha": "alpha"}
+
+    elu_alpha: float = 1.0
+    eps: float = 1e-5
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        check_rank(inputs[0], 2)
+        return [inputs[0]]
 
 
 @dataclass(frozen=True)
@@ -69,6 +119,9 @@ class _Reduction(Layer):
         check_axis(self.axis, inputs[0])
         return [(*inputs[0][: self.axis], 1, *inputs[0][self.axis + 1 :])]
 
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        return "it reduces tensors of at most 3 axes" if len(inputs[0]) > 3 else None
+
 
 @dataclass(frozen=True)
 class ReduceSum(_Reduction):
@@ -94,10 +147,7 @@ class _Arithmetic(Layer):
         for other in inputs[1:]:
             if other != inputs[0]:
                 shapes = f"{shape_text(inputs[0])} and {shape_text(other)}"
-                raise GraphError(
-                    f"its inputs must have one shape, but are {shapes}.",
-                    "Nothing is broadcast; use linear, repeat or reduce_sum to match them.",
-                )
+                raise GraphError(f"its inputs must have one shape, but are {shapes}.")
         return [inputs[0]]
 
 

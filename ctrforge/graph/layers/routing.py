@@ -118,6 +118,38 @@ class Concat(Layer):
         check_axis(axis, first)
         return [(*first[:axis], sum(shape[axis] for shape in inputs), *first[axis + 1 :])]
 
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        return "it joins tensors of at most 3 axes" if len(inputs[0]) > 3 else None
+
+
+@dataclass(frozen=True)
+class FusedReshapeConcatGeneral(Layer):
+    """Joins `[batch, slots, width]` tensors on the last axis, and makes each slot a row."""
+
+    stem = "fused_reshape_concat_general"
+    optional_inputs = 1024
+    only_routes = True
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        for shape in inputs:
+            check_rank(shape, 3)
+        rows, slots, width = Concat(2).output_shapes(*inputs)[0]
+        return [(rows * slots, width)]
+
+
+@dataclass(frozen=True)
+class FusedReshapeConcat(FusedReshapeConcatGeneral):
+    """Like the general form, with two outputs: the rows of all slots but the last, and those of the last."""
+
+    stem = "fused_reshape_concat"
+
+    def output_shapes(self, *inputs: Shape) -> list[Shape]:
+        ((all_rows, width),) = super().output_shapes(*inputs)
+        rows = inputs[0][0]
+        if all_rows == rows:
+            raise GraphError("its inputs have one slot, but it needs a history and a target.")
+        return [(all_rows - rows, width), (rows, width)]
+
 
 @dataclass(frozen=True)
 class Scale(Layer):

@@ -29,6 +29,11 @@ class NumbaBackend(Backend):
         self._gradient = torch.zeros_like(state.dense[0])
         weights = state.by_layer(state.dense[0])
         gradients = state.by_layer(self._gradient)
+        # Kernels overwrite a weight's gradient, so each further use of a weight gets a buffer to add later.
+        self._partial_gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for name in (node.name for node in state.graph.nodes if node.weights_of):
+            totals, gradients[name] = gradients[name], list(map(torch.zeros_like, gradients[name]))
+            self._partial_gradients += zip(totals, gradients[name], strict=True)
         self._parameters = {name: Parameters(weights[name], gradients[name]) for name in weights}
         self._plans: dict[tuple[int, int], Plan] = {}
 
@@ -50,9 +55,11 @@ class NumbaBackend(Backend):
         if self._micro_batches > 1:
             for buffer, pooled in zip(plan.embedded, embedded, strict=True):
                 buffer.value.copy_(pooled)
-        if self._is_regularized:
-            self._gradient.zero_()  # a layer that no loss depends on would keep the last step's penalty
+        if self._is_regularized or self._partial_gradients:
+            self._gradient.zero_()  # a layer that no loss depends on would keep what the last step added
         plan.run(batch, contexts, training=True)
+        for total, part in self._partial_gradients:
+            total += part
         self.accuracy.add(plan.logits, plan.labels, batch.extras.get(WEIGHTS))
         return plan.losses(), self._gradient, [buffer.gradient for buffer in plan.embedded]
 

@@ -160,7 +160,8 @@ class Plan:
             return self._lower_mlp(node.name, layer, self._pieces(node.bottoms[0]), parameters)
 
         sources = [self._buffer_of(name) for name in node.bottoms]
-        needs_gradient = bool(parameters.weights) or any(source.needs_gradient for source in sources)
+        passes_gradient = layer.has_gradient and any(source.needs_gradient for source in sources)
+        needs_gradient = bool(parameters.weights) or passes_gradient
         outputs = [self._new_tensor(name, needs_gradient) for name in node.tops]
         source = sources[0]
         output = outputs[0]
