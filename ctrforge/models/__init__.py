@@ -6,7 +6,22 @@ from ctrforge.models.dlrm import dlrm
 from ctrforge.models.finalmlp import finalmlp
 from ctrforge.models.fm import fm, logistic
 from ctrforge.models.ncf import gmf, neumf
+from ctrforge.models.sequential import bst, din
 from ctrforge.models.tabular import mlp
 from ctrforge.models.wdl import wdl
 
-__all__ = ["dcn", "dcnv2", "deepfm", "dlrm", "finalmlp", "fm", "gmf", "logistic", "mlp", "neumf", "wdl"]
+__all__ = [
+    "bst",
+    "dcn",
+    "dcnv2",
+    "deepfm",
+    "din",
+    "dlrm",
+    "finalmlp",
+    "fm",
+    "gmf",
+    "logistic",
+    "mlp",
+    "neumf",
+    "wdl",
+]

@@ -6,7 +6,9 @@ Each model function takes the dropout rate as `rate`.
 from dataclasses import replace
 from functools import partial
 
+from ctrforge import graph as g
 from ctrforge import models
+from ctrforge.data.schema import Slot
 from ctrforge.graph import (
     batch_norm,
     binary_cross_entropy,
@@ -35,6 +37,8 @@ from ctrforge.graph import (
     weight_multiply,
 )
 from ctrforge.graph.declare import declare
+from ctrforge.graph.layers import attention, elementwise, routing
+from ctrforge.graph.tensor import apply
 from ctrforge.models import dcn, dcnv2, deepfm, dlrm, wdl
 from tests.support.helpers import make_schema
 
@@ -109,6 +113,49 @@ def weightless(x, rate):
     return reduce_sum(flatten(dropout(embedding(x.sparse, 1), rate)))
 
 
+def with_history(dense=1):
+    """Returns a schema with a history of up to 3 items, which is not next to its item column."""
+    slots = Slot("item", 9), Slot("user", 5), Slot("history", 9, True, 3, ids_of="item")
+    return replace(make_schema(dense=dense), sparse=(slots,))
+
+
+def two_towers(x, rate):
+    """One table that is summed, averaged and unpooled; shared weights; named outputs; cross-attention."""
+    table, history = g.Table(4), x.select("history").sparse
+    item, past = embedding(x.select("item").sparse, table), embedding(history, table, combiner=None)
+    pooled = embedding(history, table) + embedding(x.select("history", "user").sparse, table, combiner="mean")
+    attended = g.attention(item, past, past, heads=2, length=g.lengths(history))
+    mask = g.sequence_mask(g.lengths(history), 3)
+    weighted = softmax(past @ g.parameter(4), mask=mask) @ past
+    tower = g.shared(lambda v: mlp(v, [5, 3], dropout=rate))
+    user = g.output(tower(pooled[:, 0] + pooled[:, -1] + weighted + attended[:, 0]), "user")
+    g.output(past, "past")
+    return user @ g.output(tower(flatten(item)), "item") + linear(x.dense, 1)
+
+
+def arithmetic(x, rate):
+    """Numbers, broadcasting, indexing, four axes and the activations that HugeCTR lacks."""
+    v = dropout(embedding(x.sparse, 4), rate) * 8 + g.parameter(3, 1) - x.dense[:, :1]
+    mixed = g.tanh(v) @ g.transpose(g.gelu(v)) / 2 + g.prelu(v[..., [0, 0, 3]]) * g.stop_gradient(v[:, 1, :3])
+    halves = reshape(g.silu(v), 3, 2, 2)
+    squares = reduce_sum(softmax(halves @ halves, axis=1), axis=2)
+    positive = g.log(1 + g.exp(-v)) / (g.softplus(v) + 1) ** 1.5
+    limited = g.minimum(g.reduce_max(v, 1), 0.1) + g.maximum(*split(g.l2_normalize(v), [1, 2], axis=1))
+    return linear(concat(*map(flatten, [mixed, squares, positive[:, ::-2], 1 - limited])), 1)
+
+
+def script_layers(x, rate):
+    """The layers that only HugeCTR's scripts have, but for PReLU_Dice, whose gradient is not exact."""
+    vectors = dropout(embedding(x.sparse, 2), rate), embedding(x.sparse, 4)
+    past, last = apply(routing.FusedReshapeConcat(), *vectors)
+    (rows,) = apply(routing.FusedReshapeConcatGeneral(), *vectors)
+    heads = reshape(linear(rows, 6), 2, 3, 3)
+    (scores,) = apply(attention.MultiHeadAttention(transpose_b=True), heads, heads)
+    masks = apply(attention.SequenceMask(3, 3), *[g.lengths(x.select("c0").sparse) * 0.5 + 3] * 2)
+    (weights,) = apply(elementwise.Softmax(0.5), scores, *masks)
+    return linear(concat(flatten(past), last, flatten(weights)), 1)
+
+
 def small_deepfm(x, rate, dim=3):
     return deepfm(x, dim=dim, hidden=(7, 5), dropout=rate)
 
@@ -147,6 +194,12 @@ CASES = {
         lambda x, rate: models.finalmlp(x, 2, (4,), (6,), 2, rate, context1=["c0", "d1"], gate_hidden=(3,)),
         make_schema(),
     ),
+    "din": (lambda x, rate: models.din(x, 3, (5,), (4,), rate), with_history()),
+    "bst": (lambda x, rate: models.bst(x, 4, 2, 1, (3,), rate), with_history(dense=0)),
+    "deepfm, history": (small_deepfm, with_history()),
+    "two towers": (two_towers, with_history()),
+    "arithmetic": (arithmetic, make_schema()),
+    "script layers": (script_layers, make_schema()),
     "weightless": (weightless, make_schema()),
 }
 

@@ -52,8 +52,10 @@ def trained(name, tuned, optimizer, folder, evaluate_between=False):
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
 def test_it_equals_the_reference_path_after_many_steps(name, kind, tmp_path):
-    expected_scores, expected = trained(name, False, Optimizer(kind), tmp_path)
-    scores, files = trained(name, True, Optimizer(kind), tmp_path)
+    # A softmax ignores the bias of attention's keys, and Adam would scale up the noise in its gradient.
+    optimizer = Optimizer(kind, epsilon=1e-4) if name == "bst" else Optimizer(kind)
+    expected_scores, expected = trained(name, False, optimizer, tmp_path)
+    scores, files = trained(name, True, optimizer, tmp_path)
     assert files.keys == expected.keys
     np.testing.assert_allclose(files.parameters, expected.parameters, atol=1e-5)
     np.testing.assert_allclose(scores, expected_scores, atol=1e-5)

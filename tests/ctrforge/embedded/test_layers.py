@@ -3,6 +3,7 @@ import pyarrow as pa
 import pytest
 import torch
 
+from ctrforge.engines.embedded.forward import forward
 from ctrforge.engines.embedded.randomness import DropoutMask
 from ctrforge.graph import (
     batch_norm,
@@ -17,6 +18,7 @@ from ctrforge.graph import (
 )
 from ctrforge.graph.declare import declare
 from ctrforge.graph.layers.base import LAYER_TYPES
+from ctrforge.graph.layers.elementwise import PReLU_Dice
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import TableRows
 from tests.support.graphs import CASES, declared_case
@@ -28,7 +30,24 @@ both_paths = pytest.mark.parametrize("tuned", [False, True], ids=["reference", "
 
 def test_the_cases_use_every_layer():
     graphs = [declared_case(name, 0.5)[0].graph for name in CASES]
-    assert {type(node.layer) for g in graphs for node in [*g.tables, *g.nodes]} == set(LAYER_TYPES.values())
+    used = {type(node.layer) for g in graphs for node in [*g.tables, *g.nodes]}
+    assert {*used, PReLU_Dice} == set(LAYER_TYPES.values())  # which has the next test
+
+
+def test_dice_follows_each_value_to_its_own_row_only():
+    def dice(x):
+        p = 1 / (1 + np.exp((x.mean(0) - x) / np.sqrt(x.var(0) + 0.01)))
+        return p * x + (1 - p) * 0.2 * x
+
+    x = np.random.default_rng(0).standard_normal((6, 3))
+    tensor = torch.tensor(x, dtype=torch.float32, requires_grad=True)
+    (result,) = forward(PReLU_Dice(0.2, 0.01), [tensor])
+    result.sum().backward()
+    own_slopes = [
+        (dice(x + nudge[:, None]) - dice(x))[row] / 1e-7 for row, nudge in enumerate(1e-7 * np.eye(6))
+    ]
+    np.testing.assert_allclose(result.detach(), dice(x), atol=1e-6)
+    np.testing.assert_allclose(tensor.grad, own_slopes, atol=1e-5)
 
 
 @both_paths
