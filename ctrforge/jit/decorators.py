@@ -99,6 +99,8 @@ class Integers(Protocol):
 
     def __getitem__(self, position: int) -> int: ...
 
+    def __setitem__(self, position: int, value: Any) -> None: ...
+
 
 class Native:
     """A decorator that compiles a kernel as a C function, so that other kernels can call it by address.

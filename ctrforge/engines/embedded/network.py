@@ -9,6 +9,7 @@ import torch
 from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.cpu.backend import NumbaBackend
 from ctrforge.engines.embedded.cpu.embedder import NumbaEmbedder
+from ctrforge.engines.embedded.cpu.step import NumbaStep
 from ctrforge.engines.embedded.devices import adapt_to_fork
 from ctrforge.engines.embedded.distributed.sharded_embedder import ShardedEmbedder
 from ctrforge.engines.embedded.embedder import Embedder
@@ -42,7 +43,7 @@ def _implementation(
         case "reference":
             return ReferenceBackend, ReferenceEmbedder, Step
         case "numba":
-            return NumbaBackend, NumbaEmbedder, Step
+            return NumbaBackend, NumbaEmbedder, NumbaStep
         case "triton":  # imported here, because Triton may not be installed
             from ctrforge.engines.embedded.cuda.backend import TritonBackend
             from ctrforge.engines.embedded.cuda.embedder import TritonEmbedder

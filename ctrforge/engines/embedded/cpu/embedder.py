@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from ctrforge.data.batch import Keys
+from ctrforge.engines.embedded.cpu.distinct_keys import DistinctKeys
 from ctrforge.engines.embedded.cpu.kernels.routing import pool_bags
 from ctrforge.engines.embedded.cpu.kernels.updates import catch_up_rows, decays_for, rule_for, update_rows
+from ctrforge.engines.embedded.cpu.threads import thread_count
 from ctrforge.engines.embedded.state import State
-from ctrforge.engines.embedded.tables.growing import power_of_two
 from ctrforge.engines.embedded.tables.interface import Table
-from ctrforge.engines.embedded.tables.key_kernels import group_bags, number_keys
 from ctrforge.graph.layers.embedding import Embedding
 
 
@@ -26,10 +26,8 @@ class NumbaEmbedder:
 
     def _allocate(self, capacity: int) -> None:
         """Allocates the kernels' scratch arrays for batches of up to `capacity` keys."""
-        self._seen = np.empty(power_of_two(2 * capacity), np.int32)
-        self._distinct = np.empty(capacity, np.int64)
-        self._first_bags, self._numbers, self._bags, self._idle_steps = np.empty((4, capacity), np.int32)
-        self._starts = np.empty(capacity + 2, np.int32)
+        self._distinct = DistinctKeys(capacity)
+        self._idle_steps = np.empty(capacity, np.int32)
         self._vectors = np.empty((capacity, self._layer.width), np.float32)
         self._one_hot_offsets = np.arange(capacity + 1)
 
@@ -39,21 +37,18 @@ class NumbaEmbedder:
         if not training and keys.offsets is None and table.try_copy_vectors(keys.values, output):
             return
         size = len(keys.values)
-        if size > len(self._distinct):
+        if size > self._distinct.capacity:
             is_size_fixed = keys.offsets is None and slots is None
             self._allocate(size if is_size_fixed else size + size // 4)
         self._keys = keys
         self._offsets = self._one_hot_offsets[: size + 1] if keys.offsets is None else keys.offsets
-        count = number_keys(
-            keys.values, self._offsets, self._seen, self._distinct, self._first_bags, self._numbers
-        )
+        threads = thread_count()
+        self._distinct.find(keys.values, self._offsets, threads)
         if training:
-            bags = self._first_bags[:count]
-            slots = bags % keys.slot_count if slots is None else slots[bags]
-            self._rows = table.find_or_add(self._distinct[:count], slots, state.step)
+            self._rows = self._find_or_add(slots)
             blocks, updated_at = table.blocks, table.updated_at
         else:
-            blocks, updated_at, self._rows = table.find(self._distinct[:count])
+            blocks, updated_at, self._rows = table.find(self._distinct.keys)
         catch_up_rows(
             self._rule,
             blocks.numpy(),
@@ -65,28 +60,37 @@ class NumbaEmbedder:
             training,
             self._vectors,
             self._idle_steps,
-            torch.get_num_threads(),
+            threads,
         )
-        pool_bags(self._vectors, self._numbers, self._offsets, output)
+        pool_bags(self._vectors, self._distinct.numbers, self._offsets, output)
         self._divide_for_mean(output)
+
+    def _find_or_add(self, slots: np.ndarray | None) -> np.ndarray:
+        """Returns each distinct key's row. New keys get their rows in the batch's order."""
+        keys = self._distinct.keys
+        rows = self._table.find(keys).rows
+        (new,) = (rows < 0).nonzero()
+        if len(new):
+            new, bags = self._distinct.in_batch_order(new)
+            new_slots = bags % self._keys.slot_count if slots is None else slots[bags]
+            rows[new] = self._table.find_or_add(keys[new], new_slots, self._state.step)
+        return rows
 
     def update(self, gradients: torch.Tensor, step_size: float) -> None:
         bag_gradients = gradients.numpy()
         self._divide_for_mean(bag_gradients)
-        starts = self._starts[: len(self._rows) + 2]
-        group_bags(self._numbers[: len(self._keys.values)], self._offsets, starts, self._bags)
         optimizer = self._table.optimizer
         update_rows(
             rule_for(optimizer, step_size, optimizer.ema_decay_at(self._state.step + 1)),
             self._table.blocks.numpy(),
+            self._table.updated_at,
+            self._state.step + 1,
             self._rows,
             self._idle_steps,
-            starts,
-            self._bags,
+            *self._distinct.grouped_bags(),
             bag_gradients,
-            torch.get_num_threads(),
+            thread_count(),
         )
-        self._table.updated_at[self._rows] = self._state.step + 1
 
     def _divide_for_mean(self, values: np.ndarray) -> None:
         """Divides each bag's row of `values` by the bag's length, if the combiner is the mean."""

@@ -1,15 +1,14 @@
 """The CPU backend's linear layer: its three GEMMs, fused with the bias, ReLU and dropout."""
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 
+from ctrforge.engines.embedded.cpu.blocking import WeightGradient
 from ctrforge.engines.embedded.cpu.buffers import Buffer, Contexts, Operation, Parameters, floats
 from ctrforge.engines.embedded.cpu.kernels import activations, gemm
 from ctrforge.engines.embedded.cpu.operations import DropoutMask
 from ctrforge.engines.embedded.cpu.program import (
-    Argument,
     Program,
     first_row,
     pointer_and_stride,
@@ -20,8 +19,6 @@ from ctrforge.engines.embedded.cpu.program import (
 # Up to this many values, a weight's gradient is summed part by part. A larger one is computed in blocks,
 # because a copy for each part of the batch would take too much memory.
 _SMALL_WEIGHT = 16 * 1024
-# The number of values in one such block, which should stay in the L2 cache.
-_BLOCK_VALUES = 96 * 1024
 _ROWS_TRANSPOSED_TOGETHER = 128
 
 
@@ -75,10 +72,13 @@ class Linear(Operation):
         fan_out = self._fan_out
         output = self.outputs[0]
         dy = pointer_and_stride(output.gradient, fan_out)
-        activation = (row_pointer(output.value), self._relu, self._mask.scale)
-        program.add_reduction(
-            self._bias_gradient, activations.bias_gradient, rows, fan_out, *dy, *activation, None
-        )
+        through = activations.bias_gradient, rows, fan_out, *dy, row_pointer(output.value)
+        relu = self._relu
+        if relu and program.defers_sums:  # the gradient must pass the ReLU now, so this call's sum is dropped
+            unused = program.temporary(fan_out)
+            program.add_row_call(*through, True, self._mask.scale, row_pointer(unused))
+            relu = False
+        program.add_reduction(self._bias_gradient, *through, relu, self._mask.scale, None)
         for source, weight, gradient in self._pieces:
             fan_in = len(weight)
             if self._is_small:
@@ -87,9 +87,8 @@ class Linear(Operation):
                     gradient, gemm.gemm_transposed_left, fan_in, rows, fan_out, *x, *dy, None, fan_out
                 )
             else:
-                _add_blocked_weight_gradient(
-                    program, source.value.view(-1, fan_in), output.gradient.view(-1, fan_out), gradient
-                )
+                sides = source.value.view(-1, fan_in), output.gradient.view(-1, fan_out)
+                program.add_weight_gradient(WeightGradient(*sides, gradient, self._relu))
             if source.needs_gradient:
                 dx = *pointer_and_stride(source.gradient, fan_in), source.begin_gradient_write(program)
                 program.add_row_call(
@@ -111,31 +110,3 @@ def _add_transpose(program: Program, weight: torch.Tensor) -> torch.Tensor:
         [(fan_in, len(target), source, fan_out, target, fan_in) for target, source in pieces],
     )
     return transposed
-
-
-def _add_blocked_weight_gradient(
-    program: Program, x: torch.Tensor, dy: torch.Tensor, gradient: torch.Tensor
-) -> None:
-    """Records `gradient = x.T @ dy` as blocks that are computed in parallel at the end of each run.
-
-    Every thread gets the same number of blocks. The blocks are as square as possible, because each reads its
-    columns of both `x` and `dy`.
-    """
-    fan_in, fan_out = gradient.shape
-    blocks = program.threads * -(-gradient.numel() // (_BLOCK_VALUES * program.threads))
-    row_blocks = min(
-        (n for n in range(blocks, 0, -1) if blocks % n == 0), key=lambda n: fan_in / n + fan_out * n / blocks
-    )
-    calls: list[tuple[Argument, ...]] = []
-    for i, j in itertools.product(
-        _split_range(fan_in, row_blocks), _split_range(fan_out, blocks // row_blocks)
-    ):
-        sizes = i.stop - i.start, len(x), j.stop - j.start
-        calls.append((*sizes, x[:, i], x.stride(0), dy[:, j], dy.stride(0), gradient[i, j], fan_out))
-    program.add_epilogue(gemm.gemm_transposed_left, calls)
-
-
-def _split_range(size: int, parts: int) -> list[slice]:
-    """Cuts `range(size)` into about `parts` slices, at multiples of 8 to suit the transposing kernel."""
-    edges = sorted({size, *(size * part // parts // 8 * 8 for part in range(parts))})
-    return [slice(*pair) for pair in itertools.pairwise(edges)]

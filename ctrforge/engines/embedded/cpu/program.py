@@ -9,13 +9,14 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
+from ctrforge.engines.embedded.cpu.blocking import WeightGradient, cut_into_blocks
 from ctrforge.engines.embedded.cpu.kernels.calls import CALL_WORDS, run_tasks
-from ctrforge.engines.embedded.cpu.kernels.gemm import BLOCK_ROWS
+from ctrforge.engines.embedded.cpu.kernels.gemm import BLOCK_ROWS, gemm_transposed_left
 from ctrforge.engines.embedded.cpu.kernels.routing import sum_rows
 from ctrforge.jit.decorators import Native
 from ctrforge.jit.simd import LANES
@@ -25,6 +26,9 @@ _FLOAT_BYTES = 4
 # same for any number of threads.
 _MIN_PART_ROWS, _MAX_PART_ROWS, _USUAL_PARTS = 16, 128, 16
 _COLUMNS_SUMMED_TOGETHER = 2048
+# Chunks are smaller than parts only if whole parts would keep less than this share of the threads busy.
+_MIN_BUSY_SHARE = 0.8
+_MIN_CHUNK_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,8 @@ Argument = int | torch.Tensor | ChunkArgument
 class _Call(NamedTuple):
     """One recorded call: a kernel's address and its arguments."""
 
-    words: np.ndarray  # [CALL_WORDS, 3], with the three terms of each `ChunkArgument`
+    terms: np.ndarray  # [CALL_WORDS, 3], with the three terms of each `ChunkArgument`
+    memory: dict[int, torch.Tensor]  # the tensors that the words point into, by position
     per_part: bool = False  # whether it is made once for each part of a sum, not once for each chunk
 
 
@@ -81,130 +86,206 @@ def first_row(rows_per_example: int = 1) -> ChunkArgument:
 
 
 class Program:
-    """A recorded list of kernel calls for batches of one size, which `run` replays on all threads.
+    """A recorded list of kernel calls for batches of one size, which `run` replays on `threads` threads.
 
     Add the calls in order, and call `finish` once before the first `run`. A run makes the prologue's calls,
-    then the row calls and Python calls in the order they were added, and then the epilogue's calls.
+    then the row calls and Python calls in the order they were added, and then ends the sums over the batch.
+    `max_chunk_rows` bounds the chunks and the parts of sums, for examples that take much memory.
     """
 
-    def __init__(self, examples: int, threads: int, training: bool) -> None:
+    def __init__(self, examples: int, threads: int, training: bool, max_chunk_rows: int = BLOCK_ROWS) -> None:
         self.examples = examples
         self.threads = threads
         self.training = training
-        self._part_rows = min(max(examples // _USUAL_PARTS // LANES * LANES, _MIN_PART_ROWS), _MAX_PART_ROWS)
+        self._max_chunk_rows = max_chunk_rows
+        usual_rows = min(examples // _USUAL_PARTS // LANES * LANES, _MAX_PART_ROWS, max_chunk_rows)
+        self._part_rows = max(usual_rows, _MIN_PART_ROWS)
         self._parts = -(-examples // self._part_rows)
+        # If whole parts would leave threads idle, chunks are cut without regard to them. The parts of each
+        # sum are then computed after all chunks.
+        busy_share = self._parts / (-(-self._parts // threads) * threads)
+        self.defers_sums = busy_share < _MIN_BUSY_SHARE and self._part_rows > _MIN_CHUNK_ROWS
         self._stages: list[Callable[[], None]] = []
-        self._row_calls: list[_Call] = []
+        # The calls are kept after `finish`, because they keep the memory that they point into allocated.
         self._prologue: list[_Call] = []
-        # Each call comes with its position, from 0 to 1, among the calls that were added with it. Sorting by
-        # that position interleaves the results, so every thread computes a share of each.
-        self._epilogue: list[tuple[float, _Call]] = []
-        self._kept_alive: list[torch.Tensor | None] = []
+        # Runs of row calls, with the Python calls that lie between them.
+        self._passes: list[list[_Call] | Callable[[], None]] = []
+        self._deferred: list[_Call] = []
+        self._weight_gradients: list[WeightGradient] = []
+        self._sums: list[list[_Call]] = []
+        self._temporaries: set[int] = set()
         self._wants_large_chunks = False
 
     def add_row_call(self, kernel: Native, *arguments: Argument) -> None:
         """Records a call that is made for each chunk of the batch's rows."""
-        self._row_calls.append(_Call(self._encode(kernel, arguments)))
+        self._row_calls().append(_encode(kernel, arguments))
 
     def prefer_large_chunks(self) -> None:
         """Asks for larger chunks, for a kernel that reads more than the cache holds at every call."""
         self._wants_large_chunks = True
 
+    def declare_temporary(self, values: torch.Tensor) -> None:
+        """Declares that only this program's calls use the memory of `values`, and only within one run.
+
+        Where it can, a thread then reuses the same rows for all its chunks, so that they stay in its cache.
+        """
+        self._temporaries.add(_storage(values))
+
+    def temporary(self, *shape: int) -> torch.Tensor:
+        """Returns a new temporary tensor, which has this shape for each example."""
+        values = torch.empty((self.examples, *shape), dtype=torch.float32)
+        self.declare_temporary(values)
+        return values
+
     def add_reduction(self, total: torch.Tensor, kernel: Native, *arguments: Argument | None) -> None:
         """Records a sum over the batch's rows, which is in `total` after each run.
 
         The kernel is called for each part of the batch, and writes that part's sum to the argument given as
-        None.
+        None. With `defers_sums` it is called after all row calls, so those must not overwrite its inputs.
         """
         total = total.view(-1)
         width = -(-total.numel() // self._part_rows) * self._part_rows
         sums = torch.empty((self._parts, width), dtype=torch.float32)
         bytes_per_example = width // self._part_rows * _FLOAT_BYTES
         part_sum = ChunkArgument(sums.data_ptr(), per_first_example=bytes_per_example, memory=sums)
-        words = self._encode(kernel, [part_sum if argument is None else argument for argument in arguments])
-        self._row_calls.append(_Call(words, per_part=True))
+        call = _encode(kernel, [part_sum if argument is None else argument for argument in arguments])
+        (self._deferred if self.defers_sums else self._row_calls()).append(call._replace(per_part=True))
 
         sources = sums[0, : len(total)].split(_COLUMNS_SUMMED_TOGETHER)
         targets = total.split(_COLUMNS_SUMMED_TOGETHER)
-        self.add_epilogue(
-            sum_rows,
+        self._sums.append(
             [
-                (self._parts, len(target), source, width, target)
+                _encode(sum_rows, (self._parts, len(target), source, width, target))
                 for source, target in zip(sources, targets, strict=True)
-            ],
+            ]
         )
+
+    def add_weight_gradient(self, product: WeightGradient) -> None:
+        """Records a large weight's gradient, which is computed in blocks after all row calls."""
+        self._weight_gradients.append(product)
 
     def add_prologue(self, kernel: Native, calls: Sequence[Sequence[Argument]]) -> None:
         """Records independent calls that are made in parallel before any row call."""
-        self._prologue += [_Call(self._encode(kernel, arguments)) for arguments in calls]
-
-    def add_epilogue(self, kernel: Native, calls: Sequence[Sequence[Argument]]) -> None:
-        """Records independent calls that are made in parallel after all row calls."""
-        self._epilogue += [
-            ((number + 0.5) / len(calls), _Call(self._encode(kernel, arguments)))
-            for number, arguments in enumerate(calls)
-        ]
+        self._prologue += [_encode(kernel, arguments) for arguments in calls]
 
     def add_python_call(self, function: Callable[[], None]) -> None:
         """Records a Python function, which is called once all rows have passed the calls before it."""
-        self._flush_row_calls()
-        self._stages.append(function)
+        self._passes.append(function)
 
     def finish(self) -> None:
-        """Ends the recording, and puts the stages in the order in which they run."""
-        self._flush_row_calls()
-        after = [call for _, call in sorted(self._epilogue, key=lambda placed: placed[0])]
-        self._stages = [
-            *self._independent_stage(self._prologue),
-            *self._stages,
-            *self._independent_stage(after),
+        """Ends the recording, and cuts the calls into stages of parallel tasks."""
+        blocks = [
+            list(map(_weight_gradient_call, cut))
+            for cut in cut_into_blocks(self._weight_gradients, self.threads)
         ]
+        for call in itertools.chain(self._deferred, *blocks):
+            self._temporaries -= {_storage(values) for values in call.memory.values()}
+        if len(self._passes) > 1:
+            self._temporaries.clear()
+
+        self._add_stage(_tasks(self._prologue))
+        for calls in self._passes:
+            if callable(calls):
+                self._stages.append(calls)
+            else:
+                self._add_stage(self._chunk_tasks(calls))
+        if self._deferred:
+            starts = range(0, self.examples, self._part_rows)
+            parts = [_words(self._deferred, top, min(self._part_rows, self.examples - top)) for top in starts]
+            self._add_stage(_interleaved([_interleaved(list(map(_tasks, blocks))), parts]))
+            blocks = []
+        self._add_stage(_interleaved(list(map(_tasks, [*blocks, *self._sums]))))
 
     def run(self) -> None:
         for stage in self._stages:
             stage()
 
-    def _encode(self, kernel: Native, arguments: Sequence[Argument]) -> np.ndarray:
-        """Returns a call's words as a `[CALL_WORDS, 3]` array of `ChunkArgument` terms."""
-        assert len(arguments) == kernel.parameter_count
-        words = np.zeros((CALL_WORDS, 3), np.int64)
-        words[0, 0] = kernel.compiled.address
-        for position, argument in enumerate(arguments, start=1):
-            if isinstance(argument, torch.Tensor):
-                argument = ChunkArgument(argument.data_ptr(), memory=argument)
-            if isinstance(argument, ChunkArgument):
-                words[position] = argument.fixed, argument.per_first_example, argument.per_example
-                self._kept_alive.append(argument.memory)
-            else:
-                words[position, 0] = argument
-        return words
+    def _row_calls(self) -> list[_Call]:
+        """Returns the row calls since the last Python call."""
+        if not self._passes or callable(self._passes[-1]):
+            self._passes.append([])
+        return cast(list[_Call], self._passes[-1])
 
-    def _independent_stage(self, calls: Sequence[_Call]) -> list[Callable[[], None]]:
-        """Returns a stage in which each call is a task, or no stage if there are no calls."""
-        return [self._stage([call.words[None, :, 0] for call in calls])] if calls else []
-
-    def _flush_row_calls(self) -> None:
-        """Turns the pending row calls into a stage, with one task for each chunk of rows."""
-        if not self._row_calls:
-            return
-        max_parts = BLOCK_ROWS // self._part_rows if self._wants_large_chunks else 1
+    def _chunk_edges(self) -> list[int]:
+        """Returns the first example of each chunk, followed by the number of examples."""
+        if self.defers_sums:
+            rounds = -(-self.examples // (self._max_chunk_rows * self.threads))
+            chunks = min(rounds * self.threads, self.examples // _MIN_CHUNK_ROWS)
+            return [self.examples * chunk // chunks for chunk in range(chunks + 1)]
+        max_parts = max(self._max_chunk_rows // self._part_rows, 1) if self._wants_large_chunks else 1
         chunks = min(-(-self._parts // (max_parts * self.threads)) * self.threads, self._parts)
-        edges = np.minimum(np.arange(chunks + 1) * self._parts // chunks * self._part_rows, self.examples)
-        tasks = [self._chunk_calls(start, stop) for start, stop in itertools.pairwise(edges.tolist())]
-        self._stages.append(self._stage(tasks))
-        self._row_calls = []
+        return [min(n * self._parts // chunks * self._part_rows, self.examples) for n in range(chunks + 1)]
 
-    def _chunk_calls(self, start: int, stop: int) -> np.ndarray:
-        """Returns the words of the pending row calls, evaluated for the examples `start` to `stop`."""
-        whole = np.array([(1, start, stop - start)])
-        parts = np.array(
-            [(1, top, min(self._part_rows, stop - top)) for top in range(start, stop, self._part_rows)]
-        )
-        return np.concatenate(
-            [(parts if call.per_part else whole) @ call.words.T for call in self._row_calls]
-        )
+    def _chunk_tasks(self, calls: Sequence[_Call]) -> list[np.ndarray]:
+        """Returns for each chunk of rows the words of these calls."""
+        chunks = list(itertools.pairwise(self._chunk_edges()))
+        worker_rows = max(stop - start for start, stop in chunks)
+        has_room = worker_rows * min(self.threads, len(chunks)) <= self.examples
+        terms = np.stack([call.terms for call in calls])
+        # The bytes for each example of the arguments that point into a worker's own rows.
+        reused = np.zeros((len(calls), CALL_WORDS), np.int64)
+        for number, call in enumerate(calls if has_room else ()):
+            for position, values in call.memory.items():
+                if _storage(values) in self._temporaries:
+                    reused[number, position] = call.terms[position, 1]
 
-    def _stage(self, tasks: Sequence[np.ndarray]) -> Any:
-        """Returns a function that runs these tasks in parallel."""
-        starts = np.cumsum([0, *map(len, tasks)])
-        return functools.partial(run_tasks, np.concatenate(tasks), starts, min(self.threads, len(tasks)))
+        tasks = []
+        for start, stop in chunks:
+            whole = [(start, stop - start)]
+            parts = [(top, min(self._part_rows, stop - top)) for top in range(start, stop, self._part_rows)]
+            numbers, tops, sizes = np.array(
+                [(n, *rows) for n, call in enumerate(calls) for rows in (parts if call.per_part else whole)]
+            ).T
+            fixed, per_first_example, per_example = terms[numbers].transpose(2, 0, 1)
+            words = fixed + per_first_example * tops[:, None] + per_example * sizes[:, None]
+            tasks.append(np.stack([words - reused[numbers] * start, reused[numbers] * worker_rows], axis=1))
+        return tasks
+
+    def _add_stage(self, tasks: Sequence[np.ndarray]) -> None:
+        """Adds a stage that runs these tasks in parallel, unless there are none."""
+        if tasks:
+            starts = np.cumsum([0, *map(len, tasks)])
+            workers = min(self.threads, len(tasks))
+            self._stages.append(functools.partial(run_tasks, np.concatenate(tasks), starts, workers))
+
+
+def _storage(values: torch.Tensor) -> int:
+    """Returns a number that all views of one tensor share."""
+    return values.untyped_storage().data_ptr()
+
+
+def _encode(kernel: Native, arguments: Sequence[Argument]) -> _Call:
+    assert len(arguments) == kernel.parameter_count
+    call = _Call(np.zeros((CALL_WORDS, 3), np.int64), {})
+    call.terms[0, 0] = kernel.compiled.address
+    for position, argument in enumerate(arguments, start=1):
+        if isinstance(argument, torch.Tensor):
+            argument = ChunkArgument(argument.data_ptr(), memory=argument)
+        if not isinstance(argument, ChunkArgument):
+            argument = ChunkArgument(argument)
+        call.terms[position] = argument.fixed, argument.per_first_example, argument.per_example
+        if argument.memory is not None:
+            call.memory[position] = argument.memory
+    return call
+
+
+def _weight_gradient_call(block: WeightGradient) -> _Call:
+    matrices = [word for matrix in (block.x, block.dy, block.gradient) for word in (matrix, matrix.stride(0))]
+    return _encode(gemm_transposed_left, (block.x.shape[1], *block.dy.shape, *matrices))
+
+
+def _words(calls: Sequence[_Call], first_example: int, examples: int) -> np.ndarray:
+    """Returns a task that makes these calls for some examples, and is the same for every worker."""
+    words = np.stack([call.terms for call in calls]) @ (1, first_example, examples)
+    return np.stack([words, np.zeros_like(words)], axis=1)
+
+
+def _tasks(calls: Sequence[_Call]) -> list[np.ndarray]:
+    """Returns a task for each of some calls that don't depend on a chunk."""
+    return [_words([call], 0, 0) for call in calls]
+
+
+def _interleaved(groups: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    """Merges groups of tasks so that each is spread evenly, and every thread starts with a share of each."""
+    placed = [((n + 0.5) / len(group), task) for group in groups for n, task in enumerate(group)]
+    return [task for _, task in sorted(placed, key=lambda pair: pair[0])]

@@ -18,17 +18,23 @@ _COUNTER_STRIDE = 16
 
 
 @intrinsic
-def call_kernel(typing_context: Any, calls: Any, position: Any) -> Any:
-    """Calls the kernel whose address is `calls[position]`, with the words after it as arguments."""
+def call_kernel(typing_context: Any, calls: Any, position: Any, worker: Any) -> Any:
+    """Calls the kernel whose address is `calls[position]`, with the words after it as arguments.
+
+    Each word is first raised by `worker` times the word that lies `CALL_WORDS` after it.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         word = ir.IntType(64)
         first = emit_address(context, builder, calls, arguments, word)
-        kernel, *words = (builder.load(builder.gep(first, [word(n)])) for n in range(CALL_WORDS))
+        terms = [builder.load(builder.gep(first, [word(n)])) for n in range(2 * CALL_WORDS)]
+        kernel, *words = (
+            builder.add(terms[n], builder.mul(terms[CALL_WORDS + n], arguments[2])) for n in range(CALL_WORDS)
+        )
         function_type = ir.FunctionType(ir.VoidType(), [word] * len(words))
         builder.call(builder.inttoptr(kernel, function_type.as_pointer()), words)
 
-    return types.none(calls, types.int64), generate
+    return types.none(calls, types.int64, types.int64), generate
 
 
 @intrinsic
@@ -48,6 +54,9 @@ def _fetch_and_increment(typing_context: Any, counters: Any, position: Any) -> A
 def run_tasks(calls: np.ndarray, starts: np.ndarray, workers: int) -> None:
     """Runs independent tasks on `workers` threads. Task `t` is the calls `calls[starts[t]:starts[t + 1]]`.
 
+    `calls` is `[count, 2, CALL_WORDS]`: each call's words for worker 0, and their increase for each further
+    worker, by which a worker gets scratch memory of its own.
+
     Each worker begins with its own range of tasks, whose data its cache may still hold, and then steals tasks
     from the other workers.
     """
@@ -61,5 +70,5 @@ def run_tasks(calls: np.ndarray, starts: np.ndarray, workers: int) -> None:
             task = _fetch_and_increment(next_task, owner * _COUNTER_STRIDE)
             while task < (owner + 1) * tasks // workers:
                 for number in range(starts[task], starts[task + 1]):
-                    call_kernel(calls, number * CALL_WORDS)
+                    call_kernel(calls, number * 2 * CALL_WORDS, np.int64(worker))
                 task = _fetch_and_increment(next_task, owner * _COUNTER_STRIDE)

@@ -42,7 +42,7 @@ _TRANSPOSED_VALUES = BLOCK_ROWS * _TILE_DEPTH
 _GROUP_ROWS, _GROUP_VECTORS = (5, _DENSE_VECTORS) if HAS_AVX512 else (6, 1)
 # Skipping zeros pays if at most this fraction of the left matrix is nonzero, and the result is this wide.
 _MAX_SPARSE_DENSITY = 0.6
-_MIN_SPARSE_COLUMNS = 128
+MIN_SPARSE_COLUMNS = 128
 _SAMPLED_ROWS = 8
 _PREFETCH_ROWS = 8
 _INT64 = ir.IntType(64)
@@ -279,7 +279,7 @@ def _multiply_blocks(
 ) -> None:
     """Computes `left @ right` block by block. `density` is the fraction of `left` that is nonzero."""
     rows, inner, columns = sizes
-    skip_zeros = density <= _MAX_SPARSE_DENSITY and columns >= _MIN_SPARSE_COLUMNS
+    skip_zeros = density <= _MAX_SPARSE_DENSITY and columns >= MIN_SPARSE_COLUMNS
     for top in range(0, rows, BLOCK_ROWS):
         for part in range(_ceil_div(columns, _BLOCK_COLUMNS)):
             start = _split_point(part, columns, _BLOCK_COLUMNS)
@@ -312,7 +312,7 @@ def gemm(
     add: int,
 ) -> None:
     """Writes `x @ w` to `out`, or with `add` adds it. `x` is `[rows, inner]`; `w` is `[inner, columns]`."""
-    density = _density(x, x_stride, rows, inner) if columns >= _MIN_SPARSE_COLUMNS else 1.0
+    density = _density(x, x_stride, rows, inner) if columns >= MIN_SPARSE_COLUMNS else 1.0
     _multiply_blocks(
         (x, x_stride, 1), (w, w_stride, 1), (out, stride, 1), (rows, inner, columns), add != 0, density
     )
@@ -335,8 +335,8 @@ def gemm_transposed_left(
     Only the left matrix's zeros can be skipped. If `y` is the sparser one, `y.T @ x` is computed and
     transposed.
     """
-    x_density = _density(x, x_stride, inner, rows) if columns >= _MIN_SPARSE_COLUMNS else 1.0
-    y_density = _density(y, y_stride, inner, columns) if rows >= _MIN_SPARSE_COLUMNS else 1.0
+    x_density = _density(x, x_stride, inner, rows) if columns >= MIN_SPARSE_COLUMNS else 1.0
+    y_density = _density(y, y_stride, inner, columns) if rows >= MIN_SPARSE_COLUMNS else 1.0
     if y_density >= min(x_density, _MAX_SPARSE_DENSITY):
         _multiply_blocks(
             (x, 1, x_stride), (y, y_stride, 1), (out, stride, 1), (rows, inner, columns), False, x_density

@@ -174,6 +174,8 @@ def _update_regularized(
 def update_rows(
     params: np.ndarray,
     blocks: np.ndarray,
+    updated_at: np.ndarray,
+    step: int,
     rows: np.ndarray,
     idle_steps: np.ndarray,
     starts: np.ndarray,
@@ -184,7 +186,7 @@ def update_rows(
     """Applies one optimizer step to the row of each distinct key, with its gradient summed over its bags.
 
     Key `k` has the row `rows[k]`, which missed `idle_steps[k]` steps. It occurs in the bags
-    `bags[starts[k]:starts[k + 1]]`.
+    `bags[starts[k]:starts[k + 1]]`. The rows' `updated_at` becomes `step`.
     """
     width = blocks.shape[2]
     block_size = blocks.shape[1] * blocks.shape[2]
@@ -194,6 +196,7 @@ def update_rows(
         for first in range(np.int64(worker) * _CHUNK_KEYS, len(rows), workers * _CHUNK_KEYS):
             for k in range(first, min(first + _CHUNK_KEYS, len(rows))):
                 _prefetch_row(blocks, rows[_key_to_prefetch(k, workers, len(rows))], block_size)
+                updated_at[rows[k]] = step
                 for i in range(starts[k], starts[k + 1]):
                     _prefetch_row(bag_gradients, bags[min(i + _PREFETCH_DISTANCE, len(bags) - 1)], width)
                     for j in range(0, width, LANES):
