@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from numba.core.caching import CompileResultCacheImpl, FunctionCache, InTreeCacheLocator
+from numba.core.caching import CompileResultCacheImpl, FunctionCache, IndexDataCacheFile, InTreeCacheLocator
 
 from ctrforge import __version__
 from ctrforge.jit import target
@@ -64,6 +64,8 @@ class ShippedCache(FunctionCache):
         signature, _processor, code_digests = super()._index_key(signature, codegen)
         return signature, code_digests
 
-    def signatures(self) -> list[Any]:
-        """The argument types for which the kernel is shipped."""
-        return [signature for signature, _ in self._cache_file._load_index()]  # noqa: SLF001
+    def signatures(self, level_folder: Path) -> list[Any]:
+        """The argument types for which a level's folder has the kernel."""
+        folder, stamp = level_folder / self._py_func.__module__, self._impl.locator.get_source_stamp()
+        index = IndexDataCacheFile(str(folder), self._impl.filename_base, stamp)
+        return [signature for signature, _ in index._load_index()]  # noqa: SLF001
