@@ -4,22 +4,53 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from ctrforge.data.batch import WEIGHTS, Batch
+from ctrforge.data.batch import Batch, Keys, offsets_of, rebatched
 from ctrforge.data.dataset import Dataset
-from ctrforge.data.reader import Reader
+from ctrforge.data.decode import Origin, decode_floats, decode_ids, decode_weights
+from ctrforge.data.reader import Reader, Window
 from ctrforge.data.schema import Schema
 from ctrforge.errors import SettingsError, listing, suggestion
 from ctrforge.io.paths import local_path
-from ctrforge.runtime.prefetch import prefetched
+from ctrforge.runtime.environment import usable_cores
 
 __all__ = ["Batches"]
 Columns = dict[str, torch.Tensor | tuple[torch.Tensor, torch.Tensor]]
+# One thread decodes millions of rows a second, and each holds a window of rows in memory.
+_CORES_PER_THREAD, _MAX_THREADS = 4, 4
+
+
+class _ColumnReader(Reader):
+    """A Reader that keeps columns apart. A batch has the list columns as `sparse`, all others as `extras`."""
+
+    def _convert(self, table: pa.Table, origin: Origin) -> Batch:
+        schema, columns, lists = self._schema, {}, []
+        for slot in schema.slots:
+            ids, lengths = decode_ids(table, slot, schema, origin)
+            if slot.is_list:
+                lists.append(Keys(ids, 1, None if lengths is None else offsets_of(lengths)))
+            elif lengths is None:
+                columns[slot.name] = ids
+            else:
+                raise origin.error(slot.name, "it holds lists, unlike in the first file. Preprocess again.")
+        names = [*schema.dense, *schema.labels]
+        columns.update(zip(names, decode_floats(table, names, origin), strict=True))
+        if schema.weight:
+            columns[schema.weight] = decode_weights(table, schema.weight, origin)
+        nothing = np.empty((len(table), 0), np.float32)
+        return Batch(nothing, nothing, tuple(lists), columns)
+
+    def read(self, window: Window) -> Batch:
+        # Always a copy, because the user may write to a batch, and decoded rows may be cached.
+        return self.unshuffled(window).take(window.order())
 
 
 class Batches(IterableDataset[Columns]):
@@ -64,10 +95,10 @@ class Batches(IterableDataset[Columns]):
 
         slots = replace(dataset, categorical=self.categorical).schema().slots
         self.cardinalities = {slot.name: slot.size for slot in slots}
-        # A group for each slot, so that each column's ids are decoded into their own array.
-        groups = tuple((slot,) for slot in slots)
-        self._schema = Schema(self.labels, self.continuous, groups, any_labels=True, weight=self.weight)
-        self._reader = Reader(dataset, self._schema)
+        self._lists = [slot.name for slot in slots if slot.is_list]
+        schema = Schema(self.labels, self.continuous, (slots,), weight=self.weight)
+        threads = min(max(usable_cores() // _CORES_PER_THREAD, 1), _MAX_THREADS)
+        self._reader = _ColumnReader(dataset, schema, threads)
         self._first_row = dataset.rows * rank // world_size
         self._sizes = _batch_sizes(dataset.rows, batch_size, drop_last, rank, world_size)
         self._seed = seed if shuffle else None
@@ -88,27 +119,16 @@ class Batches(IterableDataset[Columns]):
         sizes = self._sizes[first:last]
         start = self._first_row + sum(self._sizes[:first])
         windows = self._reader.windows_of_range(self._seed, int(self._epoch), start, sum(sizes))
-        blocks = prefetched(map(self._reader.read, windows))
-        parts: list[Batch] = []
-        for size in sizes:
-            while sum(map(len, parts)) < size:
-                parts.append(next(blocks))
-            rows = Batch.join(parts)
-            parts = [rows.slice(size, len(rows))]
-            yield self._as_columns(rows.slice(0, size))
+        with closing(self._reader.read_ahead(self._reader.read, windows)) as blocks:
+            yield from map(self._as_columns, rebatched(blocks, sizes))
 
     def _as_columns(self, batch: Batch) -> Columns:
-        columns: Columns = {}
-        for (slot,), (offset,), keys in zip(
-            self._schema.sparse, self._schema.offsets, batch.sparse, strict=True
-        ):
-            ids = torch.from_numpy(keys.values - offset)
-            columns[slot.name] = (ids, torch.from_numpy(keys.cell_offsets())) if slot.is_list else ids
-        for names, values in ((self.continuous, batch.dense), (self.labels, batch.labels)):
-            columns.update(zip(names, torch.from_numpy(values.T.copy()), strict=True))
-        if self.weight:
-            columns[self.weight] = torch.from_numpy(batch.extras[WEIGHTS].copy())
-        return columns
+        columns: Columns = dict(zip(batch.extras, map(torch.from_numpy, batch.extras.values()), strict=True))
+        if not self._lists:
+            return columns
+        for name, keys in zip(self._lists, batch.sparse, strict=True):
+            columns[name] = torch.from_numpy(keys.values), torch.from_numpy(keys.cell_offsets())
+        return {name: columns[name] for name in (*self.categorical, *columns)}  # categorical ones first
 
 
 def _select_columns(names: Sequence[str] | None, present: Sequence[str], kind: str) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ from ctrforge.optimizer import Optimizer
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, describe_model
 from ctrforge.store.weights import ModelFiles, TableRows, Weights
 from inference import Predictor, evaluate, predict
-from preprocess import Columns, HashBucket, Workflow, preprocess
+from preprocess import HashBucket, Workflow, preprocess
 
 ROWS = 600
 HAS_TORCH = importlib.util.find_spec("torch") is not None
@@ -64,15 +64,17 @@ def make_datasets(folder: Path, log: pa.Table) -> list[Path]:
     text, parquet, pairs, criteo = (folder / name for name in ("a.csv", "a.parquet", "pairs.csv", "a.tsv"))
     unquoted = pyarrow.csv.WriteOptions(quoting_style="none")
     pyarrow.csv.write_csv(log, text, unquoted)
-    pyarrow.csv.write_csv(log.select(["user", "item"]), pairs, unquoted)
+    pyarrow.csv.write_csv(
+        log.select(["user", "item"]).append_column("timestamp", [np.arange(ROWS)]), pairs, unquoted
+    )
     pq.write_table(log, parquet)
     generate(rows=ROWS, output=criteo)
     roles = {"categorical": ["user", "item"], "continuous": ["price"], "valid_fraction": 0.2}
     one_label = {**roles, "label": "clicked", "drop": ["bought"], "weight": "weight"}
     derived = {"cross": ["user:item"], "target_encoding": ["item"], "quantile_buckets": ["price"]}
-    hashed = Workflow(Columns(["user"]) >> HashBucket(10), label="clicked")
+    hashed = Workflow(["user"] >> HashBucket(10), label="clicked")
     recipes: dict[str, dict[str, Any]] = {
-        "lists": {"train": text, **one_label, **derived, "multi_hot": ["history"], "keep_columns": ["user"]},
+        "lists": {"train": text, **one_label, **derived, "multi_hot": ["history"]},
         "ranking": {"train": pairs, "preset": "ncf", "valid_negatives": 5},
         "criteo": {"train": criteo, "preset": "criteo", "valid_fraction": 0.2},
         "hashed": {"train": parquet, "workflow": hashed},

@@ -1,12 +1,15 @@
 """The in-memory batch that the engines read: labels, dense features and each table's keys."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 # The name of the rows' float32 weights among a batch's extras.
 WEIGHTS = "weights"
+# The key that stands for an empty bag in `PaddedKeys`.
+NO_KEY = -1
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -42,7 +45,7 @@ class Keys:
         """The keys of the rows with the given numbers, in that order."""
         width = self.slot_count
         if self.offsets is None:
-            return Keys(self.values.reshape(-1, width).take(rows, axis=0).reshape(-1), width)
+            return type(self)(self.values.reshape(-1, width).take(rows, axis=0).reshape(-1), width)
         lengths = np.diff(self.offsets).reshape(-1, width)[rows]
         positions = spans(self.offsets[rows * width], lengths.sum(axis=1))
         return Keys(self.values[positions], width, offsets_of(lengths))
@@ -51,18 +54,37 @@ class Keys:
         """The keys of the rows from `start` up to `stop`."""
         width = self.slot_count
         if self.offsets is None:
-            return Keys(self.values[start * width : stop * width], width)
+            return type(self)(self.values[start * width : stop * width], width)
         offsets = self.offsets[start * width : stop * width + 1]
         return Keys(self.values[offsets[0] : offsets[-1]], width, offsets - offsets[0])
+
+    def expanded(self) -> "Keys":
+        """The same keys in the form that a model reads: as int64, and without padding."""
+        return Keys(self.values.astype(np.int64, copy=False), self.slot_count, self.offsets)
 
     @staticmethod
     def join(parts: Sequence["Keys"]) -> "Keys":
         """Concatenates the keys of several batches."""
+        if len(set(map(type, parts))) > 1:
+            parts = [part.expanded() for part in parts]
         values = np.concatenate([part.values for part in parts])
         if all(part.offsets is None for part in parts):
-            return Keys(values, parts[0].slot_count)
+            return type(parts[0])(values, parts[0].slot_count)
         lengths = np.concatenate([np.diff(part.cell_offsets()) for part in parts])
         return Keys(values, parts[0].slot_count, offsets_of(lengths))
+
+
+class PaddedKeys(Keys):
+    """Bags of at most one key, with `NO_KEY` in each empty one. Only a compact batch has such keys.
+
+    All rows have one length, which makes them quick to shuffle.
+    """
+
+    def expanded(self) -> Keys:
+        is_present = self.values != NO_KEY
+        return Keys(
+            self.values.compress(is_present).astype(np.int64), self.slot_count, offsets_of(is_present)
+        )
 
 
 @dataclass(frozen=True)
@@ -71,6 +93,8 @@ class Batch:
 
     `labels` and `dense` are float32 matrices. `sparse` has each table's int64 keys, with slot offsets added.
     `extras` has any further arrays by name, each with one entry for each row.
+
+    Within the reader a batch is compact: its keys are int32 where they fit, and may be `PaddedKeys`.
     """
 
     labels: np.ndarray
@@ -93,6 +117,10 @@ class Batch:
         extras = {name: values[start:stop] for name, values in self.extras.items()}
         return Batch(self.labels[start:stop], self.dense[start:stop], sparse, extras)
 
+    def expanded(self) -> "Batch":
+        """A compact batch in the form that a model reads."""
+        return replace(self, sparse=tuple(keys.expanded() for keys in self.sparse))
+
     @staticmethod
     def join(parts: Sequence["Batch"]) -> "Batch":
         """Concatenates the rows of several batches."""
@@ -106,18 +134,23 @@ class Batch:
         )
 
 
-def rebatched(blocks: Iterable[Batch], size: int) -> Iterator[Batch]:
-    """Regroups a stream of batches into batches of `size` rows. Only the last can be shorter."""
-    parts: list[Batch] = []
-    wanted = size
-    for block in blocks:
-        start = 0
-        while start < len(block):
-            parts.append(block.slice(start, start + wanted))
-            start += len(parts[-1])
-            wanted -= len(parts[-1])
-            if wanted == 0:
-                yield Batch.join(parts)
-                parts, wanted = [], size
-    if parts:
+def rebatched(blocks: Iterable[Batch], size: int | Iterable[int]) -> Iterator[Batch]:
+    """Regroups a stream of batches into batches of `size` rows, or of each of several sizes in turn.
+
+    Only the last batch can be shorter.
+    """
+    blocks = iter(blocks)
+    block: Batch | None = None
+    start = 0
+    for wanted in size if isinstance(size, Iterable) else itertools.repeat(size):
+        parts = []
+        while wanted:
+            if block is None or start == len(block):
+                block, start = next(blocks, None), 0
+                if block is None:
+                    yield from [Batch.join(parts)] if parts else []
+                    return
+            if count := min(wanted, len(block) - start):
+                parts.append(block.slice(start, start + count))
+                start, wanted = start + count, wanted - count
         yield Batch.join(parts)

@@ -7,13 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctrforge.data.batch import WEIGHTS, Batch, Keys, offsets_of, spans
+from ctrforge.data.batch import NO_KEY, WEIGHTS, Batch, Keys, PaddedKeys, offsets_of, spans
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import DataError
 
 # Extra elements between columns. Columns a power of two apart would evict each other from the CPU's cache.
 _PADDING = 24
+_NUMBER_ARRAYS = (pa.IntegerArray, pa.FloatingPointArray, pa.BooleanArray)
 _PREPROCESS = "Run `ctrforge preprocess` on the raw files, and use its output."
+
+# A column's int64 ids, flattened, and each row's number of them if the column holds lists.
+Ids = tuple[np.ndarray, np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -68,9 +72,15 @@ def outside_slot(value: object, slot: Slot) -> str:
 
 def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     """Converts an Arrow table to a Batch of the schema's columns. A bad value raises DataError."""
+    return decode_compact(table, schema, origin).expanded()
+
+
+def decode_compact(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
+    """As `decode`, but returns a compact batch, which is quicker to shuffle and to send."""
     labels = _labels(table, schema, origin)
     groups = zip(schema.sparse, schema.offsets, strict=True)
-    sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
+    key_type = _narrowest_key_type(schema)
+    sparse = tuple(_keys(table, slots, offsets, key_type, schema, origin) for slots, offsets in groups)
     extras = {WEIGHTS: decode_weights(table, schema.weight, origin)} if schema.weight else {}
     dense = _matrix(table, schema.dense, origin)
     if schema.lengths:
@@ -127,9 +137,15 @@ def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:
         raise origin.error(name, f"the label is {found}, but must be 0 or 1. {remedy}", row)
 
 
+def _narrowest_key_type(schema: Schema) -> type[np.signedinteger]:
+    """int32 if all of the schema's keys are sure to fit in it, or else int64."""
+    fits = schema.fixed_offsets is None and sum(map(sum, schema.slot_sizes)) < 2**31
+    return np.int32 if fits else np.int64
+
+
 def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:
     column = one_array(table, name)
-    if pa.types.is_dictionary(column.type):
+    if isinstance(column, pa.DictionaryArray):
         column = column.dictionary_decode()
     if column.null_count:
         raise origin.error(name, f"the value is missing. {_PREPROCESS}", first_true(column.is_null()))
@@ -137,23 +153,33 @@ def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:
 
 
 def _numbers(column: pa.Array, name: str, origin: Origin) -> np.ndarray:
-    if not is_number(column.type):
+    if not isinstance(column, _NUMBER_ARRAYS):
         raise origin.error(name, f"it holds {column.type} values, not numbers. {_PREPROCESS}")
     return column.to_numpy(zero_copy_only=False)
 
 
+def _by_column(columns: int, rows: int, dtype: type) -> np.ndarray:
+    """An unfilled matrix of shape `[columns, rows]` that is quick to transpose."""
+    return np.empty((columns, rows + _PADDING), dtype)[:, :rows]
+
+
+def decode_floats(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
+    """The named columns as a float32 matrix of shape `[columns, rows]`, checked to be finite."""
+    columns = _by_column(len(names), table.num_rows, np.float32)
+    given = [_numbers(_without_nulls(table, name, origin), name, origin) for name in names]
+    with np.errstate(over="ignore"):
+        for position, values in enumerate(given):
+            columns[position] = values
+    if not np.isfinite(columns).all():
+        position, row = np.argwhere(~np.isfinite(columns))[0]
+        problem = f"{given[position][row]} is not a finite float32 number. Correct or drop the row."
+        raise origin.error(names[position], problem, row)
+    return columns
+
+
 def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
     """The named columns as a float32 matrix of shape `[rows, columns]`, checked to be finite."""
-    columns = np.empty((len(names), table.num_rows + _PADDING), np.float32)[:, : table.num_rows]
-    for name, column in zip(names, columns, strict=True):
-        values = _numbers(_without_nulls(table, name, origin), name, origin)
-        with np.errstate(over="ignore"):
-            column[:] = values
-        row = first_true(~np.isfinite(column))
-        if row is not None:
-            problem = f"{values[row]} is not a finite float32 number. Correct or drop the row."
-            raise origin.error(name, problem, row)
-    return np.ascontiguousarray(columns.T)
+    return np.ascontiguousarray(decode_floats(table, names, origin).T)
 
 
 def _id_counts(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
@@ -164,19 +190,11 @@ def _id_counts(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
     return pc.list_value_length(column).to_numpy().astype(np.float32)
 
 
-def _item_at(ids: np.ndarray, lengths: np.ndarray | None, position: int) -> tuple[np.ndarray, np.ndarray]:
-    """The id that each list has at a position, counted from its end, and which lists are that long."""
-    if lengths is None:
-        lengths = np.ones(len(ids), np.int64)
-    is_present = lengths > position
-    return ids[lengths.cumsum()[is_present] - 1 - position], is_present.astype(np.int64)
-
-
-def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[np.ndarray, np.ndarray | None]:
-    """A categorical column's checked ids, flattened, and each row's list length if it is a list column."""
+def decode_ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> Ids:
+    """A categorical column's checked ids."""
     column = _without_nulls(table, slot.name, origin)
     lengths = None
-    if is_list(column.type):
+    if not isinstance(column, _NUMBER_ARRAYS) and is_list(column.type):
         limit = schema.key_limit
         lengths = pc.list_value_length(column).to_numpy().astype(np.int64)
         column = column.flatten()
@@ -188,6 +206,9 @@ def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[n
             )
             raise origin.error(slot.name, problem, row)
     ids = _numbers(column, slot.name, origin)
+    # One pass settles the usual case, because a negative id is huge when it is read as unsigned.
+    if ids.dtype == np.int64 and int(np.maximum.reduce(ids.view(np.uint64), initial=0)) < slot.size:
+        return ids, lengths
     wrong = (ids < 0) | (ids >= slot.size) if schema.fixed_offsets is None else np.zeros(len(ids), bool)
     if ids.dtype.kind == "f":
         wrong |= ids != np.floor(ids)
@@ -203,23 +224,52 @@ def _ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> tuple[n
 
 
 def _keys(
-    table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], schema: Schema, origin: Origin
+    table: pa.Table,
+    slots: Sequence[Slot],
+    key_offsets: Sequence[int],
+    key_type: type,
+    schema: Schema,
+    origin: Origin,
 ) -> Keys:
-    """One table's Keys, made by interleaving its slots' ids row by row and adding the slot offsets."""
-    whole = {name: _ids(table, slot, schema, origin) for name, slot in {s.name: s for s in slots}.items()}
-    columns = [
-        whole[slot.name] if slot.position is None else _item_at(*whole[slot.name], slot.position)
-        for slot in slots
-    ]
-    if all(lengths is None for _, lengths in columns):
-        by_slot = np.empty((len(slots), table.num_rows + _PADDING), np.int64)[:, : table.num_rows]
-        for (ids, _), offset, keys in zip(columns, key_offsets, by_slot, strict=True):
-            np.add(ids, offset, out=keys)
-        return Keys(np.ascontiguousarray(by_slot.T).reshape(-1), len(slots))
-    ones = np.ones(table.num_rows, np.int64)
-    lengths = np.stack([ones if counts is None else counts for _, counts in columns], axis=1)
-    offsets = offsets_of(lengths)
-    values = np.empty(offsets[-1], np.int64)
-    for position, (ids, _) in enumerate(columns):
-        values[spans(offsets[position : -1 : len(slots)], lengths[:, position])] = ids + key_offsets[position]
-    return Keys(values, len(slots), offsets)
+    """One table's compact Keys, made by interleaving its slots' ids row by row and adding the offsets."""
+    distinct = {slot.name: slot for slot in slots}
+    columns = {name: decode_ids(table, slot, schema, origin) for name, slot in distinct.items()}
+    by_slot = _by_column(len(slots), table.num_rows, key_type)
+    # For each slot that doesn't always have one key, the number of its keys in each row.
+    counts: dict[int, np.ndarray] = {}
+    pooled: dict[int, np.ndarray] = {}
+    ends = {name: lengths.cumsum() for name, (_, lengths) in columns.items() if lengths is not None}
+    for number, slot in enumerate(slots):
+        ids, lengths = columns[slot.name]
+        if lengths is None:
+            by_slot[number] = ids
+            if slot.position is not None:
+                counts[number] = np.full(len(ids), slot.position == 0)
+        elif slot.position is None:
+            counts[number], pooled[number] = lengths, ids + key_offsets[number]
+        else:
+            counts[number] = lengths > slot.position
+            by_slot[number] = ids.take(ends[slot.name] - (slot.position + 1), mode="clip") if len(ids) else 0
+    by_slot += np.array(key_offsets, key_type)[:, None]
+    if not counts:
+        return Keys(by_slot.T.ravel(), len(slots))
+    if pooled or schema.fixed_offsets is not None:  # a key that is not checked could equal NO_KEY
+        return _ragged_keys(by_slot, counts, pooled)
+    for number, is_present in counts.items():
+        by_slot[number] |= ~is_present * np.int8(NO_KEY)
+    return PaddedKeys(by_slot.T.ravel(), len(slots))
+
+
+def _ragged_keys(by_slot: np.ndarray, counts: dict[int, np.ndarray], pooled: dict[int, np.ndarray]) -> Keys:
+    """Keys with offsets. A slot's keys are all of its entry in `pooled`, or else its row of `by_slot`."""
+    width, rows = by_slot.shape
+    sizes = _by_column(width, rows, np.int32)
+    for number in range(width):
+        sizes[number] = counts.get(number, 1)
+    offsets = offsets_of(sizes.T.ravel())
+    # Every bag writes its first key, and in order. So a later bag overwrites what an empty one wrote.
+    values = np.empty(offsets[-1] + 1, by_slot.dtype)
+    values.put(offsets[:-1], by_slot.T.ravel())
+    for number, keys in pooled.items():
+        values[spans(offsets[number:-1:width], counts[number])] = keys
+    return Keys(values[:-1], width, offsets)

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -41,18 +43,45 @@ class OpenParquetFiles:
     """
 
     def __init__(self) -> None:
-        self._open = functools.lru_cache(_MAX_OPEN_FILES)(_open_with_footer)
+        self._forget_files()
+
+    def _forget_files(self) -> None:
+        self._lock = threading.Lock()
+        self._files = functools.lru_cache(_MAX_OPEN_FILES)(_SharedFile)
+        self._process = os.getpid()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return OpenParquetFiles, ()  # another process opens the files for itself
 
     def read(self, path: Path, row_groups: Sequence[int], columns: Sequence[str]) -> pa.Table:
+        if self._process != os.getpid():  # a thread that stayed in the parent may have held a lock
+            self._forget_files()
+        with self._lock:
+            file = self._files(path)
         with _reading(path):
-            stream, footer = self._open(path)
-            file = _parquet_file(stream, metadata=footer)
-            return file.read_row_groups(row_groups, columns=columns, use_threads=False)
+            return file.read(row_groups, columns)
 
 
-def _open_with_footer(path: Path) -> tuple[pa.NativeFile, pq.FileMetaData]:
-    stream = pa.OSFile(str(mirror.fetch(path)))
-    return stream, _parquet_file(stream).metadata
+class _SharedFile:
+    """A Parquet file that is opened once, however many threads ask for it at the same time."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._opened: tuple[pa.NativeFile, pq.FileMetaData] | None = None
+        # A ParquetFile serves one thread at a time, and making one holds the interpreter's lock.
+        self._idle: list[pq.ParquetFile] = []
+
+    def read(self, row_groups: Sequence[int], columns: Sequence[str]) -> pa.Table:
+        with self._lock:
+            if self._opened is None:
+                stream = pa.OSFile(str(mirror.fetch(self._path)))
+                self._opened = stream, _parquet_file(stream).metadata
+            stream, footer = self._opened
+            file = self._idle.pop() if self._idle else _parquet_file(stream, metadata=footer)
+        table = file.read_row_groups(row_groups, columns=columns, use_threads=False)
+        self._idle.append(file)
+        return table
 
 
 def _parquet_file(source: Path | pa.NativeFile, **options: object) -> pq.ParquetFile:

@@ -2,27 +2,30 @@
 
 A piece is a few consecutive row groups of one file. An epoch visits the pieces in a random order, a window of
 several pieces at a time, and shuffles the rows within each window. The order depends on the seed and the
-epoch alone, so reading can resume at any row.
+epoch alone, so reading can resume at any row. Each thread reads a whole window, so threads share no work.
 """
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from ctrforge.data.batch import Batch, rebatched
 from ctrforge.data.dataset import Dataset
-from ctrforge.data.decode import Origin, decode
+from ctrforge.data.decode import Origin, decode_compact
 from ctrforge.data.parquet import OpenParquetFiles
 from ctrforge.data.schema import Schema
-from ctrforge.runtime.prefetch import prefetched
+from ctrforge.runtime.prefetch import mapped_ahead
 
 PIECE_ROWS = 32_768
 WINDOW_ROWS = 131_072
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,13 @@ class Window:
     shuffle_seed: tuple[int, int, int] | None
     start: int
     rows: int
+
+    def order(self) -> np.ndarray:
+        """The numbers of the rows to use, among those of all the pieces, in the order of their use."""
+        if self.shuffle_seed is None:
+            return np.arange(self.start, self.start + self.rows)
+        count = sum(piece.rows for piece in self.pieces)
+        return np.random.default_rng(self.shuffle_seed).permutation(count)[self.start :][: self.rows]
 
 
 def _runs(sizes: Sequence[int], at_least: int) -> Iterator[range]:
@@ -79,14 +89,14 @@ class Reader:
 
     def once(self, batch_size: int, max_batches: int | None = None) -> Generator[Batch, None, None]:
         """Yields one pass over the dataset in batches, unshuffled. The last batch can be short."""
-        with closing(prefetched(map(self.decode, self._pieces))) as blocks:
+        with closing(self.decode_ahead(self._pieces)) as blocks:
             yield from itertools.islice(rebatched(blocks, batch_size), max_batches)
 
     def begin(self, seed: int | None, start: int) -> None:
         """Starts reading the first window of `forever` in the background, while the caller sets up."""
         pool = ThreadPoolExecutor(1, thread_name_prefix="ctrforge-begin")
         window = next(self.windows(seed, start))
-        self._first_window = window, pool.submit(self._read, window)
+        self._first_window = window, pool.submit(self._join_in_parallel, window)
         pool.shutdown(wait=False)
 
     def forever(self, batch_size: int, seed: int | None, start: int = 0) -> Generator[Batch, None, None]:
@@ -94,7 +104,7 @@ class Reader:
 
         A `seed` of None turns shuffling off.
         """
-        with closing(prefetched(map(self.read, self.windows(seed, start)))) as windows:
+        with closing(self.read_ahead(self.read, self.windows(seed, start))) as windows:
             yield from rebatched(windows, batch_size)
 
     def windows(self, seed: int | None, start: int) -> Iterator[Window]:
@@ -120,26 +130,36 @@ class Reader:
             yield replace(window, rows=min(window.rows, rows))
             rows -= window.rows
 
-    def read(self, window: Window) -> Batch:
-        """Decodes and shuffles a window's rows, or takes the result that `begin` has prefetched."""
-        if self._first_window is not None:
-            prefetched_window, future = self._first_window
-            self._first_window = None
-            if prefetched_window == window:
-                return future.result()
-        return self._read(window)
+    def read_ahead(self, read: Callable[[Window], T], windows: Iterable[Window]) -> Generator[T, None, None]:
+        """Yields `read(window)` for each window in order, working on several windows at once."""
+        return mapped_ahead(read, windows, self._workers, lambda window: window.rows // WINDOW_ROWS)
 
-    def _read(self, window: Window) -> Batch:
+    def read(self, window: Window) -> Batch:
+        """Decodes and shuffles a window's rows."""
+        rows = self.unshuffled(window)
+        if window.shuffle_seed:
+            rows = rows.take(window.order())
+        else:
+            rows = rows.slice(window.start, window.start + window.rows)
+        return rows.expanded()
+
+    def unshuffled(self, window: Window) -> Batch:
+        """All rows of a window's pieces as one compact batch. `begin` may have read them already."""
+        first = self._first_window
+        if first and first[0] == window:
+            self._first_window = None
+            return first[1].result()
+        return Batch.join([self._rows_in_epoch(piece, window.epoch) for piece in window.pieces])
+
+    def _join_in_parallel(self, window: Window) -> Batch:
+        """As `unshuffled`, but with a thread for each piece, because training is waiting to start."""
         with ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool:
             blocks = pool.map(self._rows_in_epoch, window.pieces, itertools.repeat(window.epoch))
-            rows = Batch.join(list(blocks))
-        if window.shuffle_seed:
-            rows = rows.take(np.random.default_rng(window.shuffle_seed).permutation(len(rows)))
-        return rows.slice(window.start, window.start + window.rows)
+            return Batch.join(list(blocks))
 
     def _rows_in_epoch(self, piece: Piece, epoch: int) -> Batch:
-        """A piece's rows in a given epoch. A subclass may make them differ between epochs."""
-        return self.decode(piece)
+        """A piece's rows in a given epoch, as a compact batch. A subclass may make them differ by epoch."""
+        return self._cached(piece)
 
     def first_pieces(self, max_rows: int | None) -> list[Piece]:
         """The pieces that hold the dataset's first `max_rows` rows, or all rows, in the files' order."""
@@ -153,10 +173,18 @@ class Reader:
 
     def no_rows(self) -> Batch:
         """An empty batch with the schema's columns."""
-        return self._decode(replace(self._pieces[0], row_groups=[]))
+        return self._decode(replace(self._pieces[0], row_groups=[])).expanded()
+
+    def decode_ahead(self, pieces: Iterable[Piece]) -> Generator[Batch, None, None]:
+        """Yields each piece as a batch, working on several pieces at once."""
+        return mapped_ahead(self.decode, pieces, self._workers, lambda piece: piece.rows // WINDOW_ROWS)
 
     def decode(self, piece: Piece) -> Batch:
-        """Reads one piece as a batch. The pieces of a small dataset are cached."""
+        """Reads one piece as a batch."""
+        return self._cached(piece).expanded()
+
+    def _cached(self, piece: Piece) -> Batch:
+        """A piece as a compact batch. The pieces of a small dataset are kept once they are decoded."""
         batch = self._decoded.get((piece.path, piece.first_row)) or self._decode(piece)
         if self._rows <= WINDOW_ROWS:  # a small dataset is read many times, and fits in memory
             self._decoded[piece.path, piece.first_row] = batch
@@ -164,4 +192,8 @@ class Reader:
 
     def _decode(self, piece: Piece) -> Batch:
         table = self._files.read(piece.path, piece.row_groups, self._schema.columns)
-        return decode(table, self._schema, Origin(str(piece.path), piece.first_row + 1))
+        return self._convert(table, Origin(str(piece.path), piece.first_row + 1))
+
+    def _convert(self, table: pa.Table, origin: Origin) -> Batch:
+        """Checks a piece's columns, and returns them as a compact batch."""
+        return decode_compact(table, self._schema, origin)

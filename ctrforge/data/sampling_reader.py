@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ctrforge.data.batch import Batch
 from ctrforge.data.dataset import Dataset
-from ctrforge.data.decode import Origin, decode
+from ctrforge.data.decode import Origin, decode_compact
 from ctrforge.data.negatives import Interactions
 from ctrforge.data.reader import Piece, Reader
 from ctrforge.data.schema import FIRST_ID, UNKNOWN_ID, Schema
@@ -63,4 +63,4 @@ class SamplingReader(Reader):
         labels = np.zeros((len(users), 1 + self._negatives), np.float32)
         labels[:, 0] = 1
         columns = [users.repeat(1 + self._negatives), np.column_stack([items, drawn]).ravel(), labels.ravel()]
-        return decode(pa.table(columns, names=self._columns), self._schema, Origin(str(piece.path)))
+        return decode_compact(pa.table(columns, names=self._columns), self._schema, Origin(str(piece.path)))
