@@ -1,4 +1,4 @@
-"""The enums of HugeCTR 23.08. They include members that `ctrforge run` does not support."""
+"""The enums of HugeCTR 23.08 and 25.03. They include members that `ctrforge run` does not support."""
 
 from enum import Enum
 
@@ -17,11 +17,13 @@ ENUMS = {
         "Embedding_t": """DistributedSlotSparseEmbeddingHash LocalizedSlotSparseEmbeddingHash
             LocalizedSlotSparseEmbeddingOneHot HybridSparseEmbedding""",
         "Initializer_t": "Default Uniform XavierNorm XavierUniform Zero",
+        "GroupLayer_t": "GroupFusedInnerProduct",
         "Layer_t": """BatchNorm LayerNorm BinaryCrossEntropyLoss Reshape Select Concat CrossEntropyLoss
             Dropout ElementwiseMultiply ELU InnerProduct FusedInnerProduct MLP Interaction
             MultiCrossEntropyLoss ReLU ReLUHalf Sigmoid Slice WeightMultiply FmOrder2 Add ReduceSum Softmax
             Gather PReLU_Dice GRU MatrixMultiply MultiHeadAttention Scale FusedReshapeConcat
             FusedReshapeConcatGeneral Sub ReduceMean MultiCross Cast SequenceMask""",
+        "Alignment_t": "Auto Non",
         "LrPolicy_t": "fixed",
         "Optimizer_t": "Ftrl Adam RMSProp AdaGrad MomentumSGD Nesterov SGD",
         "Update_t": "Local Global LazyGlobal",
@@ -31,7 +33,13 @@ ENUMS = {
         "MetricsType": "AUC AverageLoss HitRate NDCG SMAPE",
         "DeviceLayout": "LocalFirst NodeFirst",
         "AllReduceAlgo": "OneShot NCCL",
+        "HybridEmbeddingType": "Distributed",
+        "CommunicationType": "IB_NVLink_Hier IB_NVLink NVLink_SingleNode",
+        "Distribution_t": "Uniform PowerLaw",
+        "PowerLaw_t": "Long Medium Short Specific",
         "Tensor_t": "Train Evaluate",
+        "CommunicationStrategy": "Uniform Hierarchical",
+        "CompressionStrategy": "Reduction Unique",
     }.items()
 }
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ctrforge.compat.errors import ScriptError
+from ctrforge.compat.tables import ScriptTable
 from ctrforge.engines.embedded.state import State
-from ctrforge.graph.sizing import TableSize
 from ctrforge.io import mirror
 from ctrforge.io.paths import local_path, writing
 from ctrforge.store import key_layout
@@ -26,13 +26,16 @@ from ctrforge.store.weights import (
 
 
 class ScriptFiles:
-    """Saves and loads the state of a script's model. Tables are identified by their position in the graph."""
+    """Saves and loads the state of a script's model, without its embedding collections, as HugeCTR does.
 
-    def __init__(self, state: State, sizes: Sequence[TableSize], key_spaces: Sequence[int]) -> None:
+    `embeddings` are the graph's first tables, and are identified by their position.
+    """
+
+    def __init__(self, state: State, embeddings: Sequence[ScriptTable]) -> None:
         self._state = state
-        self._tables = state.growing_tables
-        self._sizes = sizes
-        self._key_spaces = key_spaces
+        self._tables = state.growing_tables[: len(embeddings)]
+        self._sizes = [table.size for table in embeddings]
+        self._key_spaces = [table.key_spaces for table in embeddings]
 
     def save(self, prefix: str, iteration: int) -> None:
         """Writes all weights and optimizer states, under HugeCTR's names for `prefix` and `iteration`."""
@@ -53,7 +56,7 @@ class ScriptFiles:
                 )
                 if table.optimizer.state_count:
                     self._save_table_states(root / files.table_optimizer(position), position, by_gpu)
-            for written in files.binaries(len(state.tables)):
+            for written in files.binaries(len(self._tables)):
                 mirror.publish(root / written)
 
     def _keys_and_rows(self, position: int) -> tuple[np.ndarray, list[np.ndarray]]:

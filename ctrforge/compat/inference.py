@@ -11,18 +11,23 @@ import numpy as np
 
 from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import mean_auc
+from ctrforge.compat.graph_builder import GraphBuilder
+from ctrforge.compat.inspection import tensor_values
 from ctrforge.compat.limits import LIMITS, warn_once
 from ctrforge.compat.parameters import InferenceParams, VolatileDatabaseParams
-from ctrforge.compat.source import FileListReader, KeyRules, check_reader
+from ctrforge.compat.readers.batches import BatchReader
+from ctrforge.compat.readers.options import ReaderOptions, check_file_system
 from ctrforge.data.batch import Batch, Keys, offsets_of, spans
 from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.state import State
+from ctrforge.errors import GraphError, ModelError
 from ctrforge.graph.graph import Graph
-from ctrforge.io.paths import local_path
+from ctrforge.graph.hugectr_json import reading_graph
+from ctrforge.io.paths import local_path, read_json
 from ctrforge.metrics.stream import Scored
+from ctrforge.optimizer import Optimizer
 from ctrforge.store import key_layout
-from ctrforge.store.model import read_graph
 from ctrforge.store.weights import TableRows, Weights, read_array, read_statistics, read_table
 
 __all__ = [
@@ -87,7 +92,17 @@ class _InferenceBase:
                 f"on HugeCTR, inference aborts on the model_name {params.model_name!r}. "
                 "Use 1 to 120 ASCII letters, digits, underscores and hyphens."
             )
-        self._graph = read_graph(local_path(model_config_path))
+        file = local_path(model_config_path)
+        self._builder = GraphBuilder(Optimizer("sgd"), gpus=1)
+        try:
+            with reading_graph():
+                self._builder.add_json(
+                    read_json(file, ModelError)["layers"], include_dense=True, trains=False
+                )
+                self._graph = self._builder.graph()
+        except GraphError as error:
+            raise ModelError(f"{file}: {error}") from None
+        self._latest_batch: Batch | None = None
         weights = _read_weights(self._graph, params)
         self._tables: Sequence[TableRows] = weights.tables
         self._network = Network(State.for_scoring(self._graph, weights, first_device()))
@@ -97,27 +112,46 @@ class _InferenceBase:
 
     @as_script_errors()
     def _score(
-        self, batches: int, file_list: str, reader_type: Any, slot_sizes: Sequence[int], source_params: Any
+        self,
+        batches: int,
+        file_list: str,
+        reader_type: Any,
+        check_type: Any,
+        slot_sizes: Sequence[int],
+        source_params: Any,
     ) -> list[Scored]:
         """Returns the labels and scores of `batches` batches, repeating the file list if it is shorter."""
-        check_reader(reader_type, source_params)
-        data = self._graph.data
+        check_file_system(source_params)
+        if reader_type.name not in ("Parquet", "Norm"):
+            raise unsupported(f"Inference with DataReaderType_t.{reader_type.name}")
         size = self._params.max_batchsize
-        rules = KeyRules(list(slot_sizes), self._params.i64_input_key, [1] * len(data.sparse))
-        self._warn_of_mismatched_offsets(rules)
-        with contextlib.closing(FileListReader(file_list, data, rules, size, repeat=True)) as source:
-            if batches * size >= source.rows + size:
+        options = ReaderOptions(
+            reader_type.name, self._params.i64_input_key, list(slot_sizes), check_type.name == "Sum"
+        )
+        if options.format == "Parquet":
+            self._warn_of_mismatched_offsets(options)
+        reader = BatchReader(file_list, self._builder.inputs, options, size, repeat=True)
+        with contextlib.closing(reader):
+            if batches * size >= reader.rows + size:
                 warn_once(
-                    f"{batches} batches of {size} go round the {source.rows:,} rows of {file_list} again."
+                    f"{batches} batches of {size} go round the {reader.rows:,} rows of {file_list} again."
                 )
-            return list(self._network.score(filter(None, (source.read() for _ in range(batches)))))
+            read = filter(None, (reader.read() for _ in range(batches)))
+            return [(batch.labels, self._scores(batch)) for batch in read]
 
-    def _warn_of_mismatched_offsets(self, rules: KeyRules) -> None:
+    def _scores(self, batch: Batch) -> np.ndarray:
+        """Scores a batch that has the keys of each of the script's sparse inputs."""
+        sparse = tuple(table.lookups[0].keys(batch) for table in self._builder.tables)
+        self._latest_batch = replace(batch, sparse=sparse)
+        return self._network.scores(self._latest_batch)
+
+    def _warn_of_mismatched_offsets(self, options: ReaderOptions) -> None:
         """Warns if the tables' keys show that the model was trained with other slot offsets."""
-        counts = self._graph.data.slot_counts
-        sizes = list(rules.slot_sizes)
-        for rows, offsets in zip(self._tables, rules.offsets(counts), strict=True):
-            table_sizes, sizes = sizes[: len(offsets)], sizes[len(offsets) :]
+        counts = self._builder.inputs.slot_counts
+        for rows, table in zip(self._tables, self._builder.tables, strict=True):
+            position = table.lookups[0].position
+            offsets = options.offsets(counts)[position]
+            table_sizes = options.slot_sizes[sum(counts[:position]) :][: len(offsets)]
             if len(table_sizes) == len(offsets) and not key_layout.has_offsets(rows, table_sizes, offsets):
                 warn_once(
                     "slot_size_array is given to evaluation, "
@@ -152,7 +186,9 @@ class InferenceSession(_InferenceBase):
     ) -> float:
         """Returns the AUC over `num_batches` batches of the file list `source`."""
         batches = LIMITS.eval_batches(num_batches)
-        return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
+        return mean_auc(
+            self._score(batches, source, data_reader_type, check_type, slot_size_array, data_source_params)
+        )
 
     def predict(self, *positional: Any, **named: Any) -> Any:
         """Returns scores for a file list, or for `dense_feature`, `embeddingcolumns` and `row_ptrs`."""
@@ -169,7 +205,9 @@ class InferenceSession(_InferenceBase):
         num_samples: int = 0,
         data_source_params: Any = None,
     ) -> np.ndarray:
-        scored = self._score(num_batches, source, data_reader_type, slot_size_array, data_source_params)
+        scored = self._score(
+            num_batches, source, data_reader_type, check_type, slot_size_array, data_source_params
+        )
         scores = np.concatenate([scores for _, scores in scored])
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
@@ -181,7 +219,7 @@ class InferenceSession(_InferenceBase):
         `row_ptrs` holds CSR offsets for one table after another, each starting from 0. The keys in
         `embeddingcolumns` are ordered by row, and by table within a row.
         """
-        data = self._graph.data
+        data = self._builder.inputs
         keys = np.asarray(embeddingcolumns, np.int64)
         counts = data.slot_counts
         pointers = np.asarray(row_ptrs, np.int64)
@@ -210,7 +248,7 @@ class InferenceSession(_InferenceBase):
         )
         dense = np.asarray(dense_feature, np.float32).reshape(rows, data.dense_width)
         batch = Batch(np.zeros((rows, data.label_width), np.float32), dense, sparse)
-        return self._network.scores(batch).reshape(-1).tolist()
+        return self._scores(batch).reshape(-1).tolist()
 
     def refresh_embedding_cache(self) -> None:
         """Does nothing, because the embedded engine has no embedding cache."""
@@ -230,7 +268,9 @@ class InferenceModel(_InferenceBase):
         reading_file_sequentially: bool = True,
     ) -> np.ndarray:
         """Returns a [rows, labels] array of scores for `num_batches` batches of the file list `source`."""
-        scored = self._score(num_batches, source, data_reader_type, slot_size_array, data_source_params)
+        scored = self._score(
+            num_batches, source, data_reader_type, check_type, slot_size_array, data_source_params
+        )
         return np.concatenate([scores for _, scores in scored])
 
     def evaluate(
@@ -245,7 +285,16 @@ class InferenceModel(_InferenceBase):
     ) -> float:
         """Returns the AUC over `num_batches` batches of the file list `source`."""
         batches = LIMITS.eval_batches(num_batches)
-        return mean_auc(self._score(batches, source, data_reader_type, slot_size_array, data_source_params))
+        return mean_auc(
+            self._score(batches, source, data_reader_type, check_type, slot_size_array, data_source_params)
+        )
+
+    @as_script_errors()
+    def check_out_tensor(self, tensor_name: str) -> np.ndarray:
+        """Returns a tensor's values for the latest batch that was scored."""
+        if self._latest_batch is None:
+            raise ScriptError(f"no batch has given {tensor_name!r} values yet. Call predict first.")
+        return tensor_values(self._network.state, self._latest_batch, tensor_name, as_scores=False)
 
 
 CreateInferenceSession = InferenceSession

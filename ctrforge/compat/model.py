@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ctrforge.compat import parameters
+from ctrforge.compat import equivalents, parameters
+from ctrforge.compat.collection_files import CollectionTable, dump_tables, load_rows, open_dump
+from ctrforge.compat.embedding_collection import EmbeddingCollectionConfig
 from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import SUPPORTED_METRICS
 from ctrforge.compat.files import ScriptFiles
 from ctrforge.compat.fit import Fit
-from ctrforge.compat.graph_builder import GraphBuilder, as_optimizer
+from ctrforge.compat.graph_builder import GraphBuilder
+from ctrforge.compat.inspection import append_values, tensor_values
 from ctrforge.compat.limits import LIMITS, LimitReached, hugectr_log, warn_once
-from ctrforge.compat.source import KeyRules, check_reader
+from ctrforge.compat.optimizers import as_optimizer
 from ctrforge.compat.step_runner import LearningRateScheduler, StepRunner
 from ctrforge.engines.embedded.devices import first_device
 from ctrforge.engines.embedded.network import Network
@@ -28,7 +31,6 @@ from ctrforge.graph.summary import layer_table
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import local_path, read_json
 from ctrforge.log import log
-from ctrforge.optimizer import Schedule
 
 
 class Model:
@@ -38,20 +40,19 @@ class Model:
     def __init__(self, solver: Any, reader_params: Any, opt_params: Any, etc_params: Any = None) -> None:
         if etc_params is not None:
             raise unsupported("The embedding training cache")
-        check_reader(reader_params.data_reader_type, reader_params.data_source_params)
         self._metric_names = [kind.name for kind in solver.metrics_spec]
         for name in self._metric_names:
             if name not in SUPPORTED_METRICS:
                 raise unsupported(f"MetricsType.{name}")
         self._solver = solver
-        self._reader_params = reader_params
-        self._builder = GraphBuilder(as_optimizer(opt_params.to_dict()), gpus=sum(map(len, solver.vvgpu)))
+        self._runner = StepRunner(solver, reader_params)
+        self._builder = GraphBuilder(
+            as_optimizer(opt_params.to_dict()),
+            gpus=sum(map(len, solver.vvgpu)),
+            offset_slots=len(self._runner.train_options.slot_sizes),
+        )
         self._device = first_device()
         _check_solver(solver, self._builder.gpus, str(self._device))
-
-        source = reader_params.source
-        train_list = source if isinstance(source, str) else source[0]
-        self._runner = StepRunner(solver, train_list, reader_params.eval_source)
         self._train_calls = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -59,7 +60,7 @@ class Model:
 
     @as_script_errors()
     def add(self, *positional: Any, **named: Any) -> None:
-        """Adds one Input, SparseEmbedding or DenseLayer to the graph."""
+        """Adds one Input, embedding, embedding collection, dense layer or group of dense layers."""
         (item,) = [*positional, *named.values()]
         if self._runner.is_compiled:
             raise ScriptError("nothing can be added after Model.compile().")
@@ -68,9 +69,18 @@ class Model:
         elif isinstance(item, parameters.SparseEmbedding):
             self._builder.add_table(item)
         elif isinstance(item, parameters.DenseLayer):
-            self._builder.add_dense(item)
+            self._builder.nodes += equivalents.dense_nodes(item.to_dict())
+        elif isinstance(item, parameters.GroupDenseLayer):
+            self._builder.nodes += equivalents.group_nodes(item.to_dict())
+        elif isinstance(item, EmbeddingCollectionConfig):
+            if not self._solver.use_embedding_collection:
+                warn_once("HugeCTR needs use_embedding_collection=True in CreateSolver for a collection.")
+            self._builder.add_collection(item)
         else:
-            raise TypeError(f"Model.add takes an Input, SparseEmbedding or DenseLayer, not {item!r}.")
+            raise TypeError(
+                "Model.add takes an Input, SparseEmbedding, EmbeddingCollectionConfig, DenseLayer or "
+                f"GroupDenseLayer, not {item!r}."
+            )
 
     @as_script_errors()
     def construct_from_json(self, graph_config_file: str, include_dense_network: bool) -> None:
@@ -94,31 +104,35 @@ class Model:
             )
         if len(graph.losses) > 1 and self._metric_names != ["AUC"]:
             raise ScriptError("with several losses, metrics_spec may hold AUC only.")
-        sizes = list(self._reader_params.slot_size_array)
-        slots = sum(graph.data.slot_counts)
-        lacks_offsets = len(sizes) < slots
-        if lacks_offsets and slots > 1:
+        slots = sum(builder.inputs.slot_counts)
+        # The keys of the other formats already include their offsets, and a collection's tables need none.
+        needs_offsets = self._runner.train_options.format == "Parquet" and any(
+            not table.adds_offsets for table in builder.embeddings
+        )
+        if needs_offsets and builder.lacks_offsets and slots > 1:
             warn_once(
-                f"the reader's slot_size_array has {len(sizes)} sizes for {slots} slots, "
+                f"the reader's slot_size_array has {builder.offset_slots} sizes for {slots} slots, "
                 "so equal ids in different columns share a row. "
                 "Give a size for each slot, unless the ids already include their offsets."
             )
-        # With offsets no key is in two slots, so separate key spaces would change nothing.
-        spaces = [
-            builder.gpus if lacks_offsets and node.layer.shard_by == "slot" else 1 for node in graph.tables
-        ]
 
-        capacities = [size.capacity * size.gpus or None for size in builder.table_sizes]
         # HugeCTR's seed 0 is a random one; its seed n is the trainer's n - 1.
         seed = self._solver.seed - 1 if self._solver.seed else secrets.randbits(63)
-        tables = list(map(TableSpec, builder.table_optimizers, capacities))
+        tables = [
+            TableSpec(
+                table.optimizer,
+                table.size.capacity * table.size.gpus or None,
+                initial_limit=table.initial_limit,
+            )
+            for table in builder.tables
+        ]
         state = State(graph, builder.optimizer, seed, self._device, tables, builder.gpus)
         state.regularizer = self._regularizer(graph)
         state.initialise_dense()
         network = Network(state)
         weights = {**builder.label_weights, **dict(zip(loss_names, loss_weights, strict=True))}
         network.loss_weights = np.array([weights.get(label, 1.0) for label in graph.data.labels])
-        self._runner.attach(network, KeyRules(sizes, self._solver.i64_input_key, spaces))
+        self._runner.attach(network, builder.inputs, builder.tables)
 
     def _regularizer(self, graph: Graph) -> ScriptRegularizer:
         """Builds the graph's regularizer, and warns where HugeCTR would ignore it or abort."""
@@ -145,15 +159,18 @@ class Model:
     @as_script_errors()
     def summary(self) -> None:
         """Prints a table of the model's layers."""
-        hugectr_log("Model Summary\n" + layer_table(self._builder.graph(), self._builder.table_sizes))
+        sizes = [table.size for table in self._builder.tables]
+        hugectr_log("Model Summary\n" + layer_table(self._builder.graph(), sizes))
 
     @as_script_errors()
     def graph_to_json(self, graph_config_file: str) -> None:
-        """Writes the graph as HugeCTR's JSON file."""
-        builder = self._builder
-        tables = self._compiled.state.growing_tables if self._runner.is_compiled else []
-        sizes = [size.covering(len(table)) for size, table in zip(builder.table_sizes, tables, strict=False)]
-        text = graph_to_json(builder.graph(), builder.table_optimizers, sizes or builder.table_sizes)
+        """Writes the graph as HugeCTR's JSON file, which has no place for embedding collections."""
+        embeddings = self._builder.embeddings
+        sizes = [table.size for table in embeddings]
+        if self._runner.is_compiled:
+            held = self._compiled.state.growing_tables
+            sizes = [size.covering(len(rows)) for size, rows in zip(sizes, held, strict=False)]
+        text = graph_to_json(self._builder.stored_graph(), [table.optimizer for table in embeddings], sizes)
         with replacing_file(local_path(graph_config_file)) as file:
             file.write(text.encode())
 
@@ -220,6 +237,27 @@ class Model:
     def get_current_loss(self) -> float:
         return self._runner.loss
 
+    @as_script_errors()
+    def check_out_tensor(self, tensor_name: str, tensor_type: Any) -> np.ndarray:
+        """Returns a tensor's values for the latest training or evaluation batch, at the current weights."""
+        batch = self._runner.latest_batches.get(tensor_type.name)
+        if batch is None:
+            step = "train" if tensor_type.name == "Train" else "eval"
+            raise ScriptError(f"no batch has given {tensor_name!r} values yet. Call fit or {step} first.")
+        return tensor_values(self._compiled.state, batch, tensor_name, tensor_type.name == "Evaluate")
+
+    @as_script_errors()
+    def export_predictions(self, output_prediction_file_name: str, output_label_file_name: str) -> None:
+        """Appends the scores and the labels of the latest evaluation batch to two text files."""
+        if len(self._builder.inputs.labels) > 1:
+            raise ScriptError("export_predictions takes a model with one label. Use check_out_tensor.")
+        if self._runner.latest_scored is None:
+            hugectr_log("Reach end of eval dataset. Skip export prediction")
+            return
+        labels, scores = self._runner.latest_scored
+        append_values(local_path(output_prediction_file_name), scores)
+        append_values(local_path(output_label_file_name), labels)
+
     def set_learning_rate(self, lr: float) -> None:
         self._runner.learning_rate = lr
 
@@ -237,8 +275,8 @@ class Model:
         end_lr: float = 0.0,
     ) -> None:
         """Replaces the learning rate schedule with a new one, which starts at its first step."""
-        schedule = Schedule(base_lr, warmup_steps, decay_start, decay_steps, decay_power, end_lr)
-        self._runner.scheduler = LearningRateScheduler(schedule)
+        decay = decay_start, decay_steps, decay_power, end_lr
+        self._runner.scheduler = LearningRateScheduler(base_lr, warmup_steps, *decay)
 
     def freeze_dense(self) -> None:
         """Stops updating the dense weights, by giving them a learning rate of 0."""
@@ -256,7 +294,7 @@ class Model:
 
     def _table_names(self, chosen: str | None = None) -> list[str]:
         """The names of all embedding tables, or only `chosen` after checking that it exists."""
-        names = [node.name for node in self._builder.graph().tables]
+        names = [table.node.name for table in self._builder.tables]
         if chosen is not None and chosen not in names:
             raise ScriptError(f"there is no embedding {chosen!r} among {names}.")
         return names if chosen is None else [chosen]
@@ -265,11 +303,11 @@ class Model:
 
     @property
     def _files(self) -> ScriptFiles:
-        return ScriptFiles(self._compiled.state, self._builder.table_sizes, self._runner.key_rules.key_spaces)
+        return ScriptFiles(self._compiled.state, self._builder.embeddings)
 
     def _by_table(self, files: Sequence[str] | Mapping[str, str]) -> Iterator[tuple[int, Path]]:
         """Yields each table's position and file, from a list in table order or a mapping by table name."""
-        names = self._table_names()
+        names = [table.node.name for table in self._builder.embeddings]
         if not isinstance(files, Mapping) and (isinstance(files, str) or len(files) != len(names)):
             raise ScriptError(f"give a list with one file for each of the embeddings {names}, not {files!r}.")
         by_name = files if isinstance(files, Mapping) else dict(zip(names, files, strict=True))
@@ -304,6 +342,43 @@ class Model:
         """Loads the optimizer states of embedding tables whose weights are already loaded."""
         for position, file in self._by_table(sparse_opt_states_files_map or sparse_opt_states_files):
             self._files.load_table_states(position, file)
+
+    @as_script_errors()
+    def embedding_dump(self, path: str, table_names: Sequence[str] = ()) -> None:
+        """Saves the named tables of the embedding collections, or else all, without optimizer states."""
+        for folder, tables in self._collection_tables(path, table_names).items():
+            dump_tables(folder, tables, self._solver.i64_input_key)
+
+    @as_script_errors()
+    def embedding_load(self, path: str, table_names: Sequence[str] = ()) -> None:
+        """Loads the named tables of the embedding collections, or else all. A mistake loads none of them."""
+        dumps = [
+            (table.rows, *open_dump(folder, number, table))
+            for folder, tables in self._collection_tables(path, table_names).items()
+            for number, table in tables.items()
+        ]
+        for rows, keys, vectors in dumps:
+            load_rows(rows, keys, vectors, self._compiled.state.step)
+
+    def _collection_tables(self, path: str, names: Sequence[str]) -> dict[Path, dict[int, CollectionTable]]:
+        """The named tables, or else all, by their collection's folder in a dump and their number in it."""
+        collections = self._builder.collections
+        known = [name for collection in collections for name in collection.tables]
+        if not known:
+            raise ScriptError("the model has no embedding collection. Use save_params_to_files and load_*.")
+        if isinstance(names, str) or not set(names) <= set(known):
+            raise ScriptError(f"table_names must be a list of names among {known}, not {names!r}.")
+        held = iter(self._compiled.state.growing_tables[len(self._builder.embeddings) :])
+        root = local_path(path)
+        chosen: dict[Path, dict[int, CollectionTable]] = {}
+        for position, collection in enumerate(collections):
+            for number, (name, table) in enumerate(collection.tables.items()):
+                found = CollectionTable(
+                    name, next(held), table.size.declared_rows, collection.shard_counts[name]
+                )
+                if name in (names or known):
+                    chosen.setdefault(root / f"embedding_collection_{position}", {})[number] = found
+        return chosen
 
 
 class DataReader:

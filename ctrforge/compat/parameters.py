@@ -58,6 +58,19 @@ class DataReaderParams(Arguments):
     )
 
 
+class AsyncParam(Arguments):
+    """The settings of the RawAsync reader. Those for threads and alignment have no effect."""
+
+    signatures = (
+        {
+            "num_threads": REQUIRED, "num_batches_per_thread": REQUIRED, "max_num_requests_per_thread": 0,
+            "io_depth": 0, "io_alignment": 0, "shuffle": REQUIRED, "aligned_type": member("Alignment_t.Non"),
+            "multi_hot_reader": True, "is_dense_float": True,
+        },
+    )
+    tolerated = ("io_block_size",)
+
+
 class DataReaderSparseParam(Arguments):
     """One sparse input: its name, its number of slots, and the most keys in a slot."""
 
@@ -99,6 +112,31 @@ class SparseEmbedding(Arguments):
     )
 
 
+class HybridEmbeddingParam(Arguments):
+    """How the Hybrid embedding spreads its rows over GPUs, which has no effect on the embedded engine."""
+
+    signatures = (
+        {
+            "max_num_frequent_categories": REQUIRED, "max_num_infrequent_samples": REQUIRED,
+            "p_dup_max": REQUIRED, "max_all_reduce_bandwidth": REQUIRED, "max_all_to_all_bandwidth": REQUIRED,
+            "efficiency_bandwidth_ratio": REQUIRED, "communication_type": REQUIRED,
+            "hybrid_embedding_type": REQUIRED,
+        },
+    )
+    tolerated = ("use_train_precompute_indices", "use_eval_precompute_indices")
+
+
+class EmbeddingTableConfig(Arguments):
+    """A table of an embedding collection. A `max_vocabulary_size` of -1 makes a table that grows."""
+
+    signatures = (
+        {
+            "name": REQUIRED, "max_vocabulary_size": REQUIRED, "ev_size": REQUIRED,
+            "opt_params_or_empty": None, "init_param_or_empty": None,
+        },
+    )
+
+
 class DenseLayer(Arguments):
     """One layer of the dense network. `layer_type` decides which other arguments apply."""
 
@@ -118,6 +156,17 @@ class DenseLayer(Arguments):
             "pos_type": member("FcPosition_t.Non"), "act_type": member("Activation_t.Relu"),
             "num_outputs": [], "use_bias": True, "activations": [], "biases": [], "compute_config": None,
             "shape": [], "dim": 0, "index": [],
+        },
+    )
+
+
+class GroupDenseLayer(Arguments):
+    """A chain of fully connected layers, of which all but the last must end in a ReLU."""
+
+    signatures = (
+        {
+            "group_layer_type": REQUIRED, "bottom_name_list": REQUIRED, "top_name_list": REQUIRED,
+            "num_outputs": REQUIRED, "last_act_type": member("Activation_t.Relu"),
         },
     )
 
@@ -142,6 +191,21 @@ class DataSourceParams(Arguments):
     )
     tolerated = (
         "use_hdfs", "namenode",
+    )
+
+
+class DataGeneratorParams(Arguments):
+    """The format, shape and size of the random data that `DataGenerator` writes."""
+
+    signatures = (
+        {
+            "format": REQUIRED, "label_dim": REQUIRED, "dense_dim": REQUIRED, "num_slot": REQUIRED,
+            "i64_input_key": REQUIRED, "source": REQUIRED, "eval_source": REQUIRED,
+            "slot_size_array": REQUIRED, "nnz_array": [], "check_type": member("Check_t.Sum"),
+            "dist_type": member("Distribution_t.PowerLaw"), "power_law_type": member("PowerLaw_t.Specific"),
+            "alpha": 1.2, "num_files": 128, "eval_num_files": 32, "num_samples_per_file": 40960,
+            "num_samples": 5242880, "eval_num_samples": 1310720, "float_label_dense": False, "num_threads": 1,
+        },
     )
 
 

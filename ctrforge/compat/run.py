@@ -13,6 +13,7 @@ from typing import Any
 
 from ctrforge.cli import Command
 from ctrforge.compat.limits import LIMITS, LimitReached, warn_once
+from ctrforge.compat.threads import waiting_for_threads
 from ctrforge.engines.choice import require_torch
 from ctrforge.errors import CtrforgeError, SettingsError
 from ctrforge.runtime.user_code import python_file
@@ -45,7 +46,8 @@ def run(**settings: Any) -> dict[str, Any]:
     """Runs a HugeCTR script as `__main__`, with the embedded engine in place of the `hugectr` package.
 
     Returns a dict whose `last_loss` is the loss of the last training step, or None if there was none. Raises
-    SettingsError if the script does not exist. The script's own exceptions pass through.
+    SettingsError if the script does not exist. The script's own exceptions pass through. It waits for
+    the threads that the script starts, and raises a RuntimeError if one of them fails.
     """
     chosen = RunSettings.from_values(settings)
     path = python_file(chosen.script)
@@ -61,7 +63,7 @@ def run(**settings: Any) -> dict[str, Any]:
     sys.argv = [str(path), *chosen.arguments]
     sys.path.insert(0, str(path.resolve().parent))
     try:
-        with standing_in(), contextlib.suppress(LimitReached):
+        with standing_in(), waiting_for_threads(), contextlib.suppress(LimitReached):
             runpy.run_path(str(path), run_name="__main__")
     except SystemExit as ending:
         if ending.code:
@@ -87,7 +89,10 @@ def standing_in() -> Iterator[None]:
     """
     from ctrforge.compat import api
 
-    modules: dict[str, Any] = {"hugectr": api, "hugectr.inference": api.inference, "hugectr.data": api.data}
+    modules: dict[str, Any] = {
+        f"hugectr.{name}": getattr(api, name) for name in ("inference", "data", "tools")
+    }
+    modules["hugectr"] = api
     try:
         importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError):
@@ -105,12 +110,13 @@ def standing_in() -> Iterator[None]:
 def _single_process_mpi() -> dict[str, ModuleType]:
     """Modules that replace mpi4py with a world of one process.
 
-    Scripts import mpi4py because HugeCTR needs it, and at most ask for their rank.
+    Scripts import mpi4py because HugeCTR needs it. They ask for their rank, and wait for each other.
     """
     package = ModuleType("mpi4py")
     mpi = ModuleType("mpi4py.MPI")
     world = SimpleNamespace(rank=0, size=1, Get_rank=lambda: 0, Get_size=lambda: 1)
     world.Barrier = world.barrier = lambda: None
+    world.Allreduce = lambda values, result: result.__setitem__(..., values)  # MLPerf's logger waits so
     vars(mpi).update(COMM_WORLD=world)
     vars(package).update(MPI=mpi)
     return {"mpi4py": package, "mpi4py.MPI": mpi}

@@ -1,22 +1,36 @@
 """Runs the single training and evaluation steps that `Model`'s methods and `Model.fit` are made of."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from ctrforge.compat.errors import ScriptError
 from ctrforge.compat.evaluation import MetricAccumulator
 from ctrforge.compat.limits import LIMITS, warn_once
-from ctrforge.compat.source import FileListReader, KeyRules
+from ctrforge.compat.readers.batches import BatchReader
+from ctrforge.compat.readers.options import ReaderOptions
+from ctrforge.compat.tables import ScriptTable, for_tables, slots_of
+from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.network import Network
+from ctrforge.graph.graph import DataLayer
+from ctrforge.metrics.stream import Scored
 from ctrforge.optimizer import Schedule
+
+# Scripts for many GPUs evaluate millions of rows at once. Such a batch is scored in pieces of this size.
+_ROWS_SCORED_AT_ONCE = 16384
 
 
 class LearningRateScheduler:
     """HugeCTR's learning rate scheduler, which counts its own steps."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(
+        self, lr: float, warmup_steps: int, decay_start: int, decay_steps: int, power: float, end_lr: float
+    ) -> None:
+        # HugeCTR allows a decay of 0 steps, which gives the same rates as one of 1 step.
+        self._schedule = Schedule(lr, warmup_steps, decay_start, decay_steps or 1, power, end_lr)
         self._step = 0
 
     def get_next(self) -> float:
@@ -31,31 +45,31 @@ class StepRunner:
     This is kept apart from `Model`, so that the only public members of `Model` are HugeCTR's.
     """
 
-    def __init__(self, solver: Any, train_list: str, eval_list: str) -> None:
+    def __init__(self, solver: Any, reader_params: Any) -> None:
         self.solver = solver
+        self.train_options = ReaderOptions.for_model(solver, reader_params, training=True)
+        self._eval_options = ReaderOptions.for_model(solver, reader_params, training=False)
         self.learning_rate: float = solver.lr
-        self.scheduler = LearningRateScheduler(
-            Schedule(
-                solver.lr,
-                solver.warmup_steps,
-                solver.decay_start,
-                solver.decay_steps,
-                solver.decay_power,
-                solver.end_lr,
-            )
-        )
+        decay = solver.decay_start, solver.decay_steps, solver.decay_power, solver.end_lr
+        self.scheduler = LearningRateScheduler(solver.lr, solver.warmup_steps, *decay)
         self.loss = 0.0
         self.is_dense_frozen = False
         self.frozen_tables: set[str] = set()
-        self._train_list = train_list
-        self._eval_list = eval_list
+        # The latest training and evaluation batches, by the name of a member of `hugectr.Tensor_t`.
+        self.latest_batches: dict[str, Batch] = {}
+        # The labels and scores of the latest evaluation step, which has none at the end of the data.
+        self.latest_scored: Scored | None = None
+        source = reader_params.source
+        self._train_list = source if isinstance(source, str) else source[0]
+        self._eval_list = reader_params.eval_source
         self._network: Network | None = None
         self._metrics = MetricAccumulator()
 
-    def attach(self, network: Network, key_rules: KeyRules) -> None:
-        """Takes the network that `Model.compile` built, and the rules that turn its data's ids into keys."""
+    def attach(self, network: Network, inputs: DataLayer, tables: Sequence[ScriptTable]) -> None:
+        """Takes the network that `Model.compile` built, the script's Input, and the tables that read it."""
         self._network = network
-        self.key_rules = key_rules
+        self._inputs = inputs
+        self._tables = tables
 
     @property
     def is_compiled(self) -> bool:
@@ -68,20 +82,20 @@ class StepRunner:
             raise ScriptError("call Model.compile() first.")
         return self._network
 
-    def _open(self, file_list: str, batch_size: int) -> FileListReader:
-        data = self.network.state.graph.data
-        return FileListReader(file_list, data, self.key_rules, batch_size, self.solver.repeat_dataset)
+    def _open(self, location: str, options: ReaderOptions, batch_size: int) -> BatchReader:
+        _ = self.network  # raises before `Model.compile`
+        return BatchReader(location, self._inputs, options, batch_size, self.solver.repeat_dataset)
 
     @cached_property
-    def train_reader(self) -> FileListReader:
+    def train_reader(self) -> BatchReader:
         """The reader of the training data, opened on first use."""
-        return self._open(self._train_list, self.solver.batchsize)
+        return self._open(self._train_list, self.train_options, self.solver.batchsize)
 
     @cached_property
-    def eval_reader(self) -> FileListReader:
+    def eval_reader(self) -> BatchReader:
         """The reader of the evaluation data, opened on first use."""
         solver = self.solver
-        reader = self._open(self._eval_list, solver.batchsize_eval)
+        reader = self._open(self._eval_list, self._eval_options, solver.batchsize_eval)
         wanted = solver.max_eval_batches * solver.batchsize_eval
         if solver.repeat_dataset and wanted > reader.rows:
             warn_once(
@@ -110,8 +124,12 @@ class StepRunner:
         """Trains on one batch at the current learning rate. Returns False at the end of an epoch."""
         network = self.network
         batch = self.train_reader.read()
-        if batch is None or (len(batch) < self.solver.batchsize and self.solver.drop_incomplete_batch):
+        solver = self.solver
+        # A reader that repeats its data has already dropped what it must.
+        drops_incomplete = solver.drop_incomplete_batch and not solver.repeat_dataset
+        if batch is None or (drops_incomplete and len(batch) < solver.batchsize):
             return False
+        batch = self.latest_batches["Train"] = for_tables(batch, self._tables)
         dense_rate = 0.0 if self.is_dense_frozen else self.learning_rate
         table_rates = [
             0.0 if node.name in self.frozen_tables else self.learning_rate
@@ -123,10 +141,31 @@ class StepRunner:
     def eval_step(self) -> bool:
         """Scores one evaluation batch. Returns False at the end of data that doesn't repeat."""
         batch = self.eval_reader.read()
+        self.latest_scored = None
         if batch is None:
             return False
-        self._metrics.add(batch.labels, *self.network.scores_and_loss(batch))
+        batch = self.latest_batches["Evaluate"] = for_tables(batch, self._tables)
+        self._add_array_rows(batch)
+        # Dice normalises by the statistics of the whole batch, even in evaluation.
+        is_divisible = all(node.layer.type != "PReLU_Dice" for node in self.network.state.graph.nodes)
+        size = _ROWS_SCORED_AT_ONCE if is_divisible else len(batch)
+        pieces = [batch.slice(start, start + size) for start in range(0, len(batch), size)]
+        by_piece, losses = zip(*map(self.network.scores_and_loss, pieces), strict=True)
+        scores = np.concatenate(by_piece)
+        self._metrics.add(batch.labels, scores, float(np.average(losses, weights=list(map(len, pieces)))))
+        self.latest_scored = batch.labels, scores
         return True
+
+    def _add_array_rows(self, batch: Batch) -> None:
+        """Gives a batch's new keys their initial vectors, in the tables that HugeCTR holds as arrays.
+
+        An initial vector depends only on the seed and the key, so this changes no later training step.
+        """
+        state = self.network.state
+        for table, rows, keys in zip(self._tables, state.growing_tables, batch.sparse, strict=True):
+            if table.is_array:
+                distinct, first = np.unique(keys.values, return_index=True)
+                rows.find_or_add(distinct, slots_of(keys)[first], state.step)
 
     def take_metrics(self) -> list[tuple[str, float]]:
         """Returns the solver's metrics over the batches evaluated since the last call."""

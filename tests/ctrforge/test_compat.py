@@ -64,7 +64,8 @@ def signatures(release, name):
     "name",
     """CreateSolver CreateOptimizer DataReaderParams DataReaderSparseParam Input SparseEmbedding DenseLayer
     DenseLayerComputeConfig data.DataSourceParams inference.InferenceParams
-    inference.VolatileDatabaseParams""".split(),  # noqa: SIM905
+    inference.VolatileDatabaseParams AsyncParam HybridEmbeddingParam EmbeddingTableConfig GroupDenseLayer
+    tools.DataGeneratorParams""".split(),  # noqa: SIM905
 )
 def test_constructors_have_hugectrs_arguments_order_and_defaults(name):
     ours = reduce(getattr, name.split("."), hugectr)
@@ -349,17 +350,15 @@ def test_labels_take_columns_by_name_and_weights_scale_only_the_loss(tmp_path, c
 @pytest.mark.parametrize(
     ("use", "name"),
     [
-        (lambda source: hugectr.EmbeddingCollectionConfig, "hugectr.EmbeddingCollectionConfig"),
+        (lambda source: hugectr.CreateETC, "hugectr.CreateETC"),
         (lambda source: hugectr.inference.HPS, "hugectr.inference.HPS"),
-        (lambda source: small_model(source).embedding_dump, "Model.embedding_dump"),
+        (lambda source: small_model(source).get_incremental_model, "Model.get_incremental_model"),
         (lambda source: empty_model(source).add(layer("GRU", ["a"], "b")), "Layer_t.GRU"),
+        (lambda source: empty_model(source).add(layer("Select", ["a"], "b")), "Layer_t.Select"),
+        (lambda source: empty_model(source).add(layer("Gather", ["a"], "b")), "Layer_t.Gather"),
         (
-            lambda source: small_model(source, hugectr.HybridSparseEmbedding),
-            "Embedding_t.HybridSparseEmbedding",
-        ),
-        (
-            lambda source: empty_model(source, optimizer=hugectr.CreateOptimizer(hugectr.Ftrl)),
-            "Optimizer_t.Ftrl",
+            lambda source: empty_model(source, optimizer=hugectr.CreateOptimizer(hugectr.RMSProp)),
+            "Optimizer_t.RMSProp",
         ),
         (lambda source: empty_model(source, metrics_spec={hugectr.NDCG: 1.0}), "MetricsType.NDCG"),
     ],

@@ -93,10 +93,14 @@ class ReferenceBackend(Backend):
         return losses.detach(), dense_gradient.contiguous(), embedded
 
     def logits(self, batch: DeviceBatch, embedded: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        values = self.tensors(batch, embedded)
+        return [values[name] for name in self._state.graph.logits]
+
+    def tensors(self, batch: DeviceBatch, embedded: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Runs the dense layers in evaluation mode, and returns all of the graph's tensors by name."""
         state = self._state
         contexts = state.contexts(training=False)
-        values = _run_graph(state, batch.labels, batch.dense, embedded, state.dense[0], contexts)
-        return [values[name] for name in state.graph.logits]
+        return _run_graph(state, batch.labels, batch.dense, embedded, state.dense[0], contexts)
 
     def update_dense(self, gradient: torch.Tensor, step_size: Any) -> None:
         optimizer_step(self._state.optimizer, self._state.dense, gradient, step_size)

@@ -1,0 +1,1 @@
+"""HugeCTR's data readers: Parquet, Norm, Raw and RawAsync."""
