@@ -73,6 +73,7 @@ def preprocess(
     workflow: _Path | Workflow | None = None,
     positive: str | float | Sequence[str | float] = (),
     regression: bool | None = None,
+    regression_labels: str | Sequence[str] = (),
     weight: str | None = None,
     negative_rate: float | None = None,
     valid_fraction: float | None = None,

@@ -33,7 +33,12 @@ from preprocess.execution.shuffle import shuffled
 from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.split import split
 from preprocess.execution.transform import transformed
-from preprocess.execution.weighting import check_can_downsample, downsampled, with_weight_if_present
+from preprocess.execution.weighting import (
+    check_can_downsample,
+    downsampled,
+    sampling_weight_column,
+    with_weight_if_present,
+)
 from preprocess.execution.workers import Workers, start_workers
 from preprocess.feature_flags import (
     check_columns_of_log,
@@ -163,8 +168,11 @@ def _fit_and_write(
             tables = transformed(replace(fitted, workflow=as_read), dataset, budget, scratch)
             # Only after the fit. Otherwise values seen with a click would pass --freq_threshold more often.
             rate = settings.negative_rate if name == "train" and settings.negative_rate != 1 else None
+            if rate and len(schema.labels) > 1:
+                schema = replace(schema, weight=sampling_weight_column(workflow))
             if rate:
-                tables = downsampled(tables, workflow.labels[0], rate, settings.seed)
+                tables = downsampled(tables, schema, rate, settings.seed)
+            uncorrected_rate = rate if len(schema.labels) == 1 else None
             # In validation data for ranking, each held-out item must stay in front of its negatives.
             if settings.shuffle and (workflow.task, name) != ("ranking", "valid"):
                 random = np.random.default_rng([settings.seed, number])
@@ -173,8 +181,15 @@ def _fit_and_write(
             if settings.output_files:
                 tables, file_rows = _rows_per_file(tables, settings.output_files, scratch / f"{name}.arrow")
             entries[name] = write_dataset(
-                stagings[name], tables, schema, workflow_fingerprint, file_rows, workflow.kept_columns, rate
+                stagings[name],
+                tables,
+                schema,
+                workflow_fingerprint,
+                file_rows,
+                workflow.kept_columns,
+                uncorrected_rate,
             )
+            summary.report_missing_labels(entries[name], name, dataset.name)
             entries[name].update(describe_lineage(fitted, stagings[name].path))
         evictions = (
             {"evicted": count_evicted(fitted)} if settings.extend and fitted.retention.evict_after else {}
@@ -188,6 +203,9 @@ def _fit_and_write(
             name: column["unseen"] for name, column in columns.items() if column["unseen"] is not None
         }
     result = {f"{name}_rows": entries[name]["rows"] for name in datasets}
+    for name in datasets:
+        for label, missing in entries[name].get("missing_labels", {}).items():
+            result[f"{name}_rows_without/{label}"] = missing["rows"]
     if files := sum(log_files_read(own, datasets[name].stats.rows) for name, own in sources.items()):
         result["files_read"] = files
     if settings.on_bad_rows == "skip":

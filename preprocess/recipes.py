@@ -33,6 +33,7 @@ _RECIPE_FIELDS = (
     "label",
     "positive",
     "regression",
+    "regression_labels",
     "keep",
     "names",
     "separator",
@@ -51,7 +52,7 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
     if not isinstance(found, Workflow | FittedWorkflow | None):
         raise SettingsError(f"--workflow must be a file, a folder or a Workflow, not {type(found).__name__}.")
     if isinstance(found, FittedWorkflow):
-        refused = ["vocabularies", "regression", *FEATURE_FLAGS]
+        refused = ["vocabularies", "regression", "regression_labels", *FEATURE_FLAGS]
         if not settings.extend:
             refused += ["max_size", "freq_threshold", "max_pending", "evict_after", "join"]
         for name in refused:
@@ -65,7 +66,7 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
         raise SettingsError("--train must be given, for the workflow to learn from.")
     if settings.valid_negatives and not is_for_ranking(settings, found):
         raise SettingsError("--valid_negatives applies to ranking only. Leave it out.")
-    for name in ("weight", "negative_rate", "join", *FEATURE_FLAGS):
+    for name in ("weight", "negative_rate", "regression_labels", "join", *FEATURE_FLAGS):
         if getattr(settings, name) and is_for_ranking(settings, found):
             raise SettingsError(f"--{name} does not apply to ranking. Leave it out.")
     if settings.split_by and not (settings.valid_fraction or is_for_ranking(settings, found)):
@@ -97,6 +98,8 @@ def with_overrides(workflow: Workflow, settings: PreprocessSettings) -> Workflow
     changes = {
         name: getattr(settings, name) for name in ("positive", "regression", "names", "separator", "decimal")
     }
+    if settings.regression_labels and not settings.label:  # with --label, they are spelled as in the header
+        workflow = workflow.with_changes(regression=False, regression_labels=settings.regression_labels)
     if settings.weight == "":
         workflow = workflow.without_weight()
     elif settings.weight and not settings.label:
@@ -190,7 +193,7 @@ def _from_mapping(content: dict[Any, Any]) -> Workflow:
         features += columns
     names = {
         field: list(map(str, _as_list(content[field])))
-        for field in ("label", "keep", "names")
+        for field in ("label", "regression_labels", "keep", "names")
         if field in content
     }
     texts = {

@@ -96,7 +96,7 @@ def _at_commas(names: str) -> list[str]:
 class PreprocessSettings(RawFileSettings):
     """The flags of `ctrforge preprocess`, which are also the arguments of `preprocess()`."""
 
-    _NAME_LISTS = ("label", "names", "keep_columns", *_ROLE_FLAGS, *FEATURE_FLAGS)
+    _NAME_LISTS = ("label", "regression_labels", "names", "keep_columns", *_ROLE_FLAGS, *FEATURE_FLAGS)
     _VALUE_LISTS = ("train", "valid", "positive", "join")
 
     train: Sequence[Any] = _data(
@@ -124,7 +124,8 @@ class PreprocessSettings(RawFileSettings):
     label: Sequence[Any] = _recipe(
         (),
         metavar="COLUMN",
-        help="label columns; the role of every other column is inferred from the training data",
+        help="label columns, of which a row may leave some blank if there are several; the role of every "
+        "other column is inferred from the training data",
     )
     preset: Literal["criteo", "criteo-classic", "ncf"] | None = _recipe(
         None, help="ready-made workflow for Criteo's click logs, or for user-item pairs (ncf)"
@@ -134,8 +135,13 @@ class PreprocessSettings(RawFileSettings):
         metavar="PATH",
         help="Python or YAML file that defines a workflow, or the folder of a fitted workflow",
     )
-    positive: Sequence[Any] = _recipe((), help="value of the label that counts as 1; give one for each label")
+    positive: Sequence[Any] = _recipe(
+        (), help="value of the label that counts as 1; give one for each binary label"
+    )
     regression: bool | None = _recipe(None, help="treat the labels as quantities, and not as 0 or 1")
+    regression_labels: Sequence[Any] = _recipe(
+        (), metavar="COLUMN", help="those of several labels that are quantities, if the others are 0 or 1"
+    )
 
     weight: str | None = _weighting(
         None,
@@ -145,8 +151,8 @@ class PreprocessSettings(RawFileSettings):
     )
     negative_rate: float | None = _weighting(
         None,
-        help="share of the training rows with label 0 to keep, chosen at random; a model trained on them "
-        "corrects its scores for this (default: 1)",
+        help="share of the training rows without a label of 1 to keep, chosen at random; a model trained "
+        "on them corrects its scores for this (default: 1)",
     )
 
     valid_fraction: float | None = _validation(
@@ -282,6 +288,11 @@ class PreprocessSettings(RawFileSettings):
         if sum(map(bool, (self.label, self.preset, self.workflow is not None))) != 1:
             raise SettingsError(
                 f"give one recipe: --label, --preset ({listing([*PRESETS, 'ncf'])}) or --workflow."
+            )
+        if self.regression and self.regression_labels:
+            raise SettingsError(
+                "--regression makes all labels quantities, and --regression_labels only some.",
+                "Give one of them.",
             )
         if not (self.train or self.valid):
             raise SettingsError("--train must be given. See --help.")

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from ctrforge.store.model import Model
 
 def check_can_calibrate(schema: Schema, valid: Dataset, engine: Engine) -> None:
     """Refuses --calibrate for a task, validation data or an engine with which it can't work."""
-    if schema.task != "binary":
+    if not schema.labels_of("binary"):
         raise SettingsError(
             f"--calibrate applies to the probabilities of binary labels, not to {schema.task}.",
             "Leave it out.",
@@ -50,21 +50,26 @@ def calibrated(
     Returns the new model, and the entries for metrics.json.
     """
     labels = model.schema.labels
-    fitted = _fit(scored, config.valid, labels)
+    fitted = _fit(scored, config.valid, model.schema)
     # The scores had the correction for downsampling, whose layer is now replaced.
     correction = Calibration(shift=math.log(config.train.negative_rate))
     folder = Path(tempfile.mkdtemp(dir=work))
     entries = {}
     for label, calibration in zip(labels, fitted, strict=True):
+        if model.schema.task_of(label) != "binary":
+            continue
         suffix = f"/{label}" if len(labels) > 1 else ""
         entries[f"calibration_scale{suffix}"] = calibration.scale
         entries[f"calibration_shift{suffix}"] = calibration.shift
     return CalibratedModel(model, [each.after(correction) for each in fitted], folder), entries
 
 
-def _fit(scored: Iterable[Scored], valid: Dataset, label_names: Sequence[str]) -> list[Calibration]:
-    """Fits each label's calibration. The rows are kept on disk, because a fit reads them several times."""
-    count = len(label_names)
+def _fit(scored: Iterable[Scored], valid: Dataset, schema: Schema) -> list[Calibration]:
+    """Fits each binary label's calibration on the rows that have the label. A quantity stays as it is.
+
+    The rows are kept on disk, because a fit reads them several times.
+    """
+    count = len(schema.labels)
     with contextlib.closing(Spool(np.float32, 2 * count + 1)) as spool:
         stream = with_weights(
             finite(scored, str(valid.source)), read_weights(valid) if valid.weight else None
@@ -74,12 +79,16 @@ def _fit(scored: Iterable[Scored], valid: Dataset, label_names: Sequence[str]) -
         mean_weight = sum(rows[:, -1].sum(dtype=np.float64) for rows in spool) / len(spool)
 
         def read(column: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-            for rows in spool:
+            for chunk in spool:
+                rows = chunk[~np.isnan(chunk[:, column])]
                 weights = rows[:, -1].astype(np.float64) / mean_weight
                 yield rows[:, column], logits_of(rows[:, count + column]), weights
 
         fitted = []
-        for column, label in enumerate(label_names):
+        for column, label in enumerate(schema.labels):
+            if schema.task_of(label) != "binary":
+                fitted.append(Calibration())
+                continue
             scale, shift = fit_scale_and_shift(partial(read, column))
             if scale <= 0:  # that would reverse the order of the scores
                 log.warning(

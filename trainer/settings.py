@@ -17,6 +17,7 @@ from ctrforge.metrics.monitor import Monitor
 from ctrforge.optimizer import Optimizer, OptimizerKind, UpdateType
 from ctrforge.runtime.environment import vertex_folder
 from ctrforge.settings import converted, setting
+from trainer.label_weights import loss_weight_items, parse_loss_weights
 
 CHECKPOINTS_IN_MODEL = "checkpoints"
 # The optimizers to which each optimizer setting applies.
@@ -30,7 +31,7 @@ _OPTIMIZERS_BY_SETTING = {
 _data = partial(setting, group="Data")
 _output = partial(setting, group="Output")
 _model = partial(setting, group="Model")
-_task = partial(setting, group="Regression and ranking")
+_task = partial(setting, group="Labels and tasks")
 _optimizer = partial(setting, group="Optimizer")
 _learning_rate = partial(setting, group="Learning rate")
 _regularization = partial(setting, group="Regularization")
@@ -75,8 +76,8 @@ class TrainSettings(EngineSettings):
     )
     model: Any = _model(
         None,
-        help="model to train: deepfm, dlrm, dcn, dcnv2, wdl, finalmlp, fm, logistic, mlp, neumf, gmf, or "
-        "your own as module:function or file.py:function (default: deepfm)",
+        help="model to train: deepfm, dlrm, dcn, dcnv2, wdl, finalmlp, fm, logistic, mlp, neumf, gmf, "
+        "din, bst, mmoe, esmm, or your own as module:function or file.py:function (default: deepfm)",
         metavar="MODEL",
     )
     init_from: str | None = _model(
@@ -110,8 +111,20 @@ class TrainSettings(EngineSettings):
     regression: bool = _task(
         False, help="train a regression on the labels, even if the dataset doesn't mark them as quantities"
     )
+    regression_labels: Sequence[Any] = _task(
+        (),
+        help="those of several labels that are quantities, if the dataset doesn't mark them so",
+        metavar="COLUMN",
+    )
     log_target: bool = _task(
-        False, help="in a regression, learn log(1 + label); scores are converted back to the label's units"
+        False, help="learn log(1 + label) of each quantity; scores are converted back to the label's units"
+    )
+    loss_weights: Sequence[Any] = _task(
+        (),
+        help="how much the named labels count in the loss and its gradient (default: the model's, which is 1 "
+        "for a built-in model)",
+        metavar="LABEL=X",
+        last_flag_wins=True,
     )
     negative_samples: int | None = _task(
         None,
@@ -391,7 +404,18 @@ class TrainSettings(EngineSettings):
         # One path is never divided, as it may hold spaces and commas.
         paths = self.train_data if isinstance(self.train_data, list | tuple) else [self.train_data]
         object.__setattr__(self, "train_data", [converted(path, str, "--train_data") for path in paths])
+        names = (
+            [self.regression_labels] if isinstance(self.regression_labels, str) else self.regression_labels
+        )
+        object.__setattr__(self, "regression_labels", names)
+        object.__setattr__(self, "loss_weights", loss_weight_items(self.loss_weights))
         super().__post_init__()
+        parse_loss_weights(self.loss_weights)
+        if self.regression and self.regression_labels:
+            raise SettingsError(
+                "--regression makes all labels quantities, and --regression_labels only some.",
+                "Give one of them.",
+            )
         if not self.train_data:
             raise SettingsError("--train_data is an empty list. Give one dataset or more.")
         if self.batch_size and self.per_gpu_batch_size:

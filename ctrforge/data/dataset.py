@@ -3,10 +3,11 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,8 +23,8 @@ from ctrforge.io.folder import Format, StoredFolder
 from ctrforge.io.paths import read_json
 from ctrforge.log import log
 
-# Version 2 has row weights or downsampled negatives, and version 3 has sequences. Any other dataset is still
-# written as version 1.
+# Version 2 has row weights or downsampled negatives, and version 3 has sequences, missing labels or labels
+# of two tasks. Any other dataset is still written as version 1.
 DATASET_FORMAT = Format("dataset", 3, "_manifest.json", DataError, unchecked_suffix=".parquet")
 FINGERPRINT_KEY = b"ctrforge.workflow_fingerprint"
 WEIGHT_KEY = b"ctrforge.weight"
@@ -145,6 +146,16 @@ class Dataset:
         """For each column that is a sequence, the column whose ids it has."""
         return self.folder.manifest.get("sequences", {})
 
+    @property
+    def regression_labels(self) -> tuple[str, ...]:
+        """In a mixed task, the labels that are quantities."""
+        return tuple(self.folder.manifest.get("regression_labels", ()))
+
+    @property
+    def missing_labels(self) -> Mapping[str, Mapping[str, Any]]:
+        """What `MissingLabels` recorded of each label that some rows lack."""
+        return self.folder.manifest.get("missing_labels", {})
+
     @cached_property
     def weight(self) -> str | None:
         """The name of the column that holds the rows' weights, if there is one."""
@@ -223,7 +234,17 @@ class Dataset:
             Slot(name, sizes[name], name in lists, self.max_keys(name), self.sequences.get(name))
             for name in self.categorical
         )
-        return Schema(self.labels, self.dense, (slots,), task=self.task)
+        after = {
+            name: each["known_after"] for name, each in self.missing_labels.items() if "known_after" in each
+        }
+        return Schema(
+            self.labels,
+            self.dense,
+            (slots,),
+            task=self.task,
+            regression_labels=self.regression_labels,
+            known_after=after,
+        )
 
     def max_keys(self, column: str) -> int:
         """The length to which a sequence is cut, or that of another column's longest list, and at least 1."""

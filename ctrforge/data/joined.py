@@ -5,6 +5,7 @@ A lineage is a workflow together with those that `ctrforge preprocess --extend` 
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,11 @@ class JoinedDataset(Dataset):
     """The rows of all `members`, in that order. Its source, folder and provenance are the newest member's."""
 
     members: tuple[Dataset, ...]
+
+    @property
+    def missing_labels(self) -> Mapping[str, Mapping[str, Any]]:
+        """Each label's record is that of the last member that lacks the label in some rows."""
+        return {name: each for member in self.members for name, each in member.missing_labels.items()}
 
     def max_keys(self, column: str) -> int:
         return max(member.max_keys(column) for member in self.members)
@@ -102,6 +108,7 @@ def _check_same_columns(member: Dataset, newest: Dataset) -> None:
         return {
             "the task": [data.task],
             "the labels": data.labels,
+            "the regression_labels": data.regression_labels,
             "the weight": [data.weight or "none"],
             "the negative_rate": [f"{data.negative_rate:g}"],
             "the continuous columns": data.dense,

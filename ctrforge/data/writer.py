@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from ctrforge.data.dataset import FINGERPRINT_KEY, METADATA_FILE, NEGATIVE_RATE_KEY, SCHEMA_FILE, WEIGHT_KEY
 from ctrforge.data.file_list import FILE_LIST, write_file_list
+from ctrforge.data.missing_labels import MissingLabels
 from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
 from ctrforge.data.schema import Schema
@@ -88,6 +89,7 @@ def write_dataset(
     check_pyarrow()
     max_keys = {slot.name: slot.max_keys if slot.ids_of else 1 for slot in schema.slots if slot.is_list}
     file_rows: dict[str, int] = {}
+    missing = MissingLabels(schema)
     fields = arrow_schema(schema)
     groups = _row_groups_by_file(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
     # The first group can take a whole pass over the rows. Only on this thread can a signal interrupt that.
@@ -109,6 +111,7 @@ def write_dataset(
                 for _, group in file_groups:
                     writer.write_table(group)
                     file_rows[name] += len(group)
+                    missing.add(group)
                     for column, longest in max_keys.items():
                         max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
 
@@ -118,10 +121,14 @@ def write_dataset(
     task = {} if schema.task == "binary" else {"task": schema.task}
     weighting = {"weight": schema.weight, "negative_rate": negative_rate}
     sequences = {slot.name: slot.ids_of for slot in schema.slots if slot.ids_of}
+    in_version_3 = {
+        "sequences": sequences,
+        "regression_labels": schema.regression_labels,
+        "missing_labels": missing.to_json(),
+    }
     return {
-        "format_version": 3 if sequences else 2 if any(weighting.values()) else 1,
-        **({"sequences": sequences} if sequences else {}),
-        **{name: value for name, value in weighting.items() if value},
+        "format_version": 3 if any(in_version_3.values()) else 2 if any(weighting.values()) else 1,
+        **{name: value for name, value in (weighting | in_version_3).items() if value},
         "rows": sum(file_rows.values()),
         "workflow_fingerprint": fingerprint,
         "max_keys": max_keys,

@@ -6,18 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ctrforge.data.schema import Schema
-from ctrforge.errors import GraphError, listing
+from ctrforge.errors import GraphError
 from ctrforge.graph.connecting import connect
 from ctrforge.graph.graph import DataLayer, Graph, Node, SparseInput
 from ctrforge.graph.inputs import Inputs
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.elementwise import Add
-from ctrforge.graph.layers.losses import MultiCrossEntropyLoss, SquaredErrorLoss
-from ctrforge.graph.objectives import Objective, binary_cross_entropy, squared_error
+from ctrforge.graph.model_result import objectives_of
+from ctrforge.graph.objectives import Objective
 from ctrforge.graph.tensor import LayerCall, Tensor, apply
 from ctrforge.graph.tracing import tracing
 
-ModelFunction = Callable[..., Tensor | Mapping[str, Tensor] | Objective | Sequence[Objective]]
+ModelFunction = Callable[
+    ..., Tensor | Mapping[str, Tensor] | Objective | Sequence[Objective | Mapping[str, Tensor]]
+]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declar
     """
     continuous = Tensor((1, len(schema.dense)))
     with tracing() as trace:
-        objectives = _objectives(model(Inputs(schema, continuous), **arguments), schema)
+        objectives = objectives_of(model(Inputs(schema, continuous), **arguments), schema)
     # HugeCTR sorts labels by name, so the names must sort in column order.
     count = len(objectives)
     names = [f"label{n:0{len(str(count))}}" for n in range(1, count + 1)] if count > 1 else ["label"]
@@ -64,46 +66,7 @@ def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declar
     if not graph.tables and not graph.dense_parameter_count:
         raise GraphError("the model has no weights to train.", "Use an embedding or a linear layer.")
     columns = tuple(label for objective in objectives for label in objective.labels)
-    return Declaration(graph, replace(schema, labels=columns, sparse=groups, lengths=inputs.lengths))
-
-
-def _objectives(result: object, schema: Schema) -> list[Objective]:
-    """Converts a model function's result into losses with named labels, in the order of the data's labels."""
-    labels = schema.labels
-    is_regression = schema.task == "regression"
-    default_loss = squared_error if is_regression else binary_cross_entropy
-    if isinstance(result, Tensor):
-        result = default_loss(result)
-    elif isinstance(result, Mapping):
-        result = [default_loss(logit, label) for label, logit in result.items()]
-    listed: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
-    if not listed or not all(isinstance(item, Objective) for item in listed):
-        raise GraphError(
-            f"the model function must return its logit tensor or its losses, but returned {result!r}."
-        )
-
-    if any(isinstance(objective.layer, SquaredErrorLoss) != is_regression for objective in listed):
-        if is_regression:
-            raise GraphError("the labels are quantities, so every loss must be squared_error.")
-        raise GraphError(
-            "squared_error needs labels that are quantities.", "Preprocess or train with --regression."
-        )
-    objectives = [replace(objective, labels=objective.labels or labels) for objective in listed]
-    named = [label for objective in objectives for label in objective.labels]
-    for label in named:
-        if label not in labels:
-            raise GraphError(f"the model predicts {label!r}, but the data's labels are {listing(labels)}.")
-    # A loss for one label has several only if it named none, and the data has several.
-    ambiguous = [
-        objective
-        for objective in objectives
-        if len(objective.labels) > 1 and not isinstance(objective.layer, MultiCrossEntropyLoss)
-    ]
-    if ambiguous or len(set(named)) < len(named):
-        raise GraphError(
-            f"each of the labels ({listing(labels)}) can have one loss.", "Return a dict of logits by label."
-        )
-    return sorted(objectives, key=lambda objective: labels.index(objective.labels[0]))
+    return Declaration(graph, replace(schema.with_labels(columns), sparse=groups, lengths=inputs.lengths))
 
 
 def _upstream_calls(outputs: list[Tensor], replacements: Mapping[Tensor, Tensor]) -> list[LayerCall]:

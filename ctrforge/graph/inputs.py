@@ -27,6 +27,16 @@ class Inputs:
         return self._schema.labels
 
     @property
+    def regression_labels(self) -> tuple[str, ...]:
+        """The names of the labels that are quantities."""
+        return self._schema.labels_of("regression")
+
+    @property
+    def known_after(self) -> dict[str, str]:
+        """For each label that the training rows have only where another is 1, the name of that other."""
+        return dict(self._schema.known_after)
+
+    @property
     def sparse(self) -> Categorical:
         """The categorical columns, to pass to `embedding`."""
         return Categorical(tuple(self._slots[name] for name in self._names if name in self._slots))

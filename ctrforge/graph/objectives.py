@@ -1,26 +1,66 @@
 """The losses of the model DSL. A model that returns a bare tensor gets the default loss for its data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ctrforge.errors import GraphError
+from ctrforge.graph.arithmetic import softplus
+from ctrforge.graph.functions import concat
 from ctrforge.graph.layers import losses
 from ctrforge.graph.layers.base import checked_shapes
-from ctrforge.graph.tensor import Tensor, as_tensor
+from ctrforge.graph.probabilities import refuse_probabilities
+from ctrforge.graph.tensor import Tensor, as_tensor, is_number
 
 
 @dataclass(frozen=True)
 class Objective:
     """A loss on a model's output, as `binary_cross_entropy` and the other loss functions return it.
 
-    A model function returns one, or a list with one for each label. The attributes are internal to the graph
-    builder, and may change.
+    A model function returns one, or a list or a sum with one for each label. A number times a loss weighs
+    the loss and its gradient. The attributes are internal to the graph builder, and may change.
     """
 
     layer: losses.Loss
     logits: Tensor
     labels: tuple[str, ...]  # empty for all of the data's labels
+
+    def __mul__(self, weight: float) -> "Objective":
+        if not is_number(weight) or not 0 <= weight < math.inf:
+            raise GraphError(f"{self.layer.type}: its weight must be a number of at least 0, not {weight!r}.")
+        weights = [weight * own for own in self.layer.label_weights]
+        return replace(self, layer=self.layer.with_label_weights(weights))
+
+    __rmul__ = __mul__
+
+    def __add__(self, other: "Objective | Sequence[Objective]") -> "LossSum":
+        return LossSum([self]) + other
+
+    __radd__ = __add__
+
+
+class LossSum(tuple[Objective, ...]):
+    """The result of adding losses, which a model function can return like a list of them."""
+
+    def __add__(self, other: Any) -> "LossSum":
+        if isinstance(other, int) and other == 0:  # sum() starts from 0
+            return self
+        terms = other if isinstance(other, list | tuple) else [other]
+        if not all(isinstance(term, Objective) for term in terms):
+            raise GraphError(f"only another loss can be added to a loss, not {other!r}.")
+        return LossSum([*self, *terms])
+
+    __radd__ = __add__
+
+    def __mul__(self, weight: Any) -> "LossSum":
+        return LossSum(term * weight for term in self)
+
+    __rmul__ = __mul__
+
+
+class Heads(dict[str, Tensor]):
+    """A built-in model's outputs by label. If all labels are binary, they share one `multi_cross_entropy`."""
 
 
 def _objective(
@@ -29,9 +69,15 @@ def _objective(
     """Creates a loss layer with its regulariser, and checks the shape of the logits."""
     if l1 and l2:
         raise GraphError(f"{loss_type.__name__}: HugeCTR has either regulariser, not both.", "Give l1 or l2.")
+    if isinstance(logits, Mapping) and len(labels) == 1:  # a built-in model's result on several labels
+        logits = logits.get(labels[0], logits)
     layer = loss_type("L2" if l2 else "L1", l2 or l1, **fields)
     label_width = len(fields.get("target_weight_vec", [1]))
     checked_shapes(layer, [as_tensor(logits, loss_type.__name__).spec.shape, (1, label_width)])
+    if loss_type is losses.CrossEntropyLoss:  # only the difference of its logits counts
+        refuse_probabilities(logits, layer.type, limit=1)
+    elif loss_type is not losses.SquaredErrorLoss:
+        refuse_probabilities(logits, layer.type)
     return Objective(layer, logits, tuple(labels))
 
 
@@ -86,6 +132,36 @@ def multi_cross_entropy(
         raise GraphError(f"MultiCrossEntropyLoss: it has {len(weights)} weights for {count} labels.")
     label_weights = tuple(map(float, weights)) or (1.0,) * count
     return _objective(losses.MultiCrossEntropyLoss, logits, labels, l1, l2, target_weight_vec=label_weights)
+
+
+def joint_logit(first: Tensor, second: Tensor) -> Tensor:
+    """Returns the logit of `sigmoid(first) * sigmoid(second)`, for a loss on a product of probabilities.
+
+    The result and its gradient stay accurate where the product itself would round to 0 or 1.
+
+    Arguments:
+        first: the logit of one event, such as a click.
+        second: the logit of another event given the first, such as a conversion after a click.
+    """
+    return second - softplus(softplus(second) - first)
+
+
+def entire_space_loss(
+    click_logit: Tensor, conversion_logit: Tensor, click: str, conversion: str
+) -> Objective:
+    """Returns ESMM's loss, for a conversion label that is missing on unclicked rows.
+
+    It is the sum of the click's binary cross-entropy and that of the product of both probabilities, for which
+    an unclicked row has no conversion. The conversion's score is its probability given a click.
+
+    Arguments:
+        click_logit: the logit of a click, `[batch, 1]`.
+        conversion_logit: the logit of a conversion given a click, `[batch, 1]`.
+        click: the name of the click's label column.
+        conversion: the name of the conversion's label column.
+    """
+    logits = concat(click_logit, conversion_logit)
+    return _objective(losses.EntireSpaceLoss, logits, [click, conversion], 0, 0, target_weight_vec=(1.0, 1.0))
 
 
 def squared_error(value: Tensor, label: str | None = None, *, l1: float = 0, l2: float = 0) -> Objective:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ctrforge.graph import Inputs, Tensor, concat, cross, embedding, flatten, linear, mlp
+from ctrforge.graph import Inputs, concat, cross, embedding, flatten, linear, mlp
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def dcn(
@@ -12,7 +13,7 @@ def dcn(
     hidden: Sequence[int] = (1024, 1024),
     dropout: float = 0.5,
     batch_norm: bool = False,
-) -> Tensor:
+) -> Logits:
     """Deep & Cross Network (Wang et al., 2017): cross layers beside an MLP.
 
     Both parts read the embeddings and the continuous columns, and a linear layer joins their outputs. Returns
@@ -37,7 +38,7 @@ def dcnv2(
     hidden: Sequence[int] = (1024, 1024),
     dropout: float = 0.5,
     batch_norm: bool = False,
-) -> Tensor:
+) -> Logits:
     """DCN V2 (Wang et al., 2021): `dcn` with a low-rank matrix in place of each cross layer's vector.
 
     Returns the logit, `[batch, 1]`.
@@ -54,4 +55,5 @@ def dcnv2(
     features = concat(flatten(embedding(x.sparse, dim)), x.dense)
     crossed = cross(features, depth, rank=rank)
     deep = mlp(features, hidden, dropout=dropout, activate_last=True, batch_norm=batch_norm)
-    return linear(concat(deep, crossed), 1)
+    joined = concat(deep, crossed)
+    return for_each_label(x, lambda: linear(joined, 1))

@@ -2,19 +2,9 @@
 
 from collections.abc import Sequence
 
-from ctrforge.graph import (
-    Inputs,
-    Tensor,
-    concat,
-    embedding,
-    flatten,
-    fm_order2,
-    mlp,
-    reduce_sum,
-    reshape,
-    split,
-    weight_multiply,
-)
+from ctrforge.graph import Inputs, Tensor, concat, linear, mlp, reduce_sum, weight_multiply
+from ctrforge.models.fm import factors_and_weights, second_order
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def deepfm(
@@ -23,7 +13,7 @@ def deepfm(
     hidden: Sequence[int] = (400, 400, 400),
     dropout: float = 0.5,
     batch_norm: bool = False,
-) -> Tensor:
+) -> Logits:
     """DeepFM (Guo et al., 2017): a factorization machine and an MLP over the same field vectors.
 
     Each column is a field. A continuous column's vector is a learned one, times the column's value. Returns
@@ -36,14 +26,17 @@ def deepfm(
         dropout: the dropout rate after each hidden layer.
         batch_norm: whether batch normalisation comes before each hidden layer's ReLU.
     """
-    # One table holds each key's vector and, in an extra column, its first-order weight.
-    rows = reshape(embedding(x.sparse, dim + 1), dim + 1)
-    factors, weights = map(flatten, split(rows, [dim, 1]))
+    factors, *weights = factors_and_weights(x, dim)
     dense_factors = weight_multiply(x.dense, dim)
-    dense_weights = weight_multiply(x.dense, 1)
+    weights_by_label = [(own, weight_multiply(x.dense, 1)) for own in weights]
 
     fields = concat(factors, dense_factors)
-    deep = mlp(fields, [*hidden, 1], dropout=dropout, batch_norm=batch_norm)
-    second_order = reduce_sum(fm_order2(fields, dim))
-    first_order = reduce_sum(concat(weights, dense_weights))
-    return deep + second_order + first_order
+    shared = mlp(fields, hidden, dropout=dropout, activate_last=True, batch_norm=batch_norm)
+
+    def head() -> Tensor:
+        deep = linear(shared, 1)
+        pairs = second_order(x, fields, dim)
+        first_order = reduce_sum(concat(*weights_by_label.pop(0)))
+        return deep + pairs + first_order
+
+    return for_each_label(x, head)

@@ -5,7 +5,6 @@ from typing import Literal
 
 from ctrforge.graph import (
     Inputs,
-    Tensor,
     concat,
     embedding,
     flatten,
@@ -17,6 +16,7 @@ from ctrforge.graph import (
     split,
 )
 from ctrforge.graph.sizing import usual_width
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def dlrm(
@@ -27,7 +27,7 @@ def dlrm(
     dropout: float = 0.0,
     combine: Literal["dot", "concat"] = "dot",
     widths: dict[str, int] | Literal["auto"] | None = None,
-) -> Tensor:
+) -> Logits:
     """DLRM (Naumov et al., 2019): an MLP over the dot products of all pairs of fields.
 
     The fields are the embeddings, and a bottom MLP's output for the continuous columns. Returns the logit,
@@ -65,4 +65,5 @@ def dlrm(
         features = interaction(first, reshape(others, slots - 1, dim))
     else:
         features = interaction(first, vectors)
-    return mlp(features, [*top, 1], dropout=dropout)
+    shared = mlp(features, top, dropout=dropout, activate_last=True)
+    return for_each_label(x, lambda: linear(shared, 1))

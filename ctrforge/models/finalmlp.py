@@ -16,6 +16,7 @@ from ctrforge.graph import (
     split,
     weight_multiply,
 )
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def finalmlp(
@@ -29,7 +30,7 @@ def finalmlp(
     context1: Sequence[str] = (),
     context2: Sequence[str] = (),
     gate_hidden: Sequence[int] = (64,),
-) -> Tensor:
+) -> Logits:
     """FinalMLP (Mao et al., 2023): two MLPs over the same field vectors, joined by a bilinear function.
 
     Returns the logit, `[batch, 1]`.
@@ -63,13 +64,17 @@ def finalmlp(
         return mlp(features, hidden, dropout=dropout, activate_last=True, batch_norm=batch_norm)
 
     first, second = stream(hidden1, context1), stream(hidden2, context2)
-    # The biases give the term that is linear in `second`. Small initial weights keep the many products' sum
-    # near zero.
-    projected = [
-        linear(part, hidden2[-1] // heads, weight_init="uniform", bias_init="uniform")
-        for part in split(first, [hidden1[-1] // heads] * heads)
-    ]
-    return linear(first, 1, bias_init="zero") + reduce_sum(concat(*projected) * second)
+
+    def head() -> Tensor:
+        # The biases give the term that is linear in `second`. Small initial weights keep the many products'
+        # sum near zero.
+        projected = [
+            linear(part, hidden2[-1] // heads, weight_init="uniform", bias_init="uniform")
+            for part in split(first, [hidden1[-1] // heads] * heads)
+        ]
+        return linear(first, 1, bias_init="zero") + reduce_sum(concat(*projected) * second)
+
+    return for_each_label(x, head)
 
 
 def _fields(x: Inputs, dim: int) -> Tensor:

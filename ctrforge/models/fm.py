@@ -13,17 +13,18 @@ from ctrforge.graph import (
     split,
     weight_multiply,
 )
+from ctrforge.models.heads import Logits, for_each_label
 
 
-def logistic(x: Inputs) -> Tensor:
+def logistic(x: Inputs) -> Logits:
     """Logistic regression: a weight for each id and for each continuous column, and a bias.
 
     `x` is the data's feature columns. Returns the logit, `[batch, 1]`.
     """
-    return _first_order(flatten(embedding(x.sparse, 1)), x.dense)
+    return for_each_label(x, lambda: _first_order(flatten(embedding(x.sparse, 1)), x.dense))
 
 
-def fm(x: Inputs, dim: int = 10) -> Tensor:
+def fm(x: Inputs, dim: int = 10) -> Logits:
     """A factorization machine (Rendle, 2010): `logistic`, plus the dot products of all pairs of fields.
 
     Each column is a field. A continuous column's vector is a learned one, times the column's value. Returns
@@ -33,11 +34,26 @@ def fm(x: Inputs, dim: int = 10) -> Tensor:
         x: the data's feature columns.
         dim: the width of each field's vector.
     """
-    # One table holds each key's vector and, in an extra column, its first-order weight.
-    rows = reshape(embedding(x.sparse, dim + 1), dim + 1)
-    factors, weights = map(flatten, split(rows, [dim, 1]))
+    factors, *weights = factors_and_weights(x, dim)
     fields = concat(factors, weight_multiply(x.dense, dim))
-    return _first_order(weights, x.dense) + reduce_sum(fm_order2(fields, dim))
+    return for_each_label(x, lambda: _first_order(weights.pop(0), x.dense) + second_order(x, fields, dim))
+
+
+def factors_and_weights(x: Inputs, dim: int) -> list[Tensor]:
+    """Returns the categorical columns' vectors, and then for each label their first-order weights."""
+    # One table holds them all, so that one lookup finds them.
+    widths = [dim, *[1] * len(x.labels)]
+    rows = reshape(embedding(x.sparse, sum(widths)), sum(widths))
+    return list(map(flatten, split(rows, widths)))
+
+
+def second_order(x: Inputs, fields: Tensor, dim: int) -> Tensor:
+    """Returns the sum of the dot products of all pairs of fields, for one label.
+
+    Several labels share the fields' vectors, so each label weighs the vectors' dimensions in its own way.
+    """
+    products = fm_order2(fields, dim)
+    return reduce_sum(products) if len(x.labels) == 1 else linear(products, 1, bias_init="zero")
 
 
 def _first_order(weights: Tensor, dense: Tensor) -> Tensor:

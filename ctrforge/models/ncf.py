@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from ctrforge.errors import GraphError
 from ctrforge.graph import Inputs, Tensor, concat, embedding, flatten, linear, mlp, split
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def neumf(
     x: Inputs, factors: int = 32, layers: Sequence[int] = (128, 64, 32), dropout: float = 0.0
-) -> Tensor:
+) -> Logits:
     """NeuMF (He et al., 2017): the product of a user's and an item's factors, beside an MLP.
 
     Returns the logit, `[batch, 1]`.
@@ -26,10 +27,11 @@ def neumf(
     # One table holds both of a key's vectors, so that one lookup finds them.
     user_factors, user, item_factors, item = split(_user_and_item(x, factors + half), [factors, half] * 2)
     deep = mlp(concat(user, item), layers[1:], dropout=dropout, activate_last=True)
-    return linear(concat(user_factors * item_factors, deep), 1)
+    joined = concat(user_factors * item_factors, deep)
+    return for_each_label(x, lambda: linear(joined, 1))
 
 
-def gmf(x: Inputs, factors: int = 32) -> Tensor:
+def gmf(x: Inputs, factors: int = 32) -> Logits:
     """Generalised matrix factorisation: a linear layer on the product of a user's and an item's factors.
 
     Returns the logit, `[batch, 1]`.
@@ -39,7 +41,8 @@ def gmf(x: Inputs, factors: int = 32) -> Tensor:
         factors: the number of factors that a user and an item each have.
     """
     user, item = split(_user_and_item(x, factors), [factors] * 2)
-    return linear(user * item, 1)
+    product = user * item
+    return for_each_label(x, lambda: linear(product, 1))
 
 
 def _user_and_item(x: Inputs, width: int) -> Tensor:

@@ -22,6 +22,7 @@ from ctrforge.graph import (
     transpose,
     weight_multiply,
 )
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def din(
@@ -30,7 +31,7 @@ def din(
     attention_hidden: Sequence[int] = (32,),
     hidden: Sequence[int] = (128, 64),
     dropout: float = 0.0,
-) -> Tensor:
+) -> Logits:
     """Deep Interest Network (Zhou et al., 2018): an MLP weighs each past item by how it relates to the item.
 
     Returns the logit, `[batch, 1]`.
@@ -56,7 +57,8 @@ def din(
         pooled = transpose(weights) @ past
         return concat(pooled, pooled * item)
 
-    return linear(mlp(_features("din", x, dim, interest), hidden, dropout=dropout, activate_last=True), 1)
+    shared = mlp(_features("din", x, dim, interest), hidden, dropout=dropout, activate_last=True)
+    return for_each_label(x, lambda: linear(shared, 1))
 
 
 def bst(
@@ -66,7 +68,7 @@ def bst(
     blocks: int = 1,
     hidden: Sequence[int] = (128, 64),
     dropout: float = 0.0,
-) -> Tensor:
+) -> Logits:
     """Behavior Sequence Transformer (Chen et al., 2019): a transformer reads the item and the past items.
 
     Returns the logit, `[batch, 1]`.
@@ -94,7 +96,8 @@ def bst(
         pooled = reshape(weight_multiply(is_item, 1), 1, size) @ vectors
         return concat(vectors[:, :1], pooled, pooled * vectors[:, :1])
 
-    return linear(mlp(_features("bst", x, dim, interest), hidden, dropout=dropout, activate_last=True), 1)
+    shared = mlp(_features("bst", x, dim, interest), hidden, dropout=dropout, activate_last=True)
+    return for_each_label(x, lambda: linear(shared, 1))
 
 
 def _features(model: str, x: Inputs, dim: int, interest: Callable[[Inputs, Table], Tensor]) -> Tensor:

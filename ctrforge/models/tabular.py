@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ctrforge import graph
 from ctrforge.errors import GraphError
-from ctrforge.graph import Inputs, Tensor, concat, linear, relu, sized_embeddings
+from ctrforge.graph import Inputs, concat, linear, relu, sized_embeddings
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def mlp(
@@ -15,7 +16,7 @@ def mlp(
     batch_norm: bool = True,
     dim: int | None = None,
     widths: dict[str, int] | None = None,
-) -> Tensor:
+) -> Logits:
     """An MLP over the categorical columns' embeddings and the continuous columns.
 
     Returns the logit, or for regression the predicted value, as `[batch, 1]`.
@@ -41,4 +42,4 @@ def mlp(
     )
     for width, rate in zip(hidden, rates * len(hidden), strict=False):
         features = graph.dropout(normalise(relu(linear(features, width))), rate)
-    return linear(features, 1)
+    return for_each_label(x, lambda: linear(features, 1))

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ctrforge.graph import Inputs, Tensor, concat, embedding, flatten, mlp, reduce_sum
+from ctrforge.graph import Inputs, Tensor, concat, embedding, flatten, linear, mlp, reduce_sum
+from ctrforge.models.heads import Logits, for_each_label
 
 
 def wdl(
@@ -11,7 +12,7 @@ def wdl(
     hidden: Sequence[int] = (1024, 1024),
     dropout: float = 0.5,
     wide: Sequence[str] = (),
-) -> Tensor:
+) -> Logits:
     """Wide & Deep (Cheng et al., 2016): a linear model over the categorical ids, added to an MLP.
 
     Returns the logit, `[batch, 1]`.
@@ -26,6 +27,12 @@ def wdl(
     """
     wide_columns = x.select(*wide).sparse if wide else x.sparse
     deep_columns = x.select(*(name for name in x.sparse.cardinalities if name not in wide)).sparse
-    weights = flatten(embedding(wide_columns, 1))
-    deep = mlp(concat(flatten(embedding(deep_columns, dim)), x.dense), [*hidden, 1], dropout=dropout)
-    return deep if weights.empty else deep + reduce_sum(weights)
+    weights_by_label = [flatten(embedding(wide_columns, 1)) for _ in x.labels]
+    features = concat(flatten(embedding(deep_columns, dim)), x.dense)
+    shared = mlp(features, hidden, dropout=dropout, activate_last=True)
+
+    def head() -> Tensor:
+        deep, weights = linear(shared, 1), weights_by_label.pop(0)
+        return deep if weights.empty else deep + reduce_sum(weights)
+
+    return for_each_label(x, head)

@@ -62,7 +62,7 @@ def check_consistency(
 ) -> None:
     """Raises DataError if a pass found labels, decimal marks or times written in conflicting ways."""
     for name, positive in workflow.positives.items():
-        check_label_signs(name, positive, stats, source)
+        check_label_signs(name, positive, stats, source, len(workflow.labels) > 1)
     has_commas = any(
         stats.counters[name, "comma"] or training_stats.counters[name, "comma"] for name in workflow.outputs
     )

@@ -72,6 +72,12 @@ def _encoder_rows(encoders: Mapping[str, Encoder], block: Block, stats: ReadStat
     return tables
 
 
+def _known_labels(table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """What each row adds to a count and to a sum of labels. A row that lacks the label adds nothing."""
+    labels = table["label"].to_numpy().astype(np.float64)
+    return (~np.isnan(labels)).astype(np.float64), np.nan_to_num(labels)
+
+
 @dataclass(frozen=True)
 class _Folds:
     """Assigns an encoder's rows to folds or periods, and says which rows each of them may see."""
@@ -96,9 +102,10 @@ class _Folds:
             folds = cls(encoder, len(boundaries) + 1, boundaries)
         counts, sums = np.zeros((2, folds.count))
         for table in read_tables(file):
+            is_known, labels = _known_labels(table)
             numbers = folds.numbers(table)
-            counts += np.bincount(numbers, minlength=folds.count)
-            sums += np.bincount(numbers, table["label"].to_numpy(), folds.count)
+            counts += np.bincount(numbers, is_known, folds.count)
+            sums += np.bincount(numbers, labels, folds.count)
         if np.count_nonzero(counts) < 2:
             cause = "there are too few rows"
             if encoder.time:
@@ -182,6 +189,6 @@ def _summed(file: Path, folds: int, max_bytes: int | None) -> tuple[StringIndex,
     totals = np.zeros((2, len(index) * folds))
     for table in read_tables(file):
         cells = index.find(one_array(table, "category")) * folds + table["fold"].to_numpy()
-        np.add.at(totals[0], cells, 1.0)
-        np.add.at(totals[1], cells, table["label"].to_numpy().astype(np.float64))
+        for total, values in zip(totals, _known_labels(table), strict=True):
+            np.add.at(total, cells, values)
     return index, totals.reshape(2, len(index), folds)

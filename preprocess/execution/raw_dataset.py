@@ -23,7 +23,7 @@ from preprocess.execution.data_quality import (
 )
 from preprocess.execution.workers import Workers
 from preprocess.readers.block import Block, ReadOptions, ReadStats
-from preprocess.readers.labels import as_labels, as_quantities
+from preprocess.readers.labels import as_labels, as_quantities, check_any_label
 from preprocess.readers.partitions import Partition, partitions
 from preprocess.readers.sources import Source, empty_error, names_of
 from preprocess.readers.times import as_times, time_parts
@@ -120,7 +120,7 @@ class BlockParser:
                 for output in workflow.outputs:
                     feature = workflow.features.get(output)
                     name = " x ".join(feature.inputs) if feature else output
-                    if output in workflow.labels and workflow.task != "regression":
+                    if output in workflow.labels and output not in workflow.quantities:
                         columns[output] = _convert_label(block, output, workflow, attempt)
                         continue
                     if feature:
@@ -132,6 +132,9 @@ class BlockParser:
                     else:
                         column = one_array(block.table, output)
                     columns[output] = convert_column(column, output, workflow, attempt)
+                if len(workflow.labels) > 1:
+                    name = workflow.labels[0]
+                    check_any_label([columns[label] for label in workflow.labels])
                 for side in workflow.tables:
                     attempt.counters[side.name, "joined"] += joined.matches(side)
                     attempt.counters[side.name, "to join"] += len(block.table)
@@ -162,7 +165,8 @@ def where_joined_from(column: str, workflow: Workflow) -> str:
 
 def _convert_label(block: Block, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
     """Converts a binary label to float32, and counts how its values are written."""
-    labels = as_labels(one_array(block.table, name), name, workflow.positives[name], stats)
+    column = one_array(block.table, name)
+    labels = as_labels(column, name, workflow.positives[name], stats, len(workflow.labels) > 1)
     stats.counters[name, "1"] += int((labels == 1).sum())
     # Negative labels are counted by source, because one file may write -1 where another writes 0.
     for value in (-1, 0):
@@ -174,7 +178,7 @@ def _convert_label(block: Block, name: str, workflow: Workflow, stats: ReadStats
 def convert_column(column: pa.Array, name: str, workflow: Workflow, stats: ReadStats) -> pa.Array:
     """Converts a quantity label to float32, and a feature to the lists, text or numbers that it needs."""
     if name in workflow.labels:
-        values = as_quantities(column, workflow.decimal)
+        values = as_quantities(column, workflow.decimal, len(workflow.labels) > 1)
         count_number_formats(column, values, name, stats)
         return pa.array(values.astype(np.float32))
     if name == workflow.weight:

@@ -122,11 +122,21 @@ def infer_workflow(
     _check_features(features, settings, sources[0].name)
 
     declared = Columns(tuple(_with_free_names(features, [*header, *labels])), tuple(tables))
-    workflow = Workflow(declared, label=labels, positive=settings.positive or None, keep=keep, weight=weight)
+    workflow = Workflow(
+        declared,
+        label=labels,
+        regression_labels=as_in_header(settings.regression_labels),
+        positive=settings.positive or None,
+        keep=keep,
+        weight=weight,
+    )
     workflow.optional_columns = tuple(name for name in split_columns if name in workflow.input_columns)
     if not settings.regression:
         used = [name for name, role in roles.items() if role != "drop"]
-        for warning in leaks.warnings(used, workflow.positives):
+        binary = {
+            name: value for name, value in workflow.positives.items() if name not in workflow.quantities
+        }
+        for warning in leaks.warnings(used, binary):
             log.warning(warning)
     return workflow
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ctrforge.errors import DataError
+from ctrforge.log import log
 from preprocess.readers.block import ReadStats
 from preprocess.workflow.fitted import FittedWorkflow
 
@@ -49,3 +51,28 @@ def format_columns(columns: Mapping[str, Mapping[str, Any]]) -> str:
         for name, column in columns.items()
     ]
     return aligned([["column", "role", "cardinality", "missing", "unseen in validation"], *rows])
+
+
+def report_missing_labels(manifest: Mapping[str, Any], dataset: str, source: str) -> None:
+    """Logs how many of a dataset's rows lack each label, as a warning unless another label explains it.
+
+    Raises DataError for a label that no training row has.
+    """
+    for label, missing in manifest.get("missing_labels", {}).items():
+        if missing["rows"] == manifest["rows"] and dataset == "train":
+            raise DataError(
+                f"{source}, column {label!r}: the label is missing in every training row.",
+                "Fill it in, or leave it out of the labels.",
+            )
+        found = (
+            f"the label {label!r} is missing in {missing['rows']:,} of {manifest['rows']:,} {dataset} rows"
+        )
+        after = missing.get("known_after")
+        if after and not missing["unexplained"]:
+            log.info(f"{found}, and is known wherever {after!r} is 1")
+        else:
+            among = f", among them {missing['unexplained']:,} in which {after!r} is 1" if after else ""
+            log.warning(
+                f"{found}{among}. Those rows are left out of its loss and its metrics. "
+                "If a blank stands for 0, write 0."
+            )

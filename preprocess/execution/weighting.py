@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ctrforge.errors import DataError, SettingsError, listing
+from ctrforge.data.schema import Schema
+from ctrforge.errors import DataError, SettingsError
 from ctrforge.log import log
 from preprocess.execution.raw_dataset import read_options_for
 from preprocess.readers.block import matches, root_of
@@ -42,26 +43,32 @@ def with_weight_if_present(
 
 
 def check_can_downsample(workflow: Workflow) -> None:
-    """Refuses --negative_rate where one shift of the logit can't correct for it."""
-    if workflow.task != "binary":
+    """Refuses --negative_rate for data without a binary label."""
+    if workflow.task not in ("binary", "mixed"):
         raise SettingsError(f"--negative_rate does not apply to {workflow.task}. Leave it out.")
-    if len(workflow.labels) > 1:
-        raise SettingsError(
-            f"--negative_rate needs one label, but there are {listing(workflow.labels)}. Sampling rows by "
-            "one label would bias the scores of the others.",
-            "Leave the flag out.",
-        )
 
 
-def downsampled(tables: Iterable[pa.Table], label: str, rate: float, seed: int) -> Iterator[pa.Table]:
-    """Yields every positive row, and each negative one with the probability `rate`.
+def sampling_weight_column(workflow: Workflow) -> str:
+    """The column for the weights that correct for downsampling: the workflow's own, or else a new one."""
+    name = "sampling_weight"
+    while name in workflow.outputs:
+        name += "_"
+    return workflow.weight or name
 
-    Whether a row stays depends only on the seed and the row's position, not on where the tables are cut.
+
+def downsampled(tables: Iterable[pa.Table], schema: Schema, rate: float, seed: int) -> Iterator[pa.Table]:
+    """Yields every row in which a binary label is 1, and each other row with the probability `rate`.
+
+    Whether a row stays depends only on the seed and the row's position, not on where the tables are cut. With
+    several labels, no shift of the logits can undo this, so the sampled rows' weights are divided by `rate`.
     """
     random = np.random.default_rng([seed, _STREAM])
     negatives = kept_negatives = 0
     for table in tables:
-        is_negative = table[label].to_numpy() == 0
+        is_negative = np.all([table[label].to_numpy() != 1 for label in schema.labels_of("binary")], axis=0)
+        if len(schema.labels) > 1:
+            assert schema.weight
+            table = _with_scaled_weights(table, schema.weight, np.where(is_negative, 1 / rate, 1))
         is_drawn = random.random(len(table)) < rate
         negatives += int(is_negative.sum())
         kept_negatives += int((is_negative & is_drawn).sum())
@@ -72,3 +79,10 @@ def downsampled(tables: Iterable[pa.Table], label: str, rate: float, seed: int) 
             f"--negative_rate {rate:g} keeps none of the {negatives:,} negative rows.", "Raise it."
         )
     log.info(f"kept {kept_negatives:,} of {negatives:,} negative training rows")
+
+
+def _with_scaled_weights(table: pa.Table, name: str, factors: np.ndarray) -> pa.Table:
+    if name in table.column_names:
+        factors = factors * table[name].to_numpy()
+        table = table.drop_columns([name])
+    return table.append_column(name, [factors.astype(np.float32)])

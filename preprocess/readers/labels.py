@@ -1,5 +1,7 @@
 """Converts a raw label column to binary labels or to regression targets."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,31 +16,44 @@ _WORDS = {"yes": "1", "no": "0"}
 _VALUES_NAMED = 12
 
 
-def as_labels(column: pa.Array, name: str, positive: str | None, stats: ReadStats) -> np.ndarray:
-    """Converts a column to labels of -1, 0 or 1. If `positive` is given, only that value counts as 1."""
+def as_labels(
+    column: pa.Array, name: str, positive: str | None, stats: ReadStats, is_one_of_several: bool = False
+) -> np.ndarray:
+    """Converts a column to labels of -1, 0 or 1. If `positive` is given, only that value counts as 1.
+
+    One of several labels may be missing, and is then NaN.
+    """
     values = _parse_labels(column) if positive is None else _equals_positive(column, name, positive, stats)
-    wrong = ~np.isin(values, (-1, 0, 1))
+    wrong = ~np.isin(values, (-1, 0, 1)) & ~(np.isnan(values) & is_one_of_several)
     row = first_true(wrong)
     if row is None:
         return values
     if np.isnan(values[row]):
         raise BadValueError("the label is missing, but must be 0 or 1. Correct the row.", row, wrong)
+    flag = "--regression_labels" if is_one_of_several else "--regression"
     raise BadValueError(
         f"the label is {values[row]:g}, but must be 0 or 1. "
-        "Correct the row, or preprocess with --regression to predict a quantity.",
+        f"Correct the row, or preprocess with {flag} to predict a quantity.",
         row,
         wrong,
     )
 
 
-def as_quantities(column: pa.Array, decimal: Decimal) -> np.ndarray:
-    """Converts a column to regression targets, which must all be present and fit in float32."""
+def as_quantities(column: pa.Array, decimal: Decimal, is_one_of_several: bool = False) -> np.ndarray:
+    """Converts a column to regression targets that fit in float32. Only one of several may be missing."""
     values = as_numbers(column, decimal)
-    wrong = ~(np.abs(values) <= np.finfo(np.float32).max)
+    wrong = ~(np.abs(values) <= np.finfo(np.float32).max) & ~(np.isnan(values) & is_one_of_several)
     if (row := first_true(wrong)) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}, which is too large for float32"
         raise BadValueError(f"the label is {found}. Correct the row.", row, wrong)
     return values
+
+
+def check_any_label(labels: Sequence[pa.Array]) -> None:
+    """Refuses a row that lacks all of several labels, because nothing can be learned from it."""
+    wrong = np.logical_and.reduce([np.isnan(column.to_numpy(zero_copy_only=False)) for column in labels])
+    if (row := first_true(wrong)) is not None:
+        raise BadValueError("the label is missing, and so is every other label. Correct the row.", row, wrong)
 
 
 def _parse_labels(column: pa.Array) -> np.ndarray:
@@ -73,13 +88,16 @@ def _equals_positive(column: pa.Array, name: str, positive: str, stats: ReadStat
     return np.where(flags(words.is_null()), np.nan, flags(pc.equal(words, wanted)))
 
 
-def check_label_signs(name: str, positive: str | None, stats: ReadStats, source: str) -> None:
+def check_label_signs(
+    name: str, positive: str | None, stats: ReadStats, source: str, is_one_of_several: bool
+) -> None:
     """Refuses labels whose problem shows only over all rows: -1 mixed with 0, or none that is `positive`."""
+    remedy = "Leave the unknown labels blank" if is_one_of_several else "Drop the rows labelled -1"
     for file in stats.rows:
         if stats.counters[name, f"-1 in {file}"] and stats.counters[name, f"0 in {file}"]:
             raise DataError(
                 f"{file}, column {name!r}: the labels have both -1 and 0, so -1 may mean unknown.",
-                "Drop the rows labelled -1, or pass --positive 1 to count them as 0.",
+                f"{remedy}, or pass --positive 1 to count them as 0.",
             )
     if positive is not None and stats.rows.total() > stats.skipped and not stats.counters[name, "1"]:
         seen = sorted(

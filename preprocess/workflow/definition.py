@@ -2,11 +2,11 @@
 
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ctrforge.data.schema import Task
+from ctrforge.data.schema import task_with
 from ctrforge.errors import SettingsError, listing
 from ctrforge.settings import converted
 from preprocess.readers.values import Decimal
@@ -35,8 +35,9 @@ class Workflow:
         features: Columns with their operators, such as `(["user"] >> Categorify()) + ("age" >> Normalize())`.
             A column without operators is used as the number that it holds.
         label: The name of the label column, or a list of names.
-        positive: The label's value that counts as 1, or a list with one value for each label.
+        positive: The label's value that counts as 1, or a list with one value for each binary label.
         regression: Whether the labels are quantities, and not 0 or 1.
+        regression_labels: The labels that are quantities, if the others are 0 or 1.
         keep: Columns to copy to the output unchanged.
         names: All column names, in order, for text files that have no header.
         separator: The characters between the fields of text files, or "tab" or "space". By default it is
@@ -55,6 +56,7 @@ class Workflow:
         label: str | Sequence[str],
         positive: Any = None,
         regression: bool = False,
+        regression_labels: str | Sequence[str] = (),
         keep: str | Sequence[str] = (),
         names: Sequence[str] = (),
         separator: str | None = None,
@@ -65,10 +67,20 @@ class Workflow:
         self.labels = _as_tuple(label)
         self.kept_columns = _as_tuple(keep)
         self.header_names = tuple(names)
+        for name in _as_tuple(regression_labels):
+            if name not in self.labels:
+                raise SettingsError(
+                    f"--regression_labels: {name!r} is not among the labels, {listing(self.labels)}.",
+                    "Name it in --label too.",
+                )
+        # The labels that are quantities.
+        self.quantities = (
+            self.labels if converted(regression, bool, "regression") else _as_tuple(regression_labels)
+        )
+        self.task, self.regression_labels = task_with(self.labels, self.quantities)
         # For each label, the value that counts as 1, or None if the label holds 0 and 1 or the like.
-        self.positives = _positive_values(self.labels, positive)
-        self.task: Task = "regression" if converted(regression, bool, "regression") else "binary"
-        if self.task == "regression" and any(self.positives.values()):
+        self.positives = _positive_values(self.labels, self.regression_labels, positive)
+        if any(self.positives[name] for name in self.quantities):
             raise SettingsError(
                 "--positive makes a label 0 or 1, and --regression keeps its value. Drop one of the two."
             )
@@ -193,6 +205,7 @@ class Workflow:
             "label": self.labels,
             "positive": list(self.positives.values()),
             "regression": self.task == "regression",
+            "regression_labels": self.regression_labels,
             "keep": self.kept_columns,
             "names": () if self.task == "ranking" else self.header_names,
             "separator": self.separator,
@@ -239,11 +252,17 @@ class Workflow:
         return scoring
 
 
-def _positive_values(labels: Sequence[str], positive: Any) -> dict[str, str | None]:
+def _positive_values(
+    labels: Sequence[str], quantities: Collection[str], positive: Any
+) -> dict[str, str | None]:
+    """The value that counts as 1 for each label, from one for each binary label or for each of all labels."""
     values = [None] * len(labels) if positive is None else _as_tuple(positive)
-    if len(values) != len(labels):
-        raise SettingsError(f"--positive needs one value for each of the {len(labels)} labels.")
-    return {label: None if value is None else str(value) for label, value in zip(labels, values, strict=True)}
+    named = labels if len(values) == len(labels) else [name for name in labels if name not in quantities]
+    if len(values) != len(named):
+        kind = "binary labels" if quantities else "labels"
+        raise SettingsError(f"--positive needs one value for each of the {len(named)} {kind}.")
+    given = {label: str(value) for label, value in zip(named, values, strict=True) if value is not None}
+    return {label: given.get(label) for label in labels}
 
 
 def _checked_features(declared: Columns, labels: Sequence[str]) -> dict[str, Feature]:

@@ -40,7 +40,10 @@ class FittedWorkflow:
         sizes = {name: self.cardinality(name) for name in self.workflow.chains}
         slots = tuple(self._slot(name, size) for name, size in sizes.items() if size)
         dense = tuple(name for name, size in sizes.items() if not size)
-        return Schema(self.workflow.labels, dense, (slots,), task=self.workflow.task)
+        workflow = self.workflow
+        return Schema(
+            workflow.labels, dense, (slots,), task=workflow.task, regression_labels=workflow.regression_labels
+        )
 
     def _slot(self, name: str, size: int) -> Slot:
         if sequence := self.workflow.sequences.get(name):

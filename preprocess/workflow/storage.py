@@ -81,6 +81,8 @@ def _describe(
         description["positive"] = list(fitted.workflow.positives.values())
     if fitted.workflow.task != "binary":
         description["task"] = fitted.workflow.task
+    if fitted.workflow.regression_labels:
+        description["regression_labels"] = list(fitted.workflow.regression_labels)
     return {**description, "features": features}
 
 
@@ -147,7 +149,7 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
 
 def _version_needed(workflow: Workflow) -> int:
     """The first format version that can hold the workflow, so that older releases open what they can."""
-    if workflow.sequences:
+    if workflow.sequences or workflow.regression_labels:
         return 3
     is_plain = all(
         feature == Feature.of(name, feature.chain)
@@ -182,7 +184,11 @@ def read_workflow(folder: StoredFolder) -> FittedWorkflow:
                     categories[name], statistics[name, position] = read_encoding(file, step["unseen"])
                 elif "median" in step:
                     statistics[name, position] = Median(step["median"])
-        options = {name: manifest[name] for name in (*_READ_OPTIONS, "positive") if name in manifest}
+        options = {
+            name: manifest[name]
+            for name in (*_READ_OPTIONS, "positive", "regression_labels")
+            if name in manifest
+        }
         task = manifest.get("task")
         if task == "ranking":
             del options["names"]

@@ -108,7 +108,6 @@ def test_a_bad_weight_is_refused_with_its_line_or_skipped(text, problem, cli, tm
         ({"negative_rate": 10}, "above 0 and up to 1"),
         ({"negative_rate": 1e-9}, "keeps none of the"),
         ({"negative_rate": 0.5, "regression": True}, "does not apply to regression"),
-        ({"negative_rate": 0.5, "label": ["click", "other"]}, "needs one label"),
         ({"weight": "w", "label": (), "preset": "ncf"}, "does not apply to ranking"),
     ],
 )
@@ -142,7 +141,7 @@ def test_the_sample_depends_on_the_seed_and_not_on_the_blocks():
 
     def kept(size, seed):
         blocks = (table.slice(start, size) for start in range(0, 500, size))
-        return pa.concat_tables(downsampled(blocks, "y", 0.3, seed))["row"].to_pylist()
+        return pa.concat_tables(downsampled(blocks, Schema(("y",), (), ()), 0.3, seed))["row"].to_pylist()
 
     assert kept(500, 0) == kept(7, 0) != kept(500, 1)
 

@@ -34,6 +34,7 @@ def auto(
     workflow: _Path | Workflow | None = None,
     positive: str | float | Sequence[str | float] = (),
     regression: bool | None = None,
+    regression_labels: str | Sequence[str] = (),
     weight: str | None = None,
     negative_rate: float | None = None,
     valid_fraction: float | None = None,

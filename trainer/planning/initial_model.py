@@ -18,7 +18,9 @@ from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
 from ctrforge.store.model import SavedModel
 from ctrforge.store.weights import Weights
+from trainer.label_weights import parse_loss_weights
 from trainer.planning.evicted_rows import without_evicted_rows
+from trainer.planning.loss_weights import with_loss_weights
 from trainer.planning.model_source import ModelSource
 from trainer.planning.targets import with_scaled_targets, with_targets_of
 from trainer.planning.warm_start import trained_network
@@ -49,22 +51,37 @@ def initial_model(
     """
     if settings.init_from is None:
         initial = _declared(source, given, schema)
-        if schema.task != "regression":
-            return initial
-        return replace(
-            initial, graph=with_scaled_targets(initial.graph, initial.schema, data, settings.log_target)
-        )
+        if initial.schema.labels_of("regression"):
+            graph = with_scaled_targets(initial.graph, initial.schema, data, settings.log_target)
+            initial = replace(initial, graph=graph)
+        elif settings.log_target:
+            raise SettingsError(
+                f"--log_target applies to quantities, and {source.name} predicts none. Leave it out."
+            )
+    else:
+        initial = _from_saved(settings, source, given, data, schema)
+    weights = parse_loss_weights(settings.loss_weights)
+    return replace(initial, graph=with_loss_weights(initial.graph, initial.schema, weights))
+
+
+def _from_saved(
+    settings: TrainSettings, source: ModelSource, given: Mapping[str, Any], data: Dataset, schema: Schema
+) -> InitialModel:
+    """Builds the model of --init_from, with its weights."""
+    assert settings.init_from is not None
     root = local_path(settings.init_from)
     model = SavedModel.find(root) or BareModel(root, data, [slot.size for slot in schema.slots])
     is_ancestor = model.provenance.fingerprint in data.provenance.lineage
     if not is_ancestor:
         model.provenance.check_same(data.provenance, f"the model in {root}", str(data.source))
-    if model.schema.task != schema.task:
+    shared = [label for label in model.schema.labels if label in schema.labels]
+    ours, theirs = (each.with_labels(shared) if shared else each for each in (schema, model.schema))
+    if (ours.task, ours.regression_labels) != (theirs.task, theirs.regression_labels):
         raise SettingsError(
             f"the model in {root} is for a {model.schema.task} task, and this run for a {schema.task} one. "
             "Give the data and the flags that it was trained with."
         )
-    if settings.log_target and not all(getattr(node.layer, "log", False) for node in model.graph.losses):
+    if settings.log_target and not any(getattr(node.layer, "log", False) for node in model.graph.losses):
         raise SettingsError(f"the model in {root} was trained without --log_target. Leave it out.")
     if isinstance(model, BareModel):
         if settings.continues_in_place:

@@ -9,15 +9,16 @@ from ctrforge.data.batch import WEIGHTS
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.joined import join_datasets
 from ctrforge.data.reader import Reader
-from ctrforge.data.schema import Schema
+from ctrforge.data.schema import Schema, Task
 from ctrforge.data.weights import warn_if_downsampled, zero_weights_error
 from ctrforge.engines.interface import TrainConfig
-from ctrforge.errors import DataError, SettingsError
+from ctrforge.errors import DataError, SettingsError, listing
 from ctrforge.io.folder import StoredFolder
 from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from ctrforge.metrics.binary import one_class_error
 from ctrforge.metrics.monitor import Monitor
+from ctrforge.metrics.stream import no_labels_error
 from ctrforge.store.model import WORKFLOW_FOLDER, WORKFLOW_FORMAT
 from trainer.settings import TrainSettings
 
@@ -62,19 +63,30 @@ def training_schema(settings: TrainSettings, train: Dataset, valid: Dataset) -> 
 
 def _with_task(settings: TrainSettings, schema: Schema, train: Dataset) -> Schema:
     """Sets the schema's task and top K from the settings, and refuses the flags of another task."""
-    if settings.regression and train.negative_rate != 1:
+    quantities = schema.labels if settings.regression else settings.regression_labels
+    for name in quantities:
+        if name not in schema.labels:
+            raise SettingsError(
+                f"--regression_labels: {name!r} is not among the labels, {listing(schema.labels)}.",
+                "Correct it.",
+            )
+    if quantities and train.negative_rate != 1:
         raise SettingsError(
             f"{train.source} was made with --negative_rate, which a regression can't correct for.",
             "Preprocess without --negative_rate, or leave --regression out.",
         )
-    if settings.regression and schema.task != "ranking":
-        schema = replace(schema, task="regression")
-    for names, task, remedy in [
+    schema = schema.with_labels(schema.labels, {*quantities, *schema.labels_of("regression")})
+    flags_by_task: list[tuple[tuple[str, ...], Task, str]] = [
         (("negative_samples", "topk"), "ranking", "Preprocess with --preset ncf"),
-        (("regression", "log_target"), "regression", "Use data whose labels are quantities"),
-    ]:
+        (
+            ("regression", "regression_labels", "log_target"),
+            "regression",
+            "Use data whose labels are quantities",
+        ),
+    ]
+    for names, task, remedy in flags_by_task:
         given = [name for name in names if getattr(settings, name)]
-        if given and schema.task != task:
+        if given and not schema.labels_of(task):
             raise SettingsError(
                 f"--{given[0]} applies to {task}, and {train.source} is not for that. "
                 f"{remedy}, or leave the flag out."
@@ -104,7 +116,7 @@ def check_validation(config: TrainConfig, schema: Schema, eval_batches: int) -> 
         counted = np.arange(min(len(batch), shortest - rows))
         if valid.weight:
             counted = counted[batch.extras[WEIGHTS][counted] > 0]
-        labels.append(batch.labels[counted] != 0)
+        labels.append(np.sign(batch.labels[counted]).astype(np.float16))  # which keeps NaN
         if config.valid_groups is not None:
             groups.append(config.valid_groups[rows + counted])
         rows += len(batch)
@@ -113,14 +125,23 @@ def check_validation(config: TrainConfig, schema: Schema, eval_batches: int) -> 
         source += " (the rows that --max_eval_batches and --eval_batches allow)"
     if valid.weight and not any(map(len, labels)):
         raise zero_weights_error(source, valid.weight)
-    for name, is_nonzero in zip(schema.labels, np.concatenate(labels).T, strict=True):
+    metric, _, monitored = config.metric.partition("/")
+    for name, signs in zip(schema.labels, np.concatenate(labels).T, strict=True):
+        is_known = ~np.isnan(signs)
+        is_nonzero = signs[is_known] != 0
         count = is_nonzero.sum()
-        if schema.task != "regression" and count in (0, len(is_nonzero)):
-            raise one_class_error(source, name, int(count > 0), None if valid.weight else shortest)
+        if not len(is_nonzero):
+            raise no_labels_error(source, name)
+        if schema.task_of(name) == "regression":
+            if not count and metric == "rmspe" and monitored in ("", name):
+                raise DataError(
+                    f"{source}, column {name!r}: every label is 0, so there is no RMSPE. Use rmse."
+                )
+            continue
+        if count in (0, len(is_nonzero)):
+            raise one_class_error(source, name, int(count > 0), None if valid.weight else len(is_nonzero))
         if groups:
-            _check_a_group_has_both_classes(np.concatenate(groups), is_nonzero, source)
-        if not count and config.metric.startswith("rmspe"):
-            raise DataError(f"{source}, column {name!r}: every label is 0, so there is no RMSPE. Use rmse.")
+            _check_a_group_has_both_classes(np.concatenate(groups)[is_known], is_nonzero, source)
         if schema.task == "ranking" and count == 1 and shortest < valid.rows:
             raise DataError(
                 f"{source} has no user's whole list. "

@@ -23,7 +23,9 @@ _LATER_SETTINGS = {
     "embedding_l2",
     "embedding_lr",
     "group_by",
+    "loss_weights",
     "preflight",
+    "regression_labels",
     "weight_decay",
 }
 

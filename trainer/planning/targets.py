@@ -1,13 +1,14 @@
 """Standardises the labels of a regression, so that training doesn't depend on their units."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.errors import DataError
-from ctrforge.graph.graph import Graph, Node
-from ctrforge.graph.layers.base import Layer
+from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.losses import SquaredErrorLoss
 from ctrforge.metrics.moments import Moments
 
@@ -15,19 +16,17 @@ _ROWS_AT_ONCE = 1 << 18
 
 
 def with_scaled_targets(graph: Graph, schema: Schema, data: Dataset, log: bool) -> Graph:
-    """Returns the graph with each loss standardising its label by the dataset's mean and deviation.
+    """Returns the graph with each squared error standardising its label by the data's mean and deviation.
 
-    With `log`, log(1 + label) is standardised. The label columns are read once.
+    With `log`, log(1 + label) is standardised. The columns of the labels that are quantities are read once.
     """
-
-    moments = [Moments() for _ in schema.labels]
-    for batch in Reader(data, Schema(schema.labels, (), (), task="regression")).once(_ROWS_AT_ONCE):
-        for name, total, values in zip(
-            schema.labels, moments, batch.labels.T.astype(np.float64), strict=True
-        ):
-            if log and values.min() <= -1:
+    quantities = schema.labels_of("regression")
+    moments = [Moments() for _ in quantities]
+    for batch in Reader(data, Schema(quantities, (), (), task="regression")).once(_ROWS_AT_ONCE):
+        for name, total, values in zip(quantities, moments, batch.labels.T.astype(np.float64), strict=True):
+            if log and (values <= -1).any():
                 raise DataError(
-                    f"{data.source}, column {name!r}: --log_target is undefined for {values.min():g}. "
+                    f"{data.source}, column {name!r}: --log_target is undefined for {np.nanmin(values):g}. "
                     "Leave the flag out."
                 )
             total.add(Moments.of(np.log1p(values) if log else values))
@@ -46,9 +45,11 @@ def with_targets_of(graph: Graph, trained: Graph) -> Graph:
 
 
 def _with_scales(graph: Graph, scales: list[tuple[bool, float, float]]) -> Graph:
-    """Returns the graph with each loss given its `(log, mean, standard deviation)`."""
-    scaled: dict[str, Node[Layer]] = {}
-    for node, (log, centre, spread) in zip(graph.losses, scales, strict=False):
-        layer = SquaredErrorLoss(node.layer.regularizer_type, node.layer.lambda_, log, centre, spread)
-        scaled[node.name] = Node(layer, node.bottoms, node.tops)
-    return Graph(graph.data, [*graph.tables, *(scaled.get(node.name, node) for node in graph.nodes)])
+    """Returns the graph with each squared error given its `(log, mean, standard deviation)`."""
+    errors = [(node.name, node.layer) for node in graph.losses if isinstance(node.layer, SquaredErrorLoss)]
+    scaled = {
+        name: replace(layer, log=log, centre=centre, spread=spread)
+        for (name, layer), (log, centre, spread) in zip(errors, scales, strict=False)
+    }
+    nodes = [replace(node, layer=scaled.get(node.name, node.layer)) for node in graph.nodes]
+    return Graph(graph.data, [*graph.tables, *nodes])

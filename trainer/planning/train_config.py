@@ -95,6 +95,8 @@ def check_metric(monitor: Monitor, schema: Schema) -> None:
             f"--metric {monitor.metric} needs several labels, and must name one of them. "
             f"The data has {listing(schema.labels)}."
         )
+    if label and kind not in (own := metric_names(schema.with_labels([label]), has_groups=True)):
+        raise SettingsError(f"the label {label!r} has no --metric {kind}. Choose from {listing(own)}.")
 
 
 def _check_regularization(config: TrainConfig, graph: Graph) -> None:

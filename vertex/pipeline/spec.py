@@ -47,7 +47,8 @@ _OPTIONS: dict[str, tuple[Any, Any]] = {
 }
 # The keys of `preprocess` that define a workflow, and that a warm start has no use for.
 _RECIPE_KEYS = (
-    *("label", "preset", "workflow", "positive", "regression", "vocabularies", "engine", "nvtabular_python"),
+    *("label", "preset", "workflow", "positive", "regression", "regression_labels"),
+    *("vocabularies", "engine", "nvtabular_python"),
     *(
         "categorical",
         "continuous",

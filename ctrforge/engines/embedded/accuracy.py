@@ -1,6 +1,5 @@
 """Accuracy on the training rows, counted during the steps."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from ctrforge.graph.layers.losses import CrossEntropyLoss, SquaredErrorLoss
 
 
 class TrainAccuracy:
-    """A running count of the training labels that were predicted correctly.
+    """A running count of the binary training labels that were predicted correctly.
 
     `counts` is two float64 zeros, as an array or as a tensor, and `add` takes values of the same kind. On a
     GPU the counts stay on the device, so that no step waits for them.
@@ -17,22 +16,18 @@ class TrainAccuracy:
 
     def __init__(self, graph: Graph, counts: Any) -> None:
         self._losses = [node.layer for node in graph.losses]
-        self._is_regression = any(isinstance(loss, SquaredErrorLoss) for loss in self._losses)
         self._correct = counts[:1]
         self._total = counts[1:]
 
     def add(self, logits: Sequence[Any], labels: Sequence[Any], weights: Any = None) -> None:
         """Counts one batch, given the logits and the labels of each loss, and any weights of the rows."""
-        if self._is_regression:
-            return
         for loss, logit, label in zip(self._losses, logits, labels, strict=True):
+            if isinstance(loss, SquaredErrorLoss):
+                continue
             predicted = logit[:, 1:] > logit[:, :1] if isinstance(loss, CrossEntropyLoss) else logit > 0
-            if weights is None:
-                self._correct += (predicted == label).sum()
-                self._total += math.prod(label.shape)
-            else:
-                self._correct += ((predicted == label) * weights[:, None]).sum()
-                self._total += weights.sum() * label.shape[1]
+            is_known = label == label  # a missing label is NaN
+            for count, rows in ((self._correct, predicted == label), (self._total, is_known)):
+                count += (rows if weights is None else rows * weights[:, None]).sum()
 
     def compute_and_reset(self) -> float | None:
         """Returns the accuracy since the last call, or None if no label was counted."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
+from ctrforge.engines.embedded.losses import row_losses
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask
 from ctrforge.graph.layers import attention, crossing, dense, elementwise, embedded_only, losses, routing
 from ctrforge.graph.layers.base import Layer
@@ -117,18 +118,8 @@ def forward(
             return _attention(layer, inputs)
         case embedded_only.EmbeddedOnly():
             return [_embedded_only(layer, inputs, weights)]
-        case losses.BinaryCrossEntropyLoss():
-            return [functional.binary_cross_entropy_with_logits(x, inputs[1], reduction="none")]
-        case losses.CrossEntropyLoss():
-            return [-x.log_softmax(1).gather(1, (inputs[1] >= 0.5).long())]
-        case losses.MultiCrossEntropyLoss():
-            each = functional.binary_cross_entropy_with_logits(x, inputs[1], reduction="none")
-            # Filled on the device, because a CUDA graph can't copy from the host.
-            factors = torch.stack([x.new_full((), weight) for weight in layer.target_weight_vec])
-            return [(each * (inputs[1] >= -0.5) * factors).mean(1, keepdim=True)]
-        case losses.SquaredErrorLoss():
-            target = inputs[1].log1p() if layer.log else inputs[1]
-            return [(x - (target - layer.centre) / layer.spread).square()]
+        case losses.Loss():
+            return [row_losses(layer, x, inputs[1])]
     raise NotImplementedError(f"{layer.type} has no forward pass")
 
 

@@ -8,7 +8,7 @@ from ctrforge.data.schema import Schema
 from ctrforge.engines.hugectr.lowering import reports_log_loss
 from ctrforge.engines.interface import TrainConfig
 from ctrforge.engines.settings import EngineSettings
-from ctrforge.errors import DataError, GraphError, ModelError, SettingsError
+from ctrforge.errors import DataError, GraphError, ModelError, SettingsError, listing
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.crossing import Interaction
 from ctrforge.graph.layers.elementwise import ReduceMean, ReduceSum
@@ -102,8 +102,17 @@ def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: in
     _check_gradients(graph, training.batch_size // gpus)
     metrics = ("auc", "logloss") if reports_log_loss(graph) else ("auc",)
     weight = training.train.weight or training.valid.weight
+    missing = [
+        name
+        for name in schema.labels
+        if name in {*training.train.missing_labels, *training.valid.missing_labels}
+    ]
     is_asked_for = {
         f"row weights, and the data was preprocessed with --weight {weight}": weight,
+        f"missing labels, and some rows lack {listing(missing)}": missing,
+        "weight for a loss, only for the labels of multi_cross_entropy": any(
+            node.layer.loss_weight != 1 for node in graph.losses
+        ),
         "group AUC, which --group_by asks for": training.valid_groups is not None,
         "--metric logloss for data with --negative_rate, as it validates on uncorrected scores": (
             training.metric == "logloss" and training.train.negative_rate != 1

@@ -1,7 +1,7 @@
 """The loss layers. Each takes logits and a label tensor, and gives one loss for each example."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from ctrforge.errors import GraphError
@@ -12,7 +12,8 @@ from ctrforge.graph.layers.base import Layer, Shape, shape_text
 class Loss(Layer):
     """The base of the loss layers, with an optional L1 or L2 penalty on the dense weights.
 
-    The penalty's weight is `lambda_`, divided by one GPU's batch size.
+    The penalty's weight is `lambda_`, divided by one GPU's batch size. `loss_weight` multiplies the loss and
+    its gradient, but not the penalty. A label of NaN is missing, and adds nothing to the loss.
     """
 
     input_count: ClassVar[int | None] = 2
@@ -20,6 +21,21 @@ class Loss(Layer):
 
     regularizer_type: str = "L1"
     lambda_: float = 0.0
+    # HugeCTR has no such argument, so it is stored only if it is not 1.
+    loss_weight: float = field(default=1.0, kw_only=True)
+
+    @property
+    def label_weights(self) -> tuple[float, ...]:
+        """The weight of each of the loss's labels."""
+        return (self.loss_weight,)
+
+    @property
+    def factors(self) -> tuple[float, ...]:
+        """The number by which each label's loss is multiplied, before they are added up."""
+        return self.label_weights
+
+    def with_label_weights(self, weights: Sequence[float]) -> "Loss":
+        return replace(self, loss_weight=float(weights[0]))
 
     def logit_width(self, label_width: int) -> int:
         """Returns how many logits the loss needs for a label tensor of this width."""
@@ -42,6 +58,8 @@ class Loss(Layer):
 
     def to_arguments(self) -> dict[str, Any]:
         arguments = super().to_arguments()
+        if self.loss_weight == 1:
+            del arguments["loss_weight"]
         regularizer = {name: arguments.pop(name) for name in ("regularizer_type", "lambda")}
         return {**arguments, "use_regularizer": True, **regularizer} if self.lambda_ else arguments
 
@@ -93,10 +111,40 @@ class MultiCrossEntropyLoss(Loss):
 
     target_weight_vec: tuple[float, ...] = ()
 
+    @property
+    def label_weights(self) -> tuple[float, ...]:
+        return self.target_weight_vec
+
+    @property
+    def factors(self) -> tuple[float, ...]:
+        return tuple(weight / len(self.label_weights) for weight in self.label_weights)
+
+    def with_label_weights(self, weights: Sequence[float]) -> Loss:
+        return replace(self, target_weight_vec=tuple(map(float, weights)))
+
     def output_shapes(self, *inputs: Shape) -> list[Shape]:
         if len(self.target_weight_vec) != inputs[1][1]:
             raise GraphError(f"it has {len(self.target_weight_vec)} weights for {inputs[1][1]} labels.")
         return super().output_shapes(*inputs)
+
+
+@dataclass(frozen=True)
+class EntireSpaceLoss(MultiCrossEntropyLoss):
+    """ESMM's loss, on the logits of a click and of a conversion given a click. HugeCTR has no such layer.
+
+    It is the weighted sum of two binary cross-entropies: of the click, and of the conversion against the
+    product of both probabilities. A conversion that is missing on an unclicked row counts as 0. The scores
+    are the two logits' sigmoids.
+    """
+
+    stem = "loss"
+
+    @property
+    def factors(self) -> tuple[float, ...]:
+        return self.label_weights
+
+    def hugectr_objection(self, *inputs: Shape) -> str:
+        return "it has no loss on a product of probabilities"
 
 
 @dataclass(frozen=True)

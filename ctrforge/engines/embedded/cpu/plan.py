@@ -17,6 +17,7 @@ from ctrforge.engines.embedded.cpu.buffers import (
     consecutive_runs,
 )
 from ctrforge.engines.embedded.cpu.linear import Linear
+from ctrforge.engines.embedded.cpu.losses import CrossEntropy
 from ctrforge.engines.embedded.cpu.program import Program
 from ctrforge.engines.embedded.forward import forward
 from ctrforge.graph.graph import Graph, Node
@@ -181,8 +182,8 @@ class Plan:
                 return arithmetic.Multiply(sources, output)
             case elementwise.ReduceSum() if layer.axis == len(shapes[0]) - 1:
                 return arithmetic.RowSum(source, output, width)
-            case losses.BinaryCrossEntropyLoss():
-                return arithmetic.BinaryCrossEntropy(source, sources[1], output)
+            case losses.BinaryCrossEntropyLoss() | losses.MultiCrossEntropyLoss():
+                return CrossEntropy(layer, source, sources[1], output)
         return in_pytorch.AutogradLayer(node, list(zip(sources, shapes, strict=True)), outputs, parameters)
 
     def _lower_mlp(
