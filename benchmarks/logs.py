@@ -1,6 +1,6 @@
 """Five public click logs, each as training, validation and test rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +39,8 @@ def criteo(data: Path) -> Log:
     return Log(train, valid, valid, list(criteo_layout.CONTINUOUS))
 
 
-def kuairand(data: Path) -> Log:
+def kuairand(data: Path, outcomes: Sequence[str] = ()) -> Log:
+    """The label is the click. `outcomes` names further signals to keep, such as `is_like`."""
     folder = data / "kuairand"
     rows = pd.concat(map(pd.read_csv, sorted(folder.glob("log_*.csv.gz"))))
     rows = rows[rows["time_ms"] > 1650815523456]
@@ -50,7 +51,9 @@ def kuairand(data: Path) -> Log:
     categories += ["user_active_degree", "is_video_author"]
     quantities = ["duration_ms", "follow_user_num", "fans_user_num", "friend_user_num", "register_days"]
     part = np.digitize(rows["date"], [20220505, 20220507])
-    return Log(*(rows.loc[part == n, [LABEL, *categories, *quantities]] for n in range(3)), quantities)
+    return Log(
+        *(rows.loc[part == n, [LABEL, *outcomes, *categories, *quantities]] for n in range(3)), quantities
+    )
 
 
 def frappe(data: Path) -> Log:

@@ -74,7 +74,7 @@ class Reader:
 
     def __init__(self, dataset: Dataset, schema: Schema, workers: int = 1) -> None:
         dataset.check_fits(schema)
-        self._schema = schema
+        self._schema = replace(schema, allows_missing_labels=bool(dataset.missing_labels))
         self._rows = dataset.rows
         self._workers = workers
         self._files = OpenParquetFiles()

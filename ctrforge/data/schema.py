@@ -47,7 +47,7 @@ class Slot:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Slot":
-        optional = {name: content.get(name) for name in _OPTIONAL_SLOT_FIELDS}
+        optional: dict[str, Any] = {name: content.get(name) for name in _OPTIONAL_SLOT_FIELDS}
         return cls(**{name: content[name] for name in _STORED_SLOT_FIELDS}, **optional)
 
 

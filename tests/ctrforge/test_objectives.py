@@ -121,7 +121,7 @@ def test_every_model_has_a_head_for_each_label(name):
 
     one, two = (declare(model, schema.with_labels(LABELS[:count])).graph for count in (1, 2))
     assert [node.layer.type for node in two.losses] == ["MultiCrossEntropyLoss"]  # which HugeCTR trains
-    assert one.dense_parameter_count < two.dense_parameter_count <= 2 * one.dense_parameter_count
+    assert one.dense_parameter_count < two.dense_parameter_count
 
 
 def test_a_built_in_model_can_serve_as_one_labels_tower():

@@ -10,6 +10,7 @@ import pytest
 
 from ctrforge import DataError, SettingsError
 from ctrforge.data.dataset import Dataset
+from ctrforge.data.schema import Schema
 from ctrforge.loader import Batches
 from preprocess import Categorify, Workflow, preprocess
 from preprocess.execution.weighting import downsampled
