@@ -21,6 +21,8 @@ from ctrforge.log import log
 from ctrforge.store.weights import TableRows, expect_scattered_reads, mapped_file, release_pages
 
 KEYS_PER_SHARD = 1 << 24
+# In place of a position, for a slot that pools all ids of its column.
+WHOLE_BAG = -1
 _KEYS_PER_PIECE = 1 << 20
 _BYTES_PER_COPY = 1 << 26
 _PREFETCH_GROUP = 64
@@ -106,6 +108,15 @@ def _repeats(bags: np.ndarray, row: int, column: int) -> bool:
     )
 
 
+@inline
+def _span(bags: np.ndarray, row: int, column: int, position: int) -> tuple[int, int]:
+    """The start and the end of the ids that a slot reads: a whole bag, or one item counted from its end."""
+    start, end = bags[row, column, 0], bags[row, column, 1]
+    if position == WHOLE_BAG:
+        return start, end
+    return max(start, end - position - 1), max(start, end - position)
+
+
 @serial
 def _pool(
     index: tuple[np.ndarray, np.ndarray, np.ndarray],
@@ -119,14 +130,16 @@ def _pool(
     """Writes the sum or the mean of each bag's vectors to `out[row, slot]`, on one thread."""
     count = 0
     for row in range(len(bags)):
-        for column in slots[0]:
-            count += 0 if _repeats(bags, row, column) else bags[row, column, 1] - bags[row, column, 0]
+        for slot, column in enumerate(slots[0]):
+            start, end = _span(bags, row, column, slots[2, slot])
+            count += 0 if _repeats(bags, row, column) else end - start
     keys, found = np.empty(count, np.int64), np.empty(count, np.int64)
     key = 0
     for row in range(len(bags)):
         for slot, column in enumerate(slots[0]):
             if not _repeats(bags, row, column):
-                for position in range(bags[row, column, 0], bags[row, column, 1]):
+                start, end = _span(bags, row, column, slots[2, slot])
+                for position in range(start, end):
                     keys[key] = ids[position] + slots[1, slot]
                     key += 1
     for first in range(0, count, _PREFETCH_GROUP):
@@ -135,7 +148,8 @@ def _pool(
     key = 0
     for row in range(len(bags)):
         for slot, column in enumerate(slots[0]):
-            size = bags[row, column, 1] - bags[row, column, 0]
+            start, end = _span(bags, row, column, slots[2, slot])
+            size = end - start
             is_repeat = _repeats(bags, row, column)
             for j in range(0, width, LANES):
                 total = load(out, slot * width + j, width - j) if is_repeat else splat(0)
@@ -250,7 +264,8 @@ class StoredVectors:
         """Looks up and pools bags of ids on the calling thread. Returns `[rows, slots, width]`.
 
         `bags[row, column]` holds the start and the end of a bag in `ids`. `slots[0]` has each slot's column,
-        and `slots[1]` its offset. A bag that all rows share is looked up once.
+        `slots[1]` its offset, and `slots[2]` the position of its one item from the end, or `WHOLE_BAG`. A bag
+        that all rows share is looked up once.
         """
         out = np.empty((len(bags), slots.shape[1], self._vectors.shape[1]), np.float32)
         _pool(self._index.arrays, self._vectors, bags, ids, slots, is_mean, out)

@@ -16,6 +16,7 @@ from ctrforge.log import log
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT, SavedModel
 from inference.outputs import output_path, writing_output
+from inference.scoring.subgraph import SCORE
 from inference.settings import check_model_name
 from inference.triton_export.repository import write_repository
 from preprocess.workflow.shipping import copy_for_scoring
@@ -76,8 +77,9 @@ def export(**settings: Any) -> dict[str, Any]:
     if importlib.util.find_spec("onnx") is None:
         raise missing_extra("export", "onnx")
     from inference.onnx_export.builder import OnnxBuilder
-    from inference.onnx_export.model import OUTPUT_NAME, lower_model
-    from inference.onnx_export.tables import PADDING, max_table_bytes
+    from inference.onnx_export.inputs import PADDING
+    from inference.onnx_export.model import lower_model
+    from inference.onnx_export.tables import max_table_bytes
 
     root = local_path(chosen.model_dir)
     assets = output.with_suffix(".assets")
@@ -111,7 +113,7 @@ def export(**settings: Any) -> dict[str, Any]:
         builder.model.metadata_props.add(key="ctrforge.model", value=identity)
         stream.write(builder.model.SerializeToString())
         stream.flush()
-        output_spec = {"name": OUTPUT_NAME, "labels": list(model.schema.labels), "task": model.schema.task}
+        output_spec = {"name": SCORE, "labels": list(model.schema.labels), "task": model.schema.task}
         if model.schema.regression_labels:
             output_spec["regression_labels"] = list(model.schema.regression_labels)
         staging.commit({"model": identity, "inputs": inputs, "padding": PADDING, "output": output_spec})

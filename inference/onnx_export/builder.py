@@ -48,9 +48,19 @@ class OnnxBuilder:
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
         """Adds an ONNX operator with one output."""
+        return self.node_outputs(operator, 1, *inputs, **attributes)[0]
+
+    def node_outputs(self, operator: str, count: int, *inputs: str, **attributes: Any) -> list[str]:
+        """Adds an ONNX operator with `count` outputs."""
         name = f"{self.scope}/{operator}_{len(self._graph.node)}"
-        self._graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
-        return name
+        outputs = [name, *(f"{name}_{number}" for number in range(1, count))]
+        self._graph.node.append(helper.make_node(operator, inputs, outputs, name, **attributes))
+        return outputs
+
+    def for_each_row(self, rows: str, values: np.ndarray) -> str:
+        """Repeats float values along a new first axis, which is as long as that of the value `rows`."""
+        shape = self.node("Concat", self.node("Shape", rows, end=1), self.ints(values.shape), axis=0)
+        return self.node("Expand", self.floats(values[None]), shape)
 
     def cast(self, value: str, dtype: Any) -> str:
         return self.node("Cast", value, to=_onnx_type(dtype))

@@ -1,12 +1,14 @@
 """Converts each dense layer to ONNX operators that compute what the embedded engine does when scoring."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ctrforge.graph.layers import crossing, dense, elementwise, losses, routing
+from ctrforge.graph.layers import attention, crossing, dense, elementwise, embedded_only, losses, routing
 from ctrforge.graph.layers.base import Layer, Shape
+from inference.onnx_export.attention import lower_attention, lower_masked_softmax, lower_sequence_mask
 from inference.onnx_export.builder import OnnxBuilder
 
 
@@ -79,6 +81,14 @@ def lower_layer(
             return [b.node("Relu", x)]
         case elementwise.Sigmoid() | losses.BinaryCrossEntropyLoss() | losses.MultiCrossEntropyLoss():
             return [b.node("Sigmoid", x)]
+        case elementwise.Softmax() if len(inputs) == 2:
+            scaled = x if layer.factor is None else b.node("Mul", x, b.floats(layer.factor))
+            return [lower_masked_softmax(b, scaled, inputs[1])]
+        case elementwise.PReLU_Dice():  # over the rows of the batch, as in HugeCTR's own converter
+            centred = b.node("Sub", x, b.node("ReduceMean", x, axes=[0]))
+            variance = b.node("Add", b.node("ReduceMean", square(centred), axes=[0]), b.floats(layer.eps))
+            share = b.node("Sigmoid", b.node("Div", centred, b.node("Sqrt", variance)))
+            return [b.node("Mul", x, _scale_shift(b, share, 1 - layer.elu_alpha, layer.elu_alpha))]
         case elementwise.Softmax():
             return [b.node("Softmax", x, axis=-1)]
         case elementwise.ELU():
@@ -109,9 +119,65 @@ def lower_layer(
             return [b.reshape(b.node("Tile", x, b.ints([1, layer.factor])), -1, shape[1])]
         case routing.Scale():
             return [b.node("Gather", x, b.ints(np.arange(shape[1]).repeat(layer.factor)), axis=1)]
+        case routing.FusedReshapeConcatGeneral():
+            joined = b.node("Concat", *inputs, axis=2)
+            parts = [joined]
+            if isinstance(layer, routing.FusedReshapeConcat):
+                parts = b.node_outputs("Split", 2, joined, b.ints([shape[1] - 1, 1]), axis=1)
+            return [b.reshape(part, -1, sum(each[2] for each in shapes)) for part in parts]
+        case attention.SequenceMask():
+            return [lower_sequence_mask(b, layer, inputs)]
+        case attention.MatrixMultiply():
+            return [b.node("MatMul", *inputs)]
+        case attention.MultiHeadAttention():
+            return lower_attention(b, layer, inputs, shapes)
+        case embedded_only.EmbeddedOnly():
+            return [_lower_embedded_only(b, layer, inputs, shape, weights)]
         case losses.CrossEntropyLoss():
             return [slice_columns(b.node("Softmax", x, axis=1), 1, 2)]
         case losses.SquaredErrorLoss():
-            values = b.node("Add", b.node("Mul", x, b.floats(layer.spread)), b.floats(layer.centre))
+            values = _scale_shift(b, x, layer.spread, layer.centre)
             return [b.node("Sub", b.node("Exp", values), b.floats(1)) if layer.log else values]
+    raise NotImplementedError(f"{layer.type} has no ONNX form")
+
+
+def _scale_shift(b: OnnxBuilder, x: str, scale: float, shift: float) -> str:
+    return b.node("Add", b.node("Mul", x, b.floats(scale)), b.floats(shift))
+
+
+def _lower_embedded_only(
+    b: OnnxBuilder, layer: Layer, inputs: Sequence[str], shape: Shape, weights: Sequence[np.ndarray]
+) -> str:
+    """Adds the operators of a layer that HugeCTR lacks. `shape` is that of its first input."""
+    x = inputs[0]
+    match layer:
+        case embedded_only.ScaleShift():
+            return _scale_shift(b, x, layer.scale, layer.shift)
+        case embedded_only.Power():
+            return b.node("Pow", x, b.floats(layer.exponent))
+        case embedded_only.Tanh() | embedded_only.Softplus() | embedded_only.Exp() | embedded_only.Log():
+            return b.node(layer.type, x)
+        case embedded_only.GELU():
+            slope = math.sqrt(2 / math.pi)
+            inner = b.node("Mul", x, _scale_shift(b, b.node("Mul", x, x), 0.044715 * slope, slope))
+            return b.node("Mul", x, _scale_shift(b, b.node("Tanh", inner), 0.5, 0.5))
+        case embedded_only.StopGradient():
+            return x
+        case embedded_only.Maximum():
+            return b.node("Max", *inputs)
+        case embedded_only.ReduceMax():
+            return b.node("ReduceMax", x, axes=[layer.axis], keepdims=1)
+        case embedded_only.Parameter():
+            return b.for_each_row(x, weights[0])
+        case embedded_only.Broadcast():
+            return b.node("Expand", x, b.ints([1, *layer.shape]))
+        case embedded_only.Transpose():
+            order = list(range(len(shape)))
+            first, second = layer.axes
+            order[first], order[second] = second, first
+            return b.node("Transpose", x, perm=order)
+        case embedded_only.Unflatten():
+            return b.reshape(x, -1, *layer.shape)
+        case embedded_only.Take():
+            return b.node("Gather", x, b.ints(layer.indices), axis=len(shape) - 1)
     raise NotImplementedError(f"{layer.type} has no ONNX form")

@@ -1,7 +1,6 @@
 """Converts embedding tables to ONNX operators. A key that was never trained gets a vector of zeros."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,9 +8,8 @@ from ctrforge.data.schema import Slot
 from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.store.weights import TableRows, release_pages
 from inference.onnx_export.builder import OnnxBuilder
+from inference.onnx_export.inputs import PADDING, GraphInputs
 
-# The key that fills up the shorter lists of a batch.
-PADDING = -1
 _CHUNK_ROWS = 1 << 16
 # A table with up to this many possible keys for each trained one gets a direct index, with an entry for each
 # possible key. Such an index is about as small as the sorted keys and row numbers of a binary search.
@@ -85,41 +83,53 @@ def _with_zero_row(vectors: np.ndarray) -> Iterator[np.ndarray]:
     yield np.zeros(vectors.shape[1], np.float32)
 
 
-def lower_table(
+def lower_lookups(
     b: OnnxBuilder,
+    inputs: GraphInputs,
     name: str,
     layer: Embedding,
     rows: TableRows,
     slots: Sequence[Slot],
     offsets: Sequence[int],
-) -> tuple[str, list[dict[str, Any]]]:
-    """Adds an embedding layer and its inputs of keys to the builder `b`.
+) -> list[tuple[str, Sequence[int]]]:
+    """Adds an embedding table and its inputs of keys to the builder `b`, for the slots that are needed.
 
-    The slots of one key share an input, and each list has its own. Returns the name of the layer's
-    [batch, slots, width] output, and each input's entry for export.json.
+    The slots of one key share an input, and each list has its own. Returns some [batch, slots, width]
+    tensors, each with the numbers of its slots.
     """
+    needed = [n for n, slot in enumerate(slots) if slot.name in inputs.columns]
+    if not needed:
+        return []
     lookup = _TableLookup(b, rows)
-    parts, inputs = [], []
-    single = [position for position, slot in enumerate(slots) if not slot.is_list]
-    lists = [position for position, slot in enumerate(slots) if slot.is_list]
 
-    def add_input(input_name: str, kind: str, positions: list[int], width: int | str) -> str:
-        columns = [{"name": slots[n].name, "offset": offsets[n], "size": slots[n].size} for n in positions]
-        inputs.append({"name": input_name, "kind": kind, "columns": columns})
-        return b.input(input_name, np.int64, ["batch", width])
+    def add_input(input_name: str, kind: str, numbers: list[int]) -> str:
+        columns = [{"name": slots[n].name, "offset": offsets[n], "size": slots[n].size} for n in numbers]
+        return inputs.add(input_name, kind, columns)
 
-    if single:
-        parts.append(lookup.vectors(add_input(name, "keys", single, len(single))))
-    for position in lists:
-        keys = add_input(f"{name}_{position}", "list", [position], f"{name}_{position}_length")
+    def as_keys(ids: str, numbers: list[int]) -> str:
+        keys = b.node("Add", ids, b.ints([offsets[n] for n in numbers]))
+        return b.node("Where", b.node("Greater", ids, b.ints(PADDING)), keys, b.ints(PADDING))
+
+    parts: list[tuple[str, Sequence[int]]] = []
+    if single := [n for n in needed if not slots[n].is_list]:
+        parts.append((lookup.vectors(add_input(name, "keys", single)), single))
+    # For each sequence, the position that each of its slots reads.
+    items: dict[str, dict[int, int]] = {}
+    for n in (n for n in needed if slots[n].is_list):
+        slot = slots[n]
+        if slot.position is not None:
+            items.setdefault(slot.name, {})[n] = slot.position
+            continue
+        if inputs.is_sequence(slot):
+            keys = as_keys(inputs.sequence(slot.name), [n])
+        else:
+            keys = add_input(f"{name}_{n}", "list", [n])
         pooled = b.node("ReduceSum", lookup.vectors(keys), b.ints([1]), keepdims=1)
         if layer.combiner == "mean":  # as in training, a key without a row counts
-            is_key = b.cast(b.node("Greater", keys, b.ints(PADDING)), np.float32)
-            count = b.node("Max", b.node("ReduceSum", is_key, b.ints([1]), keepdims=1), b.floats(1))
+            count = b.node("Max", inputs.count(keys), b.floats(1))
             pooled = b.node("Div", pooled, b.reshape(count, -1, 1, 1))
-        parts.append(pooled)
-    joined = b.node("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
-    order = [*single, *lists]
-    if order != sorted(order):
-        joined = b.node("Gather", joined, b.ints(np.argsort(order)), axis=1)
-    return joined, inputs
+        parts.append((pooled, [n]))
+    for column, positions in items.items():
+        keys = as_keys(inputs.items(column, list(positions.values())), list(positions))
+        parts.append((lookup.vectors(keys), list(positions)))
+    return parts

@@ -13,6 +13,8 @@ from ctrforge.jit.simd import LANES, fma, load, move, splat, store, where_positi
 _MIN_ROWS_TO_PACK = 5
 # The share of a layer's inputs that must be the same in all rows, for multiplying those once to pay.
 _MIN_SHARED = 0.125
+# The words of a call, and their increases for each further worker, which are all 0 here.
+_CALL_SIZE = 2 * CALL_WORDS
 
 
 @serial
@@ -89,13 +91,15 @@ def affine(
         x, w = _multiply_shared(x, w, out)
     inner = x.shape[1]
     if rows >= _MIN_ROWS_TO_PACK and inner:
-        call = stack_alloc(CALL_WORDS, np.int64)
+        call = stack_alloc(_CALL_SIZE, np.int64)
+        for position in range(_CALL_SIZE):
+            call[position] = 0
         left, right, result = np.int64(x.ctypes.data), np.int64(w.ctypes.data), np.int64(out.ctypes.data)
         for position, word in enumerate(
             (gemm, rows, inner, columns, left, inner, right, columns, result, columns, 1)
         ):
             call[position] = word
-        call_kernel(call, 0)
+        call_kernel(call, 0, 0)
     else:
         nonzero = np.empty(inner, np.int64)
         for row in range(rows):
@@ -146,3 +150,18 @@ def fm_order2(x: np.ndarray, out: np.ndarray) -> None:
                 total = total + value
                 squares = squares + value * value
             store(out, row * width + j, splat(0.5) * (total * total - squares), width - j)
+
+
+@serial
+def matrix_products(left: np.ndarray, right: np.ndarray, factor: np.float32, out: np.ndarray) -> None:
+    """Writes `left[n] @ right[n] * factor` to `out[n]`, for many small matrices."""
+    count, rows, inner = left.shape
+    columns = right.shape[2]
+    for n in range(count):
+        for row in range(rows):
+            for j in range(0, columns, LANES):
+                total = splat(0)
+                for k in range(inner):
+                    term = load(right, (n * inner + k) * columns + j, columns - j)
+                    total = fma(splat(left[n, row, k]), term, total)
+                store(out, (n * rows + row) * columns + j, total * splat(factor), columns - j)

@@ -1,37 +1,20 @@
 """Each dense layer's arithmetic for scoring, in numpy and numba. Tensors have the graph's shapes."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ctrforge.engines.embedded.cpu.kernels.gemm import gemm
-from ctrforge.graph.layers import crossing, dense, elementwise, losses, routing
+from ctrforge.graph.layers import attention, crossing, dense, elementwise, embedded_only, losses
 from ctrforge.graph.layers.base import Layer, Shape
 from inference.scoring import kernels
+from inference.scoring.attention import attend, masked_softmax, matrix_product, sequence_mask, softmax
 
 # Takes whether the rows share a context, and then the layer's inputs.
 Forward = Callable[..., np.ndarray]
 _CACHE_LINE = 64
-
-
-def route(layer: Layer, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The outputs of a layer that only moves values, which Dropout does too when scoring."""
-    x = inputs[0]
-    match layer:
-        case elementwise.Dropout():
-            return [x]
-        case routing.Reshape() if layer.selected_slots:
-            return [x[:, list(layer.selected_slots)].reshape(len(x), -1)]
-        case routing.Reshape():
-            return [x.reshape(-1, *([layer.time_step] if layer.time_step else []), layer.leading_dim)]
-        case routing.Slice():
-            return [x[..., start:stop] for start, stop in layer.ranges]
-        case routing.Concat():
-            return [np.concatenate(inputs, axis=layer.axis_for(x.ndim))]
-        case routing.Scale():
-            return [x.repeat(layer.factor, axis=1 - layer.axis)]
-    raise NotImplementedError(f"{layer.type} can't be scored")
 
 
 def _aligned(values: np.ndarray) -> np.ndarray:
@@ -69,11 +52,6 @@ def _by_kernel(kernel: Callable[..., None], width: int, *weights: np.ndarray) ->
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
-
-
-def _softmax(x: np.ndarray) -> np.ndarray:
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
 
 
 def _layer_norm(x: np.ndarray, eps: float) -> np.ndarray:
@@ -150,8 +128,10 @@ def forward_of(layer: Layer, shapes: Sequence[Shape], weights: Sequence[np.ndarr
             return lambda _, x: np.maximum(x, 0)
         case elementwise.Sigmoid() | losses.BinaryCrossEntropyLoss() | losses.MultiCrossEntropyLoss():
             return lambda _, x: _sigmoid(x)
+        case elementwise.Softmax() if len(shapes) == 2:
+            return lambda _, x, mask: masked_softmax(x, mask, layer.factor)
         case elementwise.Softmax():
-            return lambda _, x: _softmax(x)
+            return lambda _, x: softmax(x)
         case elementwise.ELU():
             return lambda _, x: np.where(x > 0, x, np.float32(layer.elu_alpha) * np.expm1(x))
         case elementwise.ReduceSum():
@@ -164,9 +144,43 @@ def forward_of(layer: Layer, shapes: Sequence[Shape], weights: Sequence[np.ndarr
             return lambda _, x, y: x - y
         case elementwise.ElementwiseMultiply():
             return lambda _, *inputs: functools.reduce(np.multiply, inputs)
+        case attention.SequenceMask():
+            return lambda _, *lengths: sequence_mask(layer, *lengths)
+        case attention.MatrixMultiply():
+            return lambda _, left, right: matrix_product(left, right)
+        case attention.MultiHeadAttention():
+            return lambda _, *inputs: attend(layer, *inputs)
+        case embedded_only.EmbeddedOnly():
+            return _embedded_only(layer, weights)
         case losses.CrossEntropyLoss():
-            return lambda _, x: _softmax(x)[:, 1:]
+            return lambda _, x: softmax(x)[:, 1:]
         case losses.SquaredErrorLoss():
             spread, centre = np.float32(layer.spread), np.float32(layer.centre)
             return lambda _, x: np.expm1(x * spread + centre) if layer.log else x * spread + centre
+    raise NotImplementedError(f"{layer.type} can't be scored")
+
+
+def _embedded_only(layer: Layer, weights: Sequence[np.ndarray]) -> Forward:
+    """The function that computes a layer which HugeCTR lacks."""
+    match layer:
+        case embedded_only.ScaleShift():
+            return lambda _, x: x * np.float32(layer.scale) + np.float32(layer.shift)
+        case embedded_only.Power():
+            return lambda _, x: x ** float(layer.exponent)
+        case embedded_only.Tanh():
+            return lambda _, x: np.tanh(x)
+        case embedded_only.GELU():
+            return lambda _, x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        case embedded_only.Softplus():
+            return lambda _, x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+        case embedded_only.Exp():
+            return lambda _, x: np.exp(x)
+        case embedded_only.Log():
+            return lambda _, x: np.log(x)
+        case embedded_only.Maximum():
+            return lambda _, x, y: np.maximum(x, y)
+        case embedded_only.ReduceMax():
+            return lambda _, x: x.max(layer.axis, keepdims=True)
+        case embedded_only.Parameter():
+            return lambda _, x: weights[0][None].repeat(len(x), axis=0)
     raise NotImplementedError(f"{layer.type} can't be scored")

@@ -11,55 +11,91 @@ from collections.abc import Sequence
 import numpy as np
 
 from ctrforge.data.schema import Schema
+from ctrforge.errors import ModelError
 from ctrforge.graph.graph import Graph, Node
-from ctrforge.graph.layers import dense, elementwise, losses
+from ctrforge.graph.layers import attention, dense, elementwise, losses
 from ctrforge.graph.layers.base import Layer, Shape
-from ctrforge.store.key_index import StoredVectors
+from ctrforge.store.key_index import WHOLE_BAG, StoredVectors
 from ctrforge.store.weights import Weights
 from inference.scoring import kernels
-from inference.scoring.layers import Forward, forward_of, route
+from inference.scoring.attention import in_heads
+from inference.scoring.layers import Forward, forward_of
+from inference.scoring.routing import only_routes, route
+from inference.scoring.subgraph import SCORE, Subgraph
 from preprocess.compiled.workflow import Features
 
 # A place is the number of a computed tensor, times this, plus a position within one example of that tensor.
 _PLACES = 1 << 32
+_CACHED_VALUES = 1 << 18
+_MIN_BATCH_SIZE = 16
+
+
+def check_scores_rows_alone(graph: Graph) -> None:
+    """Refuses a graph in which a row's score depends on the other rows of its batch."""
+    for node in graph.nodes:
+        if isinstance(node.layer, elementwise.PReLU_Dice):
+            raise ModelError(
+                f"the model's layer {node.name!r} is a PReLU_Dice, which makes a row's score depend on the "
+                "rows that are scored with it.",
+                "Score files with `predict`, or train the model with another activation.",
+            )
 
 
 class Network:
     """Scores features. It keeps no state between calls, so any number of threads may use it at once.
 
-    `schema` names the model's inputs, and `given` the columns of the features that it will get.
+    `schema` names the model's inputs, and `given` the columns of the features that it will get. Only the
+    layers that `outputs` need are run.
     """
 
     def __init__(
-        self, graph: Graph, schema: Schema, weights: Weights, tables: Sequence[StoredVectors], given: Schema
+        self,
+        graph: Graph,
+        schema: Schema,
+        weights: Weights,
+        tables: Sequence[StoredVectors],
+        given: Schema,
+        outputs: Sequence[str] = (SCORE,),
     ) -> None:
+        check_scores_rows_alone(graph)
+        self.subgraph = part = Subgraph.of(graph, schema, outputs)
         columns = {slot.name: position for position, slot in enumerate(given.slots)}
-        self._lookups = [
-            (
-                table,
-                np.array([[columns[slot.name] for slot in slots], offsets]),
-                node.layer.combiner == "mean",
-            )
-            for table, node, slots, offsets in zip(
-                tables, graph.tables, schema.sparse, schema.offsets, strict=True
-            )
-        ]
+        self._counted = [columns[name] for name in schema.lengths]
         # The shapes of the computed tensors: the dense features, the tables' outputs, and each step's output.
         self._shapes: list[Shape] = []
         self._steps: list[tuple[Forward, list[int]]] = []
         self._copies: dict[tuple[bytes, Shape], int] = {}
         # For each tensor of the graph, the place of each value of one example.
-        places = {
-            graph.data.dense: self._new((1, len(given.dense)))[:, list(map(given.dense.index, schema.dense))],
-            **{table.name: self._new(graph.shapes[table.name]) for table in graph.tables},
-        }
-        self._add_layers(graph, weights, places)
-        self._output = self._tensor_at(np.concatenate([places[loss.name] for loss in graph.losses], axis=1))
+        dense_places = self._new((1, len(given.dense) + len(schema.lengths)))
+        order = [*map(given.dense.index, schema.dense), *range(len(given.dense), dense_places.shape[1])]
+        places = {graph.data.dense: dense_places[:, order]}
+        self._lookups = []
+        for table, node, slots, offsets in zip(
+            tables, graph.tables, schema.sparse, schema.offsets, strict=True
+        ):
+            if part.reads(node.name):
+                positions = [WHOLE_BAG if slot.position is None else slot.position for slot in slots]
+                described = np.array([[columns[slot.name] for slot in slots], offsets, positions])
+                self._lookups.append((table, described, node.layer.combiner == "mean"))
+                places[node.name] = self._new(graph.shapes[node.name])
+        self._add_layers(graph, part.arrays(weights), places)
+        results = [places[tensor] for tensors in part.results.values() for tensor in tensors]
+        self._output = self._tensor_at(np.concatenate(results, axis=1))
         self._releases = _last_uses(self._steps, self._output)
+        # The number of rows whose tensors still fit the processor's cache.
+        self.batch_size = max(_CACHED_VALUES // max(map(math.prod, self._shapes)), _MIN_BATCH_SIZE)
 
     def score(self, features: Features, has_context: bool = False) -> np.ndarray:
-        """The scores as `[rows, labels]`. With `has_context`, what all rows share is multiplied once."""
+        """The outputs side by side, as `[rows, values]`.
+
+        With `has_context`, what all rows share is multiplied once.
+        """
         tensors: list = [features.dense]
+        if self._counted:
+            bags = features.bags[:, self._counted]
+            tensors[0] = np.concatenate(
+                [features.dense, bags[..., 1] - bags[..., 0]], axis=1, dtype=np.float32
+            )
         for table, slots, is_mean in self._lookups:
             tensors.append(table.pooled(features.bags, features.ids, slots, is_mean))
         with np.errstate(all="ignore"):
@@ -69,26 +105,21 @@ class Network:
                     tensors[number] = None
         return tensors[self._output]
 
-    def _add_layers(self, graph: Graph, weights: Weights, places: dict[str, np.ndarray]) -> None:
-        statistics = dict(zip((node.name for node in graph.batch_norms), weights.statistics, strict=True))
+    def _add_layers(
+        self, graph: Graph, weights: dict[str, list[np.ndarray]], places: dict[str, np.ndarray]
+    ) -> None:
         fused = _followed_only_by_relu(graph)
         # Each WeightMultiply so far: its name, the places of its inputs, and its vectors.
         scaled: list[tuple[str, np.ndarray, np.ndarray]] = []
-        start = 0
-        for node in graph.nodes:
-            arrays = []
-            for weight in graph.weights(node):
-                arrays.append(weights.dense[start : start + weight.count].reshape(weight.shape))
-                start += weight.count
-            layer = node.layer
+        for node in self.subgraph.nodes:
+            layer, arrays = node.layer, weights[node.name]
             is_loss = isinstance(layer, losses.Loss)
             inputs = [places[name] for name in (node.bottoms[:1] if is_loss else node.bottoms)]
-            if layer.only_routes or isinstance(layer, elementwise.Dropout):
+            if only_routes(layer):
                 places.update(zip(node.tops, route(layer, inputs), strict=True))
             elif node.bottoms[0] in fused:
                 places[node.name] = inputs[0]
             else:
-                arrays.extend(statistics.get(node.name, ()))
                 if isinstance(layer, dense.WeightMultiply) and len(inputs[0]) == 1:
                     scaled.append((node.name, inputs[0][0], arrays[0]))
                 if isinstance(layer, dense.InnerProduct) and inputs[0].shape[:-1] == (1,):
@@ -99,6 +130,8 @@ class Network:
                 forward = forward_of(layer, graph.input_shapes(node), arrays, node.name in fused)
                 self._steps.append((forward, list(map(self._tensor_at, inputs))))
                 places[node.name] = self._new(graph.shapes[node.bottoms[1] if is_loss else node.name])
+                if isinstance(layer, attention.MultiHeadAttention) and node.tops[1:]:
+                    places[node.tops[1]] = in_heads(inputs[2], layer.num_attention_heads)
 
     def _new(self, shape: Shape) -> np.ndarray:
         """Records a further computed tensor, and returns the places of its values."""

@@ -21,8 +21,8 @@ from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.weights import ModelFiles, Weights
 from inference import Predictor, predict
 from inference.scoring import kernels, unseen
-from inference.scoring.layers import route
 from inference.scoring.network import Network
+from inference.scoring.routing import route
 from preprocess.compiled.workflow import Features
 from preprocess.execution.transformation import Transformation
 from tests.standins import install  # noqa: F401
