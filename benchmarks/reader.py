@@ -48,14 +48,16 @@ def cpu_seconds(items: Callable[[], Iterable[object]]) -> tuple[float, float]:
 
 
 def overhead_seconds(reader: Reader) -> float:
-    """The CPU time of an epoch's calls if they have no rows to work on.
+    """Estimates how long the decoding threads hold the interpreter's lock in an epoch.
 
-    This is Python's part of what the decoding threads do, which holds the interpreter's lock.
+    That is the CPU time of their calls when there are no rows, less pyarrow's part, which frees the lock.
     """
     window = next(reader.windows(0, 0))
     empty = replace(window, pieces=[replace(piece, row_groups=[], rows=0) for piece in window.pieces], rows=0)
-    count = ROWS // (len(empty.pieces) * PIECE_ROWS)
-    return cpu_seconds(lambda: map(reader.read, [empty] * count))[0]
+    with pq.ParquetFile(window.pieces[0].path, pre_buffer=False) as file:
+        pieces = range(ROWS // PIECE_ROWS)
+        of_pyarrow = cpu_seconds(lambda: (file.read_row_groups([], use_threads=False) for _ in pieces))[0]
+    return cpu_seconds(lambda: map(reader.read, [empty] * (ROWS // WINDOW_ROWS)))[0] - of_pyarrow
 
 
 def main() -> int:

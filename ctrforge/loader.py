@@ -14,8 +14,9 @@ from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ctrforge.data.batch import Batch, Keys, offsets_of, rebatched
+from ctrforge.data.buffers import joined, taken
 from ctrforge.data.dataset import Dataset
-from ctrforge.data.decode import Origin, decode_floats, decode_ids, decode_weights
+from ctrforge.data.decode import Origin, decode_floats, decode_ids, decode_labels, decode_weights
 from ctrforge.data.reader import Reader, Window
 from ctrforge.data.schema import Schema
 from ctrforge.errors import SettingsError, listing, suggestion
@@ -41,16 +42,22 @@ class _ColumnReader(Reader):
                 columns[slot.name] = ids
             else:
                 raise origin.error(slot.name, "it holds lists, unlike in the first file. Preprocess again.")
-        names = [*schema.dense, *schema.labels]
-        columns.update(zip(names, decode_floats(table, names, origin), strict=True))
+        columns.update(zip(schema.dense, decode_floats(table, schema.dense, origin), strict=True))
+        columns.update(zip(schema.labels, decode_labels(table, schema, origin).T, strict=True))
         if schema.weight:
             columns[schema.weight] = decode_weights(table, schema.weight, origin)
         nothing = np.empty((len(table), 0), np.float32)
         return Batch(nothing, nothing, tuple(lists), columns)
 
     def read(self, window: Window) -> Batch:
-        # Always a copy, because the user may write to a batch, and decoded rows may be cached.
-        return self.unshuffled(window).take(window.order())
+        """A copy of a window's rows, even without shuffling, because the user may write to a batch."""
+        parts, order = [self._cached(piece) for piece in window.pieces], window.order()
+        # Column by column, so that each is shuffled while it is in the processor's cache.
+        columns = {
+            name: taken(joined([part.extras[name] for part in parts]), order) for name in parts[0].extras
+        }
+        rest = Batch.join([replace(part, extras={}) for part in parts]).take(order)
+        return replace(rest, extras=columns)
 
 
 class Batches(IterableDataset[Columns]):
@@ -60,7 +67,7 @@ class Batches(IterableDataset[Columns]):
     columns of that kind. `rank` and `world_size` default to those of `torch.distributed`.
 
     If the dataset has row weights, `weight` names their column, and every batch has it. `negative_rate` is
-    the share of the negative rows that preprocessing kept.
+    the share of the negative rows that preprocessing kept. A missing label is NaN.
     """
 
     def __init__(
@@ -96,7 +103,8 @@ class Batches(IterableDataset[Columns]):
         slots = replace(dataset, categorical=self.categorical).schema().slots
         self.cardinalities = {slot.name: slot.size for slot in slots}
         self._lists = [slot.name for slot in slots if slot.is_list]
-        schema = Schema(self.labels, self.continuous, (slots,), weight=self.weight)
+        schema = Schema(self.labels, self.continuous, (slots,), any_labels=True, weight=self.weight)
+        schema = replace(schema, allows_missing_labels=bool(dataset.missing_labels))
         threads = min(max(usable_cores() // _CORES_PER_THREAD, 1), _MAX_THREADS)
         self._reader = _ColumnReader(dataset, schema, threads)
         self._first_row = dataset.rows * rank // world_size

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ctrforge.data.buffers import copied, empty, joined, taken
+
 # The name of the rows' float32 weights among a batch's extras.
 WEIGHTS = "weights"
 # The key that stands for an empty bag in `PaddedKeys`.
@@ -14,8 +16,10 @@ NO_KEY = -1
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """The CSR offsets for the given lengths: 0, followed by their running sums."""
-    offsets = np.zeros(lengths.size + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    offsets = empty((lengths.size + 1,), np.int64)
+    offsets[0] = 0
+    offsets[1:] = lengths.reshape(-1)
+    np.cumsum(offsets, out=offsets)
     return offsets
 
 
@@ -45,7 +49,7 @@ class Keys:
         """The keys of the rows with the given numbers, in that order."""
         width = self.slot_count
         if self.offsets is None:
-            return type(self)(self.values.reshape(-1, width).take(rows, axis=0).reshape(-1), width)
+            return type(self)(taken(self.values.reshape(-1, width), rows).reshape(-1), width)
         lengths = np.diff(self.offsets).reshape(-1, width)[rows]
         positions = spans(self.offsets[rows * width], lengths.sum(axis=1))
         return Keys(self.values[positions], width, offsets_of(lengths))
@@ -60,17 +64,18 @@ class Keys:
 
     def expanded(self) -> "Keys":
         """The same keys in the form that a model reads: as int64, and without padding."""
-        return Keys(self.values.astype(np.int64, copy=False), self.slot_count, self.offsets)
+        values = self.values if self.values.dtype == np.int64 else copied(self.values, np.int64)
+        return Keys(values, self.slot_count, self.offsets)
 
     @staticmethod
     def join(parts: Sequence["Keys"]) -> "Keys":
         """Concatenates the keys of several batches."""
         if len(set(map(type, parts))) > 1:
             parts = [part.expanded() for part in parts]
-        values = np.concatenate([part.values for part in parts])
+        values = joined([part.values for part in parts])
         if all(part.offsets is None for part in parts):
             return type(parts[0])(values, parts[0].slot_count)
-        lengths = np.concatenate([np.diff(part.cell_offsets()) for part in parts])
+        lengths = joined([np.diff(part.cell_offsets()) for part in parts])
         return Keys(values, parts[0].slot_count, offsets_of(lengths))
 
 
@@ -83,7 +88,7 @@ class PaddedKeys(Keys):
     def expanded(self) -> Keys:
         is_present = self.values != NO_KEY
         return Keys(
-            self.values.compress(is_present).astype(np.int64), self.slot_count, offsets_of(is_present)
+            copied(self.values.compress(is_present), np.int64), self.slot_count, offsets_of(is_present)
         )
 
 
@@ -108,8 +113,8 @@ class Batch:
     def take(self, rows: np.ndarray) -> "Batch":
         """A copy of the rows with the given numbers, in that order."""
         sparse = tuple(keys.take(rows) for keys in self.sparse)
-        extras = {name: values.take(rows, axis=0) for name, values in self.extras.items()}
-        return Batch(self.labels.take(rows, axis=0), self.dense.take(rows, axis=0), sparse, extras)
+        extras = {name: taken(values, rows) for name, values in self.extras.items()}
+        return Batch(taken(self.labels, rows), taken(self.dense, rows), sparse, extras)
 
     def slice(self, start: int, stop: int) -> "Batch":
         """A view of the rows from `start` up to `stop`."""
@@ -127,10 +132,10 @@ class Batch:
         if len(parts) == 1:
             return parts[0]
         return Batch(
-            np.concatenate([part.labels for part in parts]),
-            np.concatenate([part.dense for part in parts]),
+            joined([part.labels for part in parts]),
+            joined([part.dense for part in parts]),
             tuple(Keys.join(keys) for keys in zip(*(part.sparse for part in parts), strict=True)),
-            {name: np.concatenate([part.extras[name] for part in parts]) for name in parts[0].extras},
+            {name: joined([part.extras[name] for part in parts]) for name in parts[0].extras},
         )
 
 

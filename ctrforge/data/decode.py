@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctrforge.data.batch import NO_KEY, WEIGHTS, Batch, Keys, PaddedKeys, offsets_of, spans
+from ctrforge.data.buffers import copied, empty
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.errors import DataError
 
@@ -77,10 +78,9 @@ def decode(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
 
 def decode_compact(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     """As `decode`, but returns a compact batch, which is quicker to shuffle and to send."""
-    labels = _labels(table, schema, origin)
+    labels = decode_labels(table, schema, origin)
     groups = zip(schema.sparse, schema.offsets, strict=True)
-    key_type = _narrowest_key_type(schema)
-    sparse = tuple(_keys(table, slots, offsets, key_type, schema, origin) for slots, offsets in groups)
+    sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
     extras = {WEIGHTS: decode_weights(table, schema.weight, origin)} if schema.weight else {}
     dense = _matrix(table, schema.dense, origin)
     if schema.lengths:
@@ -88,7 +88,7 @@ def decode_compact(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     return Batch(labels, dense, sparse, extras)
 
 
-def _labels(table: pa.Table, schema: Schema, origin: Origin) -> np.ndarray:
+def decode_labels(table: pa.Table, schema: Schema, origin: Origin) -> np.ndarray:
     """The checked labels as a float32 matrix, with NaN for a missing one if the schema allows that."""
     missing = None
     if schema.allows_missing_labels:
@@ -137,12 +137,6 @@ def check_labels(values: np.ndarray, name: str, origin: Origin) -> None:
         raise origin.error(name, f"the label is {found}, but must be 0 or 1. {remedy}", row)
 
 
-def _narrowest_key_type(schema: Schema) -> type[np.signedinteger]:
-    """int32 if all of the schema's keys are sure to fit in it, or else int64."""
-    fits = schema.fixed_offsets is None and sum(map(sum, schema.slot_sizes)) < 2**31
-    return np.int32 if fits else np.int64
-
-
 def _without_nulls(table: pa.Table, name: str, origin: Origin) -> pa.Array:
     column = one_array(table, name)
     if isinstance(column, pa.DictionaryArray):
@@ -160,7 +154,7 @@ def _numbers(column: pa.Array, name: str, origin: Origin) -> np.ndarray:
 
 def _by_column(columns: int, rows: int, dtype: type) -> np.ndarray:
     """An unfilled matrix of shape `[columns, rows]` that is quick to transpose."""
-    return np.empty((columns, rows + _PADDING), dtype)[:, :rows]
+    return empty((columns, rows + _PADDING), dtype)[:, :rows]
 
 
 def decode_floats(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
@@ -179,7 +173,7 @@ def decode_floats(table: pa.Table, names: Sequence[str], origin: Origin) -> np.n
 
 def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
     """The named columns as a float32 matrix of shape `[rows, columns]`, checked to be finite."""
-    return np.ascontiguousarray(decode_floats(table, names, origin).T)
+    return copied(decode_floats(table, names, origin).T)
 
 
 def _id_counts(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
@@ -224,16 +218,13 @@ def decode_ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> I
 
 
 def _keys(
-    table: pa.Table,
-    slots: Sequence[Slot],
-    key_offsets: Sequence[int],
-    key_type: type,
-    schema: Schema,
-    origin: Origin,
+    table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], schema: Schema, origin: Origin
 ) -> Keys:
     """One table's compact Keys, made by interleaving its slots' ids row by row and adding the offsets."""
     distinct = {slot.name: slot for slot in slots}
     columns = {name: decode_ids(table, slot, schema, origin) for name, slot in distinct.items()}
+    end = max((offset + slot.size for offset, slot in zip(key_offsets, slots, strict=True)), default=0)
+    key_type = np.int32 if schema.fixed_offsets is None and end < 2**31 else np.int64
     by_slot = _by_column(len(slots), table.num_rows, key_type)
     # For each slot that doesn't always have one key, the number of its keys in each row.
     counts: dict[int, np.ndarray] = {}
@@ -252,12 +243,12 @@ def _keys(
             by_slot[number] = ids.take(ends[slot.name] - (slot.position + 1), mode="clip") if len(ids) else 0
     by_slot += np.array(key_offsets, key_type)[:, None]
     if not counts:
-        return Keys(by_slot.T.ravel(), len(slots))
+        return Keys(copied(by_slot.T).ravel(), len(slots))
     if pooled or schema.fixed_offsets is not None:  # a key that is not checked could equal NO_KEY
         return _ragged_keys(by_slot, counts, pooled)
     for number, is_present in counts.items():
         by_slot[number] |= ~is_present * np.int8(NO_KEY)
-    return PaddedKeys(by_slot.T.ravel(), len(slots))
+    return PaddedKeys(copied(by_slot.T).ravel(), len(slots))
 
 
 def _ragged_keys(by_slot: np.ndarray, counts: dict[int, np.ndarray], pooled: dict[int, np.ndarray]) -> Keys:
@@ -266,10 +257,10 @@ def _ragged_keys(by_slot: np.ndarray, counts: dict[int, np.ndarray], pooled: dic
     sizes = _by_column(width, rows, np.int32)
     for number in range(width):
         sizes[number] = counts.get(number, 1)
-    offsets = offsets_of(sizes.T.ravel())
+    offsets = offsets_of(sizes.T)
     # Every bag writes its first key, and in order. So a later bag overwrites what an empty one wrote.
     values = np.empty(offsets[-1] + 1, by_slot.dtype)
-    values.put(offsets[:-1], by_slot.T.ravel())
+    values.put(offsets[:-1], copied(by_slot.T).ravel())
     for number, keys in pooled.items():
         values[spans(offsets[number:-1:width], counts[number])] = keys
     return Keys(values[:-1], width, offsets)

@@ -9,20 +9,24 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from ctrforge.data.dataset import FINGERPRINT_KEY, METADATA_FILE, NEGATIVE_RATE_KEY, SCHEMA_FILE, WEIGHT_KEY
 from ctrforge.data.file_list import FILE_LIST, write_file_list
 from ctrforge.data.missing_labels import MissingLabels
 from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
+from ctrforge.data.row_groups import EncodedGroup, write_groups
 from ctrforge.data.schema import Schema
 from ctrforge.io.paths import mounted_path, write_json
 from ctrforge.io.staging import Staging
-from ctrforge.runtime.prefetch import prefetched
+from ctrforge.runtime.environment import usable_cores
+from ctrforge.runtime.prefetch import mapped_ahead
 
 ROW_GROUP_ROWS = 32_768
 ROW_GROUPS_PER_FILE = 32
+_DEFAULT_WORKERS = 8
+# A larger row group takes the place of several workers, because encoding it needs about thrice its size.
+_BYTES_PER_WORKER = 16 << 20
 # Dictionaries make smaller files than Snappy does, which are read three times as fast.
 _PARQUET_OPTIONS = {
     "compression": "none",
@@ -80,11 +84,13 @@ def write_dataset(
     file_sizes: Iterable[int] | None = None,
     kept: Sequence[str] = (),
     negative_rate: float | None = None,
+    workers: int | None = None,
 ) -> dict[str, Any]:
     """Writes a dataset's Parquet and metadata files into `staging`, and returns its manifest's entries.
 
     `file_sizes` gives the number of rows in each file. `kept` names columns to write beside the schema's.
     `negative_rate` is the share of the negatives that `tables` still have, if they were downsampled.
+    `workers` threads encode the row groups. The files don't depend on their number.
     """
     check_pyarrow()
     max_keys = {slot.name: slot.max_keys if slot.ids_of else 1 for slot in schema.slots if slot.is_list}
@@ -92,28 +98,32 @@ def write_dataset(
     missing = MissingLabels(schema)
     fields = arrow_schema(schema)
     groups = _row_groups_by_file(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
-    # The first group can take a whole pass over the rows. Only on this thread can a signal interrupt that.
     first = list(itertools.islice(groups, 1))
     fields = pa.schema([*fields, *(group.schema.field(name) for _, group in first for name in kept)])
     # Stamped on every file, so that a file which was made otherwise is detected.
     stamps = {FINGERPRINT_KEY: fingerprint, WEIGHT_KEY: schema.weight, NEGATIVE_RATE_KEY: negative_rate}
     if any(stamps.values()):
         fields = fields.with_metadata({key: str(value) for key, value in stamps.items() if value})
-    typed = (
-        (n, group.select(fields.names).combine_chunks().cast(fields))
-        for n, group in itertools.chain(first, groups)
-    )
-    with closing(prefetched(typed)) as ready:
-        for number, file_groups in itertools.groupby(ready, lambda pair: pair[0]):
+
+    def encode(numbered: tuple[int, pa.Table]) -> tuple[int, pa.Table, EncodedGroup]:
+        group = numbered[1].select(fields.names).combine_chunks().cast(fields)
+        counted = group.select([*max_keys, *schema.labels])
+        return numbered[0], counted, EncodedGroup(group, _PARQUET_OPTIONS)
+
+    def count(group: pa.Table, encoded: EncodedGroup) -> EncodedGroup:
+        missing.add(group)
+        for column, longest in max_keys.items():
+            max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
+        return encoded
+
+    numbered = itertools.chain(first, groups)
+    workers = workers or min(usable_cores(), _DEFAULT_WORKERS)
+    with closing(
+        mapped_ahead(encode, numbered, workers, lambda pair: pair[1].nbytes / _BYTES_PER_WORKER)
+    ) as ready:
+        for number, file_groups in itertools.groupby(ready, lambda triple: triple[0]):
             name = f"part_{number}.parquet"
-            file_rows[name] = 0
-            with pq.ParquetWriter(staging.path / name, fields, **_PARQUET_OPTIONS) as writer:
-                for _, group in file_groups:
-                    writer.write_table(group)
-                    file_rows[name] += len(group)
-                    missing.add(group)
-                    for column, longest in max_keys.items():
-                        max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
+            file_rows[name] = write_groups(staging.path / name, (count(*rest) for _, *rest in file_groups))
 
     write_description(staging.path, staging.root, file_rows, schema, fields.names)
     slots = tuple(replace(slot, max_keys=max_keys.get(slot.name, 1)) for slot in schema.slots)
