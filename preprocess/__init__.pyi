@@ -95,6 +95,7 @@ def preprocess(
     sequence_length: int | None = None,
     max_size: int | None = None,
     freq_threshold: int | None = None,
+    known_values: str | Sequence[str] = (),
     extend: bool = False,
     max_pending: int | None = None,
     evict_after: int | None = None,

@@ -27,6 +27,7 @@ from ctrforge.settings import takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
 from preprocess.execution import summary
 from preprocess.execution.fit import extend, fit, with_learned_lengths
+from preprocess.execution.known_values import read_known_values
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.roles import infer_workflow, label_options
 from preprocess.execution.shuffle import shuffled
@@ -308,9 +309,10 @@ def _fit(
         return replace(recipe, workflow=workflow)
     log.info("fitting on %s", datasets["train"].name)
     retention = retention_for(settings, recipe)
+    listed = read_known_values(settings.known_values, workflow, settings.encoding)
     if isinstance(recipe, FittedWorkflow):
         old = replace(recipe, workflow=workflow, retention=retention)
-        return extend(old, fingerprint(recipe), datasets["train"], budget, scratch)
+        return extend(old, fingerprint(recipe), datasets["train"], budget, scratch, listed)
     if settings.engine == "nvtabular":
         return replace(fit_on_nvtabular(workflow, datasets["train"], settings, scratch), retention=retention)
     start = (
@@ -318,7 +320,7 @@ def _fit(
         if settings.vocabularies
         else FittedWorkflow(workflow, {})
     )
-    fitted = fit(replace(start, retention=retention), datasets["train"], budget, scratch)
+    fitted = fit(replace(start, retention=retention), datasets["train"], budget, scratch, listed)
     return with_learned_lengths(fitted, datasets)
 
 

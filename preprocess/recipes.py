@@ -54,7 +54,7 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
     if isinstance(found, FittedWorkflow):
         refused = ["vocabularies", "regression", "regression_labels", *FEATURE_FLAGS]
         if not settings.extend:
-            refused += ["max_size", "freq_threshold", "max_pending", "evict_after", "join"]
+            refused += ["max_size", "freq_threshold", "max_pending", "evict_after", "join", "known_values"]
         for name in refused:
             if getattr(settings, name) not in (None, ()):
                 raise SettingsError(f"--{name} can't change a workflow that is already fitted. Leave it out.")
@@ -66,7 +66,7 @@ def find_recipe(settings: PreprocessSettings) -> Workflow | FittedWorkflow | Non
         raise SettingsError("--train must be given, for the workflow to learn from.")
     if settings.valid_negatives and not is_for_ranking(settings, found):
         raise SettingsError("--valid_negatives applies to ranking only. Leave it out.")
-    for name in ("weight", "negative_rate", "regression_labels", "join", *FEATURE_FLAGS):
+    for name in ("weight", "negative_rate", "regression_labels", "join", "known_values", *FEATURE_FLAGS):
         if getattr(settings, name) and is_for_ranking(settings, found):
             raise SettingsError(f"--{name} does not apply to ranking. Leave it out.")
     if settings.split_by and not (settings.valid_fraction or is_for_ranking(settings, found)):

@@ -97,7 +97,7 @@ class PreprocessSettings(RawFileSettings):
     """The flags of `ctrforge preprocess`, which are also the arguments of `preprocess()`."""
 
     _NAME_LISTS = ("label", "regression_labels", "names", "keep_columns", *_ROLE_FLAGS, *FEATURE_FLAGS)
-    _VALUE_LISTS = ("train", "valid", "positive", "join")
+    _VALUE_LISTS = ("train", "valid", "positive", "join", "known_values")
 
     train: Sequence[Any] = _data(
         (),
@@ -230,6 +230,11 @@ class PreprocessSettings(RawFileSettings):
         "(default: 2 with --label, but 1 for the items of a --sequence; or that of the preset or workflow)",
         minimum=0,
     )
+    known_values: Sequence[Any] = _vocabulary(
+        (),
+        metavar="FILE:COLUMN",
+        help="tables, such as a catalogue, whose values of a column get ids even if no training row has them",
+    )
     extend: bool = _vocabulary(
         False, help="add new values to the vocabularies of the fitted --workflow, keeping the existing ids"
     )
@@ -305,6 +310,10 @@ class PreprocessSettings(RawFileSettings):
             find_zone(self.time_zone, "--time_zone")
         for text in self.join:
             split_join_flag(str(text))
+        for text in self.known_values:
+            split_join_flag(str(text), "--known_values")
+        if self.known_values and (self.engine == "nvtabular" or self.vocabularies):
+            raise SettingsError("--known_values can't add to NVTabular's vocabularies. Leave it out.")
         self._only_with(
             ("nvtabular_python", *_MEMORY_FRACTIONS), self.engine == "nvtabular", "--engine nvtabular"
         )

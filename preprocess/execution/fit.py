@@ -6,6 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from ctrforge.data.decode import Origin, one_array
 from ctrforge.log import log
 from preprocess.execution.encoding import fit_encoders
@@ -16,7 +19,7 @@ from preprocess.memory import Budget
 from preprocess.readers.block import Block, ReadStats
 from preprocess.readers.values import item_by_item, items_of
 from preprocess.vocabulary.counting import ValueCounts
-from preprocess.vocabulary.vocabulary import Vocabulary
+from preprocess.vocabulary.vocabulary import Vocabulary, counts_table
 from preprocess.workflow.definition import Workflow
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.lineage import as_extension, with_evictions_recorded
@@ -24,18 +27,22 @@ from preprocess.workflow.operators import Categorify, LearningOperator, Statisti
 
 # For each column, the first operator that has not learned yet, with its position in the chain.
 _PendingOperators = Mapping[str, tuple[int, LearningOperator]]
+# For some features, values that count as often as an id needs, on top of their counts in the rows.
+_ListedValues = Mapping[str, pa.Array]
 
 
-def fit(start: FittedWorkflow, dataset: RawDataset, budget: Budget, scratch: Path) -> FittedWorkflow:
+def fit(
+    start: FittedWorkflow, dataset: RawDataset, budget: Budget, scratch: Path, listed: _ListedValues
+) -> FittedWorkflow:
     """Learns the statistics that `start` lacks, and returns the fitted workflow.
 
     Fitting takes one pass over the data, and one more for each further learning operator in a chain.
     """
     fitted = fit_encoders(replace(start, statistics=dict(start.statistics)), dataset, budget, scratch)
     # The first pass is made even with nothing to learn, because it finds the columns that hold lists.
-    _fit_pass(fitted, dataset, budget, scratch, known={})
+    _fit_pass(fitted, dataset, budget, scratch, listed, known={})
     while _pending_operators(fitted):
-        _fit_pass(fitted, dataset, budget, scratch, known={})
+        _fit_pass(fitted, dataset, budget, scratch, listed, known={})
     return replace(fitted, lists=list_columns(fitted.workflow, dataset))
 
 
@@ -70,14 +77,19 @@ def with_learned_lengths(fitted: FittedWorkflow, datasets: Mapping[str, RawDatas
 
 
 def extend(
-    old: FittedWorkflow, fingerprint: str, dataset: RawDataset, budget: Budget, scratch: Path
+    old: FittedWorkflow,
+    fingerprint: str,
+    dataset: RawDataset,
+    budget: Budget,
+    scratch: Path,
+    listed: _ListedValues,
 ) -> FittedWorkflow:
     """Adds the new values in `dataset` to a fitted workflow's vocabularies.
 
     Every statistic stays, and so does every id that isn't evicted. `fingerprint` is that of `old`.
     """
     fitted = as_extension(old, fingerprint)
-    _fit_pass(fitted, dataset, budget, scratch, known=old.vocabularies)
+    _fit_pass(fitted, dataset, budget, scratch, listed, known=old.vocabularies)
     return with_evictions_recorded(fitted)
 
 
@@ -115,6 +127,7 @@ def _fit_pass(
     dataset: RawDataset,
     budget: Budget,
     scratch: Path,
+    listed: _ListedValues,
     known: Mapping[str, Vocabulary],
 ) -> None:
     """Makes one pass, and adds the statistic of each column's pending operator to `fitted.statistics`.
@@ -133,6 +146,10 @@ def _fit_pass(
         for number, (name, (_, operator)) in enumerate(pending.items())
         if owners[name] == name
     }
+    for name in listed.keys() & accumulators.keys():
+        if isinstance(operator := pending[name][1], Categorify):
+            counts = np.full(len(listed[name]), max(operator.freq_threshold, 1))
+            accumulators[name].add(counts_table(listed[name], counts))
     counters = [each for each in accumulators.values() if isinstance(each, ValueCounts)]
     task = _FitTask(Transformation(fitted.workflow, fitted.numeric_statistics), pending)
     row_count = 0

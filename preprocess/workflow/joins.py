@@ -101,11 +101,11 @@ def _indexed(
     return SideTable(name, on, index, table.take(first_rows))
 
 
-def split_join_flag(text: str) -> tuple[str, str]:
-    """Divides a value of --join into its path and its key."""
+def split_join_flag(text: str, flag: str = "--join") -> tuple[str, str]:
+    """Divides a value of --join, or of another flag of that form, into its path and its key."""
     path, _, key = text.rpartition(":")
     if not path or not key.strip() or key.startswith("//"):
-        raise SettingsError(f"--join must be FILE:KEY, such as users.csv:user_id, not {text!r}.")
+        raise SettingsError(f"{flag} must be FILE:KEY, such as users.csv:user_id, not {text!r}.")
     return path, key
 
 

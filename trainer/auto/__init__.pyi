@@ -55,6 +55,7 @@ def auto(
     sequence_length: int | None = None,
     max_size: int | None = None,
     freq_threshold: int | None = None,
+    known_values: str | Sequence[str] = (),
     max_pending: int | None = None,
     evict_after: int | None = None,
     vocabularies: _Path | None = None,

@@ -84,6 +84,8 @@ def _identity(settings: AutoSettings) -> str:
         "valid": settings.valid,
         "join": [str(j).rpartition(":")[0] for j in settings.join],
     }
+    if settings.known_values:  # otherwise left out, so that a search of an earlier release resumes
+        inputs["known_values"] = [str(each).rpartition(":")[0] for each in settings.known_values]
     described = {
         name: value for name, value in values.items() if name not in (*_NOT_IN_IDENTITY, "train", "valid")
     }
