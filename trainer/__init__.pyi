@@ -120,6 +120,8 @@ def train(
     blocks: int = ...,
     hidden: Sequence[int] = ...,
     dropout: float | Sequence[float] = ...,
+    vectors: str | None = ...,
+    freeze_vectors: bool = ...,
     depth: int = ...,
     batch_norm: bool = ...,
     rank: int = ...,

@@ -77,6 +77,10 @@ def _train_as_leader(
     train_data, valid_data = open_datasets(settings)
     data_schema = training_schema(settings, train_data, valid_data)
     initial = initial_model(settings, source, given, train_data, data_schema)
+    if initial.vectors:
+        from trainer.planning.given_vectors import with_given_vectors  # slow to import
+
+        initial = with_given_vectors(initial, train_data)
     graph = initial.graph
     schema = initial.schema
     config, run_schedule = plan_training(settings, engine.gpu_count, train_data, valid_data, initial)

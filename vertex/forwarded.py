@@ -18,8 +18,9 @@ from ctrforge.engines.hugectr.checks import check_choices, check_optimizer, chec
 from ctrforge.errors import GraphError, SettingsError
 from ctrforge.flags import read_layers
 from ctrforge.log import log
+from ctrforge.models.sequential import split_vectors_flag
 from ctrforge.runtime import user_code
-from ctrforge.settings import Settings
+from ctrforge.settings import Option, Settings
 from preprocess.job import command as preprocess_command
 from preprocess.recipes import find_recipe
 from preprocess.settings import PreprocessSettings
@@ -79,8 +80,18 @@ class ForwardedFlags:
 
         `further` holds more flags, which override the others. Unknown flags are skipped.
         """
+        return self._values_of(settings.options(), further)
+
+    def built_in_arguments(self, further: Sequence[str] = ()) -> dict[str, Any]:
+        """The unconverted values that are given for a built-in model's arguments. Other models have none."""
+        given = self.given(TrainSettings, further)
+        if given.get("model") not in models.__all__:
+            return {}
+        return self._values_of(ModelSource.find(given["model"]).options, further)
+
+    def _values_of(self, options: Sequence[Option], further: Sequence[str]) -> dict[str, Any]:
         words = self.words if self._can_read_config else without_flag(self.words, "--config")[0]
-        config, flags = read_layers(settings.options(), [*words, *further], "the job", strict=False)
+        config, flags = read_layers(options, [*words, *further], "the job", strict=False)
         return {name: value for name, value in {**config, **flags}.items() if value is not None}
 
     def check_preprocess(self, output: str) -> None:
@@ -193,7 +204,11 @@ def _check_built_in(source: ModelSource, arguments: dict[str, Any]) -> None:
     lists = [value for value in arguments.values() if isinstance(value, tuple | list | dict)]
     names = dict.fromkeys([*(item for items in lists for item in items if isinstance(item, str)), "?", "??"])
     dense = () if source.function in (models.neumf, models.gmf) else ("dense",)
+    slots = [Slot(name, 10) for name in names]
+    if source.function in (models.din, models.bst):
+        item = split_vectors_flag(arguments["vectors"] or "")[1] or "item?"
+        slots += [Slot(item, 10), Slot("history?", 10, True, 2, ids_of=item)]
     try:
-        source.declare(Schema(("label",), dense, (tuple(Slot(name, 10) for name in names),)), arguments)
+        source.declare(Schema(("label",), dense, (tuple(slots),)), arguments)
     except GraphError as error:
         raise SettingsError(str(error)) from None

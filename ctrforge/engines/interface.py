@@ -1,7 +1,7 @@
 """The interface that both engines implement, and the configuration that the trainer gives them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,7 +17,7 @@ from ctrforge.metrics.monitor import Monitor
 from ctrforge.metrics.stream import Metrics
 from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.model import Model
-from ctrforge.store.weights import ModelFiles, Weights
+from ctrforge.store.weights import ModelFiles, TableRows, Weights
 
 PrecisionName = Literal["fp32", "tf32", "bf16", "fp16"]
 Compression = Literal["none", "fp16", "powersgd"]
@@ -73,6 +73,8 @@ class TrainConfig:
     valid_groups: np.ndarray | None = None
     # Weights to start from, in place of random ones.
     initial: Weights | None = None
+    # Without `initial`, the rows that some tables start with, by the table's position.
+    initial_rows: Mapping[int, TableRows] = field(default_factory=dict)
     resume: Resume | None = None
     # The bound of new embedding rows' uniform distribution. None leaves it to each table's layer.
     embedding_init: float | None = None

@@ -21,6 +21,8 @@ class Connections:
     dense: Tensor
     lengths: tuple[str, ...]
     replacements: dict[Tensor, Tensor]
+    # The `vectors` of the tables that have them, by the table's position.
+    vectors: dict[int, object]
 
 
 def connect(pending: Mapping[Tensor, object], continuous: Tensor) -> Connections:
@@ -67,7 +69,8 @@ def connect(pending: Mapping[Tensor, object], continuous: Tensor) -> Connections
             replacements[tensor] = counts(meaning.columns)
         elif isinstance(meaning, AnyColumn) and sources:
             replacements[tensor] = sources[0][(slice(None), *[0] * len(sources[0].shape))]
-    return Connections(calls, dense, lengths, replacements)
+    given = {n: table.vectors for n, table in enumerate(by_table) if table.vectors is not None}
+    return Connections(calls, dense, lengths, replacements, given)
 
 
 def _is_pooled(slot: Slot) -> bool:
@@ -86,7 +89,7 @@ def _table_call(table: Table, lookups: Sequence[Lookup]) -> LayerCall:
     # A key that can occur in several slots must be on the same GPU for all of them.
     shard_by = "key" if len(by_vocabulary) < len(slots) else table.shard_by
     sizes = tuple(slot.size for slot in slots) if table.init == "cardinality" else ()
-    return LayerCall(Embedding(table.dim, combiner, shard_by, sizes), (), slots)
+    return LayerCall(Embedding(table.dim, combiner, shard_by, sizes, table.trainable), (), slots)
 
 
 def _summed_for_mean(lookup: Lookup, call: LayerCall) -> list[Slot]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ctrforge.data.schema import Schema
@@ -28,6 +28,8 @@ class Declaration:
 
     graph: Graph
     schema: Schema
+    # The `vectors` of the tables that have them, by the table's position.
+    vectors: Mapping[int, Any] = field(default_factory=dict)
 
 
 def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declaration:
@@ -63,10 +65,12 @@ def declare(model: ModelFunction, schema: Schema, /, **arguments: Any) -> Declar
     sources = {inputs.dense: data.dense, **labels}
     nodes = _with_merged_adds(_named_nodes(calls, sources, inputs.replacements, sparse))
     graph = Graph(data, nodes).with_explicit_reuse()
-    if not graph.tables and not graph.dense_parameter_count:
-        raise GraphError("the model has no weights to train.", "Use an embedding or a linear layer.")
+    if not any(table.layer.trainable for table in graph.tables) and not graph.dense_parameter_count:
+        raise GraphError("the model has no weights to train.", "Use a trainable embedding or a linear layer.")
     columns = tuple(label for objective in objectives for label in objective.labels)
-    return Declaration(graph, replace(schema.with_labels(columns), sparse=groups, lengths=inputs.lengths))
+    return Declaration(
+        graph, replace(schema.with_labels(columns), sparse=groups, lengths=inputs.lengths), inputs.vectors
+    )
 
 
 def _upstream_calls(outputs: list[Tensor], replacements: Mapping[Tensor, Tensor]) -> list[LayerCall]:

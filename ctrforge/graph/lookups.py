@@ -1,8 +1,9 @@
 """Embedding tables, and the lookups of categorical columns in them."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Literal
 
 from ctrforge.data.schema import Slot
 from ctrforge.errors import GraphError, suggestion
@@ -46,13 +47,29 @@ class Table:
             number of ids).
         shard_by: how the table is split over several GPUs: by column ("slot") or by "key". "key" needs the
             default `init`. A table in which several columns or positions share vectors is split by key.
+        vectors: the vectors to start from, by a column's raw values: a file, a DataFrame, or a dict such as
+            `{"sku1": [0.1, 0.2]}`. A file has a column of values, and either a column of lists or a column
+            for each number. If the table serves several columns, the file's values must be under the name
+            of one, or `vectors` must be a dict of such sources by column. Other values start as `init` says.
+        trainable: False freezes the table, so that every vector stays as it starts.
     """
 
     dim: int
     init: Literal["default", "cardinality"] = "default"
     shard_by: Literal["slot", "key"] = "slot"
+    _: KW_ONLY
+    vectors: Any = field(default=None, repr=False)
+    trainable: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.trainable, bool):
+            raise GraphError(f"Table: trainable must be True or False, not {self.trainable!r}.")
+        is_table = hasattr(self.vectors, "columns") or hasattr(self.vectors, "__arrow_c_stream__")
+        if not (is_table or isinstance(self.vectors, str | os.PathLike | Mapping | None)):
+            raise GraphError(
+                f"Table: vectors can't be a {type(self.vectors).__name__}, which doesn't say whose they are.",
+                "Give a file, a DataFrame, or a dict of vectors by raw value.",
+            )
         if self.init not in ("default", "cardinality"):
             raise GraphError(f"embedding: init must be 'default' or 'cardinality', not {self.init!r}.")
         if self.shard_by not in Embedding.TYPES or (self.shard_by, self.init) == ("key", "cardinality"):

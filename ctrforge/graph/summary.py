@@ -37,6 +37,8 @@ def layer_table(graph: Graph, sizes: Sequence[TableSize]) -> str:
     rows = [("layer", "type", "output", "parameters")]
     for node in [*graph.tables, *graph.nodes]:
         kind = "Embedding" if isinstance(node.layer, Embedding) else node.layer.type
+        if isinstance(node.layer, Embedding) and not node.layer.trainable:
+            kind += " (frozen)"
         shapes = " ".join(shape_text(graph.shapes[top]) for top in node.tops)
         rows.append((node.name, kind, shapes, f"{counts[node.name]:,}" if counts[node.name] else ""))
     widths = [max(len(row[column]) for row in rows) for column in range(4)]

@@ -1,9 +1,10 @@
 """The models that read a user's history: DIN and BST."""
 
+import os
 from collections.abc import Callable, Sequence
 
 from ctrforge import graph
-from ctrforge.errors import GraphError
+from ctrforge.errors import GraphError, listing
 from ctrforge.graph import (
     Inputs,
     Table,
@@ -31,6 +32,8 @@ def din(
     attention_hidden: Sequence[int] = (32,),
     hidden: Sequence[int] = (128, 64),
     dropout: float = 0.0,
+    vectors: str | None = None,
+    freeze_vectors: bool = False,
 ) -> Logits:
     """Deep Interest Network (Zhou et al., 2018): an MLP weighs each past item by how it relates to the item.
 
@@ -42,6 +45,9 @@ def din(
         attention_hidden: the widths of the hidden layers of the MLP that weighs the past items.
         hidden: the widths of the final MLP's hidden layers.
         dropout: the dropout rate after each hidden layer of the final MLP.
+        vectors: a file of vectors by raw value, from which the items' embeddings start. If the sequences have
+            several columns of items, write `FILE:COLUMN`.
+        freeze_vectors: whether training leaves the embeddings of those items as they start.
     """
 
     def interest(columns: Inputs, table: Table) -> Tensor:
@@ -57,7 +63,12 @@ def din(
         pooled = transpose(weights) @ past
         return concat(pooled, pooled * item)
 
-    shared = mlp(_features("din", x, dim, interest), hidden, dropout=dropout, activate_last=True)
+    shared = mlp(
+        _features("din", x, dim, vectors, freeze_vectors, interest),
+        hidden,
+        dropout=dropout,
+        activate_last=True,
+    )
     return for_each_label(x, lambda: linear(shared, 1))
 
 
@@ -68,6 +79,8 @@ def bst(
     blocks: int = 1,
     hidden: Sequence[int] = (128, 64),
     dropout: float = 0.0,
+    vectors: str | None = None,
+    freeze_vectors: bool = False,
 ) -> Logits:
     """Behavior Sequence Transformer (Chen et al., 2019): a transformer reads the item and the past items.
 
@@ -80,6 +93,9 @@ def bst(
         blocks: the number of transformer blocks.
         hidden: the widths of the final MLP's hidden layers.
         dropout: the dropout rate in the blocks, and after each hidden layer of the final MLP.
+        vectors: a file of vectors by raw value, from which the items' embeddings start. If the sequences have
+            several columns of items, write `FILE:COLUMN`.
+        freeze_vectors: whether training leaves the embeddings of those items as they start.
     """
 
     def interest(columns: Inputs, table: Table) -> Tensor:
@@ -96,15 +112,55 @@ def bst(
         pooled = reshape(weight_multiply(is_item, 1), 1, size) @ vectors
         return concat(vectors[:, :1], pooled, pooled * vectors[:, :1])
 
-    shared = mlp(_features("bst", x, dim, interest), hidden, dropout=dropout, activate_last=True)
+    shared = mlp(
+        _features("bst", x, dim, vectors, freeze_vectors, interest),
+        hidden,
+        dropout=dropout,
+        activate_last=True,
+    )
     return for_each_label(x, lambda: linear(shared, 1))
 
 
-def _features(model: str, x: Inputs, dim: int, interest: Callable[[Inputs, Table], Tensor]) -> Tensor:
+def _features(
+    model: str,
+    x: Inputs,
+    dim: int,
+    vectors: str | None,
+    freeze_vectors: bool,
+    interest: Callable[[Inputs, Table], Tensor],
+) -> Tensor:
     """Returns the plain columns, and the summary that `interest` makes of each item and its history."""
     if not x.sequences:
         raise GraphError(f"{model}: the data has no sequence.", "Preprocess with --sequence HISTORY:ITEM.")
+    if freeze_vectors and not vectors:
+        raise GraphError(f"{model}: --freeze_vectors applies with --vectors only. Leave it out.")
     table = Table(dim)
-    plain = embedding(x.drop(*x.sequences).sparse, table)
-    summaries = [interest(x.select(item, history), table) for history, item in x.sequences.items()]
-    return concat(flatten(plain), x.dense, *map(flatten, summaries))
+    # Items with given vectors have a table of their own, which can be frozen without the other columns.
+    own = _table_with_vectors(model, x, dim, vectors, not freeze_vectors) if vectors else {}
+    plain = [embedding(x.drop(*x.sequences, *own).sparse, table)]
+    plain += [embedding(x.select(item).sparse, own[item]) for item in own]
+    summaries = [
+        interest(x.select(item, history), own.get(item, table)) for history, item in x.sequences.items()
+    ]
+    return concat(*map(flatten, plain), x.dense, *map(flatten, summaries))
+
+
+def _table_with_vectors(model: str, x: Inputs, dim: int, vectors: str, trainable: bool) -> dict[str, Table]:
+    """Returns the table that --vectors asks for, by the name of the column of items that it is for."""
+    items = list(dict.fromkeys(x.sequences.values()))
+    file, item = split_vectors_flag(vectors)
+    if item is None and len(items) == 1:
+        item = items[0]
+    if item is None or item not in items:
+        problem = f"no sequence has the ids of {item!r}" if item else "there are several columns of items"
+        raise GraphError(
+            f"{model}: {problem}.", f"Write --vectors FILE:COLUMN, with one of {listing(items)}."
+        )
+    return {item: Table(dim, vectors=file, trainable=trainable)}
+
+
+def split_vectors_flag(text: str) -> tuple[str, str | None]:
+    """Divides a value of --vectors into its path and the column after a colon, if it names one."""
+    path, _, column = text.rpartition(":")
+    is_part_of_path = not path or "/" in column or os.path.exists(text)
+    return (text, None) if is_part_of_path else (path, column)

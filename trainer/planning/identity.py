@@ -41,6 +41,7 @@ _DIGEST_NAMES = {
     "valid_data": "the validation data",
     "model": "the model",
     "init_from": "the model of --init_from",
+    "vectors": "the given vectors",
 }
 _ENTRY_NAMES = {"engine": "the engine", "batch_size": "the batch size", "model_name": "the model's name"}
 
@@ -57,6 +58,7 @@ def run_identity(
         "engine": engine.state_layout(initial.graph, initial.schema, config),
         "batch_size": config.batch_size,
         "init_from": _initial_weights_digest(initial),
+        **({"vectors": _given_rows_digest(initial)} if initial.given_rows else {}),
         "shuffle": settings.shuffle is not False,
         **{name: getattr(settings, name) for name in _IDENTITY_SETTINGS},
         **{name: getattr(config.schedule, name) for name in _SCHEDULE_SETTINGS},
@@ -110,7 +112,7 @@ def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     return [
         _DIGEST_NAMES.get(name)
         or f"{_ENTRY_NAMES.get(name, f'--{name}')} ({value} then, {current.get(name)} now)"
-        for name, value in (dict.fromkeys(_OPTIONAL_SETTINGS) | stored).items()
+        for name, value in (dict.fromkeys([*_OPTIONAL_SETTINGS, "vectors"]) | stored).items()
         if current.get(name) != value
     ]
 
@@ -120,6 +122,12 @@ def _initial_weights_digest(initial: InitialModel) -> str | None:
     if initial.weights is None:
         return None
     arrays = [initial.weights.dense, *(rows.vectors for rows in initial.weights.tables)]
+    return _digest(chunk for array in arrays for chunk in _chunks(array.reshape(-1)))
+
+
+def _given_rows_digest(initial: InitialModel) -> str:
+    """A hash of the keys and vectors that tables are given. No two tables have a key in common."""
+    arrays = [array for rows in initial.given_rows.values() for array in (rows.keys, rows.vectors)]
     return _digest(chunk for array in arrays for chunk in _chunks(array.reshape(-1)))
 
 

@@ -1,7 +1,7 @@
 """Builds the model that a run starts from: from a model function, from `--init_from`, or from both."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from ctrforge.log import log
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
 from ctrforge.store.model import SavedModel
-from ctrforge.store.weights import Weights
+from ctrforge.store.weights import TableRows, Weights
 from trainer.label_weights import parse_loss_weights
 from trainer.planning.evicted_rows import without_evicted_rows
 from trainer.planning.loss_weights import with_loss_weights
@@ -40,6 +40,9 @@ class InitialModel:
     # The model function's arguments. They are empty if the graph comes from a saved model.
     arguments: Mapping[str, Any]
     weights: Weights | None = None
+    # By a table's position: the `vectors` that the model function gave it, and the rows that those make.
+    vectors: Mapping[int, Any] = field(default_factory=dict)
+    given_rows: Mapping[int, TableRows] = field(default_factory=dict)
 
 
 def initial_model(
@@ -112,6 +115,11 @@ def _from_saved(
                 "Give the arguments that it was trained with, or leave --model and its arguments out."
             )
         initial = replace(declared, graph=with_targets_of(declared.graph, model.graph), weights=weights)
+    elif is_ancestor and not all(table.layer.trainable for table in graph.tables):
+        log.warning(
+            "the model has a frozen table, in which new ids get random vectors. "
+            "To give them theirs, pass --model with its arguments again."
+        )
     found = share_of_keys_found(weights, data, model_schema, _BATCHES_SAMPLED)
     log.info(f"starting from {root}, which knows {found:.1%} of the keys in the first training rows")
     return initial
@@ -121,7 +129,7 @@ def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> 
     """Calls the model function, and returns its model without weights."""
     arguments = source.arguments(given)
     declared = source.declare(schema, arguments)
-    return InitialModel(source.name, declared.graph, declared.schema, arguments)
+    return InitialModel(source.name, declared.graph, declared.schema, arguments, vectors=declared.vectors)
 
 
 def _with_saved_sizes(

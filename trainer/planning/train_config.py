@@ -77,6 +77,7 @@ def plan_training(
         mean_weight=mean_weight(train),
         valid_groups=validation_groups(settings.group_by, train, valid, initial.schema),
         initial=initial.weights,
+        initial_rows={} if initial.weights else initial.given_rows,
         embedding_init=settings.embedding_init,
         embedding_lr=settings.embedding_lr and settings.embedding_lr * _lr_scale(settings, gpus),
     )

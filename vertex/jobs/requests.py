@@ -172,7 +172,7 @@ def _training_job(
     warnings = []
     for point in covering_points(study.parameters if study else ()):
         given = flags.given(TrainSettings, as_flags(point))
-        inputs += data_urls(given)
+        inputs += data_urls({**given, **flags.built_in_arguments(as_flags(point))})
         _check_machine_suits(settings, given)
         warnings += check_image(settings.image_type, settings.machine, given)
         for name, value in point.items():

@@ -19,6 +19,7 @@ from ctrforge.io.folder import StoredFolder, checksum
 from ctrforge.io.output_file import replacing_file
 from ctrforge.io.paths import bucket_name, local_path
 from ctrforge.log import log
+from ctrforge.models.sequential import split_vectors_flag
 from ctrforge.runtime import user_code
 from ctrforge.store.model import WORKFLOW_FORMAT
 from preprocess.readers.folders import find_files
@@ -29,13 +30,14 @@ from vertex.forwarded import without_flag
 # The settings whose files are small enough to upload. `model` and `workflow` may end in `:name`.
 _STAGED_SETTINGS = ("config", "schema", "model", "workflow")
 # The settings whose data must already be in a bucket.
-_RAW_SETTINGS = ("train", "valid", "join", "data")
+_RAW_SETTINGS = ("train", "valid", "join", "known_values", "data")
 _DATA_SETTINGS = (
     *_RAW_SETTINGS,
     "train_data",
     "valid_data",
     "init_from",
     "vocabularies",
+    "vectors",
     "model_dir",
     "baseline",
 )
@@ -55,6 +57,13 @@ def local_file(name: str, value: Any) -> str | None:
     return location if is_file and not as_url(location) else None
 
 
+def path_in(name: str, value: str) -> str:
+    """The path in a setting's value, without the column that a value such as FILE:KEY names."""
+    if name in ("join", "known_values"):
+        return split_join_flag(value, f"--{name}")[0]
+    return split_vectors_flag(value)[0] if name == "vectors" else value
+
+
 def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
     """The setting's name and the URL of each input that the job will read. Refuses local data."""
     urls = []
@@ -63,7 +72,7 @@ def data_urls(given: Mapping[str, Any]) -> list[tuple[str, str]]:
             continue
         locations = given[name] if isinstance(given[name], list) else [given[name]]
         for location in map(str, locations):
-            location = split_join_flag(location)[0] if name == "join" else location
+            location = path_in(name, location)
             if name in _RAW_SETTINGS and is_table(location):
                 urls.append((name, Table.at(location).url))
             elif url := as_url(location):

@@ -8,8 +8,7 @@ from ctrforge.io.paths import local_path
 from ctrforge.log import quiet
 from preprocess.readers.signatures import checksums_at, signature_of
 from preprocess.readers.sources import as_sources
-from preprocess.workflow.joins import split_join_flag
-from vertex.jobs.staging import as_url, local_file
+from vertex.jobs.staging import as_url, local_file, path_in
 
 
 def named_file(key: str, value: Any) -> str | None:
@@ -26,10 +25,10 @@ def checksums(section: Mapping[str, Any]) -> dict[str, Any]:
 def raw_signatures(section: Mapping[str, Any]) -> list[Any]:
     """The signature of each file of rows that a section names. A missing file raises DataError."""
     signatures: list[Any] = []
-    for key in ("train", "valid", "join", "data"):
+    for key in ("train", "valid", "join", "known_values", "vectors", "data"):
         given = section.get(key, [])
         for item in map(str, given if isinstance(given, list) else [given]):
-            location = split_join_flag(item)[0] if key == "join" else item
+            location = path_in(key, item)
             if not is_table(location):
                 with quiet():  # the step itself tells of the files that it passes over
                     signatures += map(signature_of, as_sources(location, key))

@@ -56,7 +56,7 @@ def run_pipeline(**settings: Any) -> dict[str, Any]:
     if chosen.dry_run:
         return configs
     raw_signatures(dated.section("evaluate"))  # a missing file must not wait until after training
-    rows = raw_signatures(dated.reading)
+    rows = raw_signatures(dated.reading) + raw_signatures(dated.section("train"))
     with exclusive(root, "--output"):
         run = _resumed_or_new(root, spec, date, rows, chosen.restart)
         _complete(run, dated, root)

@@ -21,6 +21,7 @@ from ctrforge.engines.interface import Engine, TrainConfig
 from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
+from ctrforge.optimizer import Optimizer
 from ctrforge.store.model import Model
 from ctrforge.store.weights import Weights
 
@@ -69,9 +70,13 @@ class EmbeddedEngine(Engine):
             reader.begin(training.order_seed, training.rows_done)
         tables = []
         sizes = training.table_sizes(graph, schema, communicator.size)
-        for size, offsets, slot_sizes in zip(sizes, schema.offsets, schema.slot_sizes, strict=True):
+        for node, size, offsets, slot_sizes in zip(
+            graph.tables, sizes, schema.offsets, schema.slot_sizes, strict=True
+        ):
             slot_ranges = (offsets, slot_sizes) if kernels == "triton" else None
-            tables.append(TableSpec(training.optimizer, size.capacity, slot_ranges, training.embedding_init))
+            # Plain SGD keeps no state or average, and never moves a row that has no gradient.
+            optimizer = training.optimizer if node.layer.trainable else Optimizer("sgd")
+            tables.append(TableSpec(optimizer, size.capacity, slot_ranges, training.embedding_init))
         state = State(graph, training.optimizer, training.seed, device, tables, communicator=communicator)
         state.precision = Precision(training.precision, training.loss_scale, device)
         if training.resume:
@@ -80,6 +85,7 @@ class EmbeddedEngine(Engine):
             model_files.load_weights(state, training.initial)
         else:
             state.initialise_dense()
+            model_files.load_rows(state, training.initial_rows)
         return EmbeddedLearner(state, kernels, schema, training, reader)
 
     def load(self, model: Model) -> EmbeddedScorer:

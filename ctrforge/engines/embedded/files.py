@@ -6,7 +6,7 @@ the model's files hold the average, and the weights that training goes on from a
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -103,9 +103,14 @@ def _gather_and_write(state: State, columns: Iterable[_ShardedFile]) -> None:
 def load_weights(state: State, weights: Weights) -> None:
     """Loads a saved model's weights into a new state. Only the leader's `weights` need their tables."""
     state.load_dense(weights.dense, weights.statistics)
+    load_rows(state, dict(enumerate(weights.tables)))
+
+
+def load_rows(state: State, tables: Mapping[int, TableRows]) -> None:
+    """Adds rows to a new state's tables, given by position. Only the leader needs to have the rows."""
     for position in range(len(state.tables)):
-        chunks = _chunks(weights.tables[position]) if state.communicator.is_leader else iter(())
-        _scatter_rows(state, position, chunks)
+        has_rows = state.communicator.is_leader and position in tables
+        _scatter_rows(state, position, _chunks(tables[position]) if has_rows else iter(()))
 
 
 def load_state(state: State, resume: Resume) -> None:

@@ -12,6 +12,7 @@ from ctrforge.engines.embedded.accuracy import TrainAccuracy
 from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.forward import Context
 from ctrforge.engines.embedded.state import State, StepSizes
+from ctrforge.engines.embedded.tables.direct import DirectTable
 from ctrforge.engines.embedded.tracing import span
 
 # A batch in the form that a backend's `stage` gives it. Like `Batch`, it has a length, `sparse` and `slice`.
@@ -104,10 +105,13 @@ class Step:
         if options.gradient_hook:
             options.gradient_hook(dense_gradient)
         with span("update"):
-            for embedder, gradient, width, size in zip(
-                self._embedders, gradients, self._widths, sizes.tables, strict=True
+            for embedder, gradient, node, table, size in zip(
+                self._embedders, gradients, state.graph.tables, state.tables, sizes.tables, strict=True
             ):
-                embedder.update(gradient.view(-1, width), size)
+                if node.layer.trainable:
+                    embedder.update(gradient.view(-1, node.layer.width), size)
+                elif isinstance(table, DirectTable):  # it learns from an update which of its rows are in use
+                    embedder.update(torch.zeros_like(gradient).view(-1, node.layer.width), size)
             state.decay_weights(sizes.shrinkage)
             backend.update_dense(dense_gradient, sizes.dense)
             state.update_average(sizes.ema_weight)

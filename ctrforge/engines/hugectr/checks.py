@@ -151,7 +151,7 @@ def _check_capacity(graph: Graph, schema: Schema, training: TrainConfig, gpus: i
     """Refuses a table that the data's keys could overflow, because HugeCTR aborts when a table is full."""
     sizes = training.table_sizes(graph, schema, gpus)
     for node, slots, size in zip(graph.tables, schema.sparse, sizes, strict=True):
-        rows = size.declared_rows if training.initial else training.train.rows
+        rows = size.declared_rows if training.initial or training.initial_rows else training.train.rows
         reachable = [min(slot.size, rows * slot.max_keys) for slot in slots]
         needed = rows_on_fullest_gpu(node.layer, [slot.size for slot in slots], gpus)
         if not node.layer.is_sized_by_slots:  # otherwise HugeCTR allocates for every id, whatever the limit

@@ -22,7 +22,7 @@ from ctrforge.log import log
 from ctrforge.metrics.stream import Metrics
 from ctrforge.runtime.launch import Launch, find_launch, mpi_world
 from ctrforge.store.model import FreshModel, Model
-from ctrforge.store.weights import ModelFiles
+from ctrforge.store.weights import ModelFiles, write_table
 
 
 def _copy_checkpoint(resume: Resume, graph: Graph, folder: Path) -> None:
@@ -124,11 +124,15 @@ class HugeCTREngine(Engine):
             valid_list = sources.stage_copy(valid, schema, folder / "valid", batches * size)
             if training.initial:
                 training.initial.write(folder, lowering.INITIAL_FILES)
+            if not training.resume:
+                for position, rows in training.initial_rows.items():
+                    table_folder = folder / lowering.INITIAL_FILES.table(position)
+                    write_table(table_folder, rows.keys, rows.slots, [rows.vectors])
             if training.resume:
                 _copy_checkpoint(training.resume, graph, folder)
         workers = sources.reader_workers(train_list, min(training.workers, len(self._gpus)))
         staged = lowering.StagedData(train_list, valid_list, batches, size, workers)
-        initial = folder if training.initial or training.resume else None
+        initial = folder if training.initial or training.initial_rows or training.resume else None
         return lowering.lower(graph, schema, training, self._nodes, staged, initial), staged
 
     def start(self, graph: Graph, schema: Schema, training: TrainConfig) -> HugeCTRLearner:

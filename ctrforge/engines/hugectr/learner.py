@@ -108,7 +108,8 @@ class HugeCTRLearner(Learner):
 
     def _save_graph(self, file: Path) -> None:
         """Writes the graph file: HugeCTR's own if that describes the graph correctly, and otherwise ours."""
-        if lowering.without_unread_slices(self._graph) == self._graph.nodes:
+        is_trainable = all(node.layer.trainable for node in self._graph.tables)  # HugeCTR's file doesn't say
+        if is_trainable and lowering.without_unread_slices(self._graph) == self._graph.nodes:
             try:
                 with runtime.calling("write the graph"):
                     self._machines.local.model.graph_to_json(graph_config_file=str(file))

@@ -50,13 +50,14 @@ class ModelCalls:
     """The calls that build a HugeCTR model.
 
     `definitions` make the solver, reader, optimizer and model. Each of `layers` goes to `model.add`. After
-    `model.compile`, each of `loads` names a method of the model and the files to give it.
+    `model.compile`, each of `loads` names a method of the model and the files to give it. Each of
+    `freezes` has the arguments of one call of `model.freeze_embedding`.
     """
 
     definitions: dict[str, Call]
     layers: list[Call]
     loads: dict[str, Any]
-    freezes_embeddings: bool = False
+    freezes: Sequence[tuple[str, ...]] = ()
 
 
 def lower(
@@ -70,7 +71,7 @@ def lower(
     """Translates a graph and its training configuration into the calls that build a HugeCTR model.
 
     `nodes` lists each machine's GPUs. `initial` is a folder of weights to load, and on resuming of optimizer
-    dumps too, named as in `INITIAL_FILES`.
+    dumps too, named as in `INITIAL_FILES`. A run from random weights has only its `initial_rows` there.
     """
     schedule = training.schedule
     metrics = {Attribute("MetricsType.AUC"): 1.0}
@@ -116,7 +117,11 @@ def lower(
     sizes = training.table_sizes(graph, schema, sum(map(len, nodes)))
     tables = [_table(node, size.workspace_mb) for node, size in zip(graph.tables, sizes, strict=True)]
     loads: dict[str, Any] = {}
-    if initial:
+    if initial and not (training.initial or training.resume):
+        loads["load_sparse_weights"] = {
+            graph.tables[n].name: str(initial / INITIAL_FILES.table(n)) for n in training.initial_rows
+        }
+    elif initial:
         loads["load_dense_weights"] = str(initial / INITIAL_FILES.dense)
         loads["load_sparse_weights"] = [str(initial / INITIAL_FILES.table(n)) for n in range(len(tables))]
     if initial and training.resume and training.optimizer.state_count:
@@ -125,7 +130,9 @@ def lower(
             str(initial / INITIAL_FILES.table_optimizer(n)) for n in range(len(tables))
         ]
     layers = map(_dense_layer, without_unread_slices(graph))
-    return ModelCalls(definitions, [_input(graph.data), *tables, *layers], loads, training.embedding_lr == 0)
+    frozen = [(node.name,) for node in graph.tables if not node.layer.trainable]
+    freezes = [()] if training.embedding_lr == 0 else frozen
+    return ModelCalls(definitions, [_input(graph.data), *tables, *layers], loads, freezes)
 
 
 def without_unread_slices(graph: Graph) -> list[Node[Layer]]:

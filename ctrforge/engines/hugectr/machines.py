@@ -38,8 +38,8 @@ class Replica:
             self.model.compile()
             for method, files in calls.loads.items():
                 self._load(method, files)
-            if calls.freezes_embeddings:
-                self.model.freeze_embedding()
+            for arguments in calls.freezes:
+                self.model.freeze_embedding(*arguments)
             if steps_done:  # `fit` draws from this very object, whose count no file holds
                 scheduler = self.model.get_learning_rate_scheduler()
                 for _ in range(steps_done):

@@ -123,7 +123,7 @@ def write_script(
             *(f"model.add({source(layer)})" for layer in calls.layers),
             "model.compile()",
             *(f"model.{method}({source(files)})" for method, files in calls.loads.items()),
-            *(["model.freeze_embedding()"] if calls.freezes_embeddings else []),
+            *(f"model.freeze_embedding({', '.join(map(source, names))})" for names in calls.freezes),
             "model.summary()\n",
             _SAVE
             + ("" if scoring else _FIRST_RANK_ONLY)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ctrforge.errors import GraphError
@@ -15,7 +15,8 @@ MAX_WIDTH = 1024
 class Embedding(Layer):
     """An embedding table with its lookup, which pools each slot's keys into one vector of `width`.
 
-    Rows start within ±0.05, or with `slot_sizes` within ±sqrt(1 / their slot's size).
+    Rows start within ±0.05, or with `slot_sizes` within ±sqrt(1 / their slot's size). Training leaves
+    the rows of a table that is not `trainable` as they start.
     """
 
     stem = "sparse_embedding"
@@ -29,6 +30,7 @@ class Embedding(Layer):
     combiner: str = "sum"
     shard_by: str = "slot"
     slot_sizes: tuple[int, ...] = ()
+    trainable: bool = True
 
     @property
     def type(self) -> str:
@@ -74,11 +76,13 @@ class Embedding(Layer):
     def to_json(self) -> dict[str, Any]:
         details = self.to_arguments()
         del details["embedding_type"]
-        return {"sparse_embedding_hparam": details}
+        # HugeCTR freezes a table by a call, and ignores this entry.
+        return {"sparse_embedding_hparam": details, **({} if self.trainable else {"trainable": False})}
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Embedding":
-        return cls.from_arguments({"embedding_type": entry["type"], **entry["sparse_embedding_hparam"]})
+        layer = cls.from_arguments({"embedding_type": entry["type"], **entry["sparse_embedding_hparam"]})
+        return replace(layer, trainable=entry.get("trainable", True))
 
 
 # HugeCTR has a type name for each way of sharding, so the class is registered under both.

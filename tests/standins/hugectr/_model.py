@@ -69,7 +69,7 @@ class Model:
         self._names, self._shapes = _graph.Names(), {}
         self._data = self._layers = self._network = None
         self._embeddings, self._added_layers, self._evaluated = [], [], []
-        self._tables_are_frozen = False
+        self._frozen_tables = set()
         self._loss, self._is_built = 0.0, True
 
     def __del__(self):
@@ -183,9 +183,11 @@ class Model:
     def set_learning_rate(self, lr):
         self._lr = lr
 
-    def freeze_embedding(self):
+    def freeze_embedding(self, embedding_name=None):
         """A frozen table is still updated, with a learning rate of 0 (include/pybind/model.hpp)."""
-        self._tables_are_frozen = True
+        names = {embedding.params.sparse_embedding_name for embedding in self._embeddings}
+        require(embedding_name in (None, *names), f"No such embedding name: {embedding_name}")
+        self._frozen_tables |= {embedding_name} if embedding_name else names
 
     def start_data_reading(self):
         """The readers of a repeated dataset start by themselves."""
@@ -222,7 +224,8 @@ class Model:
         self._optimizer.step += 1
         self._optimizer.update(network.weights, self._states, gradient, lr)
         for parts, embedding in zip(by_embedding, self._embeddings, strict=True):
-            embedding.update(np.concatenate(parts), 0.0 if self._tables_are_frozen else lr)
+            is_frozen = embedding.params.sparse_embedding_name in self._frozen_tables
+            embedding.update(np.concatenate(parts), 0.0 if is_frozen else lr)
         return True
 
     def get_current_loss(self):
@@ -329,8 +332,16 @@ class Model:
             for embedding, path in zip(self._embeddings, paths, strict=True):
                 load(embedding, path)
 
-    def load_sparse_weights(self, sparse_embedding_files):
-        self._load_embeddings(Embedding.load, sparse_embedding_files)
+    def load_sparse_weights(self, sparse_embedding_files=None, sparse_embedding_files_map=None):
+        """Takes a path for each embedding, or a dict of some embeddings' paths by name."""
+        if sparse_embedding_files_map is None:
+            return self._load_embeddings(Embedding.load, sparse_embedding_files)
+        self._start_collective_call()
+        by_name = {embedding.params.sparse_embedding_name: embedding for embedding in self._embeddings}
+        for name, path in sorted(sparse_embedding_files_map.items()):
+            require(name in by_name, f"No such embedding name: {name}")
+            with _files.errors_only_logged():
+                by_name[name].load(path)
 
     def load_sparse_optimizer_states(self, sparse_opt_states_files):
         self._load_embeddings(Embedding.load_states, sparse_opt_states_files)

@@ -157,7 +157,8 @@ class DistributedEngine(Engine):
         data = [DatasetReference.of(training.train), DatasetReference.of(training.valid)]
         # The initial tables are not broadcast: the leader later scatters each rank's shard.
         without_tables = replace(training, initial=training.initial and replace(training.initial, tables=()))
-        without_tables = replace(without_tables, valid_groups=None)  # only the leader computes metrics
+        # Only the leader computes metrics.
+        without_tables = replace(without_tables, initial_rows={}, valid_groups=None)
         self.call_all(
             "start", graph, schema, without_tables, data, leader_arguments=(graph, schema, training, data)
         )
