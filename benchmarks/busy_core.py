@@ -35,6 +35,10 @@ BATCH, HIDDEN, TARGET = 512, (64,), 1.2
 ONE, TUNED, FIXED = "one thread", "all threads, as by default", "all threads, always"
 
 
+def _ignore(tuner: ThreadTuner, seconds: float) -> None:
+    """Takes the place of `ThreadTuner.record`, so that the count of threads stays."""
+
+
 def step_seconds(folder: Path, threads: str, seconds: float) -> float:
     """Trains for some seconds, and returns the mean time of a step."""
     data = Dataset.open(folder)
@@ -45,7 +49,7 @@ def step_seconds(folder: Path, threads: str, seconds: float) -> float:
     learner = engine.start(declared.graph, declared.schema, TrainConfig(data, data, BATCH, Optimizer()))
     with contextlib.closing(learner), contextlib.ExitStack() as patches:
         if threads == FIXED:
-            patches.enter_context(mock.patch.object(ThreadTuner, "record", lambda tuner, seconds: None))
+            patches.enter_context(mock.patch.object(ThreadTuner, "record", new=_ignore))
         learner.train(64)
         started, steps = time.perf_counter(), 0
         while time.perf_counter() - started < seconds:

@@ -96,7 +96,7 @@ class Machine:
             count = self.tuner.count
             step = one_thread * (0.1 + 0.9 / count) * self._random.uniform(0.9, 1.1)
             if count > free_cores:
-                step *= slowdown
+                step *= slowdown + (count - free_cores - 1) / free_cores
                 self.preemptions += 150 * step
             self.tuner.record(step)
             counts[count] += 1
