@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ctrforge.engines.embedded.cpu.buffers import Buffer, Operation, Parameters, constants, floats
+from ctrforge.engines.embedded.cpu.buffers import Buffer, Operation, Parameters, constants
+from ctrforge.engines.embedded.cpu.kernels.activations import bias_gradient
 from ctrforge.engines.embedded.cpu.kernels.arithmetic import (
-    binary_cross_entropy,
     multiply,
     weight_multiply,
     weight_multiply_gradient,
@@ -26,10 +26,12 @@ def _add_multiply(
     )
 
 
-def _add_input_gradient(program: Program, output: Buffer, factor: torch.Tensor | int, source: Buffer) -> None:
-    """Records the flow of the output's gradient, times `factor`, into the gradient of `source`."""
+def add_input_gradient(
+    program: Program, upstream: torch.Tensor, factor: torch.Tensor | int, source: Buffer
+) -> None:
+    """Records the flow of the gradient `upstream`, times `factor`, into the gradient of `source`."""
     if source.needs_gradient:
-        _add_multiply(program, output.gradient, factor, source.gradient, source.begin_gradient_write(program))
+        _add_multiply(program, upstream, factor, source.gradient, source.begin_gradient_write(program))
 
 
 class Sum(Operation):
@@ -45,7 +47,7 @@ class Sum(Operation):
 
     def backward(self, program: Program) -> None:
         for source, sign in self._terms:
-            _add_input_gradient(program, self.outputs[0], sign, source)
+            add_input_gradient(program, self.outputs[0].gradient, sign, source)
 
 
 class Multiply(Operation):
@@ -60,7 +62,7 @@ class Multiply(Operation):
 
     def backward(self, program: Program) -> None:
         for source, other in zip(self._sources, reversed(self._sources), strict=True):
-            _add_input_gradient(program, self.outputs[0], other.value, source)
+            add_input_gradient(program, self.outputs[0].gradient, other.value, source)
 
 
 class RowSum(Operation):
@@ -135,19 +137,24 @@ class WeightMultiply(Operation):
                 )
 
 
-class BinaryCrossEntropy(Operation):
-    """The binary cross-entropy of each logit. The forward pass also keeps the derivatives."""
+class Parameter(Operation):
+    """The Parameter layer, which gives every example a copy of its weights."""
 
-    def __init__(self, logits: Buffer, labels: Buffer, output: Buffer) -> None:
+    def __init__(self, output: Buffer, parameters: Parameters) -> None:
         self.outputs = [output]
-        self._logits = logits
-        self._labels = labels
-        self._derivatives = floats(*output.value.shape)
+        (self._weights,) = parameters.weights
+        (self._gradient,) = parameters.gradients
 
     def forward(self, program: Program) -> None:
-        operands = *pointer_and_stride(self._logits.value, 1), *pointer_and_stride(self._labels.value, 1)
-        results = row_pointer(self.outputs[0].value), row_pointer(self._derivatives)
-        program.add_row_call(binary_cross_entropy, row_count(self._logits.width), *operands, *results)
+        output = self.outputs[0].value
+        _add_multiply(program, self._weights.view(-1).expand_as(output), 1, output, False)
 
     def backward(self, program: Program) -> None:
-        _add_input_gradient(program, self.outputs[0], self._derivatives, self._logits)
+        add_column_sums(program, self._gradient, self.outputs[0].gradient)
+
+
+def add_column_sums(program: Program, total: torch.Tensor, terms: torch.Tensor) -> None:
+    """Records the sum over the whole batch of `terms`, taken as rows of the size of `total`."""
+    width = total.numel()
+    rows = row_count(terms.shape[1] // width), width, *pointer_and_stride(terms, width)
+    program.add_reduction(total, bias_gradient, *rows, row_pointer(terms), False, constants(1, 1), None)

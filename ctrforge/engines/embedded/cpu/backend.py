@@ -35,7 +35,7 @@ class NumbaBackend(Backend):
             totals, gradients[name] = gradients[name], list(map(torch.zeros_like, gradients[name]))
             self._partial_gradients += zip(totals, gradients[name], strict=True)
         self._parameters = {name: Parameters(weights[name], gradients[name]) for name in weights}
-        self._plans: dict[tuple[int, int], Plan] = {}
+        self._plans: dict[int, Plan] = {}
 
     def stage(self, batch: Batch) -> Batch:
         return batch
@@ -72,10 +72,9 @@ class NumbaBackend(Backend):
 
     def _select_plan(self, rows: int) -> None:
         """Makes `_plan` the plan for a count of rows, and drops the least recently used one if needed."""
-        threads = torch.get_num_threads()
-        plan = self._plans.pop((rows, threads), None)
+        plan = self._plans.pop(rows, None)
         if plan is None:
-            plan = Plan(self._state.graph, rows, self._parameters, threads, 1 / self._micro_batches)
-        self._plan = self._plans[rows, threads] = plan
+            plan = Plan(self._state.graph, rows, self._parameters, 1 / self._micro_batches)
+        self._plan = self._plans[rows] = plan
         if len(self._plans) > _PLANS_KEPT:
             del self._plans[next(iter(self._plans))]

@@ -67,6 +67,9 @@ class Buffer:
             self.value[:, selected], self.gradient[:, selected], self.needs_gradient, self.written[selected]
         )
 
+    def shares_memory_with(self, other: "Buffer") -> bool:
+        return self.value.untyped_storage().data_ptr() == other.value.untyped_storage().data_ptr()
+
     def begin_gradient_write(self, program: Program) -> bool:
         """Marks the gradient as written, and returns whether the caller must add to it.
 

@@ -1,76 +1,47 @@
-"""Compiles a graph's dense layers into fused operations over fixed buffers."""
-
-import math
-from collections import defaultdict
+"""A graph's dense layers, compiled into programs over fixed buffers."""
 
 import numpy as np
 import torch
 
 from ctrforge.data.batch import WEIGHTS, Batch
-from ctrforge.engines.embedded.cpu import arithmetic, in_pytorch, operations
-from ctrforge.engines.embedded.cpu.buffers import (
-    Buffer,
-    Contexts,
-    Gather,
-    Operation,
-    Parameters,
-    consecutive_runs,
-)
-from ctrforge.engines.embedded.cpu.linear import Linear
-from ctrforge.engines.embedded.cpu.losses import CrossEntropy
+from ctrforge.engines.embedded.cpu.addresses import AddressSpace
+from ctrforge.engines.embedded.cpu.buffers import Contexts, Parameters
+from ctrforge.engines.embedded.cpu.kernels.gemm import BLOCK_ROWS
+from ctrforge.engines.embedded.cpu.lowering import Lowering
+from ctrforge.engines.embedded.cpu.matrices import MatrixProduct
 from ctrforge.engines.embedded.cpu.program import Program
-from ctrforge.engines.embedded.forward import forward
-from ctrforge.graph.graph import Graph, Node
-from ctrforge.graph.layers import crossing, dense, elementwise, losses
-from ctrforge.graph.layers.base import Layer
+from ctrforge.engines.embedded.cpu.threads import thread_count
+from ctrforge.graph.graph import Graph
 
-# A linear layer reads the pieces of a concatenated input in place, if they are this wide on average.
-_WIDE_PIECE = 32
+# Enough for scoring, and for training on the usual number of threads and on a few that are tried.
+_PROGRAMS_KEPT = 8
+# In a model of sequences, a chunk's values and gradients take about this many bytes at most.
+_CHUNK_BYTES = 1 << 20
 
 
 class Plan:
-    """The dense layers of a graph, compiled for batches of one size.
-
-    Every column of every buffer has an address, and the plan represents a tensor as an array of addresses.
-    Layers that only route values, such as Reshape and Concat, are run once, on the addresses. Values are
-    copied only when a later layer can't read them in place.
-    """
+    """The dense layers of a graph, compiled for batches of one size."""
 
     def __init__(
-        self, graph: Graph, examples: int, parameters: dict[str, Parameters], threads: int, loss_scale: float
+        self, graph: Graph, examples: int, parameters: dict[str, Parameters], loss_scale: float
     ) -> None:
         """`loss_scale` multiplies the losses and their gradients.
 
         With gradient accumulation, it is the fraction of the whole batch that `examples` make up.
         """
-        self._graph = graph
         self._examples = examples
-        self._parameters = parameters
-        self._threads = threads
         self._loss_scale = loss_scale
-        self._programs: dict[bool, Program] = {}
-        self._buffers: list[Buffer] = []
-        self._first_addresses = [0]
-        self._addresses: dict[str, torch.Tensor] = {}
-        self._buffer_by_addresses: dict[bytes, Buffer] = {}
-        self._operations: list[Operation] = []
-        self._fused: set[str] = set()
-        self._readers = defaultdict(list)
-        for node in graph.nodes:
-            for name in node.bottoms:
-                self._readers[name].append(node)
-
-        dense_input = self._new_tensor(graph.data.dense, needs_gradient=False)
-        labels = [self._new_tensor(name, needs_gradient=False) for name in graph.data.labels]
-        self.embedded = [self._new_tensor(table.name, needs_gradient=True) for table in graph.tables]
-        for node in graph.nodes:
-            if node.layer.only_routes:
-                routed = forward(node.layer, [self._addresses[name] for name in node.bottoms])
-                self._addresses.update(zip(node.tops, routed, strict=True))
-            elif node.name not in self._fused:
-                self._operations.append(self._lower(node))
-        logits = [self._buffer_of(name) for name in graph.logits]
-        self._losses = [self._buffer_of(loss.name) for loss in graph.losses]
+        self._programs: dict[tuple[bool, int], Program] = {}
+        space = AddressSpace(examples)
+        lowering = Lowering(graph, space, parameters)
+        dense_input = lowering.new_tensor(graph.data.dense, needs_gradient=False)
+        labels = [lowering.new_tensor(name, needs_gradient=False) for name in graph.data.labels]
+        self.embedded = [lowering.new_tensor(table.name, needs_gradient=True) for table in graph.tables]
+        lowering.add_nodes()
+        logits = [lowering.buffer_of(name) for name in graph.logits]
+        self._losses = [lowering.buffer_of(loss.name) for loss in graph.losses]
+        self._buffers, self._operations = space.buffers, space.operations
+        self._inputs_and_results = [dense_input, *labels, *self.embedded, *logits, *self._losses]
         # These are kept as numpy arrays, because each use of a tensor would cost several times as much.
         self._dense = dense_input.value.numpy()
         self.labels = [buffer.value.numpy() for buffer in labels]
@@ -89,13 +60,15 @@ class Plan:
         for labels in self.labels:
             labels[:] = rows.labels[:, start : start + labels.shape[1]]
             start += labels.shape[1]
-        if training not in self._programs:
-            self._programs[training] = self._record(training)
+        key = training, thread_count()
+        program = self._programs[key] = self._programs.pop(key, None) or self._record(*key)
+        if len(self._programs) > _PROGRAMS_KEPT:
+            del self._programs[next(iter(self._programs))]
         if training:
             self._set_row_weights(rows.extras.get(WEIGHTS))
         for operation in self._operations:
             operation.prepare(contexts)
-        self._programs[training].run()
+        program.run()
 
     def _set_row_weights(self, weights: np.ndarray | None) -> None:
         """Scales the gradient with which each row's backward pass begins. No kernel knows of weights."""
@@ -115,9 +88,13 @@ class Plan:
             means = [values.sum() * (self._loss_scale / values.size) for values in by_loss]
             return torch.from_numpy(np.array(means, np.float32))
 
-    def _record(self, training: bool) -> Program:
+    def _record(self, training: bool, threads: int) -> Program:
         """Records the program for a training step or for scoring."""
-        program = Program(self._examples, self._threads, training)
+        program = Program(self._examples, threads, training, self._max_chunk_rows())
+        for buffer in self._buffers:
+            if not any(buffer.shares_memory_with(other) for other in self._inputs_and_results):
+                program.declare_temporary(buffer.value)
+                program.declare_temporary(buffer.gradient)
         for operation in self._operations:
             if training or operation.outputs[0] not in self._losses:
                 operation.forward(program)
@@ -126,8 +103,17 @@ class Plan:
         program.finish()
         return program
 
+    def _max_chunk_rows(self) -> int:
+        """Returns the most examples in a chunk. That is fewer where each example holds whole matrices."""
+        if not any(isinstance(operation, MatrixProduct) for operation in self._operations):
+            return BLOCK_ROWS
+        example_bytes = sum(2 * buffer.value[0].nbytes for buffer in self._buffers)
+        return min(max(_CHUNK_BYTES // example_bytes // 16, 1) * 16, BLOCK_ROWS)
+
     def _record_backward(self, program: Program) -> None:
         """Records the backward pass, leaving out the operations that no loss depends on."""
+        for buffer in self._buffers:
+            buffer.written[:] = False
         for loss in self._losses:
             loss.gradient.fill_(self._loss_scale / self._examples)
             loss.written[:] = loss.needs_gradient
@@ -138,138 +124,3 @@ class Plan:
                 operation.backward(program)
         for buffer in self.embedded:
             buffer.zero_unwritten_gradient(program)
-
-    def _lower(self, node: Node[Layer]) -> Operation:
-        """Returns the operation that computes a node, fused with later nodes where possible."""
-        layer = node.layer
-        parameters = self._parameters[node.name]
-        shapes = self._graph.input_shapes(node)
-        if isinstance(layer, crossing.Interaction):
-            vector, vectors = (self._addresses[name] for name in node.bottoms)
-            stacked = self._gather(torch.cat([vector[:, None], vectors], dim=1))
-            output = self._new_tensor(node.name, stacked.needs_gradient)
-            return operations.Interaction(stacked, output, shapes[1][1] + 1, shapes[1][2])
-
-        if isinstance(layer, dense.InnerProduct):
-            sources = self._pieces(node.bottoms[0])
-            relu = self._fuse_reader(node, elementwise.ReLU)
-            dropout = relu and self._fuse_reader(relu, elementwise.Dropout)
-            output = self._new_tensor((dropout or relu or node).name, needs_gradient=True)
-            return Linear(sources, output, parameters, bool(relu), dropout.name if dropout else None)
-
-        if isinstance(layer, dense.MLP) and all(layer.biases):
-            return self._lower_mlp(node.name, layer, self._pieces(node.bottoms[0]), parameters)
-
-        sources = [self._buffer_of(name) for name in node.bottoms]
-        passes_gradient = layer.has_gradient and any(source.needs_gradient for source in sources)
-        needs_gradient = bool(parameters.weights) or passes_gradient
-        outputs = [self._new_tensor(name, needs_gradient) for name in node.tops]
-        source = sources[0]
-        output = outputs[0]
-        width = shapes[0][-1]
-        match layer:
-            case crossing.FmOrder2():
-                return operations.FmOrder2(source, output, width // layer.out_dim, layer.out_dim)
-            case crossing.MultiCross(projection_dim=0):
-                return in_pytorch.VectorCross(source, output, parameters)
-            case dense.WeightMultiply():
-                return arithmetic.WeightMultiply(source, output, parameters)
-            case elementwise.Dropout():
-                return operations.Dropout(node.name, source, output, width)
-            case elementwise.Add() | elementwise.Sub():
-                return arithmetic.Sum(sources, output, -1 if isinstance(layer, elementwise.Sub) else 1)
-            case elementwise.ElementwiseMultiply() if len(sources) == 2:
-                return arithmetic.Multiply(sources, output)
-            case elementwise.ReduceSum() if layer.axis == len(shapes[0]) - 1:
-                return arithmetic.RowSum(source, output, width)
-            case losses.BinaryCrossEntropyLoss() | losses.MultiCrossEntropyLoss():
-                return CrossEntropy(layer, source, sources[1], output)
-        return in_pytorch.AutogradLayer(node, list(zip(sources, shapes, strict=True)), outputs, parameters)
-
-    def _lower_mlp(
-        self, name: str, layer: dense.MLP, sources: list[Buffer], parameters: Parameters
-    ) -> Operation:
-        """Turns an MLP layer into linear operations: adds all but the last, and returns the last."""
-        rows = self._graph.shapes[name][0]
-        parts = []
-        for n, (width, activation) in enumerate(zip(layer.num_outputs, layer.activations, strict=True)):
-            is_last = n == len(layer.num_outputs) - 1
-            output = self._new_tensor(name, True) if is_last else self._new_buffer(rows * width, True)
-            layer_parameters = Parameters(
-                parameters.weights[2 * n : 2 * n + 2], parameters.gradients[2 * n : 2 * n + 2]
-            )
-            parts.append(Linear(sources, output, layer_parameters, activation == "Relu", None))
-            sources = [output]
-        self._operations += parts[:-1]
-        return parts[-1]
-
-    def _fuse_reader(self, node: Node[Layer], layer_type: type[Layer]) -> Node[Layer] | None:
-        """Returns the only reader of a node's output, if it is a `layer_type`, and marks it as fused."""
-        readers = self._readers[node.name]
-        if len(readers) != 1 or not isinstance(readers[0].layer, layer_type):
-            return None
-        self._fused.add(readers[0].name)
-        return readers[0]
-
-    def _new_tensor(self, name: str, needs_gradient: bool) -> Buffer:
-        """Allocates a buffer for the graph's tensor of this name."""
-        shape = self._graph.shapes[name]
-        buffer = self._new_buffer(math.prod(shape), needs_gradient)
-        self._addresses[name] = torch.arange(*self._first_addresses[-2:]).view(shape)
-        self._buffer_by_addresses[self._addresses[name].numpy().tobytes()] = buffer
-        return buffer
-
-    def _new_buffer(self, width: int, needs_gradient: bool) -> Buffer:
-        """Allocates a buffer, and gives its columns the next free addresses."""
-        self._buffers.append(Buffer.new(self._examples, width, needs_gradient))
-        self._first_addresses.append(self._first_addresses[-1] + width)
-        return self._buffers[-1]
-
-    def _buffer_of(self, name: str) -> Buffer:
-        """Returns one buffer that holds the named tensor, adding a copy to the plan if necessary."""
-        return self._gather(self._addresses[name])
-
-    def _pieces(self, name: str) -> list[Buffer]:
-        """Returns buffers that, side by side, hold the named tensor's columns."""
-        tensor = self._addresses[name]
-        pieces = self._views(tensor, tensor.numel() // _WIDE_PIECE)
-        return pieces or [self._gather(tensor)]
-
-    def _views(self, tensor: torch.Tensor, max_views: int) -> list[Buffer]:
-        """Returns at most `max_views` views of existing buffers that make up a tensor, or else an empty list.
-
-        A tensor with several rows per example has views only if it is a whole buffer.
-        """
-        addresses = tensor.reshape(-1).numpy()
-        if addresses.tobytes() in self._buffer_by_addresses:
-            return [self._buffer_by_addresses[addresses.tobytes()]]
-        buffer_indices = self._buffer_indices(addresses)
-        # Adding the buffer's index breaks a run where one buffer ends and the next begins.
-        runs = consecutive_runs(addresses + buffer_indices)
-        if len(runs) > max_views or len(addresses) != tensor.shape[-1]:
-            return []
-        return [
-            self._buffers[buffer_indices[n]].columns(
-                addresses[n] - self._first_addresses[buffer_indices[n]], length
-            )
-            for n, length in runs
-        ]
-
-    def _buffer_indices(self, addresses: np.ndarray) -> np.ndarray:
-        """Returns the index of the buffer that each address lies in."""
-        return np.searchsorted(self._first_addresses, addresses, "right") - 1
-
-    def _gather(self, tensor: torch.Tensor) -> Buffer:
-        """Returns one buffer with the values at these addresses: a view, or else a shared copy."""
-        if found := self._views(tensor, 1):
-            return found[0]
-        addresses = tensor.reshape(-1).numpy()
-        buffer_indices = self._buffer_indices(addresses)
-        sources = []
-        for index in np.unique(buffer_indices):
-            targets = np.flatnonzero(buffer_indices == index)
-            sources.append((self._buffers[index], addresses[targets] - self._first_addresses[index], targets))
-        output = self._new_buffer(len(addresses), any(buffer.needs_gradient for buffer, _, _ in sources))
-        self._operations.append(Gather(sources, output))
-        self._buffer_by_addresses[addresses.tobytes()] = output
-        return output

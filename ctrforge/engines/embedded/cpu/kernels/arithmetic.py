@@ -1,6 +1,4 @@
-"""Kernels for elementwise multiplication, the WeightMultiply layer and binary cross-entropy."""
-
-import numpy as np
+"""Kernels for elementwise multiplication and the WeightMultiply layer."""
 
 from ctrforge.jit.decorators import Floats, Native
 from ctrforge.jit.simd import LANES, fma, load, splat, store
@@ -54,22 +52,3 @@ def weight_multiply_gradient(
                     splat(x[i * x_stride + field]), load(upstream, i * stride + column, width - j), total
                 )
             store(sums, column, total, width - j)
-
-
-@Native
-def binary_cross_entropy(
-    rows: int,
-    logits: Floats,
-    stride: int,
-    labels: Floats,
-    label_stride: int,
-    losses: Floats,
-    derivatives: Floats,
-) -> None:
-    """Computes each row's binary cross-entropy from its logit, and the loss's derivative by that logit."""
-    zero, one = np.float32(0), np.float32(1)
-    for i in range(rows):
-        x, y = logits[i * stride], labels[i * label_stride]
-        exp_minus_abs = np.exp(-abs(x))
-        losses[i] = (x if x > zero else zero) - x * y + np.log1p(exp_minus_abs)
-        derivatives[i] = (one if x > zero else exp_minus_abs) / (one + exp_minus_abs) - y
