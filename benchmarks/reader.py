@@ -37,7 +37,7 @@ def row_groups(data: Dataset, checksums: bool) -> Iterable[object]:
 def epochs(reader: Reader, count: int = 1) -> Iterable[object]:
     """What `Reader.forever` yields in some epochs, without the windows that it would read beyond them."""
     windows = itertools.islice(reader.windows(0, 0), count * ROWS // WINDOW_ROWS)
-    return rebatched(reader.read_ahead(reader.read, windows), BATCH)
+    return rebatched(reader.read_ahead(windows), BATCH)
 
 
 def cpu_seconds(items: Callable[[], Iterable[object]]) -> tuple[float, float]:

@@ -127,7 +127,7 @@ class Batches(IterableDataset[Columns]):
         sizes = self._sizes[first:last]
         start = self._first_row + sum(self._sizes[:first])
         windows = self._reader.windows_of_range(self._seed, int(self._epoch), start, sum(sizes))
-        with closing(self._reader.read_ahead(self._reader.read, windows)) as blocks:
+        with closing(self._reader.read_ahead(windows)) as blocks:
             yield from map(self._as_columns, rebatched(blocks, sizes))
 
     def _as_columns(self, batch: Batch) -> Columns:

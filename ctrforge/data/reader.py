@@ -6,12 +6,11 @@ epoch alone, so reading can resume at any row. Each thread reads a whole window,
 """
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +24,6 @@ from ctrforge.runtime.prefetch import mapped_ahead
 
 PIECE_ROWS = 32_768
 WINDOW_ROWS = 131_072
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,11 @@ class Window:
     shuffle_seed: tuple[int, int, int] | None
     start: int
     rows: int
+
+    @property
+    def weight(self) -> int:
+        """How many usual windows' memory this one takes. A file's row groups may have millions of rows."""
+        return sum(piece.rows for piece in self.pieces) // WINDOW_ROWS
 
     def order(self) -> np.ndarray:
         """The numbers of the rows to use, among those of all the pieces, in the order of their use."""
@@ -76,7 +79,7 @@ class Reader:
         dataset.check_fits(schema)
         self._schema = replace(schema, allows_missing_labels=bool(dataset.missing_labels))
         self._rows = dataset.rows
-        self._workers = workers
+        self.workers = workers
         self._files = OpenParquetFiles()
         self._pieces = []
         for part in dataset.parts:
@@ -104,7 +107,7 @@ class Reader:
 
         A `seed` of None turns shuffling off.
         """
-        with closing(self.read_ahead(self.read, self.windows(seed, start))) as windows:
+        with closing(self.read_ahead(self.windows(seed, start))) as windows:
             yield from rebatched(windows, batch_size)
 
     def windows(self, seed: int | None, start: int) -> Iterator[Window]:
@@ -130,9 +133,9 @@ class Reader:
             yield replace(window, rows=min(window.rows, rows))
             rows -= window.rows
 
-    def read_ahead(self, read: Callable[[Window], T], windows: Iterable[Window]) -> Generator[T, None, None]:
-        """Yields `read(window)` for each window in order, working on several windows at once."""
-        return mapped_ahead(read, windows, self._workers, lambda window: window.rows // WINDOW_ROWS)
+    def read_ahead(self, windows: Iterable[Window]) -> Generator[Batch, None, None]:
+        """Yields each window's rows as `read` gives them, working on several windows at once."""
+        return mapped_ahead(self.read, windows, self.workers, lambda window: window.weight)
 
     def read(self, window: Window) -> Batch:
         """Decodes and shuffles a window's rows."""
@@ -153,7 +156,7 @@ class Reader:
 
     def _join_in_parallel(self, window: Window) -> Batch:
         """As `unshuffled`, but with a thread for each piece, because training is waiting to start."""
-        with ThreadPoolExecutor(self._workers, thread_name_prefix="ctrforge-decode") as pool:
+        with ThreadPoolExecutor(self.workers, thread_name_prefix="ctrforge-decode") as pool:
             blocks = pool.map(self._rows_in_epoch, window.pieces, itertools.repeat(window.epoch))
             return Batch.join(list(blocks))
 
@@ -177,7 +180,7 @@ class Reader:
 
     def decode_ahead(self, pieces: Iterable[Piece]) -> Generator[Batch, None, None]:
         """Yields each piece as a batch, working on several pieces at once."""
-        return mapped_ahead(self.decode, pieces, self._workers, lambda piece: piece.rows // WINDOW_ROWS)
+        return mapped_ahead(self.decode, pieces, self.workers, lambda piece: piece.rows // WINDOW_ROWS)
 
     def decode(self, piece: Piece) -> Batch:
         """Reads one piece as a batch."""

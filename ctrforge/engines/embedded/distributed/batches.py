@@ -1,16 +1,18 @@
 """Divides reading among the ranks, without changing which rows make up a batch."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
 import numpy as np
 
-from ctrforge.data.batch import Batch
-from ctrforge.data.reader import Reader
+from ctrforge.data.batch import Batch, rebatched
+from ctrforge.data.reader import Reader, Window
 from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
+from ctrforge.engines.embedded.distributed.row_transfer import receive_batch, send_batches
 from ctrforge.errors import CtrforgeError
 from ctrforge.metrics.stream import Scored
-from ctrforge.runtime.prefetch import prefetched
+from ctrforge.runtime.prefetch import mapped_ahead, prefetched
 
 
 def local_batches(
@@ -18,34 +20,45 @@ def local_batches(
 ) -> Generator[Batch, None, None]:
     """Yields this rank's part of each batch that `reader.forever` would give.
 
-    The ranks take turns to decode and shuffle a window of rows, and scatter its rows to the others.
+    The windows of rows fall to the ranks in turn. Each rank decodes and shuffles several of its own at once,
+    and scatters their rows to the others.
     """
     local_size = batch_size // group.size
 
-    def windows_to_scatter() -> Iterator[list[Batch | CtrforgeError]]:
-        """Decodes the windows that fall to this rank, and yields each as one part for every rank."""
+    def local_windows() -> Iterator[tuple[Window, int]]:
+        """Yields the windows that fall to this rank, each with the position of its first row in a batch."""
         position = 0
         for number, window in enumerate(reader.windows(seed, start)):
             if number % group.size == group.rank:
-                owners = np.arange(position, position + window.rows) % batch_size // local_size
-                try:
-                    rows = reader.read(window)
-                    yield [rows.take(np.flatnonzero(owners == rank)) for rank in range(group.size)]
-                except CtrforgeError as error:  # every rank raises it, at the step that needs those rows
-                    yield [error] * group.size
+                yield window, position % batch_size
             position += window.rows
+
+    def divide(placed: tuple[Window, int]) -> list[Batch] | CtrforgeError:
+        """Decodes and shuffles a window, and returns it as one compact part for every rank."""
+        window, position = placed
+        try:
+            rows = reader.unshuffled(window)
+        except CtrforgeError as error:  # every rank raises it, at the step that needs those rows
+            return error
+        owners = np.resize(np.roll(np.arange(batch_size) // local_size, -position), window.rows)
+        order = window.order()
+        return [rows.take(order[owners == rank]) for rank in range(group.size)]
 
     def scattered_windows() -> Iterator[tuple[int, Batch | CtrforgeError]]:
         """For each window of shuffled rows, yields its total count of rows and this rank's part of them."""
         for number, window in enumerate(reader.windows(seed, start)):
             source = number % group.size
-            yield window.rows, group.scatter_rows(next(local_windows) if source == group.rank else [], source)
+            part = _send(group, next(divided)) if source == group.rank else _receive(group, source)
+            yield window.rows, part.expanded() if isinstance(part, Batch) else part
 
     with (
-        closing(prefetched(windows_to_scatter())) as local_windows,
+        closing(
+            mapped_ahead(divide, local_windows(), reader.workers, lambda each: each[0].weight)
+        ) as divided,
         closing(prefetched(scattered_windows())) as arriving,
     ):
-        parts: list[Batch] = []
+        parts: deque[Batch] = deque()
+        batches = rebatched(iter(parts.popleft, None), local_size)
         # Counted over all ranks, so that each fetches a window at the same step and none is left waiting.
         rows_ready = 0
         while True:
@@ -55,9 +68,23 @@ def local_batches(
                     raise part
                 parts.append(part)
                 rows_ready += count
-            rows = Batch.join(parts)
-            yield rows.slice(0, local_size)
-            parts, rows_ready = [rows.slice(local_size, len(rows))], rows_ready - batch_size
+            yield next(batches)
+            rows_ready -= batch_size
+
+
+def _send(group: ProcessGroup, parts: list[Batch] | CtrforgeError) -> Batch | CtrforgeError:
+    """Sends the other ranks their parts of a window, or its error, and returns this rank's own."""
+    others = [rank for rank in range(group.size) if rank != group.rank]
+    if isinstance(parts, CtrforgeError):
+        send_batches(dict.fromkeys(others), group._rows_group)  # noqa: SLF001
+        return group.scatter_rows([parts] * group.size, group.rank)
+    send_batches({rank: parts[rank] for rank in others}, group._rows_group)  # noqa: SLF001
+    return parts[group.rank]
+
+
+def _receive(group: ProcessGroup, source: int) -> Batch | CtrforgeError:
+    part = receive_batch(source, group._rows_group)  # noqa: SLF001
+    return group.scatter_rows([], source) if part is None else part
 
 
 def score_on_all_ranks(
@@ -72,7 +99,7 @@ def score_on_all_ranks(
     In each round, every rank decodes and scores one piece of the files.
     """
     pieces = reader.first_pieces(max_rows)
-    with closing(prefetched(map(reader.decode, pieces[group.rank :: group.size]))) as decoded:
+    with closing(reader.decode_ahead(pieces[group.rank :: group.size])) as decoded:
         for first in range(0, len(pieces), group.size):
             rows = next(decoded, None) or reader.no_rows()
             longest = max(piece.rows for piece in pieces[first : first + group.size])
