@@ -109,7 +109,7 @@ def save_untrained(declared: Declaration, data: Path, folder: Path) -> None:
         (staging.path / files.graph).write_text(graph_to_json(graph, [optimizer] * len(sizes), sizes))
         for name in file_names(data / "workflow"):
             link_file(data / "workflow" / name, staging.path / WORKFLOW_FOLDER / name)
-        staging.commit(describe_model(files.name, schema, Dataset.open(data / "train").provenance, {}))
+        staging.commit(describe_model(files.name, graph, schema, Dataset.open(data / "train").provenance, {}))
 
 
 def train(model: str, data: Path, folder: Path, **settings: Any) -> None:

@@ -8,6 +8,7 @@ docs/prediction.md has the formats.
 """
 
 import bisect
+import contextlib
 import csv
 import datetime
 import hashlib
@@ -227,7 +228,7 @@ class Model:
         self.session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
         self.export = json.loads((assets / "export.json").read_bytes())
         self.workflow = json.loads((assets / "workflow/workflow.json").read_bytes())
-        if self.export["format_version"] > 1 or self.workflow["format_version"] > 3:
+        if self.export["format_version"] > 2 or self.workflow["format_version"] > 3:
             raise ValueError(f"{assets} has a newer format than this script reads")
         if self.session.get_modelmeta().custom_metadata_map["ctrforge.model"] != self.export["model"]:
             raise ValueError(f"{file} and {assets} come from different models; export again")
@@ -244,11 +245,16 @@ class Model:
 
     def score(self, rows):
         """Returns [rows, labels] scores for a list of rows, each a dict of raw values."""
+        return self.run(rows, [self.export["output"]["name"]])[0]
+
+    def run(self, rows, names):
+        """Returns a [rows, width] array for each of the outputs `names`, such as a tower's vector."""
         rows = [{**dict.fromkeys(self.workflow.get("optional", [])), **row} for row in rows]
         for join in self.joins:
-            rows = [join(row) for row in rows]
+            with contextlib.suppress(KeyError):  # one tower's rows lack the keys of the other's side tables
+                rows = [join(row) for row in rows]
         inputs = {source["name"]: self.make_input(source, rows) for source in self.export["inputs"]}
-        return self.session.run([self.export["output"]["name"]], inputs)[0]
+        return self.session.run(names, inputs)
 
     def make_input(self, source, rows):
         """Makes the array for one input that export.json describes, from raw rows."""
@@ -258,11 +264,13 @@ class Model:
         ]
         if source["kind"] == "dense":
             return np.array(columns, np.float32).T
-        offsets = np.array([column["offset"] for column in source["columns"]])
+        # A sequence has no offset, because several tables may read it.
+        offsets = np.array([column.get("offset", 0) for column in source["columns"]])
         if source["kind"] == "keys":
             return np.array(columns, np.int64).T + offsets
-        keys = np.full((len(rows), max(1, *map(len, columns[0]))), self.export["padding"], np.int64)
-        for row_keys, ids in zip(keys, columns[0], strict=True):
+        lists = [ids if isinstance(ids, list) else [ids] for ids in columns[0]]
+        keys = np.full((len(rows), max(1, *map(len, lists))), self.export["padding"], np.int64)
+        for row_keys, ids in zip(keys, lists, strict=True):
             row_keys[: len(ids)] = np.array(ids, np.int64) + offsets
         return keys
 
@@ -288,14 +296,19 @@ def read_rows(file, workflow):
 
 
 def main(model_file, rows_file):
-    """Prints the scores of a file's rows as CSV."""
+    """Prints the scores and the named outputs of a file's rows as CSV."""
     model = Model(model_file)
-    labels = model.export["output"]["labels"]
+    columns = {}
+    if score := model.export.get("output"):
+        labels = score["labels"]
+        columns[score["name"]] = ["score"] if len(labels) == 1 else [f"score_{label}" for label in labels]
+    for output in model.export.get("outputs", []):
+        columns[output["name"]] = [f"output_{output['name']}[{n}]" for n in range(output["width"])]
     rows = read_rows(rows_file, model.workflow)
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["score"] if len(labels) == 1 else [f"score_{label}" for label in labels])
+    writer.writerow(itertools.chain(*columns.values()))
     while batch := list(itertools.islice(rows, BATCH_SIZE)):
-        writer.writerows(model.score(batch))
+        writer.writerows(np.hstack(model.run(batch, list(columns))))
 
 
 if __name__ == "__main__":

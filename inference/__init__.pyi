@@ -62,6 +62,7 @@ def export(
     output: _Path,
     format: Literal["onnx", "triton"] = "onnx",
     model_name: str | None = None,
+    outputs: Sequence[str] = (),
 ) -> dict[str, Any]: ...
 def predict(
     *,

@@ -123,7 +123,7 @@ def _train_as_leader(
 
     log.info(f"training {plan}")
     description = describe_model(
-        files.name, schema, train_data.provenance, _settings_record(settings, initial)
+        files.name, graph, schema, train_data.provenance, _settings_record(settings, initial)
     )
     if unseen := valid_data.folder.manifest.get("unseen"):
         description["unseen"] = unseen

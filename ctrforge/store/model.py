@@ -12,9 +12,11 @@ from ctrforge.graph.graph import Graph
 from ctrforge.graph.hugectr_json import graph_from_json
 from ctrforge.io.folder import Format, StoredFolder, edited_error
 from ctrforge.io.paths import read_json
+from ctrforge.store.model_version import version_needed
 from ctrforge.store.weights import ModelFiles, Weights
 
-MODEL_FORMAT = Format("model", 1, "manifest.json", ModelError)
+# `version_needed` says what version 2 adds. Any other model is still written as version 1.
+MODEL_FORMAT = Format("model", 2, "manifest.json", ModelError)
 # Version 2 adds a moving average of the weights. A checkpoint without one is still written as version 1.
 CHECKPOINT_FORMAT = Format("checkpoint", 2, "checkpoint.json", ModelError)
 # Version 2 has derived features or a weight column. Any other workflow is still written as version 1.
@@ -25,10 +27,11 @@ WORKFLOW_FOLDER = "workflow"
 
 
 def describe_model(
-    name: str, schema: Schema, provenance: Provenance, settings: dict[str, Any]
+    name: str, graph: Graph, schema: Schema, provenance: Provenance, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """The entries of a model's manifest, which `SavedModel` reads back."""
     return {
+        "format_version": version_needed(graph, schema),
         "name": name,
         "schema": schema.to_json(),
         "slot_sizes": [slot.size for slot in schema.slots],

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ctrforge import __version__
 from ctrforge.cli import Command
+from ctrforge.data.schema import Schema
 from ctrforge.errors import ModelError, OutputError, SettingsError, as_typed, missing_extra
 from ctrforge.io import mirror
 from ctrforge.io.folder import Format, checksum, holds_other_files
@@ -16,12 +17,13 @@ from ctrforge.log import log
 from ctrforge.settings import Settings, setting, takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, WORKFLOW_FORMAT, SavedModel
 from inference.outputs import output_path, writing_output
-from inference.scoring.subgraph import SCORE
+from inference.scoring.subgraph import SCORE, Subgraph, layer_across_rows, output_widths
 from inference.settings import check_model_name
 from inference.triton_export.repository import write_repository
 from preprocess.workflow.shipping import copy_for_scoring
 
-EXPORT_FORMAT = Format("export", 1, "export.json", ModelError)
+# Version 2 adds sequence inputs and named outputs. Any other export is still written as version 1.
+EXPORT_FORMAT = Format("export", 2, "export.json", ModelError)
 WEIGHTS_FILE = "weights.bin"
 # Larger weights go into WEIGHTS_FILE, as an ONNX file holds at most 2 GiB, including its nodes.
 MAX_INLINE_BYTES = 2_000_000_000
@@ -30,6 +32,8 @@ MAX_INLINE_BYTES = 2_000_000_000
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(Settings):
     """The settings of `ctrforge export`."""
+
+    _NAME_LISTS = ("outputs",)
 
     model_dir: str = setting(
         help="folder of the saved model to export", group="Model and output", metavar="DIR"
@@ -50,9 +54,20 @@ class ExportSettings(Settings):
         group="Model and output",
         metavar="NAME",
     )
+    outputs: tuple[str, ...] = setting(
+        (),
+        help="export only these outputs to ONNX, with only the inputs that they need: score, or names that the "
+        "model gives with `output` (default: all)",
+        group="Model and output",
+        metavar="NAME",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.outputs and self.format != "onnx":
+            raise SettingsError(
+                "--outputs applies to ONNX only. With Triton, each request names its outputs."
+            )
         if self.model_name is not None:
             if self.format != "triton":
                 raise SettingsError("--model_name applies to --format triton only. Leave it out.")
@@ -93,13 +108,21 @@ def export(**settings: Any) -> dict[str, Any]:
         raise OutputError(
             f"{assets} holds files that are not an export's.", "Move those files, or change --output."
         )
+    part = Subgraph.of(model.graph, model.schema, chosen.outputs or list(output_widths(model.graph)))
+    if layer := layer_across_rows(model.graph):
+        log.warning(f"{layer} The export keeps that, as HugeCTR's own converter does.")
     weights = model.weights(mapped=True)
-    is_large = weights.dense.nbytes + sum(map(max_table_bytes, weights.tables)) > MAX_INLINE_BYTES
+    tables = [
+        rows
+        for table, slots, rows in zip(model.graph.tables, model.schema.sparse, weights.tables, strict=True)
+        if part.reads(table.name) and any(slot.name in part.columns for slot in slots)
+    ]
+    is_large = weights.dense.nbytes + sum(map(max_table_bytes, tables)) > MAX_INLINE_BYTES
 
     with writing_output("--output", output) as stream, replacing(assets, EXPORT_FORMAT) as staging:
         with open(staging.path / WEIGHTS_FILE, "wb") if is_large else contextlib.nullcontext() as file:
             builder = OnnxBuilder((file, f"{assets.name}/{WEIGHTS_FILE}") if file else None)
-            inputs = lower_model(builder, model.graph, model.schema, weights)
+            inputs = lower_model(builder, model.graph, model.schema, weights, list(part.results))
         if model.has_workflow:
             copy_for_scoring(model.workflow_folder(WORKFLOW_FORMAT), staging.path / WORKFLOW_FOLDER)
         else:
@@ -113,16 +136,29 @@ def export(**settings: Any) -> dict[str, Any]:
         builder.model.metadata_props.add(key="ctrforge.model", value=identity)
         stream.write(builder.model.SerializeToString())
         stream.flush()
-        output_spec = {"name": SCORE, "labels": list(model.schema.labels), "task": model.schema.task}
-        if model.schema.regression_labels:
-            output_spec["regression_labels"] = list(model.schema.regression_labels)
-        staging.commit({"model": identity, "inputs": inputs, "padding": PADDING, "output": output_spec})
+        outputs = _output_entries(part, model.schema)
+        version = 2 if "outputs" in outputs or any(each["kind"] == "sequence" for each in inputs) else 1
+        staging.commit(
+            {"format_version": version, "model": identity, "inputs": inputs, "padding": PADDING, **outputs}
+        )
     return {
         "output": as_typed(output),
         "assets": as_typed(assets),
-        "table_rows": sum(len(rows.keys) for rows in weights.tables),
+        "table_rows": sum(len(rows.keys) for rows in tables),
         "external_data": is_large,
     }
+
+
+def _output_entries(part: Subgraph, schema: Schema) -> dict[str, Any]:
+    """The entries of export.json that describe the score and the named outputs, where the export has them."""
+    entries: dict[str, Any] = {}
+    if SCORE in part.results:
+        entries["output"] = {"name": SCORE, "labels": list(schema.labels), "task": schema.task}
+        if schema.regression_labels:
+            entries["output"]["regression_labels"] = list(schema.regression_labels)
+    if named := [{"name": name, "width": width} for name, width in part.widths.items() if name != SCORE]:
+        entries["outputs"] = named
+    return entries
 
 
 command = Command(

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ctrforge.data.schema import Schema
-from ctrforge.errors import ModelError
 from ctrforge.graph.graph import Graph, Node
 from ctrforge.graph.layers import attention, dense, elementwise, losses
 from ctrforge.graph.layers.base import Layer, Shape
@@ -21,24 +20,13 @@ from inference.scoring import kernels
 from inference.scoring.attention import in_heads
 from inference.scoring.layers import Forward, forward_of
 from inference.scoring.routing import only_routes, route
-from inference.scoring.subgraph import SCORE, Subgraph
+from inference.scoring.subgraph import SCORE, Subgraph, check_scores_rows_alone
 from preprocess.compiled.workflow import Features
 
 # A place is the number of a computed tensor, times this, plus a position within one example of that tensor.
 _PLACES = 1 << 32
 _CACHED_VALUES = 1 << 18
 _MIN_BATCH_SIZE = 16
-
-
-def check_scores_rows_alone(graph: Graph) -> None:
-    """Refuses a graph in which a row's score depends on the other rows of its batch."""
-    for node in graph.nodes:
-        if isinstance(node.layer, elementwise.PReLU_Dice):
-            raise ModelError(
-                f"the model's layer {node.name!r} is a PReLU_Dice, which makes a row's score depend on the "
-                "rows that are scored with it.",
-                "Score files with `predict`, or train the model with another activation.",
-            )
 
 
 class Network:

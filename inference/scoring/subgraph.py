@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ctrforge.data.schema import Schema
-from ctrforge.errors import SettingsError, listing, suggestion
+from ctrforge.errors import ModelError, SettingsError, listing, suggestion
 from ctrforge.graph.graph import Graph, Node
 from ctrforge.graph.layers.base import Layer
+from ctrforge.graph.layers.elementwise import PReLU_Dice
 from ctrforge.graph.layers.embedded_only import Parameter
 from ctrforge.store.weights import Weights
 from inference.scoring.routing import only_routes, route
@@ -35,6 +36,23 @@ def checked_outputs(names: Sequence[str], known: Sequence[str]) -> tuple[str, ..
             near = suggestion(str(name)[:60], known)
             raise SettingsError(f"the model has no output {name!r:.60}.{near}", remedy)
     return tuple(dict.fromkeys(names))
+
+
+def layer_across_rows(graph: Graph) -> str | None:
+    """If a row's score depends on the other rows of its batch, a sentence that names the layer at fault."""
+    for node in graph.nodes:
+        if isinstance(node.layer, PReLU_Dice):
+            return (
+                f"the model's layer {node.name!r} is a PReLU_Dice, which makes a row's score depend on the "
+                "rows that are scored with it."
+            )
+    return None
+
+
+def check_scores_rows_alone(graph: Graph) -> None:
+    """Refuses a graph whose score for a request would depend on the other requests."""
+    if cause := layer_across_rows(graph):
+        raise ModelError(cause, "Score files with `predict`, or train the model with another activation.")
 
 
 @dataclass(frozen=True)

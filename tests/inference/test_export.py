@@ -22,6 +22,7 @@ from ctrforge.graph.layers.elementwise import PReLU_Dice
 from ctrforge.io.manifest_checksum import with_checksum
 from ctrforge.store.weights import ModelFiles, Weights
 from inference import export, predict
+from inference.commands.export import EXPORT_FORMAT
 from inference.onnx_export.builder import OnnxBuilder
 from inference.onnx_export.layers import lower_layer
 from inference.onnx_export.model import lower_model
@@ -184,17 +185,22 @@ def test_the_example_refuses_another_models_assets(model, tmp_path, capsys):
         example_scores(tmp_path / "m.onnx", "rows.csv", capsys)
 
 
-@pytest.mark.parametrize(
-    "sample", sorted((ROOT / "tests/data/exports").glob("v*")), ids=lambda path: path.name
-)
-def test_a_stored_export_scores_as_its_model_does(sample, tmp_path, capsys):
-    model, rows = ROOT / "tests/data/formats/v1/model", ROOT / "tests/data/formats/raw.csv"
-    found = example_scores(sample / "model.onnx", rows, capsys)
-    assert found == pytest.approx(predicted(model, rows, tmp_path), abs=1e-5)
+# For each version of export.json, the stored model that its sample was exported from, and that model's rows.
+STORED = {1: ("v1/model", "raw.csv"), 2: ("v3-sequences/model", "v3-sequences/raw.csv")}
+each_version = pytest.mark.parametrize("version", range(1, EXPORT_FORMAT.version + 1))
 
 
-def test_an_export_is_described_as_its_versions_sample_is(tmp_path):
-    export(model_dir=ROOT / "tests/data/formats/v1/model", output=tmp_path / "model.onnx")
+@each_version
+def test_a_stored_export_scores_as_its_model_does(version, tmp_path, capsys):
+    model, rows = (ROOT / "tests/data/formats" / name for name in STORED[version])
+    found = example_scores(ROOT / f"tests/data/exports/v{version}/model.onnx", rows, capsys)
+    assert found.reshape(48, -1)[:, 0] == pytest.approx(predicted(model, rows, tmp_path), abs=1e-5)
+
+
+@each_version
+def test_an_export_is_described_as_its_versions_sample_is(version, tmp_path):
+    export(model_dir=ROOT / "tests/data/formats" / STORED[version][0], output=tmp_path / "model.onnx")
     written = json.loads((tmp_path / "model.assets/export.json").read_text())
-    sample = ROOT / f"tests/data/exports/v{written['format_version']}/model.assets/export.json"
+    sample = ROOT / f"tests/data/exports/v{version}/model.assets/export.json"
     assert written == with_checksum(json.loads(sample.read_text()))
+    assert written["format_version"] == version

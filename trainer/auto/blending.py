@@ -122,7 +122,7 @@ def write_blend(blend: Blend, saved: Sequence[SavedModel], folder: Path) -> dict
     )
     settings = {"model": FILES.name, "members": [model.folder.manifest["settings"] for model in saved]}
     kept = {name: first.folder.manifest[name] for name in ("unseen",) if name in first.folder.manifest}
-    return {**describe_model(FILES.name, declared.schema, first.provenance, settings), **kept}
+    return {**describe_model(FILES.name, declared.graph, declared.schema, first.provenance, settings), **kept}
 
 
 def _dataset_schema(schema: Schema) -> Schema:

@@ -12,7 +12,7 @@ from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, WORKFLOW_FOLDER, WO
 from trainer.auto.blending import Blend, write_blend
 
 # The entries that a commit writes itself, and the one that would pass the copy off as a run of `train`.
-_NOT_COPIED = ("format", "format_version", "files", CHECKSUM_KEY, "run")
+_NOT_COPIED = ("format", "files", CHECKSUM_KEY, "run")
 
 
 def open_model(location: str) -> SavedModel:
