@@ -1,10 +1,12 @@
 """Replaces the layers that HugeCTR has only for speed by plain layers that compute the same."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ctrforge.compat.errors import ScriptError, unsupported
 from ctrforge.graph.graph import Node
+from ctrforge.graph.hugectr_json import node_from_json
 from ctrforge.graph.layers.base import LAYER_TYPES, Layer
 from ctrforge.graph.layers.dense import InnerProduct
 from ctrforge.graph.layers.elementwise import ReLU
@@ -13,8 +15,7 @@ from ctrforge.graph.layers.embedding import Embedding
 HYBRID = "HybridSparseEmbedding"
 # The embeddings that hold one row for each id of each slot. A Localized table with slot sizes does the same.
 ARRAY_EMBEDDINGS = ("LocalizedSlotSparseEmbeddingOneHot", HYBRID)
-_WITH_SCRATCH_BOTTOMS = ("FusedInnerProduct", "MLP")
-_WITH_SCRATCH_TOPS = (*_WITH_SCRATCH_BOTTOMS, "Interaction")
+_FUSED = "FusedInnerProduct"
 
 
 def plain_embedding(arguments: Mapping[str, Any]) -> Embedding:
@@ -30,15 +31,15 @@ def plain_embedding(arguments: Mapping[str, Any]) -> Embedding:
 def dense_nodes(arguments: Mapping[str, Any]) -> list[Node[Layer]]:
     """The nodes for the arguments of a `DenseLayer`."""
     kind = arguments["layer_type"]
-    layer = _layer_class(kind).from_arguments(arguments)
-    return _nodes(kind, layer, arguments["bottom_names"], arguments["top_names"], arguments["act_type"])
+    layer = LAYER_TYPES[_plain_type(kind)].from_arguments(arguments)
+    node = Node(layer, tuple(arguments["bottom_names"]), tuple(arguments["top_names"]))
+    return _plain_nodes(kind, node, arguments["act_type"])
 
 
 def json_nodes(entry: Mapping[str, Any]) -> list[Node[Layer]]:
     """The nodes for a dense layer's entry in a graph's JSON."""
-    bottoms, tops = ([entry[key]] if isinstance(entry[key], str) else entry[key] for key in ("bottom", "top"))
-    layer = _layer_class(entry["type"]).from_json(entry)
-    return _nodes(entry["type"], layer, bottoms, tops, entry.get("activation", "Relu"))
+    node = node_from_json({**entry, "type": _plain_type(entry["type"])})
+    return _plain_nodes(entry["type"], node, entry.get("activation", "Relu"))
 
 
 def group_nodes(arguments: Mapping[str, Any]) -> list[Node[Layer]]:
@@ -53,24 +54,24 @@ def group_nodes(arguments: Mapping[str, Any]) -> list[Node[Layer]]:
     return [
         node
         for width, bottom, top, activation in zip(widths, bottoms, tops, activations, strict=True)
-        for node in _nodes("FusedInnerProduct", InnerProduct(width), [bottom], [top], activation)
+        for node in _plain_nodes(_FUSED, Node(InnerProduct(width), (bottom,), (top,)), activation)
     ]
 
 
-def _layer_class(kind: str) -> type[Layer]:
-    name = {"FusedInnerProduct": "InnerProduct", "ReLUHalf": "ReLU"}.get(kind, kind)
-    if name not in LAYER_TYPES or kind in ("GRU", "Select", "Gather"):
+def _plain_type(kind: str) -> str:
+    name = {_FUSED: "InnerProduct", "ReLUHalf": "ReLU"}.get(kind, kind)
+    if name not in LAYER_TYPES:
         raise unsupported(f"Layer_t.{kind}")
-    return LAYER_TYPES[name]
+    return name
 
 
-def _nodes(
-    kind: str, layer: Layer, bottoms: Sequence[str], tops: Sequence[str], activation: str
-) -> list[Node[Layer]]:
+def _plain_nodes(kind: str, node: Node[Layer], activation: str) -> list[Node[Layer]]:
     """A layer's nodes, without the scratch tensors that HugeCTR's fused layers pass to each other."""
-    bottoms = tuple(bottoms[:1] if kind in _WITH_SCRATCH_BOTTOMS else bottoms)
-    tops = tuple(tops[:1] if kind in _WITH_SCRATCH_TOPS else tops)
-    if kind != "FusedInnerProduct" or activation != "Relu":
-        return [Node(layer, bottoms, tops)]
-    linear = tuple(f"{top}_linear" for top in tops)
-    return [Node(layer, bottoms, linear), Node(ReLU(), linear, tops)]
+    if kind in (_FUSED, "MLP"):
+        node = replace(node, bottoms=node.bottoms[:1])
+    if kind in (_FUSED, "MLP", "Interaction"):
+        node = replace(node, tops=node.tops[:1])
+    if kind != _FUSED or activation != "Relu":
+        return [node]
+    linear = tuple(f"{top}_linear" for top in node.tops)
+    return [replace(node, tops=linear), Node(ReLU(), linear, node.tops)]

@@ -69,7 +69,7 @@ def _warn_of_misread_data(dataset: Dataset, numbers: Sequence[str], options: Rea
             f"i64_input_key={options.i64}."
         )
     # A slot of size 0 shares the ids of the next slot that has a size.
-    sizes = list(itertools.accumulate(reversed(options.slot_sizes), lambda later, size: size or later))[::-1]
+    sizes = [next(filter(None, options.slot_sizes[slot:]), 0) for slot in range(len(options.slot_sizes))]
     sized_columns = zip(dataset.categorical, sizes, strict=False)
     for part, (name, size) in itertools.product(dataset.parts, sized_columns):
         low, high = part.integer_ranges.get(name, (0, 0))

@@ -110,6 +110,29 @@ def test_fused_layers_compute_relu_of_a_linear_layer(add):
     np.testing.assert_allclose(model.check_out_tensor("out", EVALUATE), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("release", ["23.08", "25.03"])
+def test_attention_is_written_in_either_releases_form(release):
+    write_raw("3f2I", [(1, 2, 0, 0, 1), (0, 1, 0, 2, 3)])
+    model = with_table(hugectr.LocalizedSlotSparseEmbeddingOneHot, [2, 2])
+    model.add(
+        hugectr.DenseLayer(hugectr.Layer_t.Slice, ["dense"], ["length", "rest"], ranges=[(0, 1), (1, 2)])
+    )
+    model.add(layer("SequenceMask", ["length"] * 2, "mask", max_sequence_len_from=2, max_sequence_len_to=2))
+    attention, inputs = hugectr.Layer_t.MultiHeadAttention, ["vectors"] * 3
+    if release == "25.03":
+        model.add(hugectr.DenseLayer(attention, [*inputs, "mask"], ["attended"], transpose_b=True))
+    else:
+        model.add(hugectr.DenseLayer(attention, inputs, ["scores", "values"], transpose_b=True))
+        model.add(layer("Softmax", ["scores", "mask"], "shares"))
+        model.add(hugectr.DenseLayer(attention, ["shares", "values"], ["attended"]))
+    finished(model, {"attended": 4}).train()
+    model.eval()
+    (whole, padded), attended = (model.check_out_tensor(name, EVALUATE) for name in ("vectors", "attended"))
+    shares = np.exp(whole @ whole.T / np.sqrt(2))
+    np.testing.assert_allclose(attended[0], shares @ whole / shares.sum(axis=1)[:, None], atol=1e-5)
+    np.testing.assert_allclose(attended[1, 0], padded[0], atol=1e-5)
+
+
 def test_embeddings_in_any_order_are_saved_in_that_order_and_score_the_same_again(tmp_path):
     model = started("Raw", {"first": [1], "second": [1]}, READER)
     model.add(hugectr.SparseEmbedding(DISTRIBUTED, 1, 3, "sum", "wide", "second"))
