@@ -95,3 +95,19 @@ def test_a_stored_checkpoint_resumes(stored, tmp_path, capsys):
     resumed, unbroken = (SavedModel.find(tmp_path / name).weights() for name in ("resumed", "unbroken"))
     assert resumed.dense == pytest.approx(unbroken.dense, abs=1e-5)
     assert resumed.tables[0].vectors == pytest.approx(unbroken.tables[0].vectors, abs=1e-5)
+
+
+def test_stored_labels_keep_their_tasks_weights_and_gaps(tmp_path):
+    sample = SAMPLES / "several-labels"
+    recorded = json.loads((sample / "model/metrics.json").read_text())
+    for data in (sample / "train", sample / "raw.csv"):
+        found = evaluate(model_dir=sample / "model", data=data)
+        for name in ("labelled_rows/buy", "logloss/click", "logloss/buy", "rmse/spend"):
+            assert found[name] == pytest.approx(recorded[name], rel=1e-5)
+    data = sample / "train"
+    assert Dataset.open(data).schema().known_after == {"buy": "click", "spend": "buy"}
+    train(train_data=data, valid_data=data, init_from=sample / "model", model_dir=tmp_path, max_iter=1)
+    assert [node.layer.label_weights for node in SavedModel.find(tmp_path).graph.losses] == [
+        (1, 0.5),
+        (pytest.approx(0.1),),
+    ]

@@ -1,9 +1,10 @@
-"""A row of weight k trains as k copies of that row do."""
+"""A row of weight k trains as k copies of that row do, whatever the losses and whichever labels it lacks."""
 
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 
@@ -21,14 +22,18 @@ from tests.support.launching import assert_same_weights
 
 pytestmark = pytest.mark.slow
 
-SCHEMA = make_schema((7, 20, 3), lists=(1,), labels=("a", "b"))
+SCHEMA = make_schema((7, 20, 3), lists=(1,), labels=("a", "b", "click", "buy"))
 # In the files' order, the first rank's rows weigh far less than the second's.
 WEIGHTS = np.array([1, 0, 2, 1] * 3 + [5, 1, 3, 7] * 3)
 
 
-def two_losses(x):
+def three_losses(x):
     hidden = g.mlp(g.concat(g.flatten(g.embedding(x.sparse, 3)), x.dense), [6], activate_last=True)
-    return [g.binary_cross_entropy(g.linear(hidden, 1), "a"), g.cross_entropy(g.linear(hidden, 2), "b")]
+    return [
+        0.3 * g.binary_cross_entropy(g.linear(hidden, 1), "a"),
+        g.cross_entropy(g.linear(hidden, 2), "b"),
+        g.entire_space_loss(g.linear(hidden, 1), g.linear(hidden, 1), "click", "buy"),
+    ]
 
 
 def engine(kernels="auto", **settings):
@@ -53,11 +58,14 @@ def case(tmp_path_factory):
     table = pa.table(
         {name: table[name].take(twins) if name[0] == "c" else table[name] for name in table.column_names}
     )
+    # The first rank has few rows with the label `a`, and its first micro-batch has none.
+    for name, is_missing in [("a", np.arange(len(table)) < 9), ("buy", table["click"].to_numpy() == 0)]:
+        table = table.drop_columns(name).append_column(name, [np.where(is_missing, np.nan, table[name])])
     copies = make_dataset(folder / "copies", table.take(np.arange(len(table)).repeat(WEIGHTS)), SCHEMA)
     weighted = make_dataset(
         folder / "weighted", table.append_column("w", [WEIGHTS]), replace(SCHEMA, weight="w")
     )
-    declared = declare(two_losses, SCHEMA)
+    declared = declare(three_losses, SCHEMA)
     return declared, weighted, fit(engine("reference"), declared, whole_batches(copies), folder / "model", 5)
 
 
@@ -65,7 +73,9 @@ def assert_trains_as_the_copies(running, case, folder, **changes):
     declared, weighted, (losses, metrics, weights, _) = case
     found = fit(running, declared, whole_batches(weighted, **changes), folder, 5)
     assert found[0] == pytest.approx(losses, abs=1e-5)
-    assert found[1] == pytest.approx({**metrics, "rows": len(WEIGHTS)}, abs=1e-5)
+    counts = {name: count for name, count in found[1].items() if "rows" in name}
+    assert (counts["rows"], counts["labelled_rows/a"]) == (len(WEIGHTS), len(WEIGHTS) - 9)
+    assert found[1] == pytest.approx({**metrics, **counts}, abs=1e-5)
     assert_same_weights(found[2], weights)
 
 
@@ -93,7 +103,9 @@ def test_on_two_ranks(case, tmp_path):
 def test_training_accuracy_is_weighted(kernels, case):
     declared, weighted, _ = case
     learner = engine(kernels).start(declared.graph, declared.schema, whole_batches(weighted))
-    expected = learner.validate()["accuracy"]
+    metrics, rows = learner.validate(), pq.read_table(weighted.parts[0].path).to_pandas()
+    by_label = [metrics[f"accuracy/{label}"] for label in SCHEMA.labels]
+    expected = np.average(by_label, weights=[rows["w"][rows[label].notna()].sum() for label in SCHEMA.labels])
     learner.train(1)
     assert learner.accuracy() == pytest.approx(expected)
     learner.close()
