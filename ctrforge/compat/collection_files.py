@@ -3,15 +3,17 @@
 A collection's folder has `meta_data`, and for its table number N the files `keyN` and `weightN`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from ctrforge.compat.embedding_collection import Collection
 from ctrforge.compat.errors import ScriptError
 from ctrforge.compat.readers.binary import key_type
 from ctrforge.engines.embedded.memory import to_device
+from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tables.growing import GrowingTable
 from ctrforge.engines.embedded.tables.interface import chunk_slices
 from ctrforge.io.output_file import replacing_file
@@ -25,7 +27,7 @@ _META_START, _META_BYTES_PER_TABLE = 20, 16
 
 
 @dataclass(frozen=True)
-class CollectionTable:
+class _CollectionTable:
     """A table of a compiled model's collection."""
 
     name: str
@@ -58,7 +60,49 @@ class CollectionTable:
         return vectors
 
 
-def dump_tables(folder: Path, tables: Mapping[int, CollectionTable], i64: bool) -> None:
+class CollectionFiles:
+    """Dumps and loads the tables of a model's collections, which are the last tables of its graph."""
+
+    def __init__(self, state: State, collections: Sequence[Collection]) -> None:
+        self._state = state
+        self._collections = collections
+        self._names = [name for collection in collections for name in collection.tables]
+        if not self._names:
+            raise ScriptError(
+                "the model has no embedding collection. Save a SparseEmbedding with save_params_to_files, "
+                "and load it with load_sparse_weights."
+            )
+
+    def dump(self, root: Path, names: Sequence[str], i64: bool) -> None:
+        for folder, tables in self._chosen(root, names).items():
+            _dump_tables(folder, tables, i64)
+
+    def load(self, root: Path, names: Sequence[str]) -> None:
+        """Checks the files of all chosen tables, and only then loads them."""
+        dumps = [
+            (table.rows, *_open_dump(folder, number, table))
+            for folder, tables in self._chosen(root, names).items()
+            for number, table in tables.items()
+        ]
+        for rows, keys, vectors in dumps:
+            _load_rows(rows, keys, vectors, self._state.step)
+
+    def _chosen(self, root: Path, names: Sequence[str]) -> dict[Path, dict[int, _CollectionTable]]:
+        """The named tables, or else all, by their collection's folder in a dump and their number in it."""
+        if isinstance(names, str) or not set(names) <= set(self._names):
+            raise ScriptError(f"table_names must be a list of names among {self._names}, not {names!r}.")
+        held = dict(zip(self._names, self._state.growing_tables[-len(self._names) :], strict=True))
+        chosen: dict[Path, dict[int, _CollectionTable]] = {}
+        for position, collection in enumerate(self._collections):
+            folder = root / f"embedding_collection_{position}"
+            for number, (name, table) in enumerate(collection.tables.items()):
+                if name in (names or self._names):
+                    size, shards = table.size.declared_rows, collection.shard_counts[name]
+                    chosen.setdefault(folder, {})[number] = _CollectionTable(name, held[name], size, shards)
+        return chosen
+
+
+def _dump_tables(folder: Path, tables: Mapping[int, _CollectionTable], i64: bool) -> None:
     """Writes some of a collection's tables, by their numbers. Any other files in `folder` stay."""
     for number, table in tables.items():
         with (
@@ -80,7 +124,7 @@ def _head(kind: int, number: int) -> bytes:
     return np.array([kind, number], "<i4").tobytes().ljust(_HEAD_BYTES, b"\0")
 
 
-def open_dump(folder: Path, number: int, table: CollectionTable) -> tuple[np.ndarray, np.ndarray]:
+def _open_dump(folder: Path, number: int, table: _CollectionTable) -> tuple[np.ndarray, np.ndarray]:
     """Checks a dumped table against the model's, and returns its memory-mapped keys and vectors."""
     stored_key, shapes = _read_meta(folder / "meta_data")
     if number not in shapes:
@@ -104,7 +148,7 @@ def open_dump(folder: Path, number: int, table: CollectionTable) -> tuple[np.nda
     return keys, vectors.reshape(count, width)
 
 
-def load_rows(table: GrowingTable, keys: np.ndarray, vectors: np.ndarray, step: int) -> None:
+def _load_rows(table: GrowingTable, keys: np.ndarray, vectors: np.ndarray, step: int) -> None:
     """Sets the vectors of these keys. As in HugeCTR, other rows and all optimizer states stay as they are."""
     for chunk in chunk_slices(len(keys), table.blocks):
         distinct, places = np.unique(keys[chunk].astype(np.int64), return_index=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ctrforge.compat import equivalents, parameters
-from ctrforge.compat.collection_files import CollectionTable, dump_tables, load_rows, open_dump
+from ctrforge.compat.collection_files import CollectionFiles
 from ctrforge.compat.embedding_collection import EmbeddingCollectionConfig
 from ctrforge.compat.errors import ScriptError, as_script_errors, unsupported
 from ctrforge.compat.evaluation import SUPPORTED_METRICS
@@ -346,39 +346,16 @@ class Model:
     @as_script_errors()
     def embedding_dump(self, path: str, table_names: Sequence[str] = ()) -> None:
         """Saves the named tables of the embedding collections, or else all, without optimizer states."""
-        for folder, tables in self._collection_tables(path, table_names).items():
-            dump_tables(folder, tables, self._solver.i64_input_key)
+        self._collection_files.dump(local_path(path), table_names, self._solver.i64_input_key)
 
     @as_script_errors()
     def embedding_load(self, path: str, table_names: Sequence[str] = ()) -> None:
         """Loads the named tables of the embedding collections, or else all. A mistake loads none of them."""
-        dumps = [
-            (table.rows, *open_dump(folder, number, table))
-            for folder, tables in self._collection_tables(path, table_names).items()
-            for number, table in tables.items()
-        ]
-        for rows, keys, vectors in dumps:
-            load_rows(rows, keys, vectors, self._compiled.state.step)
+        self._collection_files.load(local_path(path), table_names)
 
-    def _collection_tables(self, path: str, names: Sequence[str]) -> dict[Path, dict[int, CollectionTable]]:
-        """The named tables, or else all, by their collection's folder in a dump and their number in it."""
-        collections = self._builder.collections
-        known = [name for collection in collections for name in collection.tables]
-        if not known:
-            raise ScriptError("the model has no embedding collection. Use save_params_to_files and load_*.")
-        if isinstance(names, str) or not set(names) <= set(known):
-            raise ScriptError(f"table_names must be a list of names among {known}, not {names!r}.")
-        held = iter(self._compiled.state.growing_tables[len(self._builder.embeddings) :])
-        root = local_path(path)
-        chosen: dict[Path, dict[int, CollectionTable]] = {}
-        for position, collection in enumerate(collections):
-            for number, (name, table) in enumerate(collection.tables.items()):
-                found = CollectionTable(
-                    name, next(held), table.size.declared_rows, collection.shard_counts[name]
-                )
-                if name in (names or known):
-                    chosen.setdefault(root / f"embedding_collection_{position}", {})[number] = found
-        return chosen
+    @property
+    def _collection_files(self) -> CollectionFiles:
+        return CollectionFiles(self._compiled.state, self._builder.collections)
 
 
 class DataReader:

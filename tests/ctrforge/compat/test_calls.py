@@ -10,6 +10,7 @@ import pytest
 
 from ctrforge.compat import api as hugectr
 from ctrforge.compat import step_runner
+from ctrforge.compat.run import standing_in
 from tests.ctrforge.compat.pieces import EVALUATE, TRAIN, finished, saved_table, started, write_raw
 from tests.support.scripts import DISTRIBUTED, layer, save, session
 
@@ -221,3 +222,12 @@ def test_run_waits_for_a_scripts_threads_and_fails_with_them(line, code, message
     assert (outcome.code, threading.excepthook) == (code, hook)
     assert message in outcome.err
     assert bool(re.match(r"last_loss +\d", outcome.out)) == ("train" in line)
+
+
+def test_the_substitute_for_mpi_sums_over_its_one_process():
+    with standing_in():
+        from mpi4py import MPI
+
+        total = np.zeros(2)
+        MPI.COMM_WORLD.Allreduce(np.array([1, 2]), total)
+    assert total.tolist() == [1, 2]

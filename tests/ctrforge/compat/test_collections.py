@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from ctrforge.compat import api as hugectr
-from tests.ctrforge.compat.pieces import EVALUATE, SGD, finished, norm_bytes, started, write_norm
+from tests.ctrforge.compat.pieces import EVALUATE, SGD, finished, norm_bytes, saved_table, started, write_norm
+from tests.support.scripts import DISTRIBUTED
 
 INPUTS = {"user": [1], "history": [3], "item": [2]}
 ROWS = [(1, [0.5, 1], [[2], [0, 4], [4, 1]]), (0, [-1, 2], [[9], [], [3]])]
@@ -233,3 +234,21 @@ def test_what_hugectr_would_refuse_gets_a_warning(capsys):
     warnings = capsys.readouterr().err
     assert "refuses Adam for a collection's table that has a size" in warnings
     assert "needs use_embedding_collection=True" in warnings
+
+
+def test_each_collection_has_its_own_folder_and_a_sparse_embedding_may_come_between_them():
+    model = started("Norm", INPUTS)
+    for name, size in [("user", 10), ("history", None), ("item", 5)]:
+        if size is None:
+            model.add(hugectr.SparseEmbedding(DISTRIBUTED, 1, 2, "sum", f"of_{name}", name))
+            continue
+        config = hugectr.EmbeddingCollectionConfig()
+        config.embedding_lookup([hugectr.EmbeddingTableConfig(name, size, 2)], [name], f"of_{name}", ["sum"])
+        config.shard([[name]], [("mp", [name])])
+        model.add(config)
+    finished(model, {f"of_{name}": 2 for name in INPUTS}).train()
+    model.embedding_dump("dump")
+    model.save_params_to_files("m")
+    assert list(saved_table("m0_sparse_0.model")) == [0, 4]
+    sizes = [Path(f"dump/embedding_collection_{number}/key0").stat().st_size for number in (0, 1)]
+    assert sizes == [128 + 4 * 10, 128 + 4 * 5]
