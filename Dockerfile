@@ -17,7 +17,10 @@ RUN python3 -m venv /opt/ctrforge \
     && pip install --no-cache-dir --constraint /tmp/source/constraints.txt \
         ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
 COPY . /tmp/source
+# Every image ships numba's kernels compiled. Otherwise each new container would compile them again.
+ENV CTRFORGE_KERNEL_DIR=/opt/ctrforge/kernels
 RUN pip install --no-cache-dir --constraint /tmp/source/constraints.txt '/tmp/source[bigquery,pipeline,tensorboard,tune]' \
+    && python /tmp/source/docker/precompile.py \
     && install /tmp/source/docker/portable-entrypoint /usr/local/bin/ \
     && rm -r /tmp/source
 # The name in the `docker run` lines that the entrypoint suggests.
@@ -28,6 +31,7 @@ ENTRYPOINT ["portable-entrypoint"]
 
 FROM ${PORTABLE_BASE} AS serving
 ENV PATH=/opt/ctrforge/bin:${PATH} \
+    CTRFORGE_KERNEL_DIR=/opt/ctrforge/kernels \
     NUMBA_CACHE_DIR=/var/cache/ctrforge
 COPY constraints.txt requirements-serving.txt /tmp/source/
 RUN python3 -m venv /opt/ctrforge \
@@ -35,6 +39,7 @@ RUN python3 -m venv /opt/ctrforge \
         --requirement /tmp/source/requirements-serving.txt
 COPY . /tmp/source
 RUN pip install --no-cache-dir --no-deps /tmp/source \
+    && python /tmp/source/docker/precompile.py \
     && rm -r /tmp/source \
     && useradd --uid 10001 ctrforge \
     && install --directory --mode 1777 "$NUMBA_CACHE_DIR"
@@ -54,7 +59,9 @@ RUN python3 -m venv --without-pip --system-site-packages /opt/ctrforge \
     && /opt/ctrforge/bin/python -m pip install --no-cache-dir --requirement /tmp/source/requirements-hugectr.txt \
         "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
 COPY . /tmp/source
+ENV CTRFORGE_KERNEL_DIR=/opt/ctrforge/kernels
 RUN /opt/ctrforge/bin/python -m pip install --no-cache-dir --no-deps /tmp/source \
+    && /opt/ctrforge/bin/python /tmp/source/docker/precompile.py \
     && ln -s /opt/ctrforge/bin/ctrforge /opt/ctrforge/bin/ctrforge-entrypoint /usr/local/bin/ \
     && install /tmp/source/docker/hugectr-entrypoint /usr/local/bin/ \
     && rm -r /tmp/source

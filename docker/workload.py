@@ -28,10 +28,13 @@ from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
 from ctrforge.io.staging import replacing
 from ctrforge.io.transfer import file_names, link_file
+from ctrforge.metrics.grouped import group_auc
 from ctrforge.optimizer import Optimizer
+from ctrforge.store.key_index import StoredKeys
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, describe_model
 from ctrforge.store.weights import ModelFiles, TableRows, Weights
-from inference import Predictor, evaluate, predict
+from inference import evaluate, predict
+from inference.scoring.online import OnlineModel, open_with_workflow
 from preprocess import HashBucket, Workflow, preprocess
 
 ROWS = 600
@@ -75,6 +78,7 @@ def make_datasets(folder: Path, log: pa.Table) -> list[Path]:
     hashed = Workflow(["user"] >> HashBucket(10), label="clicked")
     recipes: dict[str, dict[str, Any]] = {
         "lists": {"train": text, **one_label, **derived, "multi_hot": ["history"]},
+        "sequences": {"train": text, **roles, "label": ["clicked", "bought"], "sequence": ["history:item"]},
         "ranking": {"train": pairs, "preset": "ncf", "valid_negatives": 5},
         "criteo": {"train": criteo, "preset": "criteo", "valid_fraction": 0.2},
         "hashed": {"train": parquet, "workflow": hashed},
@@ -119,6 +123,14 @@ def train(model: str, data: Path, folder: Path, **settings: Any) -> None:
     trainer.train(model=model, max_iter=2, batch_size=64, restart=True, **paths, **ON_THE_CPU, **settings)
 
 
+def score(model: Path, rows: list[dict[str, Any]]) -> None:
+    """Scores rows as `Predictor` does, but without an engine, which may need a GPU."""
+    online = OnlineModel.of(*open_with_workflow(model))
+    online.warm_up()
+    for context in (None, {"user": "someone"}):
+        online.score(online.workflow.fields.from_dicts(rows, context))
+
+
 def serve(model: Path, row: dict[str, Any]) -> None:
     """Starts a server on loopback, and sends it a request that makes it measure the JSON's nesting."""
     flags = ["--model_dir", str(model), "--host", "127.0.0.1", "--port", "0", "--workers", "1"]
@@ -145,15 +157,18 @@ def main(folder: Path) -> None:
             train(model, data, folder / model)
         else:
             save_untrained(declared, data, folder / model)
-        Predictor(folder / model).score(rows)
-    Predictor(folder / "deepfm").score(rows, context={"user": "someone"})
+        score(folder / model, rows)
     if HAS_TORCH:
         raw = {"model_dir": folder / "deepfm", "data": folder / "a.csv", **ON_THE_CPU}
         evaluate(group_by="user", **raw)
         predict(output=folder / "scores.parquet", **raw)
         train("deepfm", folder / "criteo", folder / "other", ema_decay=0.9, accumulate_batches=2)
         train("deepfm", folder / "criteo", folder / "warm", init_from=folder / "other", kernels="reference")
-    if importlib.util.find_spec("uvicorn"):
+    else:  # the HugeCTR engine uses these, but needs a GPU
+        keys = np.arange(2)
+        StoredKeys(keys).find(keys)
+        group_auc([(keys.astype(np.float32), keys.astype(np.float32), keys)], len(keys))
+    if all(map(importlib.util.find_spec, ("httptools", "prometheus_client", "uvicorn", "uvloop"))):
         serve(folder / "deepfm", rows[0])
 
 
