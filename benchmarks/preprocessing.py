@@ -1,6 +1,6 @@
 """Preprocessing beside NVTabular and Polars, at ten times the rows, and under a memory limit.
 
-python -m benchmarks.preprocessing [--nvtabular_python PATH] [--only peers|scale|limit]
+python -m benchmarks.preprocessing [--nvtabular_python PATH] [--only peers|polars|scale|limit]
 """
 
 import argparse
@@ -15,6 +15,8 @@ import numpy as np
 from benchmarks.memory import measure, measure_process
 
 ROWS, ROUNDS = 1_000_000, 3
+# The least time that each peer should take, as a multiple of ours.
+TARGETS = {"Polars": 1.1, "NVTabular": 10}
 LIMIT_MIB, VALUE_BYTES = 700, 128
 PEERS = Path(__file__).with_name("preprocessing_peers.py")
 
@@ -25,11 +27,13 @@ def ours(log: Path) -> tuple[float, float]:
     return measure("preprocess", "--preset", "criteo-classic", "--train", log, "--output", output)
 
 
-def beside_peers(log: Path, nvtabular_python: str) -> bool:
+def beside_peers(log: Path, nvtabular_python: str | None) -> bool:
     def peer(python: str, name: str) -> tuple[float, float]:
         return measure_process([python, PEERS, name, log, log.with_name(name)])
 
-    runs = {"ctrforge": [], "Polars": [], "NVTabular": [peer(nvtabular_python, "nvtabular")]}
+    runs = {"ctrforge": [], "Polars": []}
+    if nvtabular_python:
+        runs["NVTabular"] = [peer(nvtabular_python, "nvtabular")]
     for _ in range(ROUNDS):
         runs["ctrforge"].append(ours(log))
         runs["Polars"].append(peer(sys.executable, "polars"))
@@ -37,7 +41,7 @@ def beside_peers(log: Path, nvtabular_python: str) -> bool:
     for name, own in runs.items():
         ratio = seconds[name] / seconds["ctrforge"]
         print(f"{name:10}{seconds[name]:6.1f} s, {ratio:5.2f} times ours; {max(own)[0]:5.0f} MiB")
-    return seconds["NVTabular"] >= 10 * seconds["ctrforge"] <= 10 * seconds["Polars"]
+    return all(seconds[name] >= TARGETS.get(name, 1) * seconds["ctrforge"] for name in runs)
 
 
 def at_scale(log: Path) -> bool:
@@ -83,7 +87,7 @@ def under_a_limit(folder: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nvtabular_python", default=".venv-nvtabular/bin/python")
-    parser.add_argument("--only", choices=["peers", "scale", "limit"])
+    parser.add_argument("--only", choices=["peers", "polars", "scale", "limit"])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         log = Path(name, "log.tsv")
@@ -95,6 +99,8 @@ def main() -> int:
             "scale": lambda: at_scale(log),
             "limit": lambda: under_a_limit(log.parent),
         }
+        if arguments.only == "polars":  # the peers without NVTabular, which needs an environment of its own
+            parts["polars"] = lambda: beside_peers(log, None)
         missed = [part for part, run in parts.items() if arguments.only in (None, part) and not run()]
     print(f"targets MISSED: {', '.join(missed)}" if missed else "targets met")
     return int(bool(missed))

@@ -177,7 +177,7 @@ def _fit_and_write(
             # In validation data for ranking, each held-out item must stay in front of its negatives.
             if settings.shuffle and (workflow.task, name) != ("ranking", "valid"):
                 random = np.random.default_rng([settings.seed, number])
-                tables = shuffled(tables, random, scratch, schema.columns)
+                tables = shuffled(tables, random, scratch, schema.columns, budget.workers)
             file_rows = None
             if settings.output_files:
                 tables, file_rows = _rows_per_file(tables, settings.output_files, scratch / f"{name}.arrow")
@@ -189,6 +189,7 @@ def _fit_and_write(
                 file_rows,
                 workflow.kept_columns,
                 uncorrected_rate,
+                budget.workers,
             )
             summary.report_missing_labels(entries[name], name, dataset.name)
             entries[name].update(describe_lineage(fitted, stagings[name].path))

@@ -25,7 +25,6 @@ from ctrforge.runtime.prefetch import mapped_ahead
 ROW_GROUP_ROWS = 32_768
 ROW_GROUPS_PER_FILE = 32
 _DEFAULT_WORKERS = 8
-# A larger row group takes the place of several workers, because encoding it needs about thrice its size.
 _BYTES_PER_WORKER = 16 << 20
 # Dictionaries make smaller files than Snappy does, which are read three times as fast.
 _PARQUET_OPTIONS = {
@@ -45,6 +44,11 @@ def arrow_schema(schema: Schema) -> pa.Schema:
     keys = [(slot.name, pa.list_(pa.int64()) if slot.is_list else pa.int64()) for slot in schema.slots]
     floats = [*schema.dense, *schema.labels, *([schema.weight] if schema.weight else [])]
     return pa.schema([*keys, *((name, pa.float32()) for name in floats)])
+
+
+def table_weight(table: pa.Table) -> float:
+    """How many workers' share of the memory a table takes, which matters if it is very wide."""
+    return table.nbytes / _BYTES_PER_WORKER
 
 
 def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
@@ -118,9 +122,7 @@ def write_dataset(
 
     numbered = itertools.chain(first, groups)
     workers = workers or min(usable_cores(), _DEFAULT_WORKERS)
-    with closing(
-        mapped_ahead(encode, numbered, workers, lambda pair: pair[1].nbytes / _BYTES_PER_WORKER)
-    ) as ready:
+    with closing(mapped_ahead(encode, numbered, workers, lambda pair: table_weight(pair[1]))) as ready:
         for number, file_groups in itertools.groupby(ready, lambda triple: triple[0]):
             name = f"part_{number}.parquet"
             file_rows[name] = write_groups(staging.path / name, (count(*rest) for _, *rest in file_groups))

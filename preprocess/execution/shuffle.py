@@ -3,15 +3,17 @@
 import itertools
 import math
 import tempfile
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.decode import one_array
-from ctrforge.data.writer import ROW_GROUP_ROWS, regrouped
+from ctrforge.data.writer import ROW_GROUP_ROWS, regrouped, table_weight
 from ctrforge.jit.decorators import serial
+from ctrforge.runtime.prefetch import mapped_ahead
 from preprocess.execution.spill import partition_table, read_tables, write_tables
 
 # Rows up to this size are shuffled in memory. Changing these two numbers changes the seeded order.
@@ -24,11 +26,16 @@ _PACKED_COLUMN = "\0packed"
 
 
 def shuffled(
-    tables: Iterable[pa.Table], random: np.random.Generator, scratch: Path, non_null: Collection[str] = ()
+    tables: Iterable[pa.Table],
+    random: np.random.Generator,
+    scratch: Path,
+    non_null: Collection[str] = (),
+    workers: int = 1,
 ) -> Iterator[pa.Table]:
     """Yields the rows of `tables` in a uniformly random order, using files under `scratch` if necessary.
 
-    The columns named in `non_null` must have no missing values, which lets them be moved faster.
+    The columns named in `non_null` must have no missing values, which lets them be moved faster. `workers`
+    threads pack and unpack those columns. The order doesn't depend on their number.
     """
     tables = iter(tables)
     first = []
@@ -43,9 +50,13 @@ def shuffled(
     packed_fields = pa.schema(
         [f for f in first[0].schema if f.name in non_null and f.type in (pa.int32(), pa.float32())]
     )
-    packed = (_packed(table, packed_fields) for table in itertools.chain(first, tables) if len(table))
+
+    def on_workers(function: Callable[..., pa.Table], blocks: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        return mapped_ahead(partial(function, packed_fields=packed_fields), blocks, workers, table_weight)
+
+    packed = on_workers(_packed, filter(len, itertools.chain(first, tables)))
     mixed = _bucket_shuffle(packed, rows_in_memory, MAX_BUCKETS, random, scratch)
-    yield from (_unpacked(table, packed_fields) for table in regrouped(mixed, ROW_GROUP_ROWS))
+    yield from on_workers(_unpacked, regrouped(mixed, ROW_GROUP_ROWS))
 
 
 @serial
