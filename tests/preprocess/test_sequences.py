@@ -174,6 +174,19 @@ def test_a_rare_item_gets_an_id_whether_or_not_it_was_clicked(tmp_path):
     assert list(vocabulary(tmp_path).index) == ["b"]
 
 
+def test_known_values_get_ids_and_keep_them(tmp_path):
+    (tmp_path / "catalogue.csv").write_text("id;title\n7.0;new\n1001;old\n;none\n7;again\n")
+    known = {"known_values": f"{tmp_path}/catalogue.csv:item=id"}
+    table = pd.DataFrame({"click": [0, 1], "item": [1001, 1002], "history": ["", ""]})
+    preprocess(train=table, output=tmp_path / "0", freq_threshold=3, **known, **FLAGS)
+    assert vocabulary(tmp_path / "0")["id"].to_dict() == {"1001": 3, "7": 4}
+    later = {"train": table.assign(item=8, history="8"), "workflow": tmp_path / "0", "output": tmp_path / "1"}
+    assert preprocess(**later, extend=True, evict_after=1)["evicted"] == 1
+    assert preprocess(**later, extend=True, evict_after=1, **known)["evicted"] == 0
+    with pytest.raises(SettingsError, match="--known_values can't change"):
+        preprocess(**later, **known)
+
+
 def test_a_yaml_recipe_and_the_flag_make_the_same_workflow(tmp_path):
     (tmp_path / "recipe.yaml").write_text(
         "label: click\nfeatures:\n"
@@ -205,6 +218,8 @@ def test_items_that_the_two_columns_write_differently_get_a_warning(tmp_path, ca
         ({"continuous": "history"}, "two roles"),
         ({"sequence": (), "sequence_length": 3}, "applies with --sequence only"),
         ({"sequence_length": 10**6}, "at most 65,536"),
+        ({"known_values": "items.csv"}, "--known_values must be FILE:KEY"),
+        ({"known_values": "items.csv:itme"}, "no column 'itme' has a vocabulary. Did you mean"),
         ({"engine": "nvtabular"}, "can't fit the sequence 'history'"),
     ],
 )

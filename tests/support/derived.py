@@ -14,6 +14,7 @@ from preprocess import (
     Normalize,
     QuantileBuckets,
     Rename,
+    SequenceOf,
     Split,
     TargetEncoding,
     Workflow,
@@ -47,6 +48,7 @@ def every_operator():
         (joined["user", "city"] >> Categorify())
         + (joined["age"] >> Normalize() >> FillMissing())
         + ([["item", "seen"]] >> Split() >> Categorify())
+        + ("seen" >> SequenceOf("item", 1) >> Rename(name="latest"))
         + ("price" >> QuantileBuckets(4) >> Rename(postfix="_band"))
         + (["price", "vec[0]", "vec[1]"] >> Normalize())
         + ("device.os" >> Categorify())

@@ -379,6 +379,16 @@ def test_a_mistake_is_found_before_anything_is_sent(options, flags, message, dry
     dry_run("train", *options, "--", *DATA, *flags).refused(message)
 
 
+def test_sequences_and_their_vectors_are_passed_on_if_the_job_can_reach_them(dry_run):
+    raw = ["--", "--train", "gs://b/log.csv", "--label", "y", "--sequence", "seen:ad", "--known_values"]
+    assert "seen:ad" in dry_run("preprocess", *raw, "gs://b/ads.csv:ad").out
+    dry_run("preprocess", *raw, "ads.csv:ad").refused("ads.csv, which the job can't reach")
+    din = ["--", *DATA, "--model", "din", "--freeze_vectors"]
+    assert "gs://b/ads.csv:ad" in dry_run("train", *din, "--vectors", "gs://b/ads.csv:ad").out
+    dry_run("train", *din, "--vectors", "ads.csv").refused("ads.csv, which the job can't reach")
+    dry_run("train", *din).refused("applies with --vectors only")
+
+
 @pytest.fixture
 def spec_of(cli, offline):
     """A training job's spec, as the SDK reads a dry run's request."""
