@@ -16,7 +16,7 @@ from ctrforge.store.model import SavedModel
 from inference import Predictor
 from preprocess import Categorify, HashBucket, Workflow, preprocess
 from tests.standins import TARGET, install  # noqa: F401
-from tests.support.helpers import weight_files
+from tests.support.helpers import ROOT, weight_files
 from trainer import train
 
 # Training has the items 100 to 111. Only the catalogue has 112 and 113, and 100 has no vector.
@@ -84,7 +84,8 @@ def unchanged(found, given=VECTORS):
 
 @pytest.fixture(scope="module")
 def frozen(data):
-    return fit(data, data / "frozen", model=two_tables(VECTORS))
+    """A model with a frozen table, whose other table is as it started too."""
+    return fit(data, data / "frozen", model=two_tables(VECTORS), lr=0)
 
 
 REGULARIZED = {"embedding_l2": 0.1, "ema_decay": 0.9, "weight_decay": 0.1}
@@ -110,10 +111,8 @@ def test_a_frozen_table_keeps_every_bit(data, frozen, settings, tmp_path):
     # The item without a vector has the usual start, whatever trained the rest.
     assert found[100].tobytes() == saved_vectors(frozen)[100].tobytes()
     assert 0 < np.abs(found[100]).max() <= 0.05
-    assert (
-        np.abs(SavedModel.find(tmp_path).weights().tables[1].vectors).max() > 0.05
-        or "sgd" in settings.values()
-    )
+    trained, initial = (SavedModel.find(model).weights().tables[1].vectors for model in (tmp_path, frozen))
+    assert set(trained.flat).isdisjoint(initial.flat)
 
 
 def test_hugectr_loads_the_vectors_and_freezes_only_their_table(data, install, tmp_path):
@@ -170,6 +169,17 @@ def test_a_warm_start_keeps_a_table_frozen_and_gives_new_items_their_vectors(dat
         fit(tmp_path, tmp_path / "free", init_from=frozen, model=two_tables(newer, True), lr=0)
     )
     assert unchanged(found, newer) == set(newer) - {101}  # a trainable table keeps what it had
+
+
+def test_a_stored_frozen_table_stays_frozen(tmp_path):
+    sample = ROOT / "tests/data/formats/v3-sequences"
+    model = SavedModel.find(fit(sample, tmp_path, init_from=sample / "frozen", kernels="reference"))
+    (rows,) = [
+        rows
+        for rows, table in zip(model.weights().tables, model.graph.tables, strict=True)
+        if not table.layer.trainable
+    ]
+    assert {(0.5, -0.25), (-1, 0.75)} <= set(map(tuple, rows.vectors.tolist()))
 
 
 WIDE = pd.DataFrame.from_dict(VECTORS, orient="index")

@@ -130,7 +130,7 @@ def encoded_features(
     if not encoded:
         return None
     flags = {flag: _added(plain.recipe, flag, encoded) for flag in ("target_encoding", "count_encoding")}
-    if "sequence" in plain.recipe:
+    if Dataset.open(local_path(plain.train_data)).sequences:  # as in `_plan`, no threshold is added
         return _prepared("encoded", {**plain.recipe, **flags}, journal)
     threshold = max(plain.recipe.get("freq_threshold", 0), _FREQ_THRESHOLD_WITH_ENCODING)
     return _prepared("encoded", {**plain.recipe, **flags, "freq_threshold": threshold}, journal)
