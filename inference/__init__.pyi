@@ -68,6 +68,7 @@ def predict(
     *,
     output: _Path,
     keep_columns: str | Sequence[str] = (),
+    outputs: Sequence[str] = ("score",),
     model_dir: _Path,
     data: _Table | Sequence[_Table],
     batch_size: int = 2048,

@@ -56,8 +56,8 @@ class ExportSettings(Settings):
     )
     outputs: tuple[str, ...] = setting(
         (),
-        help="export only these outputs to ONNX, with only the inputs that they need: score, or names that the "
-        "model gives with `output` (default: all)",
+        help="export only these outputs to ONNX, with only the inputs that they need: score, or names that "
+        "the model gives with `output` (default: all)",
         group="Model and output",
         metavar="NAME",
     )

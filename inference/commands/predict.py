@@ -1,14 +1,18 @@
 """`ctrforge predict`: one score for each row, in the order of the input."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from ctrforge.cli import Command
 from ctrforge.data.schema import Schema
 from ctrforge.engines.choice import choose_engine
+from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import SettingsError, as_typed, listing
 from ctrforge.io import bigquery
 from ctrforge.log import log
@@ -16,8 +20,11 @@ from ctrforge.settings import setting, takes
 from ctrforge.store.model import WORKFLOW_FOLDER
 from inference.outputs import output_path, writing_output
 from inference.scoring.opening import check_slot_sizes, open_feed
+from inference.scoring.output_scorer import OutputScorer
 from inference.scoring.score_files import write_csv, write_parquet
+from inference.scoring.subgraph import SCORE, Subgraph, split_outputs
 from inference.settings import ScoringSettings
+from preprocess.readers.values import in_lists
 
 _WRITERS = {".parquet": write_parquet, ".csv": write_csv}
 
@@ -26,7 +33,7 @@ _WRITERS = {".parquet": write_parquet, ".csv": write_csv}
 class PredictSettings(ScoringSettings):
     """The settings of `ctrforge predict`."""
 
-    _NAME_LISTS = ("names", "keep_columns")
+    _NAME_LISTS = ("names", "keep_columns", "outputs")
 
     output: str = setting(
         help="the .parquet or .csv file, or the bq:// table, to write the scores to",
@@ -39,9 +46,28 @@ class PredictSettings(ScoringSettings):
         group="Output",
         metavar="COLUMN",
     )
+    outputs: tuple[str, ...] = setting(
+        (SCORE,),
+        help="what to write for each row: score, or names that the model gives with `output`; raw rows need "
+        "only the columns that these depend on",
+        group="Output",
+        metavar="NAME",
+    )
+
+    @property
+    def needs_engine(self) -> bool:
+        """Whether an engine computes the outputs. Engines give only the score."""
+        return set(self.outputs) == {SCORE}
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for field in fields(EngineSettings):
+            value = getattr(self, field.name)
+            if not self.needs_engine and value not in (field.default, "embedded", "cpu"):
+                raise SettingsError(
+                    f"--{field.name} has no effect on named outputs, which one CPU thread computes.",
+                    "Leave it out.",
+                )
         if self.on_bad_rows == "skip" and not self.keep_columns:
             raise SettingsError(
                 "with --on_bad_rows skip, scores can't be matched to rows by their order.",
@@ -57,6 +83,21 @@ class PredictSettings(ScoringSettings):
 def score_columns(schema: Schema) -> list[str]:
     """The names of the output's score columns, one for each label."""
     return ["score"] if len(schema.labels) == 1 else [f"score_{label}" for label in schema.labels]
+
+
+def _output_columns(
+    values: np.ndarray, widths: dict[str, int], schema: Schema, holds_lists: bool
+) -> dict[str, np.ndarray | pa.Array]:
+    """The file's columns for outputs that lie side by side. Without lists, each value has its own column."""
+    columns: dict[str, np.ndarray | pa.Array] = {}
+    for name, own in split_outputs(values, widths).items():
+        if name == SCORE:
+            columns.update(zip(score_columns(schema), own.T, strict=True))
+        elif holds_lists:
+            columns[f"output_{name}"] = in_lists(own.ravel(), np.full(len(own), own.shape[1]))
+        else:
+            columns.update({f"output_{name}[{position}]": each for position, each in enumerate(own.T)})
+    return columns
 
 
 @takes(PredictSettings)
@@ -78,10 +119,14 @@ def predict(**settings: Any) -> dict[str, Any]:
         raise SettingsError(
             f"--output {chosen.output} is also an input, and would be lost.", "Name a new table."
         )
-    feed = open_feed(chosen.model_dir, chosen, labelled=False)
+    feed = open_feed(chosen.model_dir, chosen, labelled=False, outputs=chosen.outputs)
+    schema = feed.model.schema
+    widths = Subgraph.of(feed.model.graph, schema, chosen.outputs).widths
+    suffix = output.suffix.lower() if output else ".parquet"
     check_slot_sizes(chosen, [feed.model])
     kept = list(dict.fromkeys(feed.whole_names(chosen.keep_columns)))
-    names = score_columns(feed.model.schema)
+    columns_of = partial(_output_columns, widths=widths, schema=schema, holds_lists=suffix != ".csv")
+    names = columns_of(np.empty((0, sum(widths.values())), np.float32))
     if taken := [name for name in kept if name in names]:
         raise SettingsError(
             f"--keep_columns: the scores' own column is {taken[0]!r}.", "Rename that column in the data."
@@ -96,15 +141,18 @@ def predict(**settings: Any) -> dict[str, Any]:
             for name, values in chunk.columns.items():
                 if values.null_count < len(values):
                     always_missing.discard(name)
-            yield pa.table({**chunk.columns, **dict(zip(names, chunk.scores.T, strict=True))})
+            yield pa.table({**chunk.columns, **columns_of(chunk.scores)})
 
     inputs = [*feed.files, *(feed.model.root / WORKFLOW_FOLDER).rglob("*.parquet")]
     writing = (
         writing_output("--output", output, inputs) if output else bigquery.replacing_table(chosen.output)
     )
-    with writing as stream, choose_engine(chosen, "score") as engine:
-        scorer = engine.load(feed.model)
-        _WRITERS[output.suffix.lower() if output else ".parquet"](stream, tables())
+    with writing as stream, contextlib.ExitStack() as stack:
+        if chosen.needs_engine:
+            scorer = stack.enter_context(choose_engine(chosen, "score")).load(feed.model)
+        else:
+            scorer = OutputScorer(feed.model, list(widths))
+        _WRITERS[suffix](stream, tables())
     feed.unseen.warn(feed.name)
     if always_missing:
         log.warning(f"{feed.name}: no row has a value for {listing(sorted(always_missing))}.")

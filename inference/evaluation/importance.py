@@ -137,7 +137,7 @@ def _features_by_column(feed: Feed) -> dict[str, list[str]]:
     schema = feed.model.schema
     workflow = feed.fitted.workflow if feed.fitted else None
     groups: dict[str, list[str]] = {}
-    for name in dict.fromkeys([*(slot.name for slot in schema.slots), *schema.dense]):
+    for name in dict.fromkeys([*schema.categorical, *schema.dense]):
         columns = workflow.source_columns(name) if workflow else [name]
         for column in dict.fromkeys(re.sub(r"\[\d+\]$", "", column) for column in columns):
             groups.setdefault(column, []).append(name)

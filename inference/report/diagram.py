@@ -55,9 +55,12 @@ def _format_shape(shape: Shape) -> str:
 
 def _make_boxes(graph: Graph, schema: Schema) -> list[_Box]:
     """Makes the boxes of a graph's inputs and layers, each after the boxes that it reads."""
-    producers = {graph.data.dense: _Box([("continuous", str(len(schema.dense)))], [], "data")}
-    for source in graph.data.sparse:
-        producers[source.name] = _Box([("categorical", str(len(source.max_keys)))], [], "data")
+    counts = {"continuous": len(schema.dense), "lengths": len(schema.lengths)}
+    lines = [(kind, str(count)) for kind, count in counts.items() if count]
+    producers = {graph.data.dense: _Box(lines or [("continuous", "0")], [], "data")}
+    for source, slots in zip(graph.data.sparse, schema.sparse, strict=True):
+        columns = {slot.name for slot in slots}  # the positions of a sequence are one column
+        producers[source.name] = _Box([("categorical", str(len(columns)))], [], "data")
     boxes = list(producers.values())
     for node in [*graph.tables, *graph.nodes]:
         layer = node.layer
@@ -70,6 +73,8 @@ def _make_boxes(graph: Graph, schema: Schema) -> list[_Box]:
             box = _Box([(layer.type, "")], above, "data")
         elif isinstance(layer, Embedding):
             box = _Box([("Embedding", _format_shape(shapes[0]))], above, "table")
+        elif node.output:
+            box = _Box([(f"output {node.output}", _format_shape(shapes[0]))], above, "data")
         elif isinstance(layer, Dropout):
             box = _Box([(layer.type, f"{layer.dropout_rate:.0%}")], above)
         else:

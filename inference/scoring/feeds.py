@@ -63,7 +63,7 @@ class Feed(ABC):
     def is_transformed(self, column: str) -> bool:
         """Whether the input holds a column as a feature of a dataset, and so not as it was written."""
         schema = self.fitted.schema if self.fitted else self.model.schema
-        features = [*(slot.name for slot in schema.slots), *schema.dense]
+        features = [*schema.categorical, *schema.dense]
         return not self.is_raw and bool(matches(features, column))
 
     def scored(self, scorer: Scorer, batch_size: int, columns: Sequence[str] = ()) -> Iterator[ScoredChunk]:

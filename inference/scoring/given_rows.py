@@ -60,7 +60,7 @@ class RowReader:
     def _from_one_dict(self, given: Mapping[str, Any], context: Mapping[str, Any] | None) -> Rows:
         """A dict is one row, unless each of the model's fields in it has a list of that field's values."""
         read = {key: self._fields.known([key]) for key in given}
-        used = {key: given[key] for key in given if read[key]}
+        used = {key: given[key] for key in given if not read[key].isdisjoint(self._workflow.input_columns)}
         is_column = {
             key: _is_sequence(value) and self._has_values_of(key, read[key], value)
             for key, value in used.items()

@@ -33,7 +33,7 @@ class Network:
     """Scores features. It keeps no state between calls, so any number of threads may use it at once.
 
     `schema` names the model's inputs, and `given` the columns of the features that it will get. Only the
-    layers that `outputs` need are run.
+    layers that `outputs` need are run, on at most `batch_size` rows at a time.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class Network:
         tables: Sequence[StoredVectors],
         given: Schema,
         outputs: Sequence[str] = (SCORE,),
+        batch_size: int = 2048,
     ) -> None:
         check_scores_rows_alone(graph)
         self.subgraph = part = Subgraph.of(graph, schema, outputs)
@@ -71,13 +72,26 @@ class Network:
         self._output = self._tensor_at(np.concatenate(results, axis=1))
         self._releases = _last_uses(self._steps, self._output)
         # The number of rows whose tensors still fit the processor's cache.
-        self.batch_size = max(_CACHED_VALUES // max(map(math.prod, self._shapes)), _MIN_BATCH_SIZE)
+        cached_rows = max(_CACHED_VALUES // max(map(math.prod, self._shapes)), _MIN_BATCH_SIZE)
+        self._batch_size = min(cached_rows, batch_size)
+        # The kernels skip products with zero, which could hide a weight that is not a number.
+        self._is_finite = bool(np.isfinite(weights.dense).all())
 
     def score(self, features: Features, has_context: bool = False) -> np.ndarray:
         """The outputs side by side, as `[rows, values]`.
 
         With `has_context`, what all rows share is multiplied once.
         """
+        size = self._batch_size
+        if len(features.dense) <= size:
+            values = self._score_batch(features, has_context)
+        else:
+            parts = (slice(start, start + size) for start in range(0, len(features.dense), size))
+            batches = (Features(features.dense[part], features.bags[part], features.ids) for part in parts)
+            values = np.concatenate([self._score_batch(batch, has_context) for batch in batches])
+        return values if self._is_finite else np.full_like(values, np.nan)
+
+    def _score_batch(self, features: Features, has_context: bool) -> np.ndarray:
         tensors: list = [features.dense]
         if self._counted:
             bags = features.bags[:, self._counted]

@@ -1,6 +1,7 @@
 """A saved model, ready to score a few raw rows at a time. `Predictor` and the server both use it."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +12,15 @@ from ctrforge.store.model import MODEL_FORMAT, Model, SavedModel
 from ctrforge.store.weights import Weights
 from inference.scoring.feeds import workflow_of
 from inference.scoring.network import Network
+from inference.scoring.subgraph import SCORE, check_scores_rows_alone, output_widths
 from preprocess.compiled.deferred import Problem
 from preprocess.compiled.rows import Rows
 from preprocess.compiled.workflow import CompiledWorkflow, Features, transformation_of
 from preprocess.workflow.fitted import FittedWorkflow
 
 _NOT_FINITE = Problem(None, "its score is not a number. Look for huge values in its continuous fields.")
+# Clients choose the outputs, and the network for each choice has its own copy of the dense weights.
+_MAX_NETWORKS = 16
 
 
 def no_workflow_message(root: Path, model: Model | None) -> str:
@@ -25,12 +29,13 @@ def no_workflow_message(root: Path, model: Model | None) -> str:
 
 
 def open_with_workflow(root: Path) -> tuple[SavedModel, FittedWorkflow]:
-    """Opens a saved model and its workflow, or raises ModelError."""
+    """Opens a saved model and its workflow for scoring requests, or raises ModelError."""
     model = SavedModel.find(root)
     fitted = workflow_of(model) if model else None
     if model is None or fitted is None:
         remedy = "Score a dataset with `predict`." if model else "Give the --model_dir of `ctrforge train`."
         raise ModelError(no_workflow_message(root, model), remedy)
+    check_scores_rows_alone(model.graph)
     return model, fitted
 
 
@@ -47,10 +52,14 @@ class OnlineModel:
     ) -> None:
         self.labels = model.schema.labels
         self.workflow = workflow
-        self._network = Network(model.graph, model.schema, weights, tables, workflow.schema)
-        self._batch_size = batch_size
-        # The kernels skip products with zero, which could hide a weight that is not a number.
-        self._is_finite = bool(np.isfinite(weights.dense).all())
+        # The number of values that each output has for a row.
+        self.widths = output_widths(model.graph)
+        self._new_network = functools.partial(
+            Network, model.graph, model.schema, weights, tables, workflow.schema, batch_size=batch_size
+        )
+        # For each choice of outputs so far, its network and the features that it leaves unused.
+        self._networks: dict[tuple[str, ...], tuple[Network, Collection[str]]] = {}
+        self._network_for((SCORE,))
 
     @classmethod
     def of(cls, model: SavedModel, fitted: FittedWorkflow) -> "OnlineModel":
@@ -60,27 +69,37 @@ class OnlineModel:
 
     def warm_up(self) -> None:
         """Scores some empty rows, so that no request has to wait while a kernel is compiled or loaded."""
-        self.workflow.count_ids(self.score(self.workflow.fields.from_dicts([{}] * 8))[1])
+        rows = self.workflow.fields.from_dicts([{}] * 8)
+        for outputs in {tuple(self.widths), *zip(self.widths)}:
+            self.workflow.count_ids(self.score(rows, outputs=outputs)[1])
 
-    def score(self, rows: Rows, stops_early: bool = False) -> tuple[np.ndarray, Features]:
-        """Returns the scores as `[rows, labels]`, and the features with their `problems`.
+    def score(
+        self, rows: Rows, stops_early: bool = False, outputs: tuple[str, ...] = (SCORE,)
+    ) -> tuple[np.ndarray, Features]:
+        """Returns the `outputs` side by side as `[rows, values]`, and the features with their `problems`.
 
-        A bad row's scores are NaN. With `stops_early`, one bad row leaves all rows without a score.
+        A bad row's values are NaN. With `stops_early`, one bad row leaves all rows without values.
         """
-        features = self.workflow.transform(rows, stops_early)
+        network, unused = self._network_for(outputs)
+        features = self.workflow.transform(rows, stops_early, unused)
         count = len(rows.cells)
         if not count or (stops_early and features.problems):
-            return np.full((count, len(self.labels)), np.nan, np.float32), features
-        has_context = len(rows.varying) < len(rows.shared)
-        if count <= self._batch_size:
-            scores = self._network.score(features, has_context)
-        else:
-            parts = (slice(start, start + self._batch_size) for start in range(0, count, self._batch_size))
-            batches = (Features(features.dense[part], features.bags[part], features.ids) for part in parts)
-            scores = np.concatenate([self._network.score(batch, has_context) for batch in batches])
-        is_finite = np.isfinite(scores)
-        if features.problems or not (self._is_finite and is_finite.all()):
-            for row in np.flatnonzero(~(is_finite.all(axis=1) & self._is_finite)).tolist():
+            width = sum(self.widths[name] for name in outputs)
+            return np.full((count, width), np.nan, np.float32), features
+        values = network.score(features, has_context=len(rows.varying) < len(rows.shared))
+        is_finite = np.isfinite(values)
+        if features.problems or not is_finite.all():
+            for row in np.flatnonzero(~is_finite.all(axis=1)).tolist():
                 features.problems.setdefault(row, _NOT_FINITE)
-            scores[list(features.problems)] = np.nan
-        return scores, features
+            values[list(features.problems)] = np.nan
+        return values, features
+
+    def _network_for(self, outputs: tuple[str, ...]) -> tuple[Network, Collection[str]]:
+        if (found := self._networks.get(outputs)) is None:
+            network = self._new_network(outputs)
+            given = self.workflow.schema
+            unused = () if SCORE in outputs else {*given.dense, *given.categorical} - network.subgraph.columns
+            if len(self._networks) >= _MAX_NETWORKS:
+                self._networks.clear()
+            found = self._networks[outputs] = network, unused
+        return found

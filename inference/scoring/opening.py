@@ -16,20 +16,24 @@ from ctrforge.store.model import Model, SavedModel
 from inference.scoring.feeds import DatasetFeed, Feed, workflow_of
 from inference.scoring.online import no_workflow_message
 from inference.scoring.raw_feed import RawFeed
+from inference.scoring.subgraph import SCORE, Subgraph
 from inference.settings import ScoringSettings
 from preprocess.execution.raw_dataset import read_options_for
 from preprocess.ranking import candidate_sources, headerless_layout
 from preprocess.readers.block import matches
 from preprocess.readers.headers import column_names
 from preprocess.readers.sources import Source, as_sources
-from preprocess.workflow.definition import parse_separator
+from preprocess.workflow.definition import Workflow, parse_separator
 from preprocess.workflow.fitted import FittedWorkflow
 
 
-def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed:
+def open_feed(
+    model_dir: str, settings: ScoringSettings, labelled: bool, outputs: Sequence[str] = (SCORE,)
+) -> Feed:
     """Opens the model in `model_dir` with the dataset or raw files in `settings.data`.
 
-    `labelled` says whether the rows must have labels, as they must for evaluation.
+    `labelled` says whether the rows must have labels, as they must for evaluation. Raw rows need only the
+    columns that the model's `outputs` depend on.
     """
     root = local_path(model_dir)
     saved = SavedModel.find(root)
@@ -42,18 +46,34 @@ def open_feed(model_dir: str, settings: ScoringSettings, labelled: bool) -> Feed
     fitted = workflow_of(saved) if saved else None
     if saved is None or fitted is None:
         raise DataError(f"{no_workflow_message(root, saved)} Give a dataset's folder or file list.")
+    features = None if SCORE in outputs else Subgraph.of(saved.graph, saved.schema, outputs).columns
     sources = as_sources(list(settings.data), "data", settings.encoding)
     files = [source.content for source in sources if source.is_file]
     if labelled and saved.schema.task == "ranking" and not _has_labels(sources, fitted, settings):
         if flags := [flag for flag in settings.raw_only_flags if flag != "--encoding"]:
             raise SettingsError(f"{flags[0]} does not apply to lists of held-out items. Leave it out.")
         sources = candidate_sources(sources, fitted.workflow)
-    elif not labelled and saved.schema.task == "ranking" and not (settings.names or settings.separator):
+    elif (
+        not labelled
+        and saved.schema.task == "ranking"
+        and not (settings.names or settings.separator)
+        and not (features and _names_columns(sources, fitted.workflow.with_only(features)))
+    ):
         names, separator = headerless_layout(sources, fitted.workflow)
         settings = replace(settings, names=names, separator=separator)
-    feed = RawFeed(saved, fitted, sources, settings, labelled)
+    feed = RawFeed(saved, fitted, sources, settings, labelled, features=features)
     feed.files = files
     return feed
+
+
+def _names_columns(sources: Sequence[Source], workflow: Workflow) -> bool:
+    """Whether the raw sources have a header with the columns of the workflow's features."""
+    options = replace(read_options_for(workflow.for_scoring(labelled=False)), names=(), is_unlabelled=True)
+    try:
+        found = column_names(sources, options)
+    except DataError:  # no header
+        return False
+    return all(matches(found, name) for name in workflow.input_columns)
 
 
 def _has_labels(sources: Sequence[Source], fitted: FittedWorkflow, settings: ScoringSettings) -> bool:

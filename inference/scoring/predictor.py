@@ -22,6 +22,7 @@ from ctrforge.store.key_index import StoredVectors
 from inference.scoring.given_rows import RowReader, is_frame
 from inference.scoring.online import OnlineModel, open_with_workflow
 from inference.scoring.raw_feed import RawFeed, with_zero_labels
+from inference.scoring.subgraph import SCORE, Subgraph, checked_outputs
 from inference.scoring.unseen import Drift
 from inference.settings import ScoringSettings
 from preprocess.compiled.rows import Rows
@@ -87,6 +88,7 @@ class Predictor:
         self._drift = Drift(self._model, self._fitted)
         # The optional columns whose absence has had its one warning.
         self._reported_absent: set[str] = set()
+        self._output_readers: dict[str, RowReader] = {}
         self._needs_engine = settings.engine == "hugectr" or settings.device == "cuda"
         self._engine = None
         if self._needs_engine or importlib.util.find_spec("torch") or importlib.util.find_spec("hugectr"):
@@ -98,6 +100,11 @@ class Predictor:
     def labels(self) -> tuple[str, ...]:
         """The names of the labels that the model predicts, in the order of the columns of `score`."""
         return self._model.schema.labels
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names that the model function gave with `output`, which the method `output` takes."""
+        return tuple(self._model.graph.outputs)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -124,13 +131,43 @@ class Predictor:
         Raises:
             DataError: If a value can't be used, or a DataFrame lacks a feature column.
         """
-        if context is not None and not isinstance(context, Mapping):
-            raise SettingsError(f"context must be a dict of fields, not {type(context).__name__}.")
+        _check_context(context)
         if type(rows) in (dict, list) or not is_frame(rows):
             scores = self._score_rows(self._reader.from_python(rows, context), "the given rows")
         else:
             scores = self._score_frame(as_sources(rows, "given")[0], context)
         return scores[:, 0] if scores.shape[1] == 1 else scores
+
+    def output(self, name: str, rows: Any, context: Mapping[str, Any] | None = None) -> np.ndarray:
+        """Computes one of the model's named outputs for raw rows, such as a tower's vector.
+
+        The rows need only the columns that the output depends on. It is computed on the calling thread.
+
+        Args:
+            name: One of the names in `outputs`.
+            rows: The rows, in any form that `score` takes.
+            context: The fields that all rows share, as in `score`.
+
+        Returns:
+            An array of shape `[rows, width]`.
+
+        Raises:
+            SettingsError: If the model has no such output.
+            DataError: If a value can't be used, or a DataFrame lacks a column that the output depends on.
+        """
+        _check_context(context)
+        widths = self._online.widths
+        checked_outputs([name], list(widths))
+        if name not in self._output_readers:
+            columns = Subgraph.of(self._model.graph, self._model.schema, [name]).columns
+            self._output_readers[name] = RowReader(self._fitted.with_only(columns), self._workflow.fields)
+        reader = self._output_readers[name]
+        if type(rows) in (dict, list) or not is_frame(rows):
+            return self._compute(reader.from_python(rows, context), "the given rows", name)
+        source = as_sources(rows, "given")[0]
+        if not len(source.content):
+            return np.empty((0, widths[name]), np.float32)
+        return self._compute(reader.from_frame(source, context), source.name, name)
 
     def _score_frame(self, source: Source, context: Mapping[str, Any] | None) -> np.ndarray:
         if not len(source.content):
@@ -157,15 +194,20 @@ class Predictor:
         return scores
 
     def _score_rows(self, rows: Rows, name: str) -> np.ndarray:
-        if self._needs_engine:
-            features = self._workflow.transform(rows, stops_early=True)
-            _raise_first_problem(features, name)
-            scores = self._score_on_engine(features, name)
-        else:
-            scores, features = self._online.score(rows, stops_early=True)
-            _raise_first_problem(features, name)
+        if not self._needs_engine:
+            return self._compute(rows, name, SCORE)
+        features = self._workflow.transform(rows, stops_early=True)
+        _raise_first_problem(features, name)
+        scores = self._score_on_engine(features, name)
         self._drift.add(self._workflow.count_ids(features), len(scores))
         return scores
+
+    def _compute(self, rows: Rows, source: str, output: str) -> np.ndarray:
+        """One output of the rows, computed on the calling thread."""
+        values, features = self._online.score(rows, True, (output,))
+        _raise_first_problem(features, source)
+        self._drift.add(self._workflow.count_ids(features), len(values))
+        return values
 
     def _score_on_engine(self, features: Features, name: str) -> np.ndarray:
         assert self._engine
@@ -208,12 +250,13 @@ class Predictor:
                 are concatenated.
         """
         schema = self._model.schema
-        tables = [
+        # The positions of a sequence are many slots with one offset.
+        tables = dict.fromkeys(
             (table, offset)
             for table, (slots, offsets) in enumerate(zip(schema.sparse, schema.offsets, strict=True))
             for slot, offset in zip(slots, offsets, strict=True)
             if slot.name == column
-        ]
+        )
         if not tables:
             names = dict.fromkeys(slot.name for slot in schema.slots)
             raise self._no_column_error(column, "with embeddings", names)
@@ -234,6 +277,11 @@ class Predictor:
             f"the model has no column {column!r} {kind}.{suggestion(str(column), known)} "
             f"Choose from {listing(known)}."
         )
+
+
+def _check_context(context: object) -> None:
+    if context is not None and not isinstance(context, Mapping):
+        raise SettingsError(f"context must be a dict of fields, not {type(context).__name__}.")
 
 
 def _raise_first_problem(features: Features, name: str) -> None:

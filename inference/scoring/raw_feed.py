@@ -2,7 +2,7 @@
 
 import collections
 import tempfile
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +36,7 @@ class RawFeed(Feed):
     """A feed of raw files or DataFrames, which are transformed with the model's workflow as they are read.
 
     A caller that scores many inputs can pass a `transformation`, whose vocabulary indexes are then reused.
+    With `features`, only those are made, and the rows need only their columns.
     """
 
     is_raw = True
@@ -48,10 +49,14 @@ class RawFeed(Feed):
         settings: ScoringSettings,
         labelled: bool,
         transformation: Transformation | None = None,
+        features: Collection[str] | None = None,
     ) -> None:
         self._settings = settings
         self._labelled = labelled
         self._workflow = fitted.workflow.with_changes(decimal=settings.decimal or fitted.workflow.decimal)
+        if features is not None:
+            fitted = replace(fitted, workflow=self._workflow).with_only(features)
+            self._workflow = fitted.workflow
         self._fitted = fitted
         self._transformation = transformation
         self._sources = parts_of_table(sources, self._read_options(self._workflow.for_scoring(labelled)))
@@ -73,6 +78,8 @@ class RawFeed(Feed):
         self, scorer: Scorer, batch_size: int, columns: Sequence[str]
     ) -> tuple[Iterable[Scored], Iterator[pa.Table]]:
         dataset, kept = self._raw_dataset(columns)
+        made = {*self._workflow.features, *self.model.schema.labels}
+        inputs = [name for name in self.model.schema.columns if name in made]
         waiting: collections.deque[pa.Table] = collections.deque()
 
         def tables() -> Generator[pa.Table, None, None]:
@@ -87,7 +94,7 @@ class RawFeed(Feed):
                     waiting.append(table.select(kept))
                 if not self._labelled:
                     table = with_zero_labels(table, self.model.schema.labels)
-                yield table.select(self.model.schema.columns)
+                yield table.select(inputs)
             self.skipped = dataset.stats.skipped
             blank = (
                 name for name in self._workflow.date_parts if not dataset.stats.counters[name, "present"]

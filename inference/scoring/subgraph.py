@@ -1,5 +1,6 @@
 """Finds the layers and the columns that some of a model's outputs depend on, such as one tower's."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -100,7 +101,8 @@ class Subgraph:
 
 def split_outputs(values: np.ndarray, widths: dict[str, int]) -> dict[str, np.ndarray]:
     """Divides a matrix that has several outputs side by side."""
-    return dict(zip(widths, np.split(values, np.cumsum(list(widths.values()))[:-1], axis=1), strict=True))
+    ends = itertools.accumulate(widths.values())
+    return {name: values[:, end - widths[name] : end] for name, end in zip(widths, ends, strict=True)}
 
 
 def _columns_behind(

@@ -12,8 +12,6 @@ from preprocess.execution.raw_dataset import read_options_for
 from preprocess.workflow.fitted import FittedWorkflow
 from preprocess.workflow.operators import Split
 
-OUTPUT_NAME = "score"
-
 
 @dataclass(frozen=True)
 class TensorInput:

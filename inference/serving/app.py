@@ -99,16 +99,16 @@ class App:
         model = _ready(model)
         headers = dict(scope["headers"])
         body = await _in_time(self._read_body(headers, receive))
-        fields = model.served.online.workflow.fields
+        online = model.served.online
         call: VertexCall | InferCall | None = (
-            VertexCall.if_plain(body, fields, self._settings) if is_predict else None
+            VertexCall.if_plain(body, online, self._settings) if is_predict else None
         )
         if call is None:
             length = _header_length(headers, len(body)) if HEADER_LENGTH in headers else len(body)
             content = parse_json(body[:length], self._settings)
             # Vertex AI's rawPredict sends any protocol to the predict route.
             if is_predict and ("instances" in content or "inputs" not in content):
-                call = VertexCall.of(content, fields, self.layouts, self._settings)
+                call = VertexCall.of(content, online, self.layouts, self._settings)
             else:
                 call = InferCall(content, body[length:], model.served, self._settings)
         scores, problems = await self._batcher.score(model, call.request, len(body))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from inference.scoring.subgraph import SCORE
 from inference.serving.metrics import Counters, ModelCounters
 from inference.serving.requests import RefusedError, Request
 from inference.serving.versions import ServedModel
@@ -37,10 +38,12 @@ class _Waiting:
     request: Request
     result: "asyncio.Future[Result]"
 
-    @property
-    def can_merge(self) -> bool:
-        rows = self.request.rows
-        return rows.columns is None and len(rows.varying) == len(rows.shared)
+    def can_merge_with(self, other: "_Waiting") -> bool:
+        is_alike = self.model is other.model and self.request.outputs == other.request.outputs
+        both = self.request.rows, other.request.rows
+        return is_alike and all(
+            rows.columns is None and len(rows.varying) == len(rows.shared) for rows in both
+        )
 
 
 class Places:
@@ -76,7 +79,9 @@ class Batcher:
         """The scores of a request whose body has `size` bytes, and the problems of its bad rows."""
         loop = asyncio.get_running_loop()
         if len(request.rows) > _MAX_ROWS_ON_LOOP or size > _BYTES_PER_PLACE:
-            return self._counted(model, *await loop.run_in_executor(self._thread, _score, model, [request]))
+            return self._counted(
+                model, request, *await loop.run_in_executor(self._thread, _score, model, [request])
+            )
         waiting = _Waiting(model, request, loop.create_future())
         self._queue.append(waiting)
         if len(self._queue) == 1:
@@ -87,7 +92,7 @@ class Batcher:
         queue = self._queue
         batch = [first := queue.popleft()]
         rows = len(first.request.rows)
-        while queue and first.can_merge and queue[0].can_merge and queue[0].model is first.model:
+        while queue and first.can_merge_with(queue[0]):
             if (rows := rows + len(queue[0].request.rows)) > _MAX_MERGED_ROWS:
                 break
             batch.append(queue.popleft())
@@ -98,7 +103,8 @@ class Batcher:
     def _finish(self, batch: list[_Waiting]) -> None:
         model = batch[0].model
         try:
-            scores, problems = self._counted(model, *_score(model, [waiting.request for waiting in batch]))
+            requests = [waiting.request for waiting in batch]
+            scores, problems = self._counted(model, requests[0], *_score(model, requests))
         except Exception as error:
             for waiting in batch:  # only the request that is at fault may fail
                 if batch[1:]:
@@ -114,9 +120,14 @@ class Batcher:
                 waiting.result.set_result((scores[start:end], own))
             start = end
 
-    def _counted(self, model: InService, result: Result, value_counts: np.ndarray) -> Result:
+    def _counted(
+        self, model: InService, request: Request, result: Result, value_counts: np.ndarray
+    ) -> Result:
         self._counters.add("batches")
-        model.counters.add(result[0], value_counts)
+        scores = result[0]
+        if request.outputs != (SCORE,):  # the score comes first, and only it has a histogram
+            scores = scores[:, : len(model.served.online.labels) * (SCORE in request.outputs)].copy()
+        model.counters.add(scores, value_counts)
         return result
 
 
@@ -128,5 +139,5 @@ def _score(model: InService, requests: Sequence[Request]) -> tuple[Result, np.nd
     if requests[1:]:
         rows = Rows(rows.shared, rows.varying, [row for request in requests for row in request.rows.cells])
     stops_early = len(requests) == 1 and not first.allows_bad_rows
-    scores, features = online.score(rows, stops_early)
+    scores, features = online.score(rows, stops_early, first.outputs)
     return (scores, features.problems), online.workflow.count_ids(features)

@@ -9,7 +9,8 @@ import numpy as np
 
 from ctrforge import __version__
 from ctrforge.errors import DataError, listing
-from inference.scoring.tensors import OUTPUT_NAME, columns_and_context
+from inference.scoring.subgraph import split_outputs
+from inference.scoring.tensors import columns_and_context
 from inference.serving.requests import (
     RefusedError,
     Reply,
@@ -17,6 +18,7 @@ from inference.serving.requests import (
     context_of,
     describe,
     encode_json,
+    outputs_in_order,
     parameters_of,
     refusal_for,
     request_for,
@@ -66,7 +68,10 @@ def model_metadata(name: str, served: ServedModel) -> dict[str, Any]:
         {"name": column, "datatype": "BYTES" if tensor.is_text else "FP64", "shape": tensor.shape}
         for column, tensor in served.inputs.items()
     ]
-    outputs = [{"name": OUTPUT_NAME, "datatype": "FP32", "shape": [-1, len(served.online.labels)]}]
+    outputs = [
+        {"name": output, "datatype": "FP32", "shape": [-1, width]}
+        for output, width in served.online.widths.items()
+    ]
     return {
         "name": name,
         "versions": [served.version],
@@ -89,12 +94,14 @@ class InferCall:
                 400, f"the request doesn't follow the Open Inference Protocol: {error}."
             ) from None
         parameters = parameters_of(content)
-        self._is_binary = parameters.get("binary_data_output") is True
+        widths = served.online.widths
+        by_default = parameters.get("binary_data_output") is True
+        # For each output of the reply, whether it is binary. A request that names none gets all.
+        self._is_binary: dict[str, bool] = {} if header.outputs else dict.fromkeys(widths, by_default)
         for output in header.outputs or ():
-            if output.name != OUTPUT_NAME:
-                raise RefusedError(400, f"there is no output {output.name!r:.60}. Ask for {OUTPUT_NAME!r}.")
-            if output.parameters and output.parameters.binary_data is not None:
-                self._is_binary = output.parameters.binary_data
+            own = output.parameters.binary_data if output.parameters else None
+            self._is_binary[output.name] = by_default if own is None else own
+        self._widths = {name: widths[name] for name in outputs_in_order(list(self._is_binary), widths)}
         self._head = {"model_name": settings.model_name, "model_version": served.version}
         if header.id is not None:
             self._head["id"] = header.id
@@ -106,23 +113,31 @@ class InferCall:
             raise RefusedError(400, str(error)) from None
         rows = served.online.workflow.fields.from_columns(columns, count, context_of(parameters) | context)
         self.request = request_for(rows, parameters, settings)
+        self.request.outputs = tuple(self._widths)
 
     def reply(self, scores: np.ndarray, problems: dict[int, Problem]) -> Reply:
         """The reply for the rows' scores. A bad row's score is NaN, which is null in JSON."""
         if problems and not self.request.allows_bad_rows:
             raise refusal_for(problems, "rows")
-        output: dict[str, Any] = {"name": OUTPUT_NAME, "datatype": "FP32", "shape": list(scores.shape)}
-        content: dict[str, Any] = {**self._head, "outputs": [output]}
+        values = split_outputs(scores, self._widths)
+        outputs: list[dict[str, Any]] = []
+        binary = []
+        for name, is_binary in self._is_binary.items():
+            outputs.append({"name": name, "datatype": "FP32", "shape": list(values[name].shape)})
+            if is_binary:
+                outputs[-1]["parameters"] = {"binary_data_size": values[name].nbytes}
+                binary.append(values[name].astype("<f4").tobytes())
+            else:
+                outputs[-1]["data"] = values[name].ravel().tolist()
+        content: dict[str, Any] = {**self._head, "outputs": outputs}
         if problems:
             first = describe(min(problems), problems[min(problems)], "rows")["error"]
             content["parameters"] = {"bad_rows": len(problems), "first_error": first}
-        if not self._is_binary:
-            output["data"] = scores.ravel().tolist()
-            return Reply(encode_json(content))
-        output["parameters"] = {"binary_data_size": scores.nbytes}
         header = encode_json(content)
+        if not binary:
+            return Reply(header)
         length = ((HEADER_LENGTH, b"%d" % len(header)),)
-        return Reply(header + scores.astype("<f4").tobytes(), 200, b"application/octet-stream", length)
+        return Reply(b"".join([header, *binary]), 200, b"application/octet-stream", length)
 
 
 def _tensors(inputs: list[_Input], binary: bytes, settings: ServeSettings) -> dict[str, np.ndarray]:

@@ -1,14 +1,16 @@
 """What both protocols share: a request's JSON, its options, its limits, and the errors that refuse it."""
 
 import codecs
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from ctrforge.errors import SettingsError
 from ctrforge.jit.decorators import serial
+from inference.scoring.subgraph import SCORE, checked_outputs
 from inference.serving.settings import ServeSettings
 from preprocess.compiled.deferred import Problem
 from preprocess.compiled.derived_cells import encode
@@ -38,6 +40,8 @@ class Request:
     rows: Rows
     # Whether a bad row gets a null score, and doesn't refuse the request.
     allows_bad_rows: bool
+    # The outputs to compute, in the model's order.
+    outputs: tuple[str, ...] = (SCORE,)
 
 
 @dataclass(slots=True)
@@ -145,6 +149,15 @@ def request_for(rows: Rows, parameters: dict[str, Any], settings: ServeSettings)
     if rule not in ("error", "null", None):
         raise RefusedError(400, 'parameters.on_bad_rows must be "error" or "null".')
     return Request(rows, rule != "error")
+
+
+def outputs_in_order(names: Sequence[str], known: Collection[str]) -> tuple[str, ...]:
+    """The outputs that a request names, in the order of the model's `known` ones."""
+    try:
+        checked_outputs(names, list(known))
+    except SettingsError as error:
+        raise RefusedError(400, str(error)) from None
+    return tuple(name for name in known if name in names)
 
 
 def describe(row: int, problem: Problem, rows_name: str) -> dict[str, Any]:

@@ -77,6 +77,7 @@ class Versions:
         self._copies = 0
         self._version = ""
         self._outputs: tuple[Any, ...] = ()
+        self._widths: dict[str, int] = {}
         self._seen: Any = None
         self._retry_at = 0.0
         self._last_refusal = ""
@@ -144,7 +145,13 @@ class Versions:
                 f"it predicts {listing(schema.labels)} for the task {schema.task}, unlike the current one.",
                 "To serve it, start the server again.",
             )
-        self._outputs = outputs
+        widths = served.online.widths
+        if lost := [name for name, width in self._widths.items() if widths.get(name) != width]:
+            raise ModelError(
+                f"it lacks the current model's output {lost[0]!r} of {self._widths[lost[0]]} values.",
+                "To serve it, start the server again.",
+            )
+        self._outputs, self._widths = outputs, widths
 
 
 def _copy(folder: StoredFolder, target: Path) -> None:

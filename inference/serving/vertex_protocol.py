@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from ctrforge.errors import listing, suggestion
+from inference.scoring.online import OnlineModel
+from inference.scoring.subgraph import SCORE, split_outputs
 from inference.serving.plain_rows import decode_plain
 from inference.serving.requests import (
     RefusedError,
@@ -19,15 +21,16 @@ from inference.serving.requests import (
     describe,
     encode_json,
     json_type,
+    outputs_in_order,
     parameters_of,
     refusal_for,
     request_for,
 )
 from inference.serving.settings import ServeSettings
 from preprocess.compiled.deferred import Problem
-from preprocess.compiled.rows import FieldFinder
+from preprocess.compiled.rows import Rows
 
-_PARAMETERS = ("context", "names", "on_bad_rows")
+_PARAMETERS = ("context", "names", "on_bad_rows", "outputs")
 _MAX_ERRORS = 100
 
 
@@ -38,23 +41,44 @@ class VertexCall:
     request: Request
     # The rows that are no rows at all. Each is scored as an empty one, and its score is dropped.
     malformed: dict[int, Problem]
+    # The width of each output that the call names. Without any, a prediction is the bare score.
+    widths: dict[str, int]
 
     @classmethod
-    def if_plain(cls, body: bytes, fields: FieldFinder, settings: ServeSettings) -> "VertexCall | None":
+    def _checked(
+        cls,
+        rows: Rows,
+        malformed: dict[int, Problem],
+        parameters: dict[str, Any],
+        model: OnlineModel,
+        settings: ServeSettings,
+    ) -> "VertexCall":
+        request = request_for(rows, parameters, settings)
+        if malformed and not request.allows_bad_rows:
+            raise refusal_for(malformed, "instances")
+        if (names := parameters.get("outputs")) is None:
+            return cls(request, malformed, {})
+        if type(names) is not list or set(map(type, names)) - {str}:
+            raise RefusedError(400, f'parameters.outputs must be an array of names, such as ["{SCORE}"].')
+        request.outputs = outputs_in_order(names, model.widths)
+        return cls(request, malformed, {name: model.widths[name] for name in request.outputs})
+
+    @classmethod
+    def if_plain(cls, body: bytes, model: OnlineModel, settings: ServeSettings) -> "VertexCall | None":
         """The call in a body that `decode_plain` can read."""
         openings = count_openings(body)
-        if openings > settings.max_rows or (plain := decode_plain(body, fields.columns)) is None:
+        if openings > settings.max_rows or (plain := decode_plain(body, model.workflow.columns)) is None:
             return None
         rows, parameters = plain
         check_nesting(body, openings, len(rows), settings)
         _check_names(parameters)
-        return cls(request_for(rows, parameters, settings), {})
+        return cls._checked(rows, {}, parameters, model, settings)
 
     @classmethod
     def of(
         cls,
         content: dict[str, Any],
-        fields: FieldFinder,
+        model: OnlineModel,
         layouts: Sequence[Sequence[str]],
         settings: ServeSettings,
     ) -> "VertexCall":
@@ -72,14 +96,18 @@ class VertexCall:
         check_row_count(len(rows), settings)
         _check_names(parameters := parameters_of(content))
         malformed = _name_fields(rows, _layouts(parameters, layouts)) if set(map(type, rows)) - {dict} else {}
-        request = request_for(fields.from_dicts(rows, context_of(parameters)), parameters, settings)
-        if malformed and not request.allows_bad_rows:
-            raise refusal_for(malformed, "instances")
-        return cls(request, malformed)
+        given = model.workflow.fields.from_dicts(rows, context_of(parameters))
+        return cls._checked(given, malformed, parameters, model, settings)
 
     def reply(self, scores: np.ndarray, problems: dict[int, Problem]) -> Reply:
         """The reply for the rows' scores. `problems` gets the malformed rows too."""
-        predictions = (scores[:, 0] if scores.shape[1] == 1 else scores).tolist()
+        if self.widths:
+            outputs = [_as_json(name, own) for name, own in split_outputs(scores, self.widths).items()]
+            predictions: list[Any] = [
+                dict(zip(self.widths, row, strict=True)) for row in zip(*outputs, strict=True)
+            ]
+        else:
+            predictions = _as_json(SCORE, scores)
         problems.update(self.malformed)
         if not problems:
             return Reply(encode_json({"predictions": predictions}))
@@ -89,6 +117,11 @@ class VertexCall:
             predictions[row] = None
         errors = [describe(row, problems[row], "instances") for row in sorted(problems)[:_MAX_ERRORS]]
         return Reply(encode_json({"predictions": predictions, "metadata": {"errors": errors}}))
+
+
+def _as_json(output: str, values: np.ndarray) -> list[Any]:
+    """Each row's array of values. The score of a model with one label is a bare number."""
+    return (values[:, 0] if output == SCORE and values.shape[1] == 1 else values).tolist()
 
 
 def _check_names(parameters: Mapping[str, Any]) -> None:

@@ -9,7 +9,8 @@ import triton_python_backend_utils as triton
 
 from ctrforge.errors import DataError
 from inference.scoring.online import OnlineModel, open_with_workflow
-from inference.scoring.tensors import OUTPUT_NAME, columns_and_context, tensor_inputs
+from inference.scoring.subgraph import split_outputs
+from inference.scoring.tensors import columns_and_context, tensor_inputs
 
 
 class RawRowsModel:
@@ -34,11 +35,15 @@ class RawRowsModel:
         except DataError as error:
             return _refusal(str(error))
         rows = self._online.workflow.fields.from_columns(columns, count, context)
-        scores, features = self._online.score(rows, stops_early=not allows_bad_rows)
+        # Triton has checked the names. A request that names none gets all outputs.
+        names = request.requested_output_names() or self._online.widths
+        widths = {name: width for name, width in self._online.widths.items() if name in names}
+        values, features = self._online.score(rows, not allows_bad_rows, tuple(widths))
         if features.problems and not allows_bad_rows:
             row = min(features.problems)
             return _refusal(features.problems[row].describe(f"rows[{row}]"))
-        return triton.InferenceResponse([triton.Tensor(OUTPUT_NAME, scores)])
+        outputs = split_outputs(values, widths).items()
+        return triton.InferenceResponse([triton.Tensor(name, own.copy()) for name, own in outputs])
 
 
 def _refusal(message: str) -> Any:

@@ -10,7 +10,8 @@ from ctrforge.io.staging import replacing
 from ctrforge.io.transfer import copy_file
 from ctrforge.store.model import MODEL_FORMAT
 from inference.scoring.online import open_with_workflow
-from inference.scoring.tensors import OUTPUT_NAME, TensorInput, tensor_inputs
+from inference.scoring.subgraph import output_widths
+from inference.scoring.tensors import TensorInput, tensor_inputs
 
 TRITON_FORMAT = Format("triton", 1, "triton.json", ModelError)
 _PACKAGES = ("ctrforge", "inference", "preprocess")
@@ -44,7 +45,7 @@ def write_repository(root: Path, output: Path, name: str) -> dict[str, Any]:
             copy_file(file, version / "library" / file.relative_to(source))
         (version / "model.py").write_text(_MODEL_PY, "ascii")
         (version.parent / "config.pbtxt").write_text(
-            _config(tensor_inputs(fitted), len(model.schema.labels)), "ascii"
+            _config(tensor_inputs(fitted), output_widths(model.graph)), "ascii"
         )
         copy_file(Path(__file__).with_name(_REQUIREMENTS), staging.path / _REQUIREMENTS)
         staging.commit({"model": checksum(model.folder.path(MODEL_FORMAT.manifest_name)), "name": name})
@@ -55,20 +56,21 @@ def write_repository(root: Path, output: Path, name: str) -> dict[str, Any]:
     }
 
 
-def _config(inputs: dict[str, TensorInput], labels: int) -> str:
+def _config(inputs: dict[str, TensorInput], widths: dict[str, int]) -> str:
     """The model's config.pbtxt. Triton must not batch, because all rows share a tensor of one row."""
     entries = (
         f'  {{ name: "{_escaped(name)}" data_type: {"TYPE_STRING" if tensor.is_text else "TYPE_FP64"} '
         f"dims: {tensor.shape} optional: true }}"
         for name, tensor in inputs.items()
     )
+    outputs = (f'{{ name: "{name}" data_type: TYPE_FP32 dims: [-1, {n}] }}' for name, n in widths.items())
     lines = [
         'backend: "python"',
         "max_batch_size: 0",
         "input [",
         ",\n".join(entries),
         "]",
-        f'output [ {{ name: "{OUTPUT_NAME}" data_type: TYPE_FP32 dims: [-1, {labels}] }} ]',
+        f"output [ {', '.join(outputs)} ]",
         "instance_group [ { kind: KIND_CPU count: 1 } ]",
     ]
     return "\n".join(lines) + "\n"

@@ -1,6 +1,6 @@
 """`CompiledWorkflow`, which makes the features of a few rows in microseconds."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,8 +67,11 @@ class CompiledWorkflow:
         first_ids = fitted.first_ids
         self._first_ids = np.array([first_ids.get(slot.name, 0) for slot in self._slots], np.int64)
 
-    def transform(self, rows: Rows, stops_early: bool = False) -> Features:
-        """Makes the rows' features. With `stops_early`, one bad row leaves all rows without any."""
+    def transform(self, rows: Rows, stops_early: bool = False, unused: Collection[str] = ()) -> Features:
+        """Makes the rows' features. With `stops_early`, one bad row leaves all rows without any.
+
+        The `unused` features get zeros and empty bags, and no value of theirs makes a row bad.
+        """
         program = self._program
         cleaning = program.no_cleaning if rows.is_typed else program.cleaning
         message, varying = self._encode(rows, cleaning)
@@ -86,6 +89,10 @@ class CompiledWorkflow:
                 break
             room *= 8
         features = Features(dense, bags, ids)
+        if unused:
+            dense[:, [name in unused for name in self.schema.dense]] = 0
+            bags[:, [slot.name in unused for slot in self._slots]] = 0
+            deferred[:, [name in unused for name in self._names]] = False
         if deferrals:
             self._make_deferred(rows, cleaning, deferred, features, stops_early)
         return features

@@ -69,7 +69,8 @@ class _SequenceCounts:
         self._first_ids = fitted.first_ids
         sequences = fitted.workflow.sequences
         self.empty = dict.fromkeys(sequences, 0)
-        self._pairs = [(name, each.item) for name, each in sequences.items() if name in self._first_ids]
+        pairs = [(name, each.item) for name, each in sequences.items()]
+        self._pairs = [pair for pair in pairs if set(pair) <= self._first_ids.keys()]
         self._has_id = {
             name: np.zeros(fitted.cardinality(name) or 0, bool) for pair in self._pairs for name in pair
         }

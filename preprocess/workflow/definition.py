@@ -87,7 +87,21 @@ class Workflow:
         self.separator = parse_separator(separator)
         self.decimal = converted(decimal, Decimal, "decimal")
         declared = Columns.named(features)
-        self.features = with_item_operators(_checked_features(declared, self.labels))
+        self._set_features(with_item_operators(_checked_features(declared, self.labels)), declared.tables)
+        # The columns by whose times target encoding orders the training rows.
+        self.time_columns = tuple(
+            dict.fromkeys(e.time for e in self.encoders.values() if isinstance(e, TargetEncoding) and e.time)
+        )
+        # Input columns that raw files may lack, because the first release did not need them for scoring.
+        self.optional_columns: tuple[str, ...] = ()
+        # False in workflows from the first release, whose ids were learned from the padded decimals.
+        self.trims_decimals = True
+        # For each kept column that is a copy of a side table's column, the name of that column.
+        self.kept_from_tables: Mapping[str, str] = {}
+        self._check_roles()
+
+    def _set_features(self, features: dict[str, Feature], tables: Sequence[SideTable]) -> None:
+        self.features = features
         # For each feature, its operators in order.
         self.chains = {name: feature.chain for name, feature in self.features.items()}
         # The first operator of each feature that is a sequence.
@@ -102,18 +116,7 @@ class Workflow:
             for column in feature.inputs
             if name in self.date_parts or column not in self.date_parts
         ]
-        self.tables, self.input_columns = _resolve_joins(inputs, declared.tables)
-        # The columns by whose times target encoding orders the training rows.
-        self.time_columns = tuple(
-            dict.fromkeys(e.time for e in self.encoders.values() if isinstance(e, TargetEncoding) and e.time)
-        )
-        # Input columns that raw files may lack, because the first release did not need them for scoring.
-        self.optional_columns: tuple[str, ...] = ()
-        # False in workflows from the first release, whose ids were learned from the padded decimals.
-        self.trims_decimals = True
-        # For each kept column that is a copy of a side table's column, the name of that column.
-        self.kept_from_tables: Mapping[str, str] = {}
-        self._check_roles()
+        self.tables, self.input_columns = _resolve_joins(inputs, tables)
 
     def _check_roles(self) -> None:
         if not self.chains or not self.labels or len(set(self.labels)) < len(self.labels):
@@ -236,6 +239,14 @@ class Workflow:
         ranking.task = "ranking"
         ranking.header_names = tuple(self.chains)  # files of user-item pairs have no label column
         return ranking
+
+    def with_only(self, names: Collection[str]) -> "Workflow":
+        """A copy for scoring that makes only these features, and the parts of times that they cross."""
+        crossed = self.date_parts.intersection(each for name in names for each in self.features[name].inputs)
+        kept = {name: feature for name, feature in self.features.items() if name in names or name in crossed}
+        subset = copy.copy(self)
+        subset._set_features(kept, self.tables)  # noqa: SLF001
+        return subset
 
     def for_scoring(self, labelled: bool, keep: Sequence[str] = ()) -> "Workflow":
         """A copy of the workflow that reads the features, `keep`, and if `labelled` the labels and weight.

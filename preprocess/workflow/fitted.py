@@ -1,6 +1,7 @@
 """A workflow together with the statistics that it learned."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 from ctrforge.data.schema import Schema, Slot
 from preprocess.vocabulary.growth import Retention
@@ -43,6 +44,18 @@ class FittedWorkflow:
         workflow = self.workflow
         return Schema(
             workflow.labels, dense, (slots,), task=workflow.task, regression_labels=workflow.regression_labels
+        )
+
+    def with_only(self, names: Collection[str]) -> "FittedWorkflow":
+        """A copy for scoring that makes only these features, and so reads only their columns."""
+        workflow = self.workflow.with_only(names)
+        kept = workflow.features
+        return replace(
+            self,
+            workflow=workflow,
+            statistics={key: value for key, value in self.statistics.items() if key[0] in kept},
+            lists=self.lists.intersection(kept),
+            encoded_categories={name: each for name, each in self.encoded_categories.items() if name in kept},
         )
 
     def _slot(self, name: str, size: int) -> Slot:
