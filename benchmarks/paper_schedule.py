@@ -4,7 +4,8 @@ python -m benchmarks.paper_schedule [--threads N...] [--steps N]
 
 This is no measurement on many cores. It leaves out barriers, memory bandwidth, traffic between caches and the
 reader. Each stage's tasks are dealt out as `run_tasks` deals them, the loops over keys and weights count as
-evenly divided, and everything else counts as serial. Times are the thread's CPU time.
+evenly divided, and everything else counts as serial. Times are the thread's CPU time, and each task's
+is its median over the steps.
 """
 
 import argparse
@@ -67,22 +68,28 @@ class PaperRun:
     def __init__(self, state: State, threads: int) -> None:
         self._network = Network(state, "numba")
         self._threads = threads
-        self._seconds: Counter[str] = Counter()
-        self.steps: list[Counter[str]] = []
+        # For each step: the seconds outside the tasks, and each stage's workers and its tasks' seconds.
+        self._steps: list[tuple[Counter[str], list[tuple[int, np.ndarray]]]] = []
 
     def step(self, batch: Batch) -> None:
-        self._seconds = seconds = Counter()
-        self._stages: list[tuple[list[float], int]] = []
+        self._seconds, self._stages = Counter(), []
         with self._timing_kernels():
             started = time.thread_time()
             self._network.step(batch, 0.001)
-            seconds["serial"] += time.thread_time() - started
-        seconds["tasks"] = sum(makespan(*stage) for stage in self._stages)
-        seconds["step"] = seconds.total()
-        self.steps.append(seconds)
+            self._seconds["serial"] += time.thread_time() - started
+        self._steps.append((self._seconds, self._stages))
 
-    def median(self, part: str) -> float:
-        return statistics.median(seconds[part] for seconds in self.steps[WARM_UP_STEPS:])
+    def stages(self) -> list[tuple[int, np.ndarray]]:
+        """Returns each stage's workers, and the median seconds of each of its tasks."""
+        by_stage = zip(*(stages for _, stages in self._steps[WARM_UP_STEPS:]), strict=True)
+        return [(runs[0][0], np.median([seconds for _, seconds in runs], axis=0)) for runs in by_stage]
+
+    def schedule(self) -> dict[str, float]:
+        """Returns the seconds that each kind of work adds to a step, and their total."""
+        parts = {"tasks": sum(makespan(seconds, workers) for workers, seconds in self.stages())}
+        for part in ("loops", "serial"):
+            parts[part] = statistics.median(seconds[part] for seconds, _ in self._steps[WARM_UP_STEPS:])
+        return {**parts, "step": sum(parts.values())}
 
     @contextlib.contextmanager
     def _timing_kernels(self) -> Iterator[None]:
@@ -107,7 +114,7 @@ class PaperRun:
         for task in range(len(starts) - 1):
             run_tasks(calls, starts[task : task + 2], 1)
             clock.append(time.thread_time())
-        self._stages.append((np.diff(clock).tolist(), workers))
+        self._stages.append((workers, np.diff(clock)))
         self._seconds["serial"] -= time.thread_time() - clock[0]
 
     def _divided(self, kernel: Callable[..., None]) -> Callable[..., None]:
@@ -125,6 +132,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, nargs="+", default=[2, 4, 8, 12, 16, 24, 32, 48])
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--stages", action="store_true", help="also list each stage of tasks")
     given = parser.parse_args()
     numba.set_num_threads(1)
     torch.set_num_threads(1)
@@ -148,13 +156,18 @@ def main() -> int:
             run.step(batch)
 
     print(f"DeepFM, Adam, batch {BATCH}, ON PAPER: medians of {given.steps} steps, in ms of CPU time")
-    parts = "tasks", "loops", "serial", "step"
-    print(f"{'threads':>8}", *(f"{part:>8}" for part in parts), "  against one thread")
-    gains = {threads: runs[1].median("step") / run.median("step") for threads, run in runs.items()}
-    for threads, run in runs.items():
+    schedules = {threads: run.schedule() for threads, run in runs.items()}
+    gains = {threads: schedules[1]["step"] / parts["step"] for threads, parts in schedules.items()}
+    print(f"{'threads':>8}", *(f"{part:>8}" for part in schedules[1]), "  against one thread")
+    for threads, parts in schedules.items():
         print(
-            f"{threads:8}", *(f"{1e3 * run.median(part):8.2f}" for part in parts), f"  {gains[threads]:.1f}"
+            f"{threads:8}",
+            *(f"{1e3 * seconds:8.2f}" for seconds in parts.values()),
+            f"  {gains[threads]:.1f}",
         )
+        for workers, seconds in runs[threads].stages() if given.stages else ():
+            work, span = 1e3 * seconds.sum(), 1e3 * makespan(seconds, workers)
+            print(f"{len(seconds):18} tasks, {work:.2f} ms of work, done in {span:.2f}")
     return 0 if verdict(f"{TARGET} times on {TARGET_THREADS} threads", gains[TARGET_THREADS] >= TARGET) else 1
 
 

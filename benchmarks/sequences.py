@@ -2,7 +2,8 @@
 
 python -m benchmarks.sequences [--rounds N] [--lengths N...] [--cpu_time]
 
-The data has MovieLens-1M's numbers of users and films. The peers have their batches in memory, and a fused Adam.
+The data has MovieLens-1M's numbers of users and films. The peers have a fused Adam, and their batches in
+memory.
 """
 
 import argparse
@@ -40,7 +41,9 @@ from ctrforge.io.staging import replacing
 from ctrforge.log import log
 from ctrforge.optimizer import Optimizer
 
-BATCH, ROUND_STEPS = 1024, 32
+BATCH = 1024
+# A round is one window of the reader, so that every round includes as much of the reader's work.
+ROUND_STEPS = WINDOW_ROWS // BATCH
 USERS, ITEMS = PAIR_SLOTS
 OURS = "ctrforge"
 
@@ -97,7 +100,9 @@ class BST(nn.Module):
         for block in self.blocks:
             x = block(x, is_item)
         pooled = ((self.pooling * is_item)[:, None] @ x)[:, 0]
-        return self.top(torch.cat([self.users(user), vectors[:, 0], x[:, 0], pooled, pooled * x[:, 0]], dim=1))
+        return self.top(
+            torch.cat([self.users(user), vectors[:, 0], x[:, 0], pooled, pooled * x[:, 0]], dim=1)
+        )
 
 
 # Each of our models, with its peer and the factor by which it should be faster.
@@ -105,7 +110,7 @@ MODELS = {"DIN": (models.din, DIN, 2.0), "BST": (models.bst, BST, 1.3)}
 
 
 def make_data(folder: Path, length: int) -> tuple[Dataset, list[tuple[torch.Tensor, ...]]]:
-    """Writes random rows, of which a quarter have a shorter history. Also returns some as the peers' batches."""
+    """Writes random rows, of which a quarter have a shorter history. Returns the peers' batches too."""
     random, rows = np.random.default_rng(0), 2 * WINDOW_ROWS
     users, labels = random.integers(USERS, size=rows), random.integers(2, size=rows).astype(np.float32)
     items = power_law_ranks(random, ITEMS, rows * (length + 1)).reshape(rows, -1).astype(np.int64)
@@ -147,7 +152,9 @@ def race(
 ) -> bool:
     function, peer_type, target = MODELS[name]
     defaults = inspect.signature(function).parameters
-    peer = peer_type(length, *(defaults[size].default for size in list(inspect.signature(peer_type).parameters)[1:]))
+    peer = peer_type(
+        length, *(defaults[size].default for size in list(inspect.signature(peer_type).parameters)[1:])
+    )
     declared = declare(function, data.schema())
     weights = sum(map(torch.numel, peer.parameters())) - peer.users.weight.numel() - peer.items.weight.numel()
     if weights != declared.graph.dense_parameter_count:
@@ -157,7 +164,11 @@ def race(
     learner = engine.start(declared.graph, declared.schema, TrainConfig(data, data, BATCH, Optimizer()))
     plain = plain_trainer(peer, batches)
     with contextlib.closing(learner):
-        contenders = {OURS: learner.train, "plain PyTorch, MKL": plain, "plain PyTorch, oneDNN": on_onednn(plain)}
+        contenders = {
+            OURS: learner.train,
+            "plain PyTorch, MKL": plain,
+            "plain PyTorch, oneDNN": on_onednn(plain),
+        }
         times = interleave(contenders, rounds, ROUND_STEPS, clock=clock)
     print(f"\n{f'{name}, {length} past items':28}{'ms':>8}  against ours")
     for contender, own in times.items():
@@ -168,7 +179,7 @@ def race(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--lengths", type=int, nargs="+", default=[20], help="the most items in a history")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--cpu_time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")

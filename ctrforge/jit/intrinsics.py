@@ -87,17 +87,28 @@ def count_bits(typing_context: Any, bits: Any) -> Any:
     return types.int64(types.uint64), lambda context, builder, _, arguments: builder.ctpop(*arguments)
 
 
-@intrinsic
-def prefetch(typing_context: Any, data: Any, position: Any) -> Any:
-    """Starts loading the cache line of `data[position]`. A position out of bounds is harmless."""
+def _prefetch(data: Any, locality: int) -> Any:
+    """Returns the signature and the code of a prefetch. LLVM's `locality` is 3 for L1, and 2 for L2."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer = emit_address(context, builder, data, arguments, ir.IntType(8))
         int32 = ir.IntType(32)
-        for_reading, highest_locality, data_cache = int32(0), int32(3), int32(1)
-        call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, for_reading, highest_locality, data_cache)
+        for_reading, data_cache = int32(0), int32(1)
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), pointer, for_reading, int32(locality), data_cache)
 
     return types.none(data, types.int64), generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, data: Any, position: Any) -> Any:
+    """Starts loading the cache line of `data[position]`. A position out of bounds is harmless."""
+    return _prefetch(data, 3)
+
+
+@intrinsic
+def prefetch_to_l2(typing_context: Any, data: Any, position: Any) -> Any:
+    """Like `prefetch`, for a line that is needed later, and so should not yet take room in the L1 cache."""
+    return _prefetch(data, 2)
 
 
 @intrinsic

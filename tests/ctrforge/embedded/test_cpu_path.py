@@ -101,17 +101,6 @@ def random_graph(x, seed):
     return g.linear(g.concat(*map(piece, tensors)), 1)
 
 
-@pytest.fixture
-def fresh_memory_is_nan(monkeypatch):
-    empty = torch.empty
-
-    def spoiled(*arguments, **options):
-        tensor = empty(*arguments, **options)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-    monkeypatch.setattr(torch, "empty", spoiled)
-
-
 def parameters_on_both_paths(declared, schema, rows, steps, folder):
     for tuned in (False, True):
         network = make_network(declared, tuned, Optimizer("momentum"))

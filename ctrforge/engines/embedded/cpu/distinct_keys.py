@@ -21,8 +21,7 @@ class DistinctKeys:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._keys = np.empty(capacity, np.int64)
-        # `_firsts` holds each distinct key's first bag, or its first position if the keys were partitioned.
-        self.numbers, self._firsts, self._bags = np.empty((3, capacity), np.int32)
+        self.numbers, self._first_bags, self._bags = np.empty((3, capacity), np.int32)
         self._starts = np.zeros(capacity + 2, np.int32)
         self._seen = np.empty(power_of_two(2 * capacity), np.int32)
         self._batch = np.zeros(3, np.int64)
@@ -34,7 +33,7 @@ class DistinctKeys:
         tasks = min(threads, self.capacity // _MIN_TASK_KEYS)
         self._is_partitioned = tasks >= _MIN_TASKS
         if not self._is_partitioned:
-            count = number_keys(values, offsets, self._seen, self._keys, self._firsts, self.numbers)
+            count = number_keys(values, offsets, self._seen, self._keys, self._first_bags, self.numbers)
             self.keys = self._keys[:count]
             return
         if tasks != self._tasks:
@@ -47,11 +46,10 @@ class DistinctKeys:
 
     def in_batch_order(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sorts ascending indices into `keys` by first occurrence. Returns them, and each key's first bag."""
-        firsts = self._firsts[chosen]
         if not self._is_partitioned:
-            return chosen, firsts
-        order = firsts.argsort()
-        return chosen[order], self._offsets.searchsorted(firsts[order], "right") - 1
+            return chosen, self._first_bags[chosen]
+        chosen = chosen[self._origins[chosen, 0].argsort()]
+        return chosen, self._origins[chosen, 1]
 
     def grouped_bags(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns `starts` and `bags`. Key `k` occurs in `bags[starts[k]:starts[k + 1]]`, which ascend."""
@@ -73,11 +71,12 @@ class DistinctKeys:
         edges, self._counts = np.empty(tasks * (tasks + 1), np.int64), np.empty(tasks, np.int64)
         keys, scratch = np.empty(self.capacity, np.int64), np.empty((5, self.capacity), np.int32)
         positions, bags, *grouped = scratch
-        results = self._keys, self._firsts, self._starts, self.numbers
+        self._origins = np.empty((self.capacity, 2), np.int32)
+        results = self._keys, self._origins, self._starts, self.numbers
         self._rounds = [
             calls(partitioning.sort_range, self._batch, edges, keys, positions, bags),
             calls(partitioning.group_partition, edges, keys, bags, *grouped, self._bags, self._counts),
-            calls(partitioning.join_partitions, edges, self._counts, keys, positions, *grouped, *results),
+            calls(partitioning.join_partitions, edges, self._counts, keys, *scratch, *results),
         ]
         self._kept_alive = edges, keys, scratch
         self._task_starts = np.arange(tasks + 1)

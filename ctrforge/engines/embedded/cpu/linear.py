@@ -81,8 +81,10 @@ class Linear(Operation):
         program.add_reduction(self._bias_gradient, *through, relu, self._mask.scale, None)
         for source, weight, gradient in self._pieces:
             fan_in = len(weight)
-            if self._is_small:
-                x = pointer_and_stride(source.value, fan_in)
+            x = pointer_and_stride(source.value, fan_in)
+            if self._is_small and fan_out == 1:  # as a row, the gradient fills the kernel's vectors
+                program.add_reduction(gradient, gemm.gemm, 1, rows, fan_in, dy[0], 0, *x, None, fan_in, False)
+            elif self._is_small:
                 program.add_reduction(
                     gradient, gemm.gemm_transposed_left, fan_in, rows, fan_out, *x, *dy, None, fan_out
                 )

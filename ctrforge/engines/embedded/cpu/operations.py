@@ -24,13 +24,14 @@ class DropoutMask:
         self._rows = rows
         self.words = torch.zeros(3, dtype=torch.int64)
         self.scale = constants(1, 1)
+        self._words, self._scale = self.words.numpy(), self.scale.numpy()
 
     def prepare(self, contexts: Contexts) -> None:
         """Copies this step's mask and scale to where the kernels read them."""
         if self.layer:
             mask = contexts[self.layer].mask
-            self.words.numpy()[:] = mask.stream, mask.threshold, mask.part * self._rows
-            self.scale.numpy()[0] = mask.scale
+            self._words[:] = mask.stream, mask.threshold, mask.part * self._rows
+            self._scale[0] = mask.scale
 
 
 class Dropout(Operation):

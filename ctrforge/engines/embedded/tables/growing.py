@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -167,8 +168,11 @@ class GrowingTable(Table):
         self.slots[start:stop] = rows.slots
         self.updated_at = _with_capacity(self.updated_at, start, stop)
         self.updated_at[start:stop] = rows.updated_at
-        self.blocks[start:stop, :depth] = to_device(rows.blocks, self.blocks.device)
-        self.blocks[start:stop, depth:] = 0
+        # Most steps add a few rows, for which numpy's indexing is several times as fast as PyTorch's.
+        is_cpu = self.blocks.is_cpu
+        blocks: Any = self.blocks.numpy() if is_cpu else self.blocks
+        blocks[start:stop, :depth] = rows.blocks if is_cpu else to_device(rows.blocks, self.blocks.device)
+        blocks[start:stop, depth:] = 0
 
     def _reserve(self, used: int, needed: int) -> None:
         """Makes `blocks` hold at least `needed` rows, and keeps the first `used` ones."""

@@ -38,6 +38,10 @@ def _is_kept(row_key: np.uint32, column: int, threshold: int) -> np.bool_:
 @Native
 def add_bias(rows: int, width: int, values: Floats, stride: int, bias: Floats, relu: int) -> None:
     """Adds the bias to each row in place, and then applies ReLU if `relu` is set."""
+    if width == 1 and not relu:  # a masked load would wait for the store of the row before
+        for i in range(rows):
+            values[i * stride] += bias[0]
+        return
     for i in range(rows):
         for j in range(0, width, LANES):
             value = load(values, i * stride + j, width - j) + load(bias, j, width - j)
@@ -84,6 +88,12 @@ def bias_gradient(
     With `relu`, `gradients` are first taken back through the ReLU and any dropout, in place. The zeros in
     `outputs` show which values those removed.
     """
+    if width == 1 and not relu:
+        total = gradients[0]
+        for i in range(1, rows):
+            total += gradients[i * stride]
+        sums[0] = total
+        return
     factor = splat(scale[0])
     for i in range(rows):
         for j in range(0, width, LANES):

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ctrforge.jit.decorators import Floats, Native, inline, serial
-from ctrforge.jit.intrinsics import count_bits, emit_splat, pointer_to, prefetch, stack_alloc
+from ctrforge.jit.intrinsics import count_bits, emit_splat, pointer_to, prefetch, prefetch_to_l2, stack_alloc
 from ctrforge.jit.simd import (
     FLOATS,
     LANES,
@@ -238,6 +238,9 @@ def _multiply_tile(
                 add,
             )
     for i in range(grouped, rows):
+        if skip_zeros and i < depth:  # or packing the tile below this one would wait for memory
+            for j in range(0, width + LANES, LANES):
+                prefetch_to_l2(right[0], (depth + i) * right[1] + j)
         mask = masks[i] if skip_zeros else ~np.uint64(0) >> np.uint64(_TILE_DEPTH - depth)
         _sparse_microkernel(_submatrix(left, i, 0), tile, mask, _submatrix(out, i, 0), columns, add)
 

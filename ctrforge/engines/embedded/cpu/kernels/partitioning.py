@@ -108,20 +108,24 @@ def join_partitions(
     counts: Integers,
     sorted_keys: Integers,
     positions: int,
+    sorted_bags: int,
     local_numbers: int,
     firsts: int,
     ends: int,
     distinct: Integers,
-    first_positions: int,
+    origins: int,
     starts: int,
     numbers: int,
 ) -> None:
-    """Numbers the distinct keys of all partitions in a row, for one partition and for one range."""
+    """Numbers the distinct keys of all partitions in a row, for one partition and for one range.
+
+    `origins` gets two values for each distinct key: its first position in the batch, and its first bag.
+    """
     position_of, local_of = pointer_at(positions, np.int32), pointer_at(local_numbers, np.int32)
     base = _keys_before(edges, tasks, task)
     first_of, end_of = pointer_at(firsts + 4 * base, np.int32), pointer_at(ends + 4 * base, np.int32)
-    first_position_of, start_of = pointer_at(first_positions, np.int32), pointer_at(starts, np.int32)
-    number_of = pointer_at(numbers, np.int32)
+    origin_of, start_of = pointer_at(origins, np.int32), pointer_at(starts, np.int32)
+    bag_of, number_of = pointer_at(sorted_bags, np.int32), pointer_at(numbers, np.int32)
     offset = 0
     for partition in range(tasks):
         row = task * (tasks + 1) + partition
@@ -129,6 +133,7 @@ def join_partitions(
             number_of[position_of[j]] = offset + local_of[j]
         for local in range(counts[task] if partition == task else 0):
             distinct[offset + local] = sorted_keys[first_of[local]]
-            first_position_of[offset + local] = position_of[first_of[local]]
+            origin_of[2 * (offset + local)] = position_of[first_of[local]]
+            origin_of[2 * (offset + local) + 1] = bag_of[first_of[local]]
             start_of[offset + local + 1] = end_of[local]
         offset += counts[partition]
