@@ -52,7 +52,8 @@ def softmax(x: Tensor, axis: int = -1, *, mask: Tensor | None = None) -> Tensor:
             value takes part, the results mean nothing.
     """
     inputs = [as_tensor(x, "Softmax")] if mask is None else broadcast("Softmax", x, mask)
-    (result,) = apply(elementwise.Softmax(), *(transpose(tensor, axis, -1) for tensor in inputs))
+    layer = elementwise.Softmax(None if mask is None else 1.0)  # with a mask, HugeCTR's JSON needs the factor
+    (result,) = apply(layer, *(transpose(tensor, axis, -1) for tensor in inputs))
     return transpose(result, axis, -1)
 
 
@@ -309,11 +310,19 @@ def reduce_mean(x: Tensor, axis: int = -1) -> Tensor:
     return apply(elementwise.ReduceMean(positive_axis(axis, as_tensor(x, "ReduceMean"))), x)[0]
 
 
-def repeat(x: Tensor, times: int) -> Tensor:
-    """Repeats each value along its row, like `numpy.repeat`: `[batch, n]` to `[batch, n * times]`.
+def repeat(x: Tensor, times: int, axis: int = -1) -> Tensor:
+    """Repeats each entry of an axis, like `numpy.repeat`: `[batch, n]` to `[batch, n * times]`.
 
     Arguments:
         x: the input.
-        times: the number of copies of each value.
+        times: the number of copies of each entry.
+        axis: the axis that grows, by default the last. It can't be the batch axis, 0.
     """
-    return apply(routing.Scale(axis=0, factor=times), x)[0]
+    axis = positive_axis(axis, as_tensor(x, "Scale"))
+    if len(x.shape) == axis == 1:
+        return apply(routing.Scale(axis=0, factor=times), x)[0]
+    shape = list(x.spec.shape)
+    check_axis(axis, x.spec.shape)
+    (rows,) = apply(routing.Scale(axis=1, factor=times), with_shape(x, (math.prod(shape[axis + 1 :]),)))
+    shape[axis] *= times
+    return with_shape(rows, tuple(shape[1:]))

@@ -15,8 +15,11 @@ from ctrforge.graph.tensor import Tensor, apply, with_shape
 _MAX_RUNS = 256
 
 
-def take(x: Tensor, positions: Sequence[int]) -> Tensor:
-    """Returns the given positions of a tensor's last axis."""
+def take(x: Tensor, positions: Sequence[int], *, with_spare_output: bool = True) -> Tensor:
+    """Returns the given positions of a tensor's last axis.
+
+    NVIDIA's ONNX converter fails on a Slice with one output, so `with_spare_output` gives it an unread one.
+    """
     # The start and stop of each run of consecutive positions.
     runs: list[tuple[int, int]] = []
     for position in positions:
@@ -32,6 +35,9 @@ def take(x: Tensor, positions: Sequence[int]) -> Tensor:
         return apply(Take(tuple(positions)), x)[0]
     # One Slice serves all the runs, and HugeCTR wants its ranges in ascending order.
     ranges = tuple(sorted(runs))
+    if len(runs) == 1 and with_spare_output:
+        ((start, stop),) = runs
+        ranges = ((start - 1, start), *ranges) if start else (*ranges, (stop, stop + 1))
     parts = dict(zip(ranges, apply(Slice(ranges), x), strict=True))
     return parts[runs[0]] if len(runs) == 1 else apply(Concat(len(x.shape)), *map(parts.get, runs))[0]
 

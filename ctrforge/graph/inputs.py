@@ -45,7 +45,8 @@ class Inputs:
     def dense(self) -> Tensor:
         """The continuous columns, as a tensor `[batch, columns]`. It is `empty` if there are none."""
         names = [name for name in self._names if name not in self._slots]
-        return take(self._all_dense, list(map(self._schema.dense.index, names)))
+        # Checkpoints hold a hash of the graph, and those of earlier releases have no spare output here.
+        return take(self._all_dense, list(map(self._schema.dense.index, names)), with_spare_output=False)
 
     @property
     def sequences(self) -> dict[str, str]:

@@ -3,7 +3,6 @@
 from ctrforge.graph.functions import linear
 from ctrforge.graph.layers.attention import MultiHeadAttention, SequenceMask
 from ctrforge.graph.layers.base import checked_shapes
-from ctrforge.graph.layers.elementwise import Softmax
 from ctrforge.graph.tensor import Tensor, apply, as_tensor, with_shape
 
 
@@ -45,10 +44,7 @@ def attention(
             # A row without keys has nothing to attend to, so its only query may count as padding.
             query_length = length if queries == 1 else length * 0 + queries
         masks = apply(SequenceMask(queries, keys), query_length, length)
-    if queries != keys:
-        return apply(whole, query, key, value, *masks)[0]
-    scores, values = apply(MultiHeadAttention(heads, transpose_b=True), query, key, value)
-    return apply(MultiHeadAttention(heads), apply(Softmax(1.0), scores, *masks)[0], values)[0]
+    return apply(whole, query, key, value, *masks)[0]
 
 
 def self_attention(x: Tensor, *, heads: int = 1, length: Tensor | None = None) -> Tensor:
