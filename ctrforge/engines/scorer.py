@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ctrforge.data.dataset import DATASET_FORMAT, Dataset
-from ctrforge.data.schema import Schema
+from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import ROW_GROUP_ROWS, regrouped, write_dataset
 from ctrforge.engines.validation import measure_dataset
 from ctrforge.io.paths import writing
@@ -38,15 +38,17 @@ class Scorer(ABC):
         This default is for an engine that reads only files: it writes the rows to temporary datasets.
         `source` names the rows in error messages.
         """
-        slots = tuple({slot.name: slot for slot in self.schema.slots}.values())  # two tables may share one
-        schema = replace(self.schema, sparse=(slots,))
+        # Each column is written once and whole, however many tables and positions read it.
+        slots = {slot.name: Slot(slot.name, slot.size, slot.is_list) for slot in self.schema.slots}
+        schema = replace(self.schema, sparse=(tuple(slots.values()),), lengths=())
+        only_counted = [name for name in self.schema.lengths if name not in slots]
         groups = regrouped(tables, ROW_GROUP_ROWS)
         parent = self.scratch_dir or Path(tempfile.gettempdir())
         for first in groups:
             with writing(parent), tempfile.TemporaryDirectory(prefix="ctrforge-", dir=parent) as folder:
                 staged = itertools.chain([first], itertools.islice(groups, GROUPS_STAGED - 1))
                 with replacing(Path(folder, "rows"), DATASET_FORMAT) as staging:
-                    staging.commit(write_dataset(staging, staged, schema, None))
+                    staging.commit(write_dataset(staging, staged, schema, None, kept=only_counted))
                 yield from self.score(replace(Dataset.open(staging.root), source=Path(source)), batch_size)
 
     def close(self) -> None:

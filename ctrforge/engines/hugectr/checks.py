@@ -6,12 +6,15 @@ import re
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Schema
 from ctrforge.engines.hugectr.lowering import reports_log_loss
+from ctrforge.engines.hugectr.rewriting import learned_tensors, pruned
 from ctrforge.engines.interface import TrainConfig
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import DataError, GraphError, ModelError, SettingsError, listing
-from ctrforge.graph.graph import Graph
+from ctrforge.graph.graph import Graph, Node
+from ctrforge.graph.layers.attention import MultiHeadAttention, SequenceMask
+from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.crossing import Interaction
-from ctrforge.graph.layers.elementwise import ReduceMean, ReduceSum
+from ctrforge.graph.layers.elementwise import ReduceMean, ReduceSum, Softmax
 from ctrforge.graph.sizing import rows_on_fullest_gpu
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
 from ctrforge.log import log
@@ -19,21 +22,35 @@ from ctrforge.optimizer import Optimizer
 from ctrforge.store.model import Model
 
 _OTHER_ENGINE = "Use --engine embedded."
-# Interaction's backward pass has a block for each row along a CUDA grid's third axis, which ends here.
-_MAX_INTERACTION_ROWS = 65_535
+# Interaction and the masked softmax have a block for each row on a CUDA grid's third axis, which ends here.
+_MAX_GRID_ROWS = 65_535
 # The backward kernel of a sum or mean over the last of three axes has no bounds check.
 _THREADS_PER_BLOCK = 256
 
 
+def _cant_run(node: Node[Layer], reason: str) -> GraphError:
+    return GraphError(f"HugeCTR can't run {node.layer.type} ({node.name}): {reason}. {_OTHER_ENGINE}")
+
+
 def check_graph(graph: Graph) -> None:
-    """Refuses a graph with a layer that HugeCTR can't run."""
+    """Refuses a graph with a layer that HugeCTR can't run, unless only a named output needs that layer."""
+    graph = pruned(graph)
     for node in graph.nodes:
-        if objection := node.layer.hugectr_objection(*graph.input_shapes(node)):
-            raise GraphError(
-                f"HugeCTR can't run {node.layer.type} ({node.name}): {objection}. {_OTHER_ENGINE}"
+        if node.weights_of:
+            raise _cant_run(
+                node, f"it shares the weights of {node.weights_of}, and there each layer has its own"
             )
+        if objection := node.layer.hugectr_objection(*graph.input_shapes(node)):
+            raise _cant_run(node, objection)
     if not graph.tables or not graph.dense_parameter_count:
         raise GraphError(f"HugeCTR needs an embedding and a dense layer with weights. {_OTHER_ENGINE}")
+
+
+def check_whole_attention(graph: Graph) -> None:
+    """Refuses the steps into which release 23.08 cuts attention, which later releases lack."""
+    for node in pruned(graph).nodes:
+        if isinstance(node.layer, MultiHeadAttention) and node.layer.form(len(node.bottoms)) != "whole":
+            raise _cant_run(node, "this form of it ended with release 23.08")
 
 
 def check_settings(settings: EngineSettings) -> None:
@@ -72,18 +89,28 @@ def check_optimizer(optimizer: Optimizer) -> None:
         )
 
 
+def _masks_and_lengths(node: Node[Layer]) -> tuple[str, ...]:
+    """The inputs for which the node's backward pass writes no gradient."""
+    first = {SequenceMask: 0, Softmax: 1, MultiHeadAttention: 3}.get(type(node.layer))
+    return () if first is None else node.bottoms[first:]
+
+
 def _check_gradients(graph: Graph, rows_per_gpu: int) -> None:
     """Refuses, or warns of, layers whose backward pass would go wrong on HugeCTR."""
     read = {name for node in graph.nodes for name in node.bottoms} | {node.name for node in graph.losses}
+    learned = learned_tensors(graph)
     for node in [*graph.tables, *graph.nodes]:
-        if read.isdisjoint(node.tops):
+        if unread := [top for top in node.tops if top not in read]:
             raise GraphError(
-                f"no layer reads {node.name}, and HugeCTR would take its values for its gradient. "
+                f"no loss depends on {unread[0]}, and HugeCTR would take its values for its gradient. "
                 "Remove that layer, or use --engine embedded."
             )
-        if isinstance(node.layer, Interaction) and rows_per_gpu > _MAX_INTERACTION_ROWS:
+        if constants := [name for name in _masks_and_lengths(node) if name in learned]:
+            raise _cant_run(node, f"it would leave the values of {constants[0]} in place of their gradient")
+        is_masked = isinstance(node.layer, Softmax | MultiHeadAttention) and _masks_and_lengths(node)
+        if (is_masked or isinstance(node.layer, Interaction)) and rows_per_gpu > _MAX_GRID_ROWS:
             raise SettingsError(
-                f"HugeCTR's Interaction layer trains on at most {_MAX_INTERACTION_ROWS:,} rows on each GPU, "
+                f"HugeCTR's {node.layer.type} layer trains on at most {_MAX_GRID_ROWS:,} rows on each GPU, "
                 f"not {rows_per_gpu:,}. Lower the batch size, or use --engine embedded."
             )
         is_over_vectors = isinstance(node.layer, ReduceSum | ReduceMean) and node.layer.axis == 2
@@ -97,6 +124,7 @@ def _check_gradients(graph: Graph, rows_per_gpu: int) -> None:
 def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: int) -> None:
     """Makes every check for a training run, and warns of layers that HugeCTR trains differently."""
     check_graph(graph)
+    graph = pruned(graph)
     check_choices(training.shuffle, training.precision, training.compression)
     check_optimizer(training.optimizer)
     _check_gradients(graph, training.batch_size // gpus)
@@ -150,10 +178,14 @@ def check_training(graph: Graph, schema: Schema, training: TrainConfig, gpus: in
 def _check_capacity(graph: Graph, schema: Schema, training: TrainConfig, gpus: int) -> None:
     """Refuses a table that the data's keys could overflow, because HugeCTR aborts when a table is full."""
     sizes = training.table_sizes(graph, schema, gpus)
-    for node, slots, size in zip(graph.tables, schema.sparse, sizes, strict=True):
+    for node, slots, declared, size in zip(
+        graph.tables, schema.sparse, schema.slot_sizes, sizes, strict=True
+    ):
         rows = size.declared_rows if training.initial or training.initial_rows else training.train.rows
-        reachable = [min(slot.size, rows * slot.max_keys) for slot in slots]
-        needed = rows_on_fullest_gpu(node.layer, [slot.size for slot in slots], gpus)
+        # The last of the slots that share their keys has the size, and all of them bring keys.
+        most_keys = [sum(s.max_keys for s in slots if s.vocabulary == slot.vocabulary) for slot in slots]
+        reachable = [min(ids, rows * keys) for ids, keys in zip(declared, most_keys, strict=True)]
+        needed = rows_on_fullest_gpu(node.layer, declared, gpus)
         if not node.layer.is_sized_by_slots:  # otherwise HugeCTR allocates for every id, whatever the limit
             by_slot = node.layer.shard_by == "slot"
             needed = min(needed, rows_on_fullest_gpu(node.layer, reachable, gpus if by_slot else 1))
@@ -185,7 +217,7 @@ def check_list_lengths(graph: Graph, schema: Schema, data: Dataset) -> None:
     """Refuses data with a longer list of keys than the model's input buffers hold."""
     allowed = [count for source in graph.data.sparse for count in source.max_keys]
     for slot, limit in zip(schema.slots, allowed, strict=True):
-        if (longest := data.max_keys(slot.name)) > limit:
+        if slot.position is None and (longest := data.max_keys(slot.name)) > limit:
             raise DataError(
                 f"{data.source}, column {slot.name!r}: a list has {longest} keys, "
                 f"but HugeCTR's buffers for this model hold {limit}. {_OTHER_ENGINE}"

@@ -10,6 +10,7 @@ from ctrforge.data.schema import Schema
 from ctrforge.engines.hugectr import checks, lowering, runtime, sources
 from ctrforge.engines.hugectr.learner import HugeCTRLearner
 from ctrforge.engines.hugectr.machines import Machines
+from ctrforge.engines.hugectr.rewriting import rewritten
 from ctrforge.engines.hugectr.scorer import HugeCTRScorer
 from ctrforge.engines.hugectr.scratch import SCRATCH_PREFIX, scratch_root
 from ctrforge.engines.hugectr.script import write_script
@@ -59,6 +60,7 @@ class HugeCTREngine(Engine):
         checks.check_settings(settings)
         self._settings = settings
         self._machines: Machines | None = None
+        self._has_whole_attention = False  # a dry run's script is for release 23.08
         if purpose != "dry_run":
             self._hugectr = runtime.load()
         present = runtime.visible_gpus()
@@ -89,6 +91,7 @@ class HugeCTREngine(Engine):
                 f"{remedy}. To use the CPU, pass --engine embedded --device cpu and leave --gpus out.",
             )
         self.can_score = runtime.has_inference(self._hugectr)
+        self._has_whole_attention = not self.can_score  # release 23.09 changed both
         scoring_flags = set(settings.hugectr_only_flags) - {"--scratch_dir"}
         if not self.can_score and (purpose == "score" or scoring_flags):
             raise SettingsError(
@@ -115,6 +118,9 @@ class HugeCTREngine(Engine):
         """Checks the run, stages its data and weights in `folder`, and returns the calls that build it."""
         gpus, valid = self.gpu_count, training.valid
         checks.check_training(graph, schema, training, gpus)
+        if self._has_whole_attention:
+            checks.check_whole_attention(graph)
+        graph = rewritten(graph, self._has_whole_attention)
         log.info(checks.memory_text(checks.memory_per_gpu(graph, schema, training, gpus)))
         batches, size = sources.evaluation_shape(valid, training.eval_rows, training.max_eval_batches, gpus)
         with writing(folder):

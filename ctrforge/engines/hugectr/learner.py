@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ctrforge.engines.hugectr import lowering, runtime, saving
 from ctrforge.engines.hugectr.machines import Machines
+from ctrforge.engines.hugectr.rewriting import rewritten
 from ctrforge.engines.hugectr.scratch import temporary_folder
 from ctrforge.engines.interface import Learner, TrainConfig
 from ctrforge.errors import EngineError, ModelError
@@ -109,7 +110,7 @@ class HugeCTRLearner(Learner):
     def _save_graph(self, file: Path) -> None:
         """Writes the graph file: HugeCTR's own if that describes the graph correctly, and otherwise ours."""
         is_trainable = all(node.layer.trainable for node in self._graph.tables)  # HugeCTR's file doesn't say
-        if is_trainable and lowering.without_unread_slices(self._graph) == self._graph.nodes:
+        if is_trainable and rewritten(self._graph).nodes == self._graph.nodes:
             try:
                 with runtime.calling("write the graph"):
                     self._machines.local.model.graph_to_json(graph_config_file=str(file))

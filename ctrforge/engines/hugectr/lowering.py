@@ -12,7 +12,6 @@ from ctrforge.engines.settings import EngineSettings
 from ctrforge.graph.graph import DataLayer, Graph, Node
 from ctrforge.graph.layers.base import Layer
 from ctrforge.graph.layers.crossing import MultiCross
-from ctrforge.graph.layers.routing import Slice
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import ModelFiles
 
@@ -68,7 +67,7 @@ def lower(
     sources: StagedData,
     initial: Path | None,
 ) -> ModelCalls:
-    """Translates a graph and its training configuration into the calls that build a HugeCTR model.
+    """Translates a rewritten graph and its training configuration into the calls that build a HugeCTR model.
 
     `nodes` lists each machine's GPUs. `initial` is a folder of weights to load, and on resuming of optimizer
     dumps too, named as in `INITIAL_FILES`. A run from random weights has only its `initial_rows` there.
@@ -129,24 +128,10 @@ def lower(
         loads["load_sparse_optimizer_states"] = [
             str(initial / INITIAL_FILES.table_optimizer(n)) for n in range(len(tables))
         ]
-    layers = map(_dense_layer, without_unread_slices(graph))
+    layers = map(_dense_layer, graph.nodes)
     frozen = [(node.name,) for node in graph.tables if not node.layer.trainable]
     freezes = [()] if training.embedding_lr == 0 else frozen
     return ModelCalls(definitions, [_input(graph.data), *tables, *layers], loads, freezes)
-
-
-def without_unread_slices(graph: Graph) -> list[Node[Layer]]:
-    """The graph's layers, where each Slice has lost the outputs that no layer reads.
-
-    HugeCTR writes a tensor's gradient over its values, so it would take an unread output's values for one.
-    """
-    read, nodes = {name for node in graph.nodes for name in node.bottoms}, []
-    for node in graph.nodes:
-        if isinstance(node.layer, Slice):
-            kept = {top: span for top, span in zip(node.tops, node.layer.ranges, strict=True) if top in read}
-            node = Node(Slice(tuple(kept.values())), node.bottoms, tuple(kept))
-        nodes.append(node)
-    return nodes
 
 
 def fit_arguments(steps: int | Variable) -> dict[str, Any]:
@@ -224,7 +209,8 @@ def predict_arguments(file_list: Path, schema: Schema, batches: int) -> dict[str
 
 
 def _slot_sizes(schema: Schema) -> list[int]:
-    return [slot.size for slot in schema.slots] if schema.fixed_offsets is None else []
+    """The reader's `slot_size_array`. It only adds the sizes up, so a 0 gives the next slot the same keys."""
+    return [size for sizes in schema.slot_sizes for size in sizes] if schema.fixed_offsets is None else []
 
 
 def _optimizer(optimizer: Optimizer) -> Call:

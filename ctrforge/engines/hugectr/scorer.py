@@ -13,10 +13,12 @@ from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
 from ctrforge.engines.hugectr import checks, lowering, runtime, sources
 from ctrforge.engines.hugectr.calls import make
+from ctrforge.engines.hugectr.rewriting import rewritten
 from ctrforge.engines.hugectr.scratch import scratch_root, temporary_folder
 from ctrforge.engines.scorer import Scorer
 from ctrforge.engines.settings import EngineSettings
 from ctrforge.errors import EngineError, ModelError
+from ctrforge.graph.hugectr_json import node_to_json
 from ctrforge.io.paths import read_json
 from ctrforge.metrics.stream import Scored
 from ctrforge.store.model import Model
@@ -57,9 +59,11 @@ class HugeCTRScorer(Scorer):
         return ((batch.labels, scores[number, : len(batch)]) for number, batch in enumerate(labels))
 
     def _graph_for_inference(self, folder: Path) -> Path:
-        """The model's graph file, or a corrected copy in `folder` if that lacks a `projection_dim`."""
-        content = read_json(self._model.graph_file, ModelError)
-        if not lowering.restore_projections(content, self._model.graph):
+        """The model's graph file, or a copy in `folder` if the graph needs rewriting or `projection_dim`."""
+        graph, content = rewritten(self._model.graph), read_json(self._model.graph_file, ModelError)
+        if graph.nodes != self._model.graph.nodes:
+            content["layers"][1 + len(graph.tables) :] = map(node_to_json, graph.nodes)
+        elif not lowering.restore_projections(content, graph):
             return self._model.graph_file
         (folder / "graph.json").write_text(json.dumps(content))
         return folder / "graph.json"

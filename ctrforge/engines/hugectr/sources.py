@@ -11,13 +11,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from ctrforge.data.batch import offsets_of
 from ctrforge.data.dataset import DATASET_FORMAT, METADATA_FILE, Dataset
-from ctrforge.data.decode import Origin, decode, is_number
+from ctrforge.data.decode import Origin, decode, is_list, is_number, one_array
 from ctrforge.data.file_list import FILE_LIST
 from ctrforge.data.parquet import open_parquet
-from ctrforge.data.schema import Schema
+from ctrforge.data.schema import Schema, Slot
 from ctrforge.data.writer import ROW_GROUP_ROWS, arrow_schema, write_dataset, write_description
 from ctrforge.engines.hugectr.cudf_support import cudf_can_decode
 from ctrforge.errors import DataError
@@ -93,25 +96,22 @@ def stage(data: Dataset, schema: Schema, folder: Path) -> Path:
 def stage_copy(data: Dataset, schema: Schema, folder: Path, rows: int, one_file: bool = True) -> Path:
     """Copies exactly the first `rows` into `folder` in the form HugeCTR needs, and returns the file list.
 
-    The copy's columns get numbers for names, because two tables may read the same column.
+    The copy has a column for each slot, and the lists' lengths as further continuous columns. Its columns get
+    numbers for names, because several slots may read the same column.
     """
-    names = [*(slot.name for slot in schema.slots), *schema.dense, *schema.labels]
     numbers = map("column_{}".format, itertools.count())
     slots = tuple(
-        replace(slot, name=next(numbers), is_list=_is_list(data, slot.name)) for slot in schema.slots
+        Slot(next(numbers), slot.size, slot.position is not None or _is_list(data, slot.name))
+        for slot in schema.slots
     )
-    dense = tuple(next(numbers) for _ in schema.dense)
+    dense = tuple(next(numbers) for _ in (*schema.dense, *schema.lengths))
     numbered = Schema(tuple(next(numbers) for _ in schema.labels), dense, (slots,))
     fields = arrow_schema(numbered)
 
     def tables() -> Iterator[pa.Table]:
         left = rows
         for table in _checked_tables(data, schema):
-            yield (
-                pa.table([table[name] for name in names], fields.names)
-                .slice(0, left)
-                .cast(fields, safe=False)
-            )
+            yield pa.table(_columns(table.slice(0, left), schema), fields.names).cast(fields, safe=False)
             if (left := left - len(table)) <= 0:
                 return
 
@@ -120,12 +120,46 @@ def stage_copy(data: Dataset, schema: Schema, folder: Path, rows: int, one_file:
     return folder / FILE_LIST
 
 
+def _columns(table: pa.Table, schema: Schema) -> list[pa.Array]:
+    """The columns that HugeCTR reads: one for each slot, then the continuous ones, the lengths and labels."""
+    counts = {
+        name: _id_counts(one_array(table, name))
+        for name in {*schema.lengths, *(slot.name for slot in schema.slots if slot.position is not None)}
+    }
+    slots = [
+        one_array(table, slot.name)
+        if slot.position is None
+        else _item_lists(one_array(table, slot.name), counts[slot.name], slot.position)
+        for slot in schema.slots
+    ]
+    lengths = [pa.array(counts[name]) for name in schema.lengths]
+    dense, labels = ([one_array(table, name) for name in names] for names in (schema.dense, schema.labels))
+    return [*slots, *dense, *lengths, *labels]
+
+
+def _id_counts(column: pa.Array) -> np.ndarray:
+    return pc.list_value_length(column).to_numpy() if is_list(column.type) else np.ones(len(column), np.int32)
+
+
+def _item_lists(column: pa.Array, counts: np.ndarray, position: int) -> pa.Array:
+    """Each row's item at a position, counted from the latest, as a list of that item or of none.
+
+    HugeCTR looks an empty list up as zeros. Its samples pad with the id -1, which learns a vector instead.
+    """
+    is_present = counts > position
+    items = column.flatten() if is_list(column.type) else column
+    starts = offsets_of(is_present).astype(np.int32)
+    return pa.ListArray.from_arrays(starts, items.take(counts.cumsum()[is_present] - 1 - position))
+
+
 def _is_list(data: Dataset, column: str) -> bool:
     return column in data.parts[0].list_columns
 
 
 def _is_readable_in_place(data: Dataset, schema: Schema) -> bool:
     """Whether the files' column order, types and encodings are those that HugeCTR needs."""
+    if schema.lengths or any(slot.position is not None for slot in schema.slots):
+        return False
     first = data.parts[0]
     slots = tuple(replace(slot, is_list=_is_list(data, slot.name)) for slot in schema.slots)
     needed = arrow_schema(replace(schema, sparse=(slots,)))

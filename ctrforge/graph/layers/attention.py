@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ctrforge.errors import GraphError
-from ctrforge.graph.layers.base import Layer, Shape, check_size, shape_text
+from ctrforge.graph.layers.base import Layer, Shape, block_size_objection, check_size, shape_text
 
 # What a MultiHeadAttention layer computes:
 # - "whole": the attention's result, from 3-axis Q, K, V and a mask or none, as in HugeCTR 25.03.
@@ -110,8 +110,15 @@ class MultiHeadAttention(Layer):
         return (rows, heads, queries, right[2]) if self.transpose_b else (rows, queries, heads * right[3])
 
     def hugectr_objection(self, *inputs: Shape) -> str | None:
-        if len(inputs) > 2 and (self.is_whole or inputs[0] != inputs[1]):
-            return "release 23.08 has attention only in two steps, and for as many queries as keys"
+        if len(inputs) > 2 and inputs[0] != inputs[1]:
+            return "in release 23.08, it needs as many queries as keys"
+        if len(inputs) > 2:
+            return block_size_objection(inputs[0][2])
+        return block_size_objection(inputs[1][1] * inputs[1][3]) if not self.transpose_b else None
+
+    def hugectr_caveat(self, *inputs: Shape) -> str | None:
+        if self.form(len(inputs)) == "whole" and len(inputs) == 3:
+            return "without a mask, a score above 88 overflows in its softmax and gives NaN"
         return None
 
     def to_arguments(self) -> dict[str, object]:

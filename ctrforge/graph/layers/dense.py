@@ -26,6 +26,9 @@ class InnerProduct(Layer):
         check_size("the width", self.num_output)
         return [(*inputs[0][:-1], self.num_output)]
 
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        return "it takes tensors of at most 3 axes" if len(inputs[0]) > 3 else None
+
     def weights(self, *inputs: Shape) -> list[Weight]:
         fan_in = inputs[0][-1]
         fan_out = self.num_output

@@ -108,6 +108,9 @@ class Dropout(Layer):
             raise GraphError(f"the rate must be at least 0 and below 1, not {self.dropout_rate!r}.")
         return [inputs[0]]
 
+    def hugectr_objection(self, *inputs: Shape) -> str | None:
+        return "it would drop values of only the first two of its 4 axes" if len(inputs[0]) > 3 else None
+
 
 @dataclass(frozen=True)
 class _Reduction(Layer):

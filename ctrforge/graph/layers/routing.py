@@ -170,9 +170,6 @@ class Scale(Layer):
         rows, width = inputs[0]
         return [(rows * self.factor, width) if self.axis else (rows, width * self.factor)]
 
-    def hugectr_caveat(self, *inputs: Shape) -> str:
-        return "it passes back the gradient of the first copy only"
-
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Layer:
         # HugeCTR holds both as floats.

@@ -50,6 +50,9 @@ BEYOND_HUGECTR = {
     "two labels": "several losses",
     "experts": "several losses",
     "two classes": "can't run CrossEntropyLoss",
+    "two towers": "can't run .*: it has no such layer",
+    "arithmetic": "can't run .*: it has no such layer",
+    "script layers": "can't run Unflatten",
 }
 # A regularizer and BatchNorm both work on each GPU's share of a batch.
 DEPENDS_ON_GPU_COUNT = {"normalised", "experts, one loss"}
@@ -102,14 +105,14 @@ def train_on_both(folder, settings, gpus, start_steps, ranks=1):
 @pytest.mark.parametrize(("release", "gpus"), [(TARGET, 1), (TARGET, 4), (LATEST, 1)])
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.slow
-def test_every_graph_trains_as_on_the_embedded_engine(name, release, gpus, install, tmp_path, monkeypatch):
+def test_every_graph_trains_as_on_the_embedded_engine(name, release, gpus, install, tmp_path):
     function, schema = CASES[name]
-    # HugeCTR's Scale has a wrong gradient, which has a test of its own.
-    monkeypatch.setattr("tests.support.graphs.repeat", lambda column, count: g.concat(*[column] * count))
     data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
     settings = {"train_data": data, "valid_data": data, "model": function, "rate": 0, "model_name": "m"}
     settings.update(batch_size=40, max_iter=9, eval_interval=3, keep="last", lr=0.01, seed=7)
     settings["regression"] = schema.task == "regression"
+    if name == "bst":  # the keys' bias has no gradient, and Adam would scale its rounding errors up
+        settings.update(optimizer="momentum", lr=0.1)
     install(release)
     if name in BEYOND_HUGECTR:
         with pytest.raises(GraphError, match=f"{BEYOND_HUGECTR[name]}.*--engine embedded"):
@@ -123,17 +126,6 @@ def test_every_graph_trains_as_on_the_embedded_engine(name, release, gpus, insta
         ours = evaluate(model_dir=tmp_path / "theirs", data=data, engine="embedded")
     assert (theirs["rows"], theirs["auc"]) == pytest.approx((200, ours["auc"]), abs=1e-6)
     assert list((tmp_path / "scratch").iterdir()) == []
-
-
-def test_the_warning_about_the_gradient_of_scale_is_true(install, tmp_path, caplog):
-    function, schema = CASES["experts, one loss"]
-    data = make_dataset(tmp_path / "data", random_table(schema, 200), schema).source
-    settings = {"train_data": data, "valid_data": data, "model": function, "rate": 0}
-    install()
-    train_on_both(tmp_path, {**settings, "batch_size": 40, "max_iter": 9, "keep": "last"}, 1, 5)
-    assert "the gradient of the first copy only" in caplog.text
-    theirs, ours = (SavedModel.find(tmp_path / name).weights().dense for name in ("theirs", "ours"))
-    assert np.abs(theirs - ours).max() > 1e-3
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in BEYOND_HUGECTR])

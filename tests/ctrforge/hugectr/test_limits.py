@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from ctrforge import GraphError
 from ctrforge import graph as g
 from ctrforge.engines.hugectr.cudf_support import cudf_can_decode
 from ctrforge.engines.hugectr.sources import evaluation_shape, reader_workers
@@ -123,16 +122,17 @@ def test_a_sum_over_vectors_warns_of_a_batch_that_overruns(install, settings, ca
         assert ("writes past the end" in capsys.readouterr().err) == is_warned
 
 
-def test_a_layer_that_nothing_reads_is_refused(install, settings, own_model):
+def test_a_layer_that_nothing_reads_is_left_out(install, settings, own_model):
     (own_model / "manifest.json").unlink()
     content = json.loads((own_model / "deepfm.json").read_text())
     content["layers"].insert(
         -1, {"type": "ReLU", "bottom": content["layers"][-1]["bottom"][0], "top": "forgotten"}
     )
     (own_model / "deepfm.json").write_text(json.dumps(content))
-    install()
-    with pytest.raises(GraphError, match="no layer reads forgotten"):
-        train(**{**with_model(settings, None), "model_dir": own_model.with_name("next")}, init_from=own_model)
+    calls = install()
+    train(**{**with_model(settings, None), "model_dir": own_model.with_name("next")}, init_from=own_model)
+    assert ["forgotten"] not in [call["top_names"] for call in calls.of("DenseLayer")]
+    assert "forgotten" in (own_model.with_name("next") / "deepfm.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,24 @@
 from collections import Counter
 from types import SimpleNamespace
 
-from ._process import require
+from ._process import RELEASE, abort, require
+
+
+def _size(shape, axis):
+    if axis >= len(shape):
+        abort(f"axis {axis} lies past the end of the declared shape {shape}")
+    return shape[axis]
+
+
+def _attention_shapes(layer, first, second):
+    require(len(first) in (3, 4), "MultiHeadAttentionLayer needs two 4D or 3D input tensors")
+    if len(first) == 3:
+        (rows, length, width), heads = first, layer.num_attention_heads
+        return [[rows, heads, length, second[1]], [rows, heads, length, width // heads]]
+    rows, heads, length, _ = first
+    if layer.transpose_b:
+        return [[rows, heads, length, _size(second, 2)]]
+    return [[rows, length, heads * _size(second, 3)]]
 
 
 def declared_shapes(layer, inputs):
@@ -20,7 +37,18 @@ def declared_shapes(layer, inputs):
         # HugeCTR reads past the end of a shorter shape. No width is right then, so 0 makes a Slice fail.
         size = sum(shape[axis] for shape in inputs) if all(axis < len(shape) for shape in inputs) else 0
         return [[*first[:axis], size, *first[axis + 1 :]]]
+    if kind == "MultiHeadAttention" and RELEASE == "v23.08.00":
+        return _attention_shapes(layer, first, inputs[1])
+    if kind == "MatrixMultiply":
+        return [[*first[:-1], _size(inputs[1], len(first) - 1)]]
+    if kind == "SequenceMask":
+        return [[rows, 1, layer.max_sequence_len_from, layer.max_sequence_len_to]]
+    if kind.startswith("FusedReshapeConcat"):
+        slots, width = first[1], sum(_size(shape, 2) for shape in inputs)
+        is_general = kind.endswith("General")
+        return [[rows * slots, width]] if is_general else [[rows * (slots - 1), width], [rows, width]]
     if kind in ("ReduceSum", "ReduceMean"):
+        _size(first, layer.axis)
         return [[1 if axis == layer.axis else size for axis, size in enumerate(first)]]
     if kind == "Interaction":
         _, slots, width = inputs[1] if len(inputs[1]) == 3 else (0, 0, -1)

@@ -37,10 +37,14 @@ _KEYS = {
     "ReduceMean": (None, {"axis": "axis"}),
     "Scale": ("scale_param", {"axis": "axis", "factor": "factor"}),
     "Softmax": (None, {"factor": "factor"}),
+    "SequenceMask": (None, {key: key for key in ("max_sequence_len_from", "max_sequence_len_to")}),
+    "MultiHeadAttention": (None, {key: key for key in ("num_attention_heads", "transpose_b")}),
+    "PReLU_Dice": ("prelu_dice_param", {"alpha": "elu_alpha", "eps": "eps"}),
     "BinaryCrossEntropyLoss": (None, _REGULARIZER),
     "MultiCrossEntropyLoss": (None, {"target_weight": "target_weight_vec", **_REGULARIZER}),
 }
 _NEEDED_KEYS = {"num_output", "num_layers", "rate", "alpha", "eps", "ranges", "weight_dims", "out_dim"}
+_NEEDED_KEYS |= {"max_sequence_len_from", "max_sequence_len_to"}
 _OPTIMIZER_KEYS = {
     "Adam": ("adam_hparam", ["beta1", "beta2", "epsilon"]),
     "AdaGrad": ("adagrad_hparam", ["initial_accu_value", "epsilon"]),
@@ -131,6 +135,8 @@ def read_layer(entry):
     group, keys = _KEYS.get(entry["type"], (None, {}))
     require(not group or group in entry, f"[Parser] No Such Key: {group}")
     values = entry[group] if group else entry
+    is_masked = entry["type"] == "Softmax" and len(as_list(entry["bottom"])) == 2
+    require(not is_masked or "factor" in values, "[Parser] No Such Key: factor")
     for key, argument in keys.items():
         if key in values:
             arguments[argument] = _respell(values[key], "None", "Non")

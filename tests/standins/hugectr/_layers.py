@@ -1,7 +1,8 @@
 """The dense layers (src/layers/), as functions named after their `Layer_t`.
 
 Each takes the layer's parameters, the current `Pass` and its inputs. It returns its output and a function
-from the output's gradient to the inputs' gradients. Slice alone has a list of outputs.
+from the output's gradient to the inputs' gradients. A layer that can have several outputs returns a list of
+them, and its function takes a list. An input that a kernel does not write keeps its values as its "gradient".
 
 A weight's gradient starts as the regularizer's. Kernels that assign to it, instead of adding, lose that part.
 
@@ -11,7 +12,7 @@ LayerNorm's and WeightMultiply's for their inputs, and that of ReduceSum and Red
 
 import numpy as np
 
-from ._process import require
+from ._process import RELEASE, require
 
 _MAX_BLOCK, _MAX_GRID_Z, _SHARED_BYTES = 1024, 65535, 48 * 1024
 
@@ -188,6 +189,7 @@ def BatchNorm(layer, run, x):
 def Dropout(layer, run, x):
     if not run.training:
         return x, None
+    run.launch(x.ndim == 2, "Dropout takes the first two sizes of its input for all of it")
     random = run.memory(lambda: np.random.default_rng(0))  # cuDNN's seed is 0 in every layer on every GPU
     kept = random.integers(2**16, size=x.shape, dtype=np.uint16) >= round(layer.dropout_rate * 2**16)
     scales = kept.astype(np.float32) / np.float32(1 - layer.dropout_rate)
@@ -212,9 +214,108 @@ def Sigmoid(layer, run, x):
     return y, lambda dy: [dy * y * (1 - y)]
 
 
-def Softmax(layer, run, x):
-    y = np.exp(x) / np.exp(x).sum(-1, keepdims=True)  # no maximum is subtracted, so large inputs overflow
-    return y, lambda dy: [y * (dy - (dy * y).sum(-1, keepdims=True))]
+def _softmax(run, x, mask=None, factor=1):
+    """softmax_layer.cu or, with a mask, masked_softmax_layer.cu."""
+    if mask is None:
+        y = np.exp(x) / np.exp(x).sum(-1, keepdims=True)  # no maximum is subtracted, so large inputs overflow
+        return y, lambda dy: [y * (dy - (dy * y).sum(-1, keepdims=True))]
+    require(x.ndim == mask.ndim, "All the input tensors must have the same num of dims")
+    require(x.shape[-1] == mask.shape[-1], "The last dimension of the input tensors should be the same")
+    run.launch(x.ndim == 4 and mask.shape == (len(x), 1, *x.shape[2:]), "the mask is read as [B, 1, m, n]")
+    run.launch(len(x) <= _MAX_GRID_Z, "the masked softmax has the batch size as gridDim.z")
+    lowered = x * np.float32(factor) - (1 - mask) * np.float32(10000)
+    powers = np.exp(lowered - lowered.max(-1, keepdims=True))
+    y = powers / (powers.sum(-1, keepdims=True) + np.float32(1e-6))
+    return y, lambda dy: [y * (dy - (dy * y).sum(-1, keepdims=True)) * factor, mask]
+
+
+def Softmax(layer, run, x, mask=None):
+    return _softmax(run, x, mask, layer.factor)
+
+
+def SequenceMask(layer, run, first, second):
+    """The backward pass does nothing."""
+    rows = np.arange(layer.max_sequence_len_from) < first.reshape(-1, 1)[: len(first)].astype(int)
+    columns = np.arange(layer.max_sequence_len_to) < second.reshape(-1, 1)[: len(first)].astype(int)
+    mask = rows[:, None, :, None] & columns[:, None, None, :]
+    return mask.astype(np.float32), lambda dy: [first, second]
+
+
+def _product(a, b):
+    return a @ b, lambda dy: [dy @ b.swapaxes(-1, -2), a.swapaxes(-1, -2) @ dy]
+
+
+def MatrixMultiply(layer, run, a, b):
+    if a.ndim == 2:
+        raise NotImplementedError("the stand-in multiplies only batches of matrices")
+    require(a.ndim == b.ndim <= 4, "MatrixMultiplyLayer invalid input shape")
+    require(a.shape[:-2] == b.shape[:-2], "input tensors must have the same batch size")
+    require(a.shape[-1] == b.shape[-2], "The last two dimension of the input tensors should be m x n, n x k")
+    return _product(a, b)
+
+
+def _by_head(run, x, heads):
+    """[B, m, heads * d] as [B, heads, m, d]."""
+    run.launch(x.shape[2] <= _MAX_BLOCK, "MultiHeadAttention needs a thread for each element of a vector")
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+def _heads_joined(x):
+    return x.swapaxes(1, 2).reshape(len(x), x.shape[2], -1)
+
+
+def _scores(q, k):
+    alpha = np.float32(q.shape[3] ** -0.5)
+    return alpha * (q @ k.swapaxes(2, 3)), lambda dy: [alpha * (dy @ k), alpha * (dy.swapaxes(2, 3) @ q)]
+
+
+def _mixed(run, weights, v):
+    y, backward = _product(weights, v)
+    return _heads_joined(y), lambda dy: backward(_by_head(run, dy, v.shape[1]))
+
+
+def _attention_step(layer, run, inputs):
+    """Release 23.08's layer, which is either the step before the softmax or the one after it."""
+    if inputs[0].ndim == 4:
+        require(inputs[1].ndim == 4, "All the input tensors must have the same num of dims")
+        return _scores(*inputs[:2]) if layer.transpose_b else _mixed(run, *inputs[:2])
+    require(len(inputs) >= 3, "MultiHeadAttentionLayer needs 3 input tensors: query, key and value")
+    require(len({x.shape for x in inputs[:3]}) == 1, "3D input tensors must have the same seq_len")
+    q, k, v = (_by_head(run, x, layer.num_attention_heads) for x in inputs[:3])
+    scores, backward = _scores(q, k)
+    return [scores, v], lambda dys: [*map(_heads_joined, [*backward(dys[0]), dys[1]]), *inputs[3:]]
+
+
+def MultiHeadAttention(layer, run, *inputs):
+    if RELEASE == "v23.08.00":
+        return _attention_step(layer, run, inputs)
+    require(len(inputs) >= 3, "MultiHeadAttentionLayer needs at lease 3 input tensors")
+    require({x.ndim for x in inputs[:3]} == {3}, "MultiHeadAttentionLayer needs 3D Q,K,V input tensors")
+    q, k, v = (_by_head(run, x, layer.num_attention_heads) for x in inputs[:3])
+    scores, to_q_and_k = _scores(q, k)
+    weights, to_scores = _softmax(run, scores, *inputs[3:])
+    y, to_weights_and_v = _mixed(run, weights, v)
+
+    def backward(dy):
+        dweights, dv = to_weights_and_v(dy)
+        dscores, *mask = to_scores(dweights)
+        return [*map(_heads_joined, [*to_q_and_k(dscores), dv]), *mask]
+
+    return y, backward
+
+
+def PReLU_Dice(layer, run, x):
+    """It uses the batch's own statistics in evaluation too."""
+    rows, alpha = len(x), layer.elu_alpha
+    below = x.mean(0) - x
+    inverse = 1 / np.sqrt((x * x).mean(0) - x.mean(0) ** 2 + layer.eps)
+    p = 1 / (1 + np.exp(below * inverse))
+
+    def backward(dy):
+        slope = (1 / rows - 1) * inverse + below * below * inverse**3 / rows
+        return [((p - p * (1 - p) * slope * x) * (1 - alpha) + alpha) * dy]
+
+    return p * x + (1 - p) * alpha * x, backward
 
 
 def _require_alike(inputs):
@@ -296,8 +397,29 @@ def Concat(layer, run, *inputs):
     axis = layer.axis if inputs[0].ndim == 3 else 1
     others = {x.shape[:axis] + x.shape[axis + 1 :] for x in inputs}
     require(len(others) == 1 and axis in (1, 2), "All the input tensors must have the same height")
+    if inputs[0].ndim == 3:
+        run.share_sizes([x.shape[axis] for x in inputs])
+    return _joined(inputs, axis)
+
+
+def _joined(inputs, axis):
     ends = np.cumsum([x.shape[axis] for x in inputs])
     return np.concatenate(inputs, axis), lambda dy: np.split(dy, ends[:-1], axis)
+
+
+def FusedReshapeConcatGeneral(layer, run, *inputs):
+    require({x.ndim for x in inputs} == {3}, "All the input tensors must be 3D")
+    y, backward = _joined(inputs, 2)
+    return _rows(y), lambda dy: backward(dy.reshape(y.shape))
+
+
+def FusedReshapeConcat(layer, run, *inputs):
+    require({x.ndim for x in inputs} == {3}, "All the input tensors must be 3D")
+    y, backward = _joined(inputs, 2)
+    rows, _, width = y.shape
+    return [_rows(y[:, :-1]), y[:, -1]], lambda dys: backward(
+        np.concatenate([dy.reshape(rows, -1, width) for dy in dys], axis=1)
+    )
 
 
 def Slice(layer, run, x):

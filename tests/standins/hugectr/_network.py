@@ -41,6 +41,13 @@ class Pass:
         if not fits and self._gpu is not None:
             abort(f"invalid kernel launch: {reason}")
 
+    def share_sizes(self, sizes):
+        """All 3-D Concats keep their inputs' sizes in one array, which each overwrites when initialised."""
+        shared = self._network.concat_sizes
+        if self._gpu is None:
+            shared[: len(sizes)] = sizes
+        self.launch(shared[: len(sizes)] == sizes, "a 3-D Concat would index by a later one's sizes")
+
 
 def _cross_entropy(layer, logits, labels):
     """The mean loss, and its gradient with respect to the logits."""
@@ -57,7 +64,7 @@ class Network:
     def __init__(self, layers, zeros, seed):
         self._layers, self.random = layers, np.random.default_rng(seed)
         self.weights = self.gradient = np.zeros(0, np.float32)
-        self.memory = {}
+        self.memory, self.concat_sizes = {}, []
         # Each loss's regularizer covers the weights of the layers before it.
         self._covered = {}
         self.losses = [layer for layer in layers if layer.layer_type in LOSSES]
@@ -91,8 +98,9 @@ class Network:
                 raise NotImplementedError(f"the stand-in does not simulate {layer.layer_type}")
             bottoms = [tensors[name] for name in layer.bottom_names]
             tops, backward = getattr(_layers, layer.layer_type)(layer, run, *bottoms)
-            tensors.update(zip(layer.top_names, tops if layer.layer_type == "Slice" else [tops], strict=True))
-            tape.append((layer, backward))
+            is_list = isinstance(tops, list)
+            tensors.update(zip(layer.top_names, tops if is_list else [tops], strict=True))
+            tape.append((layer, backward, is_list))
             run.position += 1
         return tensors, tape
 
@@ -132,9 +140,9 @@ class Network:
             logits, labels = layer.bottom_names
             loss, gradient = _cross_entropy(layer, tensors[logits], tensors[labels])
             total, tensors[logits] = total + loss + penalty, gradient / gpus
-        for layer, backward in reversed(tape):
+        for layer, backward, is_list in reversed(tape):
             tops = [tensors[name] for name in layer.top_names]
-            gradients = backward(tops if layer.layer_type == "Slice" else tops[0])
+            gradients = backward(tops if is_list else tops[0])
             tensors.update(zip(layer.bottom_names, gradients, strict=True))
         return total, run.gradient, tensors
 
