@@ -3,21 +3,8 @@
 import numpy as np
 
 from ctrforge.graph.layers.attention import MultiHeadAttention, SequenceMask
-from ctrforge.graph.layers.elementwise import Softmax
 from inference.scoring import kernels
-
-
-def softmax(x: np.ndarray) -> np.ndarray:
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
-def masked_softmax(x: np.ndarray, mask: np.ndarray, factor: float | None = None) -> np.ndarray:
-    powers = (x if factor is None else x * np.float32(factor)) - np.float32(Softmax.MASKED) * (1 - mask)
-    powers -= powers.max(-1, keepdims=True)
-    np.exp(powers, out=powers)
-    powers /= powers.sum(-1, keepdims=True) + np.float32(Softmax.EPSILON)
-    return powers
+from inference.scoring.normalization import masked_softmax, softmax
 
 
 def sequence_mask(layer: SequenceMask, first: np.ndarray, second: np.ndarray) -> np.ndarray:

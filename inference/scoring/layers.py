@@ -10,7 +10,8 @@ from ctrforge.engines.embedded.cpu.kernels.gemm import gemm
 from ctrforge.graph.layers import attention, crossing, dense, elementwise, embedded_only, losses
 from ctrforge.graph.layers.base import Layer, Shape
 from inference.scoring import kernels
-from inference.scoring.attention import attend, masked_softmax, matrix_product, sequence_mask, softmax
+from inference.scoring.attention import attend, matrix_product, sequence_mask
+from inference.scoring.normalization import layer_norm, masked_softmax, softmax
 
 # Takes whether the rows share a context, and then the layer's inputs.
 Forward = Callable[..., np.ndarray]
@@ -52,11 +53,6 @@ def _by_kernel(kernel: Callable[..., None], width: int, *weights: np.ndarray) ->
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
-
-
-def _layer_norm(x: np.ndarray, eps: float) -> np.ndarray:
-    centred = x - x.mean(-1, keepdims=True)
-    return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + np.float32(eps))
 
 
 def _interaction(count: int) -> Forward:
@@ -113,7 +109,7 @@ def forward_of(layer: Layer, shapes: Sequence[Shape], weights: Sequence[np.ndarr
         case dense.WeightMultiply():
             return _by_kernel(kernels.weight_multiply, weights[0].size, weights[0])
         case dense.LayerNorm():
-            return lambda _, x: _layer_norm(x, layer.eps) * weights[0] + weights[1]
+            return lambda _, x: layer_norm(x, weights[0], weights[1], layer.eps)
         case dense.BatchNorm():
             scale, shift, mean, variance = weights
             spread = np.sqrt(variance + np.float32(layer.eps))
