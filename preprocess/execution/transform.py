@@ -15,6 +15,7 @@ from ctrforge.log import log
 from preprocess.execution.data_quality import data_quality_warnings
 from preprocess.execution.large_lookup import look_up_on_disk, read_positions
 from preprocess.execution.raw_dataset import RawDataset, error_context
+from preprocess.execution.sequence_counts import SequenceCounts
 from preprocess.execution.spill import read_tables, write_tables
 from preprocess.execution.transformation import Transformation
 from preprocess.memory import Budget
@@ -46,7 +47,7 @@ def transformed(
 
     first_ids = fitted.first_ids
     unseen = dict.fromkeys(first_ids, 0)
-    sequences = _SequenceCounts(fitted)
+    sequences = SequenceCounts(fitted)
     row_count = 0
     for table in tables:
         row_count += len(table)
@@ -60,33 +61,6 @@ def transformed(
     for name, count in sequences.empty.items():
         dataset.stats.counters.update({(name, "empty lists"): count, (name, "lists"): row_count})
     _log_warnings(fitted, dataset, row_count, sequences)
-
-
-class _SequenceCounts:
-    """Counts each sequence's empty lists, and marks the ids that it and its column of items have."""
-
-    def __init__(self, fitted: FittedWorkflow) -> None:
-        self._first_ids = fitted.first_ids
-        sequences = fitted.workflow.sequences
-        self.empty = dict.fromkeys(sequences, 0)
-        pairs = [(name, each.item) for name, each in sequences.items()]
-        self._pairs = [pair for pair in pairs if set(pair) <= self._first_ids.keys()]
-        self._has_id = {
-            name: np.zeros(fitted.cardinality(name) or 0, bool) for pair in self._pairs for name in pair
-        }
-
-    def add(self, table: pa.Table) -> None:
-        for name in self.empty:
-            self.empty[name] += int((lengths_of(one_array(table, name)) == 0).sum())
-        for name, has_id in self._has_id.items():
-            has_id[items_of(one_array(table, name)).to_numpy()] = True
-
-    def disjoint_pairs(self) -> Iterator[tuple[str, str]]:
-        """Yields each sequence and its column of items, if both have known values but none in common."""
-        for pair in self._pairs:
-            history, items = (self._has_id[name][self._first_ids[name] :] for name in pair)
-            if history.any() and items.any() and not (history & items).any():
-                yield pair
 
 
 def count_unseen(ids: np.ndarray, first_id: int) -> int:
@@ -169,7 +143,7 @@ def _look_up_on_disk(
 
 
 def _log_warnings(
-    fitted: FittedWorkflow, dataset: RawDataset, row_count: int, sequences: _SequenceCounts
+    fitted: FittedWorkflow, dataset: RawDataset, row_count: int, sequences: SequenceCounts
 ) -> None:
     """Warns of possibly misread columns, of columns whose values are all unseen, and of skipped rows."""
     stats = dataset.stats
@@ -185,11 +159,7 @@ def _log_warnings(
             "Check that the values are written as they were in the training data."
         )
     if row_count >= _MIN_ROWS_TO_WARN:
-        warnings += [
-            f"no item of the sequence {history} is a value of {item}, although the two share their ids. "
-            "Check that both write an item alike, and name the lists' separator with --list_separator."
-            for history, item in sequences.disjoint_pairs()
-        ]
+        warnings += sequences.warnings()
     # Both sides of a split read the same files, so only the training side reports the skipped rows.
     if stats.skipped and not dataset.parser.selects_holdout:
         warnings.append("\n  ".join([f"skipped {stats.skipped:,} bad rows, such as:", *stats.examples]))

@@ -166,12 +166,26 @@ def test_an_item_keeps_its_id_while_a_history_has_it(tmp_path):
     assert {name: ids.tolist() for name, ids in reused.items()} == {"history": [5], "item": [5]}
 
 
-def test_a_rare_item_gets_an_id_whether_or_not_it_was_clicked(tmp_path):
-    table = pd.DataFrame({"click": [0, 1, 0], "item": list("abc"), "history": ["", "", "b"]})
+def test_a_rare_item_gets_an_id_whether_or_not_it_was_clicked(tmp_path, capsys):
+    rows = np.arange(120)  # each item is shown once, and the odd ones are clicked
+    table = pd.DataFrame(
+        {"click": rows % 2, "item": rows, "history": [list(range(1, row, 2)) for row in rows]}
+    )
     preprocess(train=table, output=tmp_path, **FLAGS)
-    assert sorted(vocabulary(tmp_path).index) == ["a", "b", "c"]
+    assert len(vocabulary(tmp_path)) == 120
+    assert "far too low" not in capsys.readouterr().err
     preprocess(train=table, output=tmp_path, freq_threshold=2, **FLAGS)
-    assert list(vocabulary(tmp_path).index) == ["b"]
+    assert sorted(map(int, vocabulary(tmp_path).index)) == list(range(1, 119, 2))
+    assert "click is 1 in 1.6% of the rows whose item has no id, and in 50.0%" in capsys.readouterr().err
+
+
+def test_a_sequence_gets_the_ids_that_are_imported_for_its_item(tmp_path):
+    (tmp_path / "categories").mkdir()
+    imported = pd.DataFrame({"item": [1002, 1001], "item_size": [9, 5]}, index=pd.RangeIndex(3, 5))
+    imported.to_parquet(tmp_path / "categories/unique.item.parquet")
+    table = pd.DataFrame({"click": [0, 1], "item": [1001, 7], "history": ["1001|7|1002", ""]})
+    preprocess(train=table, output=tmp_path, vocabularies=tmp_path / "categories", **FLAGS)
+    assert lists(tmp_path) == [[4, 2, 3], []]
 
 
 def test_known_values_get_ids_and_keep_them(tmp_path):

@@ -118,7 +118,9 @@ def _vectors_by_id(table: VectorTable, name: str, fitted: FittedWorkflow) -> tup
     transformation = Transformation(workflow, fitted.numeric_statistics, indexes)
     # Lower ids stand for missing and unseen values.
     first_id = fitted.first_ids.get(name, 0)
-    seen, examples, parts = StringIndex(), [], []
+    seen = StringIndex()
+    examples: list[str] = []
+    parts = []
     for block in table.blocks():
         with error_context(block.origin, name):
             ids = transformation.apply_chain(block.values, name).to_numpy().astype(np.int64)
