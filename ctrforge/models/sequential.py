@@ -17,11 +17,10 @@ from ctrforge.graph import (
     linear,
     mlp,
     reduce_sum,
+    repeat,
     reshape,
     self_attention,
-    sequence_mask,
     transpose,
-    weight_multiply,
 )
 from ctrforge.models.heads import Logits, for_each_label
 
@@ -54,10 +53,7 @@ def din(
         ((history, item_name),) = columns.sequences.items()
         item = embedding(columns.select(item_name).sparse, table)
         past = embedding(columns.select(history).sparse, table, combiner=None)
-        size = past.shape[0]
-        is_item = reshape(sequence_mask(lengths(columns.select(history).sparse), size), size, 1)
-        # A product repeats the item, because HugeCTR's Scale would lose most of its gradient.
-        items = is_item @ item
+        items = repeat(item, past.shape[0], axis=1)
         weights = mlp(concat(items, past, items * past), [*attention_hidden, 1])
         # Padding has vectors of zeros, so its weights have no effect.
         pooled = transpose(weights) @ past
@@ -99,18 +95,18 @@ def bst(
     """
 
     def interest(columns: Inputs, table: Table) -> Tensor:
-        vectors = embedding(columns.sparse, table, combiner=None)
-        size = vectors.shape[0]
+        items = embedding(columns.sparse, table, combiner=None)
+        size = items.shape[0]
         length = reduce_sum(lengths(columns.sparse))
-        is_item = sequence_mask(length, size)
-        vectors += reshape(weight_multiply(is_item, dim), size, dim)  # a learned vector for each position
+        # HugeCTR has no free parameters, so the bias of a layer without input holds the positions' vectors.
+        vectors = items + reshape(linear(length - length, size * dim), size, dim)
         for _ in range(blocks):
             attended = self_attention(vectors, heads=heads, length=length)
             vectors = layer_norm(vectors + graph.dropout(attended, dropout))
             vectors = layer_norm(vectors + graph.dropout(mlp(vectors, [2 * dim, dim]), dropout))
-        # The product leaves out the padding, and gives each position a learned weight.
-        pooled = reshape(weight_multiply(is_item, 1), 1, size) @ vectors
-        return concat(vectors[:, :1], pooled, pooled * vectors[:, :1])
+        # Padding has vectors of zeros, so the product leaves it out.
+        pooled = reduce_sum(vectors[:, 1:] * items[:, 1:], axis=1)
+        return concat(vectors[:, :1], pooled, pooled * items[:, :1])
 
     shared = mlp(
         _features("bst", x, dim, vectors, freeze_vectors, interest),
