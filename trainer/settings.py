@@ -155,7 +155,7 @@ class TrainSettings(EngineSettings):
         None, help="momentum factor of the momentum and nesterov optimizers (default: 0.9)"
     )
     lr: float | None = _learning_rate(
-        None, help="learning rate (default: 0.001; for ranking, 0.005)", minimum=0
+        None, help="learning rate (default: 0.001; for ranking and for sequence models, 0.005)", minimum=0
     )
     embedding_lr: float | None = _learning_rate(
         None,
@@ -208,7 +208,8 @@ class TrainSettings(EngineSettings):
     )
     per_gpu_batch_size: int | None = _batches(
         None,
-        help="rows in a training batch on each GPU (default: 2048; for ranking, 4096)",
+        help="rows in a training batch on each GPU (default: 2048; for ranking, 4096; for sequence models, "
+        "1024)",
         short="b",
         minimum=1,
     )
@@ -255,7 +256,7 @@ class TrainSettings(EngineSettings):
     patience: int | None = _stopping(
         None,
         help="stop early after this many evaluations in a row that don't improve --metric (default: 4 if the"
-        " run has no limit on steps or epochs)",
+        " run has no limit on steps or epochs; for sequence models, enough for 1,000 steps)",
         minimum=1,
     )
     metric: str | None = _stopping(

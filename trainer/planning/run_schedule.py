@@ -36,11 +36,13 @@ class RunSchedule:
         train_rows: int,
         valid_rows: int,
         default_epochs: int = 0,
+        patience_steps: int = 0,
     ) -> "RunSchedule":
         """Derives the schedule from the settings and the datasets' sizes.
 
         `batch_size` counts the rows of one step, `train_rows` of one epoch, and `valid_rows` of one
         evaluation. `default_epochs` is the task's length if the settings give none; 0 leaves it open.
+        The default patience lasts for at least `patience_steps` steps.
         """
         epochs = settings.num_epochs or (0 if settings.max_iter or settings.patience else default_epochs)
         limits = [settings.max_iter, math.ceil(epochs * train_rows / batch_size)]
@@ -50,7 +52,8 @@ class RunSchedule:
             by_epoch = math.ceil(train_rows / batch_size / (1 if default_epochs else _EVALUATIONS_PER_EPOCH))
             # Scoring a batch costs a third of a step, so evaluation takes at most a quarter of the time.
             interval = max(min(by_epoch, _MAX_INTERVAL), math.ceil(valid_rows / batch_size), _MIN_INTERVAL)
-        patience = settings.patience or (None if max_steps else _DEFAULT_PATIENCE)
+        default_patience = max(_DEFAULT_PATIENCE, math.ceil(patience_steps / max(interval, 1)))
+        patience = settings.patience or (None if max_steps else default_patience)
         eval_start = max(settings.eval_start, math.ceil(settings.eval_start_epoch * train_rows / batch_size))
         warmup = settings.throughput_warmup
         if warmup is None:

@@ -27,17 +27,28 @@ class _TaskDefaults:
     negatives: int = 0
     # If a task has a default number of epochs, the learning rate falls linearly to 0 over the run.
     epochs: int = 0
+    # The fewest steps without a better model after which early stopping ends a run.
+    patience_steps: int = 0
 
 
 # Fresh negatives make each step noisy, so ranking gains much from a decaying learning rate.
 _RANKING_DEFAULTS = _TaskDefaults(batch=4096, lr=0.005, negatives=8, epochs=6)
+# Attention has nothing to learn from until the items' vectors mean something, so such a model starts slowly.
+_SEQUENCE_DEFAULTS = _TaskDefaults(batch=1024, lr=0.005, patience_steps=1000)
+
+
+def _defaults_for(schema: Schema) -> _TaskDefaults:
+    if schema.task == "ranking":
+        return _RANKING_DEFAULTS
+    reads_sequence = any(slot.position is not None for slot in schema.slots)
+    return _SEQUENCE_DEFAULTS if reads_sequence else _TaskDefaults()
 
 
 def plan_training(
     settings: TrainSettings, gpus: int, train: Dataset, valid: Dataset, initial: InitialModel
 ) -> tuple[TrainConfig, RunSchedule]:
     """Derives the engine's configuration and the run's schedule from the settings and the data."""
-    defaults = _RANKING_DEFAULTS if initial.schema.task == "ranking" else _TaskDefaults()
+    defaults = _defaults_for(initial.schema)
     for name in ("batch_size", "eval_batch_size"):
         size = getattr(settings, name) or 0
         if size % gpus:
@@ -50,8 +61,9 @@ def plan_training(
     valid_rows = valid.rows
     if settings.max_eval_batches:
         valid_rows = min(valid_rows, settings.max_eval_batches * (settings.eval_batch_size or batch))
+    epoch_rows = train.rows * (1 + negatives)
     run_schedule = RunSchedule.of(
-        settings, monitor, step_rows, train.rows * (1 + negatives), valid_rows, defaults.epochs
+        settings, monitor, step_rows, epoch_rows, valid_rows, defaults.epochs, defaults.patience_steps
     )
     config = TrainConfig(
         train=train,
