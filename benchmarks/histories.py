@@ -22,7 +22,7 @@ _FILMS_PER_USER, _HISTORY = 32, 20
 
 
 def write_rows(liked_file: Path, folder: Path, seed: int = 0) -> None:
-    """Writes train.parquet, valid.parquet and test.parquet, with the columns user, item, history and label."""
+    """Writes the Parquet files train, valid and test, with the columns user, item, history and label."""
     liked = pd.read_csv(liked_file)
     random = np.random.default_rng(seed)
     every_like = liked["movie_id"].to_numpy()
@@ -53,7 +53,7 @@ def main() -> int:
             valid=[folder / "valid.parquet"],
             output=folder / "data",
             label=["label"],
-            categorical=["item"] if arguments.without_user else ["user", "item"],
+            drop=["user"] if arguments.without_user else [],
             sequence=["history:item"],
         )
         for model in ("din", "bst"):
