@@ -44,7 +44,7 @@ class LossSum(tuple[Objective, ...]):
     """The result of adding losses, which a model function can return like a list of them."""
 
     def __add__(self, other: Any) -> "LossSum":
-        if isinstance(other, int) and other == 0:  # sum() starts from 0
+        if is_number(other) and other == 0:  # sum() starts from 0
             return self
         terms = other if isinstance(other, list | tuple) else [other]
         if not all(isinstance(term, Objective) for term in terms):

@@ -20,6 +20,7 @@ from inference.commands.export import ExportSettings
 from inference.commands.predict import PredictSettings
 from inference.serving.settings import ServeSettings
 from preprocess.settings import PreprocessSettings
+from tests.support.funnel import funnel
 from tests.support.helpers import ROOT
 from tests.support.serving import serving
 from trainer.auto.settings import AutoSettings
@@ -45,6 +46,7 @@ def test_examples_run(page, cli, raw, own_data, own_model, tmp_path, monkeypatch
     shutil.copy(raw / "valid.tsv", tmp_path / "tomorrow.tsv")
     ratings = (f"{n % 10},{n * 7 % 31},{1 + n % 5},{n}\n" for n in range(150))
     (tmp_path / "ratings.csv").write_text("".join(["user,item,rating,timestamp\n", *ratings]))
+    funnel(600)[0].to_csv(tmp_path / "funnel.csv", index=False)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     for number, (language, code) in enumerate(blocks(page)):
