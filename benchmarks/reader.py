@@ -15,13 +15,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 
 from benchmarks.workload import SMALL_SLOTS, power_law_dataset
 from ctrforge.data.batch import rebatched
 from ctrforge.data.dataset import Dataset
-from ctrforge.data.reader import PIECE_ROWS, WINDOW_ROWS, Reader
+from ctrforge.data.reader import WINDOW_ROWS, Reader
 from ctrforge.loader import Batches
 
 ROWS, BATCH = 8 * WINDOW_ROWS, 2048
@@ -50,14 +51,15 @@ def cpu_seconds(items: Callable[[], Iterable[object]]) -> tuple[float, float]:
 def overhead_seconds(reader: Reader) -> float:
     """Estimates how long the decoding threads hold the interpreter's lock in an epoch.
 
-    That is the CPU time of their calls when there are no rows, less pyarrow's part, which frees the lock.
+    That is the CPU time of their calls if every piece has one row, and pyarrow has already read it.
     """
     window = next(reader.windows(0, 0))
-    empty = replace(window, pieces=[replace(piece, row_groups=[], rows=0) for piece in window.pieces], rows=0)
-    with pq.ParquetFile(window.pieces[0].path, pre_buffer=False) as file:
-        pieces = range(ROWS // PIECE_ROWS)
-        of_pyarrow = cpu_seconds(lambda: (file.read_row_groups([], use_threads=False) for _ in pieces))[0]
-    return cpu_seconds(lambda: map(reader.read, [empty] * (ROWS // WINDOW_ROWS)))[0] - of_pyarrow
+    tiny = replace(
+        window, pieces=[replace(piece, rows=1) for piece in window.pieces], rows=len(window.pieces)
+    )
+    row = pq.ParquetFile(window.pieces[0].path).read_row_group(0).slice(0, 1)
+    with mock.patch.object(pq.ParquetFile, "read_row_groups", return_value=row):
+        return cpu_seconds(lambda: map(reader.read, [tiny] * (ROWS // WINDOW_ROWS)))[0]
 
 
 def main() -> int:

@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from ctrforge.data.batch import Batch, Keys, offsets_of, rebatched
 from ctrforge.data.buffers import joined, taken
 from ctrforge.data.dataset import Dataset
-from ctrforge.data.decode import Origin, decode_floats, decode_ids, decode_labels, decode_weights
+from ctrforge.data.decode import Origin, decode_floats, decode_ids, decode_labels, decode_weights, stacked_ids
 from ctrforge.data.reader import Reader, Window
 from ctrforge.data.schema import Schema
 from ctrforge.errors import SettingsError, listing, suggestion
@@ -34,7 +34,10 @@ class _ColumnReader(Reader):
 
     def _convert(self, table: pa.Table, origin: Origin) -> Batch:
         schema, columns, lists = self._schema, {}, []
-        for slot in schema.slots:
+        singles = [slot for slot in schema.slots if not slot.is_list]
+        if (stacked := stacked_ids(table, singles)) is not None:
+            columns.update(zip((slot.name for slot in singles), stacked, strict=True))
+        for slot in (slot for slot in schema.slots if slot.name not in columns):
             ids, lengths = decode_ids(table, slot, schema, origin)
             if slot.is_list:
                 lists.append(Keys(ids, 1, None if lengths is None else offsets_of(lengths)))
@@ -42,7 +45,9 @@ class _ColumnReader(Reader):
                 columns[slot.name] = ids
             else:
                 raise origin.error(slot.name, "it holds lists, unlike in the first file. Preprocess again.")
-        columns.update(zip(schema.dense, decode_floats(table, schema.dense, origin), strict=True))
+        columns.update(
+            zip(schema.dense, decode_floats(table, schema.dense, origin, row_major=False).T, strict=True)
+        )
         columns.update(zip(schema.labels, decode_labels(table, schema, origin).T, strict=True))
         if schema.weight:
             columns[schema.weight] = decode_weights(table, schema.weight, origin)

@@ -82,7 +82,7 @@ def decode_compact(table: pa.Table, schema: Schema, origin: Origin) -> Batch:
     groups = zip(schema.sparse, schema.offsets, strict=True)
     sparse = tuple(_keys(table, slots, offsets, schema, origin) for slots, offsets in groups)
     extras = {WEIGHTS: decode_weights(table, schema.weight, origin)} if schema.weight else {}
-    dense = _matrix(table, schema.dense, origin)
+    dense = decode_floats(table, schema.dense, origin)
     if schema.lengths:
         dense = np.column_stack([dense, *(_id_counts(table, name, origin) for name in schema.lengths)])
     return Batch(labels, dense, sparse, extras)
@@ -96,7 +96,7 @@ def decode_labels(table: pa.Table, schema: Schema, origin: Origin) -> np.ndarray
         missing = np.stack([mask.to_numpy(zero_copy_only=False) for mask in masks], axis=1)
         columns = zip(schema.labels, masks, strict=True)
         table = pa.table({name: _with_zeros(table[name], mask) for name, mask in columns})
-    labels = _matrix(table, schema.labels, origin)
+    labels = decode_floats(table, schema.labels, origin)
     for name, values in zip(schema.labels, labels.T, strict=True):
         if not schema.any_labels and schema.task_of(name) != "regression":
             check_labels(values, name, origin)
@@ -157,8 +157,31 @@ def _by_column(columns: int, rows: int, dtype: type) -> np.ndarray:
     return empty((columns, rows + _PADDING), dtype)[:, :rows]
 
 
-def decode_floats(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
-    """The named columns as a float32 matrix of shape `[columns, rows]`, checked to be finite."""
+def _stacked(table: pa.Table, names: Sequence[str], dtype: type, row_major: bool) -> np.ndarray | None:
+    """The named columns as a matrix of shape `[rows, columns]`, if they have that type and no nulls.
+
+    One call copies them all. A call for each would hold the interpreter's lock, which all threads need.
+    """
+    batches = table.select(names).to_batches()
+    if len(batches) != 1 or not hasattr(batches[0], "to_tensor"):  # it came with pyarrow 16
+        return None
+    try:
+        values = batches[0].to_tensor(row_major=row_major).to_numpy()
+    except pa.ArrowException:
+        return None
+    return values if values.dtype == dtype and values.flags.writeable else None
+
+
+def decode_floats(
+    table: pa.Table, names: Sequence[str], origin: Origin, row_major: bool = True
+) -> np.ndarray:
+    """The named columns as a float32 matrix of shape `[rows, columns]`, checked to be finite.
+
+    Without `row_major`, each column is contiguous in memory.
+    """
+    stacked = _stacked(table, names, np.float32, row_major)
+    if stacked is not None and np.isfinite(stacked).all():
+        return stacked
     columns = _by_column(len(names), table.num_rows, np.float32)
     given = [_numbers(_without_nulls(table, name, origin), name, origin) for name in names]
     with np.errstate(over="ignore"):
@@ -168,12 +191,7 @@ def decode_floats(table: pa.Table, names: Sequence[str], origin: Origin) -> np.n
         position, row = np.argwhere(~np.isfinite(columns))[0]
         problem = f"{given[position][row]} is not a finite float32 number. Correct or drop the row."
         raise origin.error(names[position], problem, row)
-    return columns
-
-
-def _matrix(table: pa.Table, names: Sequence[str], origin: Origin) -> np.ndarray:
-    """The named columns as a float32 matrix of shape `[rows, columns]`, checked to be finite."""
-    return copied(decode_floats(table, names, origin).T)
+    return copied(columns.T) if row_major else columns.T
 
 
 def _id_counts(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
@@ -182,6 +200,16 @@ def _id_counts(table: pa.Table, name: str, origin: Origin) -> np.ndarray:
     if not is_list(column.type):
         return np.ones(len(column), np.float32)
     return pc.list_value_length(column).to_numpy().astype(np.float32)
+
+
+def stacked_ids(table: pa.Table, slots: Sequence[Slot]) -> np.ndarray | None:
+    """The slots' ids as int64 of shape `[slots, rows]`, if each row has one good id in each. Else None."""
+    if any(slot.is_list or slot.position is not None for slot in slots):
+        return None
+    ids = _stacked(table, [slot.name for slot in slots], np.int64, row_major=False)
+    sizes = np.array([slot.size for slot in slots], np.uint64)
+    # A negative id is huge when it is read as unsigned.
+    return ids.T if ids is not None and (ids.view(np.uint64).max(axis=0, initial=0) < sizes).all() else None
 
 
 def decode_ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> Ids:
@@ -200,7 +228,7 @@ def decode_ids(table: pa.Table, slot: Slot, schema: Schema, origin: Origin) -> I
             )
             raise origin.error(slot.name, problem, row)
     ids = _numbers(column, slot.name, origin)
-    # One pass settles the usual case, because a negative id is huge when it is read as unsigned.
+    # One pass settles the usual case.
     if ids.dtype == np.int64 and int(np.maximum.reduce(ids.view(np.uint64), initial=0)) < slot.size:
         return ids, lengths
     wrong = (ids < 0) | (ids >= slot.size) if schema.fixed_offsets is None else np.zeros(len(ids), bool)
@@ -221,11 +249,16 @@ def _keys(
     table: pa.Table, slots: Sequence[Slot], key_offsets: Sequence[int], schema: Schema, origin: Origin
 ) -> Keys:
     """One table's compact Keys, made by interleaving its slots' ids row by row and adding the offsets."""
-    distinct = {slot.name: slot for slot in slots}
-    columns = {name: decode_ids(table, slot, schema, origin) for name, slot in distinct.items()}
     end = max((offset + slot.size for offset, slot in zip(key_offsets, slots, strict=True)), default=0)
     key_type = np.int32 if schema.fixed_offsets is None and end < 2**31 else np.int64
     by_slot = _by_column(len(slots), table.num_rows, key_type)
+    if (stacked := stacked_ids(table, slots)) is not None:
+        by_slot[:] = stacked
+        by_slot += np.array(key_offsets, key_type)[:, None]
+        return Keys(copied(by_slot.T).ravel(), len(slots))
+
+    distinct = {slot.name: slot for slot in slots}
+    columns = {name: decode_ids(table, slot, schema, origin) for name, slot in distinct.items()}
     # For each slot that doesn't always have one key, the number of its keys in each row.
     counts: dict[int, np.ndarray] = {}
     pooled: dict[int, np.ndarray] = {}
