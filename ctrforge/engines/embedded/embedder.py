@@ -10,6 +10,8 @@ import torch
 
 from ctrforge.data.batch import Keys
 from ctrforge.engines.embedded.memory import to_device
+from ctrforge.engines.embedded.tables.growing import power_of_two
+from ctrforge.engines.embedded.tables.key_kernels import number_keys
 
 
 class Embedder(Protocol):
@@ -29,15 +31,19 @@ class Embedder(Protocol):
 
 
 class Bags:
-    """A batch's distinct keys, and the mapping between those keys and the bags that hold them."""
+    """A batch's distinct keys in order of first occurrence, and the bags that hold each of them."""
 
     def __init__(
         self, keys: Keys, combiner: str, device: torch.device, slots: np.ndarray | None = None
     ) -> None:
-        self.keys, first, inverse = np.unique(keys.values, return_index=True, return_inverse=True)
-        lengths = np.diff(keys.cell_offsets())
-        bags = np.repeat(np.arange(len(lengths)), lengths)
-        self.slots = bags[first] % keys.slot_count if slots is None else slots[bags[first]]
+        offsets, size = keys.cell_offsets(), len(keys.values)
+        seen, distinct = np.empty(power_of_two(2 * size), np.int32), np.empty(size, np.int64)
+        first_bags, inverse = np.empty((2, size), np.int32)
+        count = number_keys(keys.values, offsets, seen, distinct, first_bags, inverse)
+        self.keys, first_bags = distinct[:count], first_bags[:count]
+        self.slots = first_bags % keys.slot_count if slots is None else slots[first_bags]
+        lengths = np.diff(offsets)
+        bags = np.arange(size) if keys.offsets is None else np.repeat(np.arange(len(lengths)), lengths)
         self._inverse = to_device(inverse, device)
         self._bags = to_device(bags, device)
         divisors = np.maximum(lengths, 1).astype(np.float32)[:, None]

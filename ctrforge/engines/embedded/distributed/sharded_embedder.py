@@ -31,7 +31,7 @@ class ShardedEmbedder:
         group = self._group
         self._bags = bags = Bags(keys, self._layer.combiner, pooled.device, slots)
         owners = self._shards.owners(bags.keys, bags.slots)
-        order = np.argsort(owners, kind="stable")
+        order = np.argsort(owners.astype(np.uint16), kind="stable")  # a counting sort, for so narrow a type
         counts = np.bincount(owners, minlength=group.size)
         self._order = to_device(order, pooled.device)
         self._send_counts = counts.tolist()
