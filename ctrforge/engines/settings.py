@@ -32,7 +32,7 @@ class EngineSettings(Settings):
     kernels: Literal["auto", "reference", "triton"] = _engine(
         "auto",
         help="the embedded engine's kernels: reference is plain PyTorch, triton is the fast path for GPUs, "
-        "and auto takes the fast path on a CPU and reference on a GPU",
+        "and auto takes the device's fast path, on a GPU after checking it against reference",
     )
     threads: int | None = _engine(
         None,

@@ -8,14 +8,11 @@ from ctrforge.engines.embedded.engine import EmbeddedEngine
 from ctrforge.engines.embedded.multiprocess.leader import DistributedEngine
 from ctrforge.engines.interface import Engine
 from ctrforge.engines.settings import EngineSettings, Purpose
-from ctrforge.errors import SettingsError
 from ctrforge.runtime.launch import Launch, find_launch
 
 
 def embedded_engine(settings: EngineSettings, purpose: Purpose) -> Engine:
     """Returns the form of the embedded engine that suits the settings, the launcher and the purpose."""
-    if purpose == "score" and settings.kernels == "triton":
-        raise SettingsError("--kernels triton is for training.", "Leave --kernels out.")
     launch = Launch() if purpose == "score" else find_launch()
     if purpose == "dry_run":
         if launch.count == 1 and settings.gpus:  # stands for the job's first machine

@@ -1,7 +1,7 @@
 """Collective operations between the ranks that train one model."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -38,6 +38,20 @@ class Communicator:
     def mean(self, values: torch.Tensor) -> torch.Tensor:
         """Returns the mean of a tensor over all ranks. It may overwrite `values`."""
         return values
+
+    def spare(self) -> contextlib.AbstractContextManager["Communicator"]:
+        """Returns a context that gives the same ranks, with exchanges whose failure does no harm to these."""
+        return contextlib.nullcontext(self)
+
+    def first_problem(self, problem: str | None) -> str | None:
+        """Returns on every rank the problem of the first rank that has one, or None."""
+        return problem
+
+    def recording(
+        self, graph: "torch.cuda.CUDAGraph"
+    ) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Returns a context in which exchanges go into a CUDA graph. It gives what to call at each replay."""
+        return contextlib.nullcontext(lambda: None)
 
     def counting_traffic(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which the bytes and the time of all exchanges are counted."""

@@ -1,27 +1,32 @@
 """The embedded engine on one device, and the choice of its kernels."""
 
-import importlib.util
-import os
 from typing import Any
 
 import torch
 
 from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded import files as model_files
+from ctrforge.engines.embedded.building import training_state
 from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.devices import describe_device, share_cores
 from ctrforge.engines.embedded.learner import EmbeddedLearner, reporting_out_of_memory, training_reader
 from ctrforge.engines.embedded.memory import memory_bytes
-from ctrforge.engines.embedded.network import Kernels, default_kernels
-from ctrforge.engines.embedded.precision import Precision
-from ctrforge.engines.embedded.requirements import check_compiler, use_gpu, warn_of_competing_thread_pools
+from ctrforge.engines.embedded.network import Kernels
+from ctrforge.engines.embedded.requirements import (
+    check_compiler,
+    check_triton,
+    is_triton_interpreted,
+    use_gpu,
+    warn_of_competing_thread_pools,
+)
 from ctrforge.engines.embedded.scorer import EmbeddedScorer, load_scorer
-from ctrforge.engines.embedded.state import State, TableSpec
+from ctrforge.engines.embedded.self_check.verdict import Verdict, can_record, check_training, holds_all_keys
+from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.tables.direct import SlotRanges
 from ctrforge.engines.interface import Engine, TrainConfig
 from ctrforge.errors import NoGpuError, SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.summary import activation_bytes, bytes_text, dense_bytes
-from ctrforge.optimizer import Optimizer
 from ctrforge.store.model import Model
 from ctrforge.store.weights import Weights
 
@@ -68,17 +73,24 @@ class EmbeddedEngine(Engine):
         reader = training_reader(training, schema, device)
         if communicator.size == 1:
             reader.begin(training.order_seed, training.rows_done)
-        tables = []
-        sizes = training.table_sizes(graph, schema, communicator.size)
-        for node, size, offsets, slot_sizes in zip(
-            graph.tables, sizes, schema.offsets, schema.slot_sizes, strict=True
-        ):
-            slot_ranges = (offsets, slot_sizes) if kernels == "triton" else None
-            # Plain SGD keeps no state or average, and never moves a row that has no gradient.
-            optimizer = training.optimizer if node.layer.trainable else Optimizer("sgd")
-            tables.append(TableSpec(optimizer, size.capacity, slot_ranges, training.embedding_init))
-        state = State(graph, training.optimizer, training.seed, device, tables, communicator=communicator)
-        state.precision = Precision(training.precision, training.loss_scale, device)
+        is_asked_for = self._kernels == "triton"
+        verdict = Verdict(kernels, can_record(training))
+        if kernels == "triton" and not is_asked_for:
+            verdict = check_training(graph, schema, training, device, communicator)
+        if verdict.kernels == "triton":
+            state = self._loaded_state(graph, schema, training, SlotRanges.of(schema))
+            if holds_all_keys(state, "training", is_asked_for):
+                return EmbeddedLearner(state, "triton", schema, training, reader, verdict.records)
+            verdict = Verdict("reference")
+            del state
+        state = self._loaded_state(graph, schema, training, None)
+        return EmbeddedLearner(state, verdict.kernels, schema, training, reader, records=False)
+
+    def _loaded_state(
+        self, graph: Graph, schema: Schema, training: TrainConfig, slots: list[SlotRanges] | None
+    ) -> State:
+        """Returns the state that training starts from: a checkpoint's, a saved model's or a new one."""
+        state = training_state(graph, schema, training, self._device, self._communicator, slots)
         if training.resume:
             model_files.load_state(state, training.resume)
         elif training.initial:
@@ -86,7 +98,7 @@ class EmbeddedEngine(Engine):
         else:
             state.initialise_dense()
             model_files.load_rows(state, training.initial_rows)
-        return EmbeddedLearner(state, kernels, schema, training, reader)
+        return state
 
     def load(self, model: Model) -> EmbeddedScorer:
         return self.scorer(model.graph, model.schema, model.weights(mapped=True))
@@ -125,18 +137,15 @@ def check_settings(kernels: str, has_gpu: bool, training: TrainConfig, ranks: in
         )
     if kernels == "triton" and training.compiles:
         raise SettingsError("--compile applies to the reference path.", "Leave --compile or --kernels out.")
-    if kernels == "triton" and not has_gpu and not _is_triton_interpreted():
+    if kernels == "triton" and not has_gpu and not is_triton_interpreted():
         raise no_gpu("--kernels triton needs a GPU.", "On a CPU, leave --kernels out.")
-
-
-def _is_triton_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def choose_kernels(asked: str, device: torch.device, training: TrainConfig, ranks: int) -> Kernels:
     """Returns the kernels that a training job will use, given the value of --kernels.
 
-    It raises SettingsError for what this machine, device or count of ranks can't do.
+    On a GPU, "auto" gives Triton's, which have yet to pass their check. The function raises SettingsError for
+    what this machine, device or count of ranks can't do.
     """
     check_settings(asked, device.type == "cuda", training, ranks)
     if training.compression == "powersgd" and device.type == "cpu" and torch.cuda.is_available():
@@ -144,15 +153,12 @@ def choose_kernels(asked: str, device: torch.device, training: TrainConfig, rank
             "PyTorch's PowerSGD fails on a CPU beside a GPU.", "Set CUDA_VISIBLE_DEVICES to nothing."
         )
     if asked == "triton":
-        if importlib.util.find_spec("triton") is None:
-            raise SettingsError(
-                "--kernels triton needs Triton, which PyTorch's CUDA builds bring.",
-                "Install one of those builds.",
-            )
-        if not _is_triton_interpreted():
-            check_compiler("--kernels triton", device)
+        check_triton(device, is_asked_for=True)
         return "triton"
     if training.compiles:
         check_compiler("--compile", device)
-    needs_reference = asked == "reference" or training.compiles or training.precision != "fp32"
-    return "reference" if needs_reference else default_kernels(device)
+    if asked == "reference" or training.compiles:
+        return "reference"
+    if device.type == "cuda":
+        return "triton"
+    return "numba" if training.precision == "fp32" else "reference"

@@ -76,7 +76,13 @@ class EmbeddedLearner(Learner):
     """A model in training on one rank, with its readers. Several ranks call each method together."""
 
     def __init__(
-        self, state: State, kernels: Kernels, schema: Schema, training: TrainConfig, reader: Reader
+        self,
+        state: State,
+        kernels: Kernels,
+        schema: Schema,
+        training: TrainConfig,
+        reader: Reader,
+        records: bool,
     ) -> None:
         self._schema = schema
         self._training = training
@@ -85,11 +91,11 @@ class EmbeddedLearner(Learner):
         self._all_reduce = (
             DenseAllReduce(state, communicator, training) if isinstance(communicator, ProcessGroup) else None
         )
-        options = StepOptions(training.accumulation, training.compiles, self._on_dense_gradient)
+        options = StepOptions(training.accumulation, training.compiles, self._on_dense_gradient, records)
         self._network = Network(state, kernels, options)
         self._profile: StepProfiler | None = None
         self._reader_wait_seconds = 0.0
-        self._valid = Reader(training.valid, schema)
+        self._valid = Reader(training.valid, schema, reader.workers)
         order = training.batch_size, training.order_seed, training.rows_done
         if isinstance(communicator, ProcessGroup):
             batches = local_batches(communicator, reader, *order)

@@ -26,10 +26,7 @@ Kernels = Literal["reference", "numba", "triton"]
 
 
 def default_kernels(device: torch.device) -> Kernels:
-    """Returns the kernels that a device uses unless others are asked for.
-
-    Triton's are not the default on a GPU, because `python -m benchmarks.gpu` has not yet passed on one.
-    """
+    """Returns a device's kernels for tables that grow. Triton's need a row for every key."""
     return "numba" if device.type == "cpu" else "reference"
 
 
@@ -66,7 +63,7 @@ class Network:
         self._embedders: list[Embedder] = []
         for node, table, shards in zip(state.graph.tables, state.tables, state.shards, strict=True):
             embedder = make_embedder(state, table, node.layer)
-            if state.communicator.size > 1:
+            if state.communicator.size > 1 and kernels != "triton":  # which makes its own exchanges
                 embedder = ShardedEmbedder(state, node.layer, shards, embedder)
             self._embedders.append(embedder)
         self._backend = make_backend(state, options)
@@ -74,6 +71,11 @@ class Network:
         self._scoring_step = self._step
         if state.average:
             self._scoring_step = Step(state, make_backend(state.average, options), self._embedders, options)
+
+    @property
+    def records(self) -> bool:
+        """Whether the training steps are replayed from a CUDA graph, once they have warmed up."""
+        return self._step.records
 
     def stage(self, batch: Batch) -> StagedBatch:
         """Puts a batch on the device, in the form that `step` takes. Any thread may call it."""
@@ -111,7 +113,8 @@ class Network:
         if len(batch):
             return self._as_scores(self._scoring_step.logits(self.stage(batch)))
         # A rank without rows must still look up the keys that the other ranks send.
-        for node, embedder, keys in zip(self.state.graph.tables, self._embedders, batch.sparse, strict=True):
+        sparse = self.stage(batch).sparse if self.state.communicator.size > 1 else ()
+        for node, embedder, keys in zip(self.state.graph.tables, self._embedders, sparse, strict=False):
             embedder.read(keys, self.state.dense.new_empty((0, node.layer.width)), False)
         return np.empty(batch.labels.shape, np.float32)
 

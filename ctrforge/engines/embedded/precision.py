@@ -41,10 +41,15 @@ class Precision:
         finally:
             torch.set_float32_matmul_precision(previous)
 
-    def autocast(self) -> torch.autocast:
+    @property
+    def product_type(self) -> torch.dtype:
+        """The type in which training computes its matrix products."""
+        return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.name, torch.float32)
+
+    def autocast(self, training: bool = True) -> torch.autocast:
         """Returns the autocast context for the forward pass."""
         dtype = torch.float16 if self.name == "fp16" else torch.bfloat16
-        return torch.autocast(self._device.type, dtype, enabled=self.is_mixed, cache_enabled=False)
+        return torch.autocast(self._device.type, dtype, self.is_mixed and training, cache_enabled=False)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """Multiplies a loss by the loss scale, if the format is fp16."""

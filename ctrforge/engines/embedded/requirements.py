@@ -1,5 +1,6 @@
 """Checks that this machine can run a job, made before training so that each error has a remedy."""
 
+import importlib.util
 import os
 import re
 import shutil
@@ -99,8 +100,25 @@ def _check_build_has_code(name: str, capability: tuple[int, int]) -> None:
     )
 
 
-def check_compiler(flag: str, device: torch.device) -> None:
-    """Raises SettingsError if the compiler or the Python headers that a flag needs are missing.
+def is_triton_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def check_triton(device: torch.device, is_asked_for: bool) -> None:
+    """Raises SettingsError if Triton is missing, or lacks a GPU or what it needs to compile."""
+    user = "--kernels triton" if is_asked_for else "it"
+    if device.type != "cuda" and not is_triton_interpreted():
+        raise SettingsError(f"{user} needs a GPU.", "On a CPU, leave --kernels out.")
+    if importlib.util.find_spec("triton") is None:
+        raise SettingsError(
+            f"{user} needs Triton, which PyTorch's CUDA builds bring.", "Install one of those builds."
+        )
+    if not is_triton_interpreted():
+        check_compiler(user, device)
+
+
+def check_compiler(user: str, device: torch.device) -> None:
+    """Raises SettingsError if a compiler or Python's headers are missing. `user` is what needs them.
 
     Triton compiles C code at its first launch, and torch.compile on a CPU compiles C++.
     """
@@ -112,17 +130,18 @@ def check_compiler(flag: str, device: torch.device) -> None:
         language, variable = "C++", "CXX"
         packages = "g++"
         defaults = ["clang++" if sys.platform == "darwin" else "g++"]
+    otherwise = f" Or leave {user} out." if user.startswith("--") else ""
     names = [os.environ[variable]] if variable in os.environ else defaults
     if not any(map(shutil.which, names)):
         raise SettingsError(
-            f"{flag} needs a {language} compiler, and {' or '.join(names)} was not found.",
-            f"Install one (`apt-get install {packages}`), name it in ${variable}, or leave {flag} out.",
+            f"{user} needs a {language} compiler, and {' or '.join(names)} was not found.",
+            f"Install one (`apt-get install {packages}`) or name it in ${variable}.{otherwise}",
         )
     header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
     if not header.exists():
         raise SettingsError(
-            f"{flag} needs Python's headers, and {header} is missing.",
-            f"Install the headers (`apt-get install python3-dev`), or leave {flag} out.",
+            f"{user} needs Python's headers, and {header} is missing.",
+            f"Install the headers (`apt-get install python3-dev`).{otherwise}",
         )
 
 

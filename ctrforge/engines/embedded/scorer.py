@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -11,16 +12,20 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.decode import Origin, decode
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema
+from ctrforge.engines.embedded.building import scoring_state
 from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.distributed import batches
 from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
 from ctrforge.engines.embedded.files import load_weights
 from ctrforge.engines.embedded.network import Network
+from ctrforge.engines.embedded.requirements import check_triton
+from ctrforge.engines.embedded.self_check.verdict import check_scoring, holds_all_keys
 from ctrforge.engines.embedded.state import State
+from ctrforge.engines.embedded.tables.direct import SlotRanges
 from ctrforge.engines.scorer import Scorer
+from ctrforge.errors import SettingsError
 from ctrforge.graph.graph import Graph
 from ctrforge.metrics.stream import Scored
-from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import Weights
 
 
@@ -65,23 +70,45 @@ def load_scorer(
     communicator: Communicator,
     kernels: str,
 ) -> EmbeddedScorer:
-    """Builds a scorer from saved weights.
+    """Builds a scorer from saved weights. `kernels` is the value of --kernels.
 
-    One rank reads the tables from their files as needed. Several ranks each load a shard into memory.
+    The Triton path loads the tables onto the GPUs, and several ranks each load a shard on any path. Otherwise
+    the tables are read from their files as needed.
     """
+    # The numba kernels skip products with zero, which could hide a weight that is not a number.
+    needs_reference = kernels == "reference" or not np.isfinite(weights.dense).all()
+    if not needs_reference and _takes_triton(graph, schema, weights, device, communicator, kernels):
+        state = scoring_state(graph, schema, device, communicator, SlotRanges.of(schema))
+        load_weights(state, weights)
+        if holds_all_keys(state, "scoring", is_asked_for=kernels == "triton"):
+            return EmbeddedScorer(Network(state, "triton"), schema)
+        del state
     if communicator.size == 1:
         state = State.for_scoring(graph, weights, device)
     else:
-        # With fixed offsets a key may occur in several slots, so its slot can't decide its rank.
-        state = State(
-            graph,
-            Optimizer("sgd"),
-            0,
-            device,
-            communicator=communicator,
-            by_key=schema.fixed_offsets is not None,
-        )
+        state = scoring_state(graph, schema, device, communicator, None)
         load_weights(state, weights)
-    # The numba kernels skip products with zero, which could hide a weight that is not a number.
-    needs_reference = kernels == "reference" or not state.dense[0].isfinite().all()
     return EmbeddedScorer(Network(state, "reference" if needs_reference else None), schema)
+
+
+def _takes_triton(
+    graph: Graph,
+    schema: Schema,
+    weights: Weights,
+    device: torch.device,
+    communicator: Communicator,
+    kernels: str,
+) -> bool:
+    """Tells whether scoring takes the Triton path. Unless that was asked for, it must pass its check."""
+    has_slot_sizes = schema.fixed_offsets is None
+    if kernels == "triton":
+        if not has_slot_sizes:
+            raise SettingsError(
+                "--kernels triton needs a model with a manifest, which gives the slot sizes.",
+                "Leave --kernels out.",
+            )
+        check_triton(device, is_asked_for=True)
+        return True
+    if device.type != "cuda" or not has_slot_sizes:
+        return False
+    return check_scoring(graph, schema, weights, device, communicator).kernels == "triton"

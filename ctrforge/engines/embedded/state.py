@@ -13,7 +13,7 @@ from ctrforge.engines.embedded.forward import Context
 from ctrforge.engines.embedded.precision import Precision
 from ctrforge.engines.embedded.randomness import KEEP_ALL, DropoutMask, stream
 from ctrforge.engines.embedded.regularizer import Regularizer
-from ctrforge.engines.embedded.tables.direct import DirectTable
+from ctrforge.engines.embedded.tables.direct import DirectTable, SlotRanges
 from ctrforge.engines.embedded.tables.growing import GrowingTable
 from ctrforge.engines.embedded.tables.interface import Table
 from ctrforge.engines.embedded.tables.shards import Shards
@@ -34,8 +34,7 @@ class TableSpec:
 
     optimizer: Optimizer
     capacity: int | None = None  # the most keys that the table may hold
-    # Each slot's offset and size, for a table that reserves a row for every key.
-    slot_ranges: tuple[Sequence[int], Sequence[int]] | None = None
+    slot_ranges: SlotRanges | None = None  # for a table that reserves a row for every key
     initial_limit: float | None = None  # the bound of new rows' values, in place of the layer's
 
 
@@ -114,9 +113,8 @@ class State:
         arguments = node.layer.width, spec.optimizer, limits, random_stream, spec.capacity, self.device
         if spec.slot_ranges is None:
             return GrowingTable(*arguments)
-        return DirectTable(
-            *arguments, self.shards[position].ranges(self.communicator.rank, *spec.slot_ranges)
-        )
+        own_keys = spec.slot_ranges.of_rank(self.shards[position], self.communicator.rank)
+        return DirectTable(*arguments, spec.slot_ranges, own_keys)
 
     @property
     def growing_tables(self) -> list[GrowingTable]:

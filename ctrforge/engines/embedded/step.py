@@ -31,6 +31,8 @@ class StepOptions:
     compiles: bool = False
     # Gets the dense gradient before the update. Several ranks replace it in place with their mean.
     gradient_hook: Callable[[torch.Tensor], None] | None = None
+    # Whether the Triton backend's step may be recorded as a CUDA graph.
+    records: bool = True
 
 
 class Backend(ABC):
@@ -69,6 +71,9 @@ class Backend(ABC):
 
 class Step:
     """One training step on any backend: lookup, dense layers, penalty, averaging over ranks, and update."""
+
+    # Whether the steps are replayed from a CUDA graph.
+    records = False
 
     def __init__(
         self, state: State, backend: Backend, embedders: Sequence[Embedder], options: StepOptions

@@ -43,11 +43,13 @@ class StepProfiler:
         """Counts the distinct rows that one batch reads in each table."""
         with span("counting zeros"):
             for position, keys in enumerate(sparse):
-                values = keys.values if isinstance(keys, Keys) else keys.rows.cpu().numpy()
+                values = keys.values if isinstance(keys, Keys) else keys.values.cpu().numpy()
                 self._rows_touched[position] += len(np.unique(values))
 
     def count_zeros(self, gradient: torch.Tensor) -> None:
-        """Counts the zeros in one step's dense gradient."""
+        """Counts the zeros in one step's dense gradient, unless the profiler is paused."""
+        if StepProfiler.active is not self:
+            return
         with span("counting zeros"):
             self._zeros += gradient == 0
             self._steps += 1
@@ -74,6 +76,16 @@ class StepProfiler:
             for part, zeros in zip(parts, counts, strict=False):
                 shares[f"{name}.{part}"] = float(zeros.mean()) / self._steps
         return shares
+
+
+@contextlib.contextmanager
+def profiler_paused() -> Iterator[None]:
+    """Hides a running profiler within a block, so that a CUDA graph does not record its counting."""
+    active, StepProfiler.active = StepProfiler.active, None
+    try:
+        yield
+    finally:
+        StepProfiler.active = active
 
 
 def span(name: str) -> contextlib.AbstractContextManager[None]:

@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import gpu
 from ctrforge import SettingsError
@@ -29,7 +28,8 @@ from tests.support.launching import assert_same_weights
 from trainer import train
 
 pytest.importorskip("triton")
-from ctrforge.engines.embedded.cuda import backend, embedder, recording
+from ctrforge.engines.embedded.cuda import dense_kernels, embedder, table_kernels
+from tests.support.gpus import engine_on, standin_gpus
 
 pytestmark = pytest.mark.slow
 
@@ -53,9 +53,8 @@ def assert_paths_agree(declared, training, folder, steps):
     assert_same_weights(ours[2], theirs[2])
 
 
-@pytest.mark.parametrize(
-    "name", ["deepfm, multi-hot", "dlrm", "dlrm, no sparse", "two tables", "normalised", "weightless"]
-)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="test_on_gpus.py does it on a stand-in GPU")
+@pytest.mark.parametrize("name", CASES)
 def test_it_equals_the_reference_path(name, tmp_path):
     declared, schema = declared_case(name, 0.25)
     assert_paths_agree(declared, training_on(schema, tmp_path, optimizer=Optimizer("nesterov")), tmp_path, 8)
@@ -102,71 +101,6 @@ def test_a_table_that_cant_be_reserved_is_refused(tmp_path):
         engine("triton").start(declared.graph, declared.schema, training_on(schema, tmp_path))
 
 
-class Trace(TorchDispatchMode):
-    """What a CUDA graph would record. A tensor from before the step is known by its address."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self._made = [], {}
-
-    def describe(self, value):
-        if isinstance(value, list | tuple):
-            return list(map(self.describe, value))
-        if not isinstance(value, torch.Tensor):
-            return repr(value)
-        is_new = value.untyped_storage().data_ptr() in self._made or not value.numel()
-        return value.shape, value.dtype, None if is_new else value.data_ptr()
-
-    def __torch_dispatch__(self, function, types, arguments=(), named=None):
-        self.calls.append((str(function), self.describe([*arguments, *(named or {}).values()])))
-        old = {value.untyped_storage().data_ptr() for value in arguments if isinstance(value, torch.Tensor)}
-        result = function(*arguments, **(named or {}))
-        for value in result if isinstance(result, list | tuple) else [result]:
-            if isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() not in old:
-                self._made[value.untyped_storage().data_ptr()] = value
-        return result
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the other tests record the step for real")
-@pytest.mark.parametrize(
-    ("name", "choices"),
-    [
-        *((name, {}) for name in CASES),
-        ("normalised", {"precision": "fp16"}),
-        ("normalised", {"optimizer": Optimizer(**REGULARIZED)}),
-    ],
-)
-def test_a_step_could_be_recorded_and_replayed(name, choices, tmp_path, monkeypatch):
-    traces, real = [], recording.RecordedStep.device_step
-
-    def launch(kernel, count, per_program, *arguments, **constants):
-        if traces:
-            traces[-1].calls.append((kernel.fn.__name__, traces[-1].describe([count, *arguments, constants])))
-
-    def traced(*arguments):
-        traces.append(Trace())
-        with traces[-1]:
-            return real(*arguments)
-
-    monkeypatch.setattr(recording.RecordedStep, "device_step", traced)
-    for module in (backend, embedder, recording):
-        monkeypatch.setattr(module, "launch", launch)
-    declared, schema = declared_case(name, 0.25)
-    training = training_on(schema, tmp_path, **choices)
-    with contextlib.closing(engine("triton").start(declared.graph, declared.schema, training)) as learner:
-        learner.train(3)
-    assert traces[1].calls == traces[2].calls
-    waiting_or_from_the_host = {
-        "_local_scalar_dense",
-        "nonzero",
-        "masked_select",
-        "lift_fresh",
-        "_unique2",
-        "equal",
-    }
-    assert not waiting_or_from_the_host & {part for name, _ in traces[1].calls for part in name.split(".")}
-
-
 def test_the_gpu_benchmark_rehearses_with_the_engines_packages_alone():
     absent = dict.fromkeys(["yaml", "rich", "duckdb", "hypertune"])
     script = f"import sys; sys.modules.update({absent}); from benchmarks.gpu import main; sys.exit(main())"
@@ -188,49 +122,54 @@ def test_the_gpu_benchmarks_check_sees_rows_that_dont_move(tmp_path, monkeypatch
 
 
 COMPILE = """
-import json, sys, triton
+import importlib, json, sys, triton
 from triton.backends.compiler import GPUTarget
-from ctrforge.engines.embedded.cuda import kernels
 
-for name, types, constants in json.load(sys.stdin):
-    kernel = getattr(kernels, name)
-    signature = dict(zip(kernel.arg_names, types)) | dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(kernel, signature, constants)
+for module, name, types, constants in json.load(sys.stdin):
+    kernel = getattr(importlib.import_module(module), name)
+    signature, attributes = dict.fromkeys(kernel.arg_names, "constexpr"), {}
+    for position, (parameter, (kind, special)) in enumerate(zip(kernel.params, types)):
+        is_specialised = not parameter.do_not_specialize
+        if special == "one" and is_specialised:
+            constants[parameter.name] = 1
+            continue
+        signature[parameter.name] = kind
+        if special is True and is_specialised and not parameter.do_not_specialize_on_alignment:
+            attributes[position,] = [["tt.divisibility", 16]]
+    source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
     compiled = triton.compile(source, GPUTarget("cuda", 90, 32))
     print(name, len(compiled.asm["cubin"]) > 0 and "sm_90" in compiled.asm["ptx"])
 """
 
 
-def test_the_kernels_compile_for_an_h100(tmp_path, monkeypatch):
-    names = {
-        torch.float32: "*fp32",
-        torch.float64: "*fp64",
-        torch.int32: "*i32",
-        torch.int64: "*i64",
-        torch.bool: "*u1",
-    }
-    launches = set()
-
-    def launch(kernel, count, per_program, *arguments, **constants):
-        types = [names[value.dtype] if isinstance(value, torch.Tensor) else "i32" for value in arguments]
-        taken = {name: value for name, value in constants.items() if name in kernel.arg_names}
-        launches.add(json.dumps([kernel.fn.__name__, types, taken]))
-
-    for module in (backend, embedder, recording):
-        monkeypatch.setattr(module, "launch", launch)
-    cases = [("deepfm, multi-hot", Optimizer()), ("dlrm", Optimizer("nesterov", **REGULARIZED))]
-    cases += [("dlrm", Optimizer(kind)) for kind in ("sgd", "nesterov", "adagrad")]
-    for number, (name, optimizer) in enumerate(cases):
-        declared, schema = declared_case(name, 0.25)
-        training = training_on(schema, tmp_path / str(number), optimizer=optimizer)
-        with contextlib.closing(engine("triton").start(declared.graph, declared.schema, training)) as learner:
-            learner.train(1)
-            learner._network._scoring_step.logits(next(learner._batches))
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the other tests compile the kernels")
+def test_the_kernels_compile_for_an_h100(tmp_path):
+    """It compiles the first and the last form in which some jobs launch each kernel."""
+    cases = [
+        ("deepfm, multi-hot", {}),
+        ("residual", {"optimizer": Optimizer("nesterov", **REGULARIZED), "precision": "bf16"}),
+    ]
+    with standin_gpus(tmp_path) as machine, machine.planting("skip all"):
+        for number, (name, choices) in enumerate(cases):
+            declared, schema = declared_case(name, 0.25)
+            training = training_on(schema, tmp_path / str(number), **choices)
+            started = engine_on([0], "triton").start(declared.graph, declared.schema, training)
+            with contextlib.closing(started) as learner:
+                learner.train(1)
+                learner._network._scoring_step.logits(next(learner._batches))
+        rows = torch.empty(9, device="cuda")
+        sizes = dict.fromkeys(["SLOTS", "LOCAL_SLOTS", "RANKS", "WIDTH", "ROWS", "COLUMNS"], 4)
+        table_kernels.regroup_bags[(1,)](rows, rows, 2, TO_RANKS=True, **sizes)
+        forms = {}
+        for form in machine.compiled:
+            forms.setdefault(json.loads(form)[1], []).append(form)
+    chosen = {form for each in forms.values() for form in (each[0], each[-1])}
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     printed = subprocess.check_output(
-        [sys.executable, "-c", COMPILE], input=f"[{','.join(launches)}]", env=environment, text=True, cwd=ROOT
+        [sys.executable, "-c", COMPILE], input=f"[{','.join(chosen)}]", env=environment, text=True, cwd=ROOT
     )
-    kernels = ["look_up", "merge_gradients", "update_rows", "update_dense", "draw_mask"]
+    members = {**vars(table_kernels), **vars(dense_kernels)}
+    kernels = [name for name, value in members.items() if hasattr(value, "arg_names") and name[0] != "_"]
     assert set(printed.splitlines()) == {f"{name} True" for name in kernels}
 
 

@@ -152,19 +152,30 @@ class TestTwoRanksOnTheReferencePath(SeveralRanks):
         )
 
 
-class TestTwoRanksOnTriton(SeveralRanks):
-    size, kernels = 2, "triton"
+class TestTwoRanksOnTriton:
+    """gloo stands for NCCL. test_on_gpus.py has the other tests of this path."""
 
-    @pytest.fixture(scope="class", autouse=True)
-    @classmethod
-    def interpreter(cls):
+    def test_it_gives_the_weights_of_one_process(self, training, tmp_path):
         pytest.importorskip("triton")
+        settings = EngineSettings(engine="embedded", device="cpu", gpus=[[0, 1]], kernels="triton")
+        training = replace(training, eval_batch_size=200)
+        with choose_engine(settings) as ranks:
+            for by in ("slot", "key"):
+                declared = declare(
+                    lambda x, by=by: g.reduce_sum(g.flatten(g.embedding(x.sparse, 2, shard_by=by))), SCHEMA
+                )
+                ours = fit(ranks, declared, training, tmp_path / by, 2)
+                expected = fit(one_process(), declared, training, tmp_path / f"one_{by}", 2)
+                assert ours[1] == pytest.approx(expected[1], abs=1e-6)
+                assert_same_weights(ours[2], expected[2])
 
 
 class TestFourRanksOnTheTunedPath(SeveralRanks):
     size, kernels = 4, "auto"
 
-    @pytest.mark.parametrize("name", ["deepfm", "dlrm, no sparse", "two tables", "weightless", "two labels"])
+    @pytest.mark.parametrize(
+        "name", ["deepfm", "dlrm, no sparse", "two tables", "weightless", "two labels", "din", "two towers"]
+    )
     def test_other_graphs_and_tiny_batches(self, name, ranks, tmp_path):
         declared, schema = declared_case(name, 0.25)
         data = in_files(tmp_path, schema, 3, 0, 60)

@@ -1,6 +1,5 @@
 """How the embedded engine holds and releases memory. The GPU is a stand-in that counts bytes."""
 
-import contextlib
 import gc
 import shutil
 import subprocess
@@ -138,28 +137,6 @@ def test_dropping_a_scorer_frees_its_table_at_once(model, no_collector):
     table = weakref.ref(scorer._network.state.tables[0])
     del scorer
     assert table() is None
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the step is recorded for real")
-def test_the_collector_is_paused_while_a_step_is_recorded(tmp_path, monkeypatch):
-    pytest.importorskip("triton")
-    declared, schema = declared_case("deepfm", 0)
-    engine = choose_engine(EngineSettings(engine="embedded", kernels="triton"))
-    with contextlib.closing(
-        engine.start(declared.graph, declared.schema, training_in(tmp_path, schema))
-    ) as learner:
-        learner.train(3)
-        step, enabled = learner._network._step, []
-        inputs, sizes = next(learner._batches), step._state.step_sizes(0.1, [0.1])
-        monkeypatch.setattr(step._state, "device", torch.device("cuda"))
-        monkeypatch.setattr(
-            "ctrforge.engines.embedded.cuda.recording.to_device", lambda a, _: torch.from_numpy(a)
-        )
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
-        monkeypatch.setattr(torch.cuda, "graph", lambda *a, **k: contextlib.nullcontext())
-        monkeypatch.setattr(step, "device_step", lambda _: enabled.append(gc.isenabled()) or torch.zeros(1))
-        step.train(inputs, sizes)
-    assert (enabled, gc.isenabled()) == ([False], True)
 
 
 @pytest.mark.parametrize(

@@ -1,146 +1,135 @@
 """Records the training step once as a CUDA graph and replays it, so that the host never waits for the GPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from ctrforge.engines.embedded.cuda import kernels
-from ctrforge.engines.embedded.cuda.embedder import VALUES_PER_PROGRAM, DeviceRows, launch
+from ctrforge.engines.embedded.cuda.batches import Layout, PackedBatch
+from ctrforge.engines.embedded.cuda.embedder import TritonEmbedder
+from ctrforge.engines.embedded.cuda.operations import DeviceMask
 from ctrforge.engines.embedded.embedder import Embedder
-from ctrforge.engines.embedded.memory import to_device
-from ctrforge.engines.embedded.randomness import DropoutMask
-from ctrforge.engines.embedded.reference.backend import DeviceBatch
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.step import Backend, Step, StepOptions
-from ctrforge.engines.embedded.tracing import StepProfiler
+from ctrforge.engines.embedded.tracing import StepProfiler, profiler_paused
+from ctrforge.errors import DataError, cause_of
+from ctrforge.log import log
 from ctrforge.runtime.startup import collector_paused
 
-# These steps compile the kernels and let cuBLAS allocate, neither of which a recording may do.
-_WARM_UP_STEPS = 3
-
-
-@dataclass(frozen=True)
-class _DeviceMask(DropoutMask):
-    """A dropout mask whose random stream is read from a tensor, so that each replay draws a new mask."""
-
-    stream: Any  # a tensor
-
-    def kept(self, rows: int, width: int, device: torch.device) -> torch.Tensor:
-        kept = torch.empty((rows, width), dtype=torch.bool, device=device)
-        launch(
-            kernels.draw_mask,
-            rows * width,
-            VALUES_PER_PROGRAM,
-            kept,
-            self.stream,
-            THRESHOLD=self.threshold,
-            COUNT=rows * width,
-            FIRST_ROW=self.part * rows,
-            WIDTH=width,
-            VALUES=VALUES_PER_PROGRAM,
-        )
-        return kept
+# These steps compile the kernels, and let cuBLAS allocate and NCCL connect, none of which a recording may do.
+WARM_UP_STEPS = 2
 
 
 class RecordedStep(Step):
     """The training step as a CUDA graph. Whatever changes between steps is copied into static tensors.
 
-    With several ranks the step is not recorded, because they exchange varying counts of keys.
+    All ranks record at the same step. If that fails on any of them, all go on without a graph, and `records`
+    becomes false.
     """
 
     def __init__(
         self, state: State, backend: Backend, embedders: Sequence[Embedder], options: StepOptions
     ) -> None:
         super().__init__(state, backend, embedders, options)
-        # The TritonEmbedder of each table, which a ShardedEmbedder wraps if there are several ranks.
-        self._local_embedders: list[Any] = [getattr(embedder, "local", embedder) for embedder in embedders]
+        self._tables = cast(Sequence[TritonEmbedder], embedders)
         masks = state.masks()
-        self._mask_streams = torch.zeros(len(masks), dtype=torch.int64, device=state.device)
-        self._sizes = torch.zeros(4 + len(embedders), dtype=torch.float32, device=state.device)
-        views: Any = self._sizes.split(1)  # tensors, in place of numbers
-        dense, shrinkage, ema_weight, ema_decay, *tables = views
+        # The step's number and the masks' streams, and then the step's sizes.
+        integers, floats = np.dtype(np.int64), np.dtype(np.float32)
+        self._layout = Layout((((1 + len(masks),), integers), ((4 + len(embedders),), floats)))
+        self._numbers = torch.zeros(self._layout.starts()[-1], dtype=torch.uint8, device=state.device)
+        views: Any = [values.split(1) for values in self._layout.views(self._numbers)]
+        (step, *streams), (dense, shrinkage, ema_weight, ema_decay, *tables) = views
         self._device_sizes = StepSizes(dense, tables, shrinkage, ema_weight)
-        for embedder in self._local_embedders:
-            embedder.ema_decay = ema_decay
+        for embedder in self._tables:
+            embedder.step, embedder.ema_decay = step, ema_decay
         self._contexts = state.contexts(training=True)
-        for (name, mask), stream in zip(masks.items(), self._mask_streams.split(1), strict=False):
-            device_mask = _DeviceMask(stream, mask.threshold, mask.scale, mask.part)
+        for (name, mask), stream in zip(masks.items(), streams, strict=True):
+            device_mask = DeviceMask(stream, mask.threshold, mask.scale, mask.part)
             self._contexts[name] = replace(self._contexts[name], mask=device_mask)
-        self._static_batch: DeviceBatch | None = None
+        self.records = options.records and state.device.type == "cuda"
+        self._static: PackedBatch | None = None
         self._graph: torch.cuda.CUDAGraph | None = None
         self._steps = 0
         # The priority selects another pool of streams than the reader's, whose copies must not be recorded.
-        self._stream = torch.cuda.Stream(state.device, priority=-1) if state.device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(state.device, priority=-1) if self.records else None
 
-    def train(self, batch: DeviceBatch, sizes: StepSizes) -> torch.Tensor:
+    def train(self, batch: PackedBatch, sizes: StepSizes) -> torch.Tensor:
         state = self._state
-        streams = np.array([mask.stream for mask in state.masks().values()], np.int64)
-        self._mask_streams.copy_(to_device(streams, state.device))
-        numbers = [sizes.dense, sizes.shrinkage, sizes.ema_weight, 1 - sizes.ema_weight, *sizes.tables]
-        self._sizes.copy_(to_device(np.array(numbers, np.float32), state.device))
-        for embedder in self._local_embedders:
-            if embedder.reserve_sums():
-                self._graph = None
-        if state.communicator.size > 1:
-            return self.device_step(batch)
-        static = self._copy_to_static(batch)
-        self._steps += 1
-        if state.device.type != "cuda" or StepProfiler.active:  # a replay has no named ranges
-            return self.device_step(static)
-        if self._graph is None and self._steps <= _WARM_UP_STEPS:
-            return self._warm_up(static)
-        if self._graph is None:
-            self._graph = torch.cuda.CUDAGraph()
-            # The reader's thread goes on copying batches. The collector must not run, because destroying
-            # another CUDA graph would break this recording.
-            recording = torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local")
-            with collector_paused(), recording:
-                self._losses = self.device_step(static)
-        self._graph.replay()
-        return self._losses.clone()
-
-    def device_step(self, batch: DeviceBatch) -> torch.Tensor:
-        """Runs the part of a step that is recorded. It makes the same launches on the same memory always."""
-        losses = self._run(batch, self._contexts, self._device_sizes)
-        for embedder, size in zip(self._local_embedders, self._device_sizes.tables, strict=True):
-            embedder.finish_step(size)
-        return losses
-
-    def _warm_up(self, batch: DeviceBatch) -> torch.Tensor:
-        """Runs a step without recording it, on the stream that will be recorded."""
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            losses = self.device_step(batch)
-        torch.cuda.synchronize()
-        return losses
-
-    def _copy_to_static(self, batch: DeviceBatch) -> DeviceBatch:
-        """Copies a batch into the tensors that the graph reads. One that doesn't fit discards the graph."""
-        if self._static_batch is None or not _fits(batch, self._static_batch):
-            self._static_batch = self._allocate_static(batch)
+        if self._static is None or not self._static.holds(batch):
+            self._static = self._new_static(batch)
             self._graph = None
             self._steps = 0
-        for target, source in zip(self._static_batch.tensors(), batch.tensors(), strict=True):
-            target[: len(source)].copy_(source)
-        return self._static_batch
+        for embedder in self._tables:
+            if embedder.reserve_sums():
+                self._graph = None
+        self._steps += 1
+        if self.records and self._graph is None and self._steps > WARM_UP_STEPS:
+            self._record(self._static)
+        self._static.copy_from(batch)
+        integers = [state.step, *(mask.stream for mask in state.masks().values())]
+        floats = [sizes.dense, sizes.shrinkage, sizes.ema_weight, 1 - sizes.ema_weight, *sizes.tables]
+        self._numbers.copy_(self._layout.pack([integers, floats], state.device), non_blocking=True)
+        if self._graph is not None and not StepProfiler.active:  # a replay has no named ranges
+            self._graph.replay()
+            self._count_replay()
+            return self._losses.clone()
+        if self.records and self._graph is None:
+            return self._warm_up(self._static)
+        return self._device_step(self._static).clone()
 
-    def _allocate_static(self, batch: DeviceBatch) -> DeviceBatch:
+    def _device_step(self, batch: PackedBatch) -> torch.Tensor:
+        """Runs the part of a step that is recorded. It makes the same launches on the same memory always."""
+        return self._run(batch, self._contexts, self._device_sizes)
+
+    def _warm_up(self, batch: PackedBatch) -> torch.Tensor:
+        """Runs a step without recording it, on the stream that will be recorded."""
+        torch.cuda.synchronize()
+        try:
+            with torch.cuda.stream(self._stream):
+                return self._device_step(batch)
+        finally:
+            torch.cuda.synchronize()
+
+    def _record(self, batch: PackedBatch) -> None:
+        """Records the step, which changes no weight. The graph is kept only if every rank has one."""
+        communicator, graph, problem = self._state.communicator, torch.cuda.CUDAGraph(), None
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the graph has a pool of memory of its own
+        try:
+            # The collector must not run, because destroying another CUDA graph would break this recording.
+            with (
+                collector_paused(),
+                profiler_paused(),
+                communicator.recording(graph) as self._count_replay,
+                torch.cuda.stream(self._stream),
+            ):
+                graph.capture_begin(capture_error_mode="thread_local")  # the reader's thread goes on copying
+                try:
+                    self._losses = self._device_step(batch)
+                finally:
+                    graph.capture_end()
+        except Exception as error:
+            problem = cause_of(error)
+        if problem := communicator.first_problem(problem):
+            self.records = False
+            if communicator.is_leader:
+                log.warning(
+                    f"the training step could not be recorded as a CUDA graph: {problem} "
+                    "Its kernels are launched one by one, which is slower at small batch sizes."
+                )
+        else:
+            self._graph = graph
+
+    def _new_static(self, batch: PackedBatch) -> PackedBatch:
         """Allocates tensors for batches of this size, with room for the most keys that the graph allows."""
-        sparse = []
-        for (rows, offsets), source in zip(batch.sparse, self._state.graph.data.sparse, strict=True):
-            most = len(rows) if offsets is None else max(len(batch) * sum(source.max_keys), len(rows))
-            sparse.append(DeviceRows(rows.new_zeros(most), None if offsets is None else offsets.clone()))
-        extras = {name: values.clone() for name, values in batch.extras.items()}
-        return DeviceBatch(batch.labels.clone(), batch.dense.clone(), sparse, extras)
-
-
-def _fits(batch: DeviceBatch, static: DeviceBatch) -> bool:
-    """Tells whether a batch can be copied into the static tensors."""
-    is_alike = batch.labels.shape == static.labels.shape and list(batch.extras) == list(static.extras)
-    return is_alike and all(
-        (given.offsets is None) == (target.offsets is None) and len(given.rows) <= len(target.rows)
-        for given, target in zip(batch.sparse, static.sparse, strict=True)
-    )
+        allowed = [len(batch) * sum(source.max_keys) for source in self._state.graph.data.sparse]
+        needed = [max(most, len(keys.values)) for most, keys in zip(allowed, batch.sparse, strict=True)]
+        if self._state.communicator.size > 1 and (needed != allowed or self._static is not None):
+            raise DataError(
+                "a batch has longer lists than its dataset declares, and several GPUs exchange lists of the "
+                "declared length.",
+                "Preprocess the data again, or pass --kernels reference.",
+            )
+        return batch.with_room(needed)

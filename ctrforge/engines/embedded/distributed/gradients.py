@@ -1,10 +1,11 @@
-"""Averages the dense gradient over the ranks, through the communication hooks of PyTorch's DDP."""
+"""Averages the dense gradient over the ranks. PowerSGD is the communication hook of PyTorch's DDP."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch import distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
 from ctrforge.engines.embedded.state import State
@@ -42,17 +43,10 @@ class DenseAllReduce:
         self._state = state
         self._group = group
         self._compression = training.compression
-        self._uncompressed_bytes = self._sent_bytes = 0
-        group.traffic.bytes = 0
-        group.traffic.seconds = 0.0
-        self._hook: Any = (
-            default_hooks.fp16_compress_hook
-            if training.compression == "fp16"
-            else default_hooks.allreduce_hook
-        )
-        self._hook_state = group.device_group
+        self._traffic = group.traffic
+        self._traffic.bytes.clear()
+        self._traffic.seconds = 0.0
         if training.compression == "powersgd":
-            self._hook = powerSGD_hook.powerSGD_hook
             self._hook_state = powerSGD_hook.PowerSGDState(
                 group.device_group, training.compression_rank, start_powerSGD_iter=_UNCOMPRESSED_STEPS
             )
@@ -61,13 +55,17 @@ class DenseAllReduce:
         if not len(gradient):
             return
         saved_before = self._values_saved()
-        with self._group.traffic.exchanging(gradient.device):
-            gradient.copy_(self._hook(self._hook_state, _Bucket(gradient, self._state)).wait())
+        with self._traffic.exchanging(gradient.device):
+            if self._compression == "powersgd":
+                bucket: Any = _Bucket(gradient, self._state)
+                mean = powerSGD_hook.powerSGD_hook(self._hook_state, bucket).wait()
+            else:
+                mean = (gradient.half() if self._compression == "fp16" else gradient).div_(self._group.size)
+                dist.all_reduce(mean, group=self._group.device_group)
+            if mean is not gradient:
+                gradient.copy_(mean)
         values = len(gradient) - (self._values_saved() - saved_before)
-        sent = values * (2 if self._compression == "fp16" else 4)
-        self._group.traffic.sent(sent)
-        self._uncompressed_bytes += gradient.nbytes
-        self._sent_bytes += sent
+        self._traffic.sent(values * mean.element_size(), uncompressed=gradient.nbytes)
 
     def _values_saved(self) -> int:
         """Returns how many fewer values PowerSGD has sent so far than a plain all-reduce would have."""
@@ -78,24 +76,22 @@ class DenseAllReduce:
 
     def totals(self) -> dict[str, Any]:
         """Returns the traffic counters, for a checkpoint."""
-        traffic = self._group.traffic
-        return {
-            "seconds": traffic.seconds,
-            "bytes": traffic.bytes,
-            "dense": [self._uncompressed_bytes, self._sent_bytes],
-        }
+        sent = self._traffic.bytes
+        dense = [sent["uncompressed"], sent["dense"]]
+        return {"seconds": self._traffic.seconds, "bytes": sent["all"], "dense": dense}
 
     def restore(self, totals: dict[str, Any]) -> None:
         """Restores the traffic counters from what `totals` returned."""
-        self._group.traffic.seconds = totals["seconds"]
-        self._group.traffic.bytes = totals["bytes"]
-        self._uncompressed_bytes, self._sent_bytes = totals["dense"]
+        sent = self._traffic.bytes
+        self._traffic.seconds, sent["all"] = totals["seconds"], totals["bytes"]
+        sent["uncompressed"], sent["dense"] = totals["dense"]
 
     def statistics(self) -> Metrics:
         """Returns the figures on communication that a run's result reports."""
+        sent = self._traffic.bytes
         return {
             "ranks": self._group.size,
-            "communication_seconds": self._group.traffic.seconds,
-            "communication_bytes": self._group.traffic.bytes,
-            "compression_ratio": self._uncompressed_bytes / self._sent_bytes if self._sent_bytes else 1.0,
+            "communication_seconds": self._traffic.seconds,
+            "communication_bytes": sent["all"],
+            "compression_ratio": sent["uncompressed"] / sent["dense"] if sent["dense"] else 1.0,
         }

@@ -1,9 +1,11 @@
 """Collective operations between several processes, on torch.distributed."""
 
 import contextlib
+import copy
 import datetime
-import time
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,53 +13,11 @@ import torch
 from torch import distributed as dist
 
 from ctrforge.engines.embedded.communicator import Communicator, T
-from ctrforge.engines.embedded.tracing import span
+from ctrforge.engines.embedded.distributed.traffic import Traffic
 
 # The leader may spend long on files while the others wait. The watchdog notices a dead rank.
 _TIMEOUT = datetime.timedelta(days=1)
-
-
-class Traffic:
-    """Counters of the bytes that this rank sends in training steps, and of the time taken."""
-
-    def __init__(self) -> None:
-        self.bytes = 0
-        self.seconds = 0.0
-        self._is_counting = False
-        self._events: list[tuple[Any, Any]] = []
-
-    @contextlib.contextmanager
-    def counting(self) -> Iterator[None]:
-        """Counts the exchanges within a block. The device must have finished its work when the block ends."""
-        self._is_counting = True
-        yield
-        self._is_counting = False
-        self.seconds += sum(start.elapsed_time(end) for start, end in self._events) / 1000
-        self._events.clear()
-
-    @contextlib.contextmanager
-    def exchanging(self, device: torch.device) -> Iterator[None]:
-        """Times one exchange, and names it in a profile."""
-        with span("communication"), self._timing(device):
-            yield
-
-    @contextlib.contextmanager
-    def _timing(self, device: torch.device) -> Iterator[None]:
-        if not self._is_counting:
-            yield
-        elif device.type == "cuda":  # the host runs ahead of the device
-            self._events.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
-            self._events[-1][0].record()
-            yield
-            self._events[-1][1].record()
-        else:
-            started = time.perf_counter()
-            yield
-            self.seconds += time.perf_counter() - started
-
-    def sent(self, size: int) -> None:
-        """Adds sent bytes to the count, inside a `counting` block."""
-        self.bytes += size * self._is_counting
+_ABORT_SECONDS = 5
 
 
 class ProcessGroup(Communicator):
@@ -69,12 +29,40 @@ class ProcessGroup(Communicator):
         self.traffic = Traffic()
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         self.device_group: Any = dist.group.WORLD
-        self._uses_nccl = device.type == "cuda"
-        if self._uses_nccl:
+        self._uses_nccl = False
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._aborting: threading.Thread | None = None
+        if device.type == "cuda":
             torch.cuda.set_device(device)
-            self.device_group = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+            self.open_nccl()
         # The reader's thread has a group of its own, because a group's calls must come in one order.
         self._rows_group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+    def open_nccl(self) -> None:
+        """Makes a new NCCL group the one that carries the GPU's data."""
+        self.traffic, self._graphs = Traffic(), weakref.WeakSet()
+        self.device_group = dist.new_group(backend="nccl", timeout=_TIMEOUT)
+        self._uses_nccl = True
+
+    @contextlib.contextmanager
+    def spare(self) -> Iterator["ProcessGroup"]:
+        """Gives a copy with an NCCL group of its own, which can be aborted without harm to this one."""
+        spare = copy.copy(self)
+        spare.open_nccl()
+        try:
+            yield spare
+        finally:
+            spare.release_graphs()
+            dist.destroy_process_group(spare.device_group)
+
+    def first_problem(self, problem: str | None) -> str | None:
+        problems: list[str | None] = [None] * self.size
+        dist.all_gather_object(problems, problem)
+        return next((f"on rank {rank}, {each}" for rank, each in enumerate(problems) if each), None)
+
+    def recording(self, graph: torch.cuda.CUDAGraph) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        self._graphs.add(graph)
+        return self.traffic.recording()
 
     def broadcast(self, value: T) -> T:
         objects = [value]
@@ -124,22 +112,57 @@ class ProcessGroup(Communicator):
         return self.all_to_all(torch.from_numpy(counts), ones, ones).tolist()
 
     def all_to_all(
-        self, rows: torch.Tensor, send_counts: list[int], receive_counts: list[int]
+        self,
+        rows: torch.Tensor,
+        send_counts: list[int] | None = None,
+        receive_counts: list[int] | None = None,
     ) -> torch.Tensor:
-        """Sends rank `r` the next `send_counts[r]` rows, and returns the rows received, rank by rank."""
-        received = rows.new_empty((sum(receive_counts), *rows.shape[1:]))
+        """Sends rank `r` the next `send_counts[r]` rows, and returns the rows received, rank by rank.
+
+        Without counts, every rank sends an equal part to each.
+        """
+        received = rows.new_empty((sum(receive_counts) if receive_counts else len(rows), *rows.shape[1:]))
         with self.traffic.exchanging(rows.device):
             group = self.device_group if rows.is_cuda else None
             dist.all_to_all_single(received, rows.contiguous(), receive_counts, send_counts, group=group)
-        self.traffic.sent(rows.nbytes * (len(rows) - send_counts[self.rank]) // max(len(rows), 1))
+        kept = send_counts[self.rank] if send_counts else len(rows) // self.size
+        self.traffic.sent(rows.nbytes * (len(rows) - kept) // max(len(rows), 1))
         return received
+
+    def all_gather(self, rows: torch.Tensor) -> torch.Tensor:
+        """Returns the rows of all ranks, rank by rank. Every rank must give as many."""
+        gathered = rows.new_empty((self.size * len(rows), *rows.shape[1:]))
+        collective = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in PyTorch
+        with self.traffic.exchanging(rows.device):
+            collective(gathered, rows, group=self.device_group)
+        self.traffic.sent(gathered.nbytes - rows.nbytes)
+        return gathered
+
+    def reduce_scatter(self, rows: torch.Tensor, output: torch.Tensor) -> None:
+        """Adds up all ranks' rows, and writes this rank's part of the sum to `output`."""
+        collective = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)  # renamed in PyTorch
+        with self.traffic.exchanging(rows.device):
+            collective(output, rows, group=self.device_group)
+        self.traffic.sent(rows.nbytes - output.nbytes)
 
     def abort(self) -> None:
         """Aborts the NCCL group, which would wait forever for a dead rank. Any thread may call it."""
         if self._uses_nccl:
             self._uses_nccl = False
-            self.device_group.abort()
+            # NCCL stops its kernels at once, but returns only when no CUDA graph holds any of them.
+            aborting = threading.Thread(target=self.device_group.abort, daemon=True)
+            aborting.start()
+            self._aborting = aborting
+            aborting.join(0 if self._graphs else _ABORT_SECONDS)
+
+    def release_graphs(self) -> None:
+        """Destroys the CUDA graphs that hold NCCL's kernels, without which its group can't end."""
+        for graph in list(self._graphs):
+            graph.reset()
+        if self._aborting:
+            self._aborting.join(_ABORT_SECONDS)
 
     def close(self) -> None:
+        self.release_graphs()
         del self.device_group, self._rows_group
         dist.destroy_process_group()

@@ -22,4 +22,4 @@ class Shards:
         whole = [range(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True)]
         if self.by_slot:
             return [keys if slot % self.count == rank else keys[:0] for slot, keys in enumerate(whole)]
-        return [keys[(rank - keys.start) % self.count :: self.count] for keys in whole]
+        return [range(keys.start + (rank - keys.start) % self.count, keys.stop, self.count) for keys in whole]

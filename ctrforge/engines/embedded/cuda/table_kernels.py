@@ -1,10 +1,13 @@
-"""Triton kernels for the embedding lookup, the optimizers and dropout masks.
+"""Triton kernels for the embedding lookup and the optimizers.
 
-They compute what ../reference/optimizers.py, ../tables/lazy_updates.py and ../randomness.py do.
+They compute what ../reference/optimizers.py and ../tables/lazy_updates.py do.
 
 DEPTH counts a block's weights and optimizer states. If AVERAGED is 1, a moving average's offset follows.
 
 Whatever changes from step to step comes through a pointer, so that a recorded launch stays right.
+
+`keys` holds the keys of every rank's batch, `segment` values for each rank. With MULTI_HOT, a segment starts
+with its bags' offsets. A rank's own bags are those of its LOCAL_SLOTS slots, in every rank's batch.
 
 A row's gradients are merged without sorting. Reading leaves in `owners[row]` the position of one of the row's
 occurrences, whichever wrote last. All its gradients are added up there, and that occurrence updates the row.
@@ -41,7 +44,7 @@ def _optimizer_step(
     KIND: tl.constexpr,
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
-    EPSILON: tl.constexpr,
+    epsilon: Tile,
 ) -> Tile:
     """Takes one optimizer step, stores the weights and states, and returns the weights.
 
@@ -50,11 +53,11 @@ def _optimizer_step(
     if KIND == ADAM:
         first = BETA1 * first + (1 - BETA1) * gradient
         second = BETA2 * second + (1 - BETA2) * gradient * gradient
-        weights -= step_size * first / (tl.sqrt_rn(second) + EPSILON)
+        weights -= step_size * first / (tl.sqrt_rn(second) + epsilon)
         tl.store(pointers + 2 * stride, second, mask)
     elif KIND == ADAGRAD:
         first += gradient * gradient
-        weights -= step_size * gradient / (tl.sqrt_rn(first) + EPSILON)
+        weights -= step_size * gradient / (tl.sqrt_rn(first) + epsilon)
     elif KIND == SGD:
         weights -= step_size * gradient
     elif KIND == MOMENTUM:
@@ -78,7 +81,7 @@ def _caught_up_weights(
     sums: Tile,
     is_stale: Tile,
     KIND: tl.constexpr,
-    EPSILON: tl.constexpr,
+    epsilon: Tile,
 ) -> Tile:
     """Returns the weights after the lazy updates that the stale rows have missed.
 
@@ -88,7 +91,7 @@ def _caught_up_weights(
     gain = a.to(tl.float32)[:, None]
     if KIND == ADAM:
         b = tl.load(sums + 1, is_stale, other=0.0)
-        floor = tl.where(b > 0, EPSILON * (a / tl.where(b > 0, b, 1.0)).to(tl.float32), 1.0)
+        floor = tl.where(b > 0, epsilon * (a / tl.where(b > 0, b, 1.0)).to(tl.float32), 1.0)
         weights -= gain * first / (tl.sqrt_rn(second) + floor[:, None])
     else:
         tl.static_assert((KIND == MOMENTUM) | (KIND == NESTEROV), "this optimizer has no lazy update")
@@ -106,19 +109,40 @@ def _caught_up_average(pointers: Tile, mask: Tile, change: Tile, sums: Tile, is_
 
 
 @triton.jit
-def _bags(offsets: Tile, bag_count: Tile, MULTI_HOT: tl.constexpr, ROWS: tl.constexpr) -> Tile:
-    """Returns this program's bags, the position of each bag's first key, and each bag's length."""
-    bags = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+def _bags(
+    keys: Tile,
+    segment: Tile,
+    examples: Tile,
+    first_slot: Tile,
+    bag_count: Tile,
+    MULTI_HOT: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LOCAL_SLOTS: tl.constexpr,
+    SLOT_STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> Tile:
+    """Returns this program's bags, with the slot, first key, length and first position of each.
+
+    A position numbers one occurrence of a key, in `rows` and in `merged`.
+    """
+    bags = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    slots = first_slot + bags % LOCAL_SLOTS * SLOT_STEP
+    exists = (bags < bag_count) & (slots < SLOTS)
+    rank, example = bags // LOCAL_SLOTS // examples, bags // LOCAL_SLOTS % examples
+    segment_start = keys + rank.to(tl.int64) * segment
+    entries = segment_start + example * SLOTS + slots
     if MULTI_HOT:
-        starts = tl.load(offsets + bags, bags < bag_count, other=0)
-        lengths = tl.load(offsets + bags + 1, bags < bag_count, other=0) - starts
+        starts = tl.load(entries, exists, other=0).to(tl.int32)
+        lengths = tl.load(entries + 1, exists, other=0).to(tl.int32) - starts
+        offset_count = examples * SLOTS + 1
+        first_keys = segment_start + offset_count + starts
+        positions = rank * (segment - offset_count) + starts
     else:
-        starts = bags
-        lengths = (bags < bag_count).to(tl.int64)
-    return bags, starts, lengths
+        first_keys, lengths, positions = entries, exists.to(tl.int32), bags
+    return bags.to(tl.int64), slots, first_keys, lengths, positions
 
 
-@triton.jit(do_not_specialize=["bag_count"])
+@triton.jit(do_not_specialize=["row_count", "segment", "examples", "first_slot", "bag_count"])
 def look_up(
     blocks: Tile,
     updated_at: Tile,
@@ -126,11 +150,21 @@ def look_up(
     sums: Tile,
     step_pointer: Tile,
     rows: Tile,
-    offsets: Tile,
+    epsilon: Tile,
+    shifts: Tile,
+    row_count: Tile,
     pooled: Tile,
+    keys: Tile,
+    segment: Tile,
+    examples: Tile,
+    first_slot: Tile,
     bag_count: Tile,
     TRAINING: tl.constexpr,
     MULTI_HOT: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LOCAL_SLOTS: tl.constexpr,
+    SLOT_STEP: tl.constexpr,
+    KEY_STEP: tl.constexpr,
     MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -138,26 +172,32 @@ def look_up(
     SUMS: tl.constexpr,
     LAZY: tl.constexpr,
     KIND: tl.constexpr,
-    EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Pools each bag's rows as they stand after the step.
+    """Pools the rows that this rank holds of each bag, as they stand after the step.
 
-    In scoring, an untrained row reads as zeros, and a row with a moving average reads as that.
+    In training, it notes each key's row in `rows`. In scoring, an untrained row reads as zeros, and a row
+    with a moving average reads as that.
     """
-    bags, starts, lengths = _bags(offsets, bag_count, MULTI_HOT, ROWS)
+    bags, slots, first_keys, lengths, positions = _bags(
+        keys, segment, examples, first_slot, bag_count, MULTI_HOT, SLOTS, LOCAL_SLOTS, SLOT_STEP, ROWS
+    )
     columns = tl.arange(0, COLUMNS)[None, :]
     step = tl.load(step_pointer)
+    shift = tl.load(shifts + slots, lengths > 0, other=0)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    longest = tl.max(lengths, 0).to(tl.int32)
+    longest = tl.max(lengths, 0)
     taken = 0
     while taken < longest:
-        active = taken < lengths
-        row = tl.load(rows + starts + taken, active, other=0)
+        has_key = taken < lengths
+        shifted = tl.load(first_keys + taken, has_key, other=0).to(tl.int64) + shift
+        row = shifted // KEY_STEP
+        active = has_key & (shifted >= 0) & (shifted % KEY_STEP == 0) & (row < row_count)
         last = tl.load(updated_at + row, active, other=-1)
         if TRAINING:
-            tl.store(owners + row, (starts + taken).to(tl.int32), active)
+            tl.store(rows + positions + taken, tl.where(active, row, -1), has_key)
+            tl.store(owners + row, positions + taken, active)
         else:
             active &= last >= 0
         pointers = blocks + row[:, None] * ((DEPTH + AVERAGED) * WIDTH) + columns
@@ -166,7 +206,7 @@ def look_up(
         weights = stored
         row_sums, is_stale = sums + SUMS * last, (last >= 0) & (last < step)
         if LAZY:
-            weights = _caught_up_weights(stored, first, second, row_sums, is_stale, KIND, EPSILON)
+            weights = _caught_up_weights(stored, first, second, row_sums, is_stale, KIND, epsilon)
         if AVERAGED and not TRAINING:
             weights += _caught_up_average(
                 pointers + DEPTH * WIDTH, mask, weights - stored, row_sums, is_stale
@@ -178,45 +218,54 @@ def look_up(
     tl.store(pooled + bags[:, None] * WIDTH + columns, total, (bags < bag_count)[:, None] & (columns < WIDTH))
 
 
-@triton.jit(do_not_specialize=["bag_count"])
+@triton.jit(do_not_specialize=["segment", "examples", "first_slot", "bag_count"])
 def merge_gradients(
     owners: Tile,
     rows: Tile,
-    offsets: Tile,
     gradients: Tile,
     merged: Tile,
+    keys: Tile,
+    segment: Tile,
+    examples: Tile,
+    first_slot: Tile,
     bag_count: Tile,
     MULTI_HOT: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LOCAL_SLOTS: tl.constexpr,
+    SLOT_STEP: tl.constexpr,
+    RANKS: tl.constexpr,
     MEAN: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Adds each bag's gradient to `merged`, at the position that owns each of the bag's rows."""
-    bags, starts, lengths = _bags(offsets, bag_count, MULTI_HOT, ROWS)
+    bags, _, _, lengths, positions = _bags(
+        keys, segment, examples, first_slot, bag_count, MULTI_HOT, SLOTS, LOCAL_SLOTS, SLOT_STEP, ROWS
+    )
     columns = tl.arange(0, COLUMNS)[None, :]
     gradient = tl.load(
         gradients + bags[:, None] * WIDTH + columns, (lengths > 0)[:, None] & (columns < WIDTH), other=0.0
     )
+    # Each rank's loss is a mean over only that rank's rows, so the ranks' gradients are averaged.
+    gradient *= 1.0 / RANKS
     if MEAN:
         gradient /= tl.maximum(lengths, 1).to(tl.float32)[:, None]
-    longest = tl.max(lengths, 0).to(tl.int32)
+    longest = tl.max(lengths, 0)
     taken = 0
     while taken < longest:
-        active = taken < lengths
-        owner = tl.load(owners + tl.load(rows + starts + taken, active, other=0), active, other=0).to(
-            tl.int64
-        )
+        row = tl.load(rows + positions + taken, taken < lengths, other=-1)
+        owner = tl.load(owners + row, row >= 0, other=0).to(tl.int64)
         tl.atomic_add(
             merged + owner[:, None] * WIDTH + columns,
             gradient,
-            active[:, None] & (columns < WIDTH),
+            (row >= 0)[:, None] & (columns < WIDTH),
             sem="relaxed",
         )
         taken += 1
 
 
-@triton.jit(do_not_specialize=["bag_count"])
+@triton.jit(do_not_specialize=["position_count"])
 def update_rows(
     blocks: Tile,
     updated_at: Tile,
@@ -224,12 +273,11 @@ def update_rows(
     sums: Tile,
     step_pointer: Tile,
     rows: Tile,
-    offsets: Tile,
+    epsilon: Tile,
     merged: Tile,
     step_size: Tile,
     ema_decay: Tile,
-    bag_count: Tile,
-    MULTI_HOT: tl.constexpr,
+    position_count: Tile,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     AVERAGED: tl.constexpr,
@@ -240,19 +288,22 @@ def update_rows(
     KIND: tl.constexpr,
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
-    EPSILON: tl.constexpr,
     LOG_BETA1: tl.constexpr,
     LOG_BETA2: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Brings each row of the batch up to date, and takes one optimizer step with its merged gradient."""
+    """Brings each row of the batch up to date, and takes one optimizer step with its merged gradient.
+
+    It leaves `merged` all zeros for the next step.
+    """
     positions = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
     step = tl.load(step_pointer)
-    active = positions < (tl.load(offsets + bag_count) if MULTI_HOT else bag_count)
-    row = tl.load(rows + positions, active, other=0)
-    active &= tl.load(owners + row, active, other=-1) == positions
+    row = tl.load(rows + positions, positions < position_count, other=-1)
+    if tl.max(row, 0) < 0:  # short lists leave most positions unused
+        return
+    active = tl.load(owners + row, row >= 0, other=-1) == positions
     last = tl.load(updated_at + row, active, other=-1)
     pointers = blocks + row[:, None] * ((DEPTH + AVERAGED) * WIDTH) + columns
     mask = active[:, None] & (columns < WIDTH)
@@ -261,10 +312,11 @@ def update_rows(
     row_sums, is_stale = sums + SUMS * last, (last >= 0) & (last < step)
     missed_steps = tl.where(is_stale, step - last, 0).to(tl.float32)[:, None]
     if LAZY:
-        weights = _caught_up_weights(stored, first, second, row_sums, is_stale, KIND, EPSILON)
+        weights = _caught_up_weights(stored, first, second, row_sums, is_stale, KIND, epsilon)
         first *= tl.exp(missed_steps * LOG_BETA1)
         second *= tl.exp(missed_steps * LOG_BETA2)
-    gradient = tl.load(merged + positions[:, None] * WIDTH + columns, mask, other=0.0)
+    gradients = merged + positions[:, None] * WIDTH + columns
+    gradient = tl.load(gradients, mask, other=0.0)
     if L2 > 0:
         strength = L2 * (missed_steps + 1)
         gradient += strength / tl.maximum(strength * tl.load(step_size) * GRADIENT_GAIN, 1.0) * weights
@@ -283,11 +335,79 @@ def update_rows(
         KIND,
         BETA1,
         BETA2,
-        EPSILON,
+        epsilon,
     )
     if AVERAGED:
         tl.store(pointers + DEPTH * WIDTH, tl.load(ema_decay) * (offset - (updated - weights)), mask)
     tl.store(updated_at + row, (step + 1).to(tl.int32), active)
+    tl.store(gradients, 0.0, mask)
+
+
+@triton.jit
+def record_step(
+    sums: Tile,
+    terms: Tile,
+    step_pointer: Tile,
+    step_size: Tile,
+    ema_decay: Tile,
+    HORIZON: tl.constexpr,
+    AVERAGE_HORIZON: tl.constexpr,
+    SUMS: tl.constexpr,
+    LAZY: tl.constexpr,
+    AVERAGED: tl.constexpr,
+    KIND: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """Adds the step to the sums of the steps before it, as `LazyUpdates.record` does.
+
+    `terms` lack only Adam's factor, which is the step size.
+    """
+    distances = tl.program_id(0) * VALUES + tl.arange(0, VALUES) + 1
+    steps = tl.load(step_pointer) + 1 - distances
+    pointers = sums + steps * SUMS
+    addition = tl.zeros((VALUES,), tl.float64)
+    if LAZY:
+        mask = (steps >= 0) & (distances <= HORIZON)
+        factor = tl.load(step_size).to(tl.float64) if KIND == ADAM else 1.0
+        own_terms = terms + 2 * (HORIZON - distances)
+        addition += factor * tl.load(own_terms, mask, other=0.0)
+        tl.store(pointers, tl.load(pointers, mask) + addition, mask)
+        tl.store(pointers + 1, tl.load(pointers + 1, mask) + factor * tl.load(own_terms + 1, mask), mask)
+    if AVERAGED:
+        mask = (steps >= 0) & (distances <= AVERAGE_HORIZON)
+        decay = tl.load(ema_decay).to(tl.float64)
+        tl.store(pointers + 2, 1 - decay * (1 - tl.load(pointers + 2, mask)), mask)
+        tl.store(pointers + 3, decay * (tl.load(pointers + 3, mask) + addition), mask)
+
+
+@triton.jit(do_not_specialize=["examples"])
+def regroup_bags(
+    by_example: Tile,
+    by_rank: Tile,
+    examples: Tile,
+    TO_RANKS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    LOCAL_SLOTS: tl.constexpr,
+    RANKS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Copies vectors between `[examples, SLOTS]` and `[RANKS, examples, LOCAL_SLOTS]`, in either direction.
+
+    Slot `s` belongs to rank `s % RANKS`.
+    """
+    bags = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    example, slot = bags // SLOTS, bags % SLOTS
+    mask = (example < examples)[:, None] & (columns < WIDTH)
+    regrouped = (slot % RANKS * examples + example) * LOCAL_SLOTS + slot // RANKS
+    own = by_example + bags.to(tl.int64)[:, None] * WIDTH + columns
+    exchanged = by_rank + regrouped.to(tl.int64)[:, None] * WIDTH + columns
+    if TO_RANKS:
+        tl.store(exchanged, tl.load(own, mask), mask)
+    else:
+        tl.store(own, tl.load(exchanged, mask), mask)
 
 
 @triton.jit
@@ -295,12 +415,12 @@ def update_dense(
     block: Tile,
     gradients: Tile,
     step_size: Tile,
+    epsilon: Tile,
     COUNT: tl.constexpr,
     DEPTH: tl.constexpr,
     KIND: tl.constexpr,
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
-    EPSILON: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
     """Takes one optimizer step on the dense weights."""
@@ -321,30 +441,5 @@ def update_dense(
         KIND,
         BETA1,
         BETA2,
-        EPSILON,
+        epsilon,
     )
-
-
-@triton.jit
-def _mix(bits: Tile) -> Tile:
-    """Hashes 32 bits with MurmurHash3's finaliser."""
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)
-
-
-@triton.jit
-def draw_mask(
-    kept: Tile,
-    stream: Tile,
-    COUNT: tl.constexpr,
-    FIRST_ROW: tl.constexpr,
-    WIDTH: tl.constexpr,
-    THRESHOLD: tl.constexpr,
-    VALUES: tl.constexpr,
-) -> None:
-    """Fills `kept` with the dropout mask that `DropoutMask.kept` gives."""
-    positions = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
-    row_keys = _mix(_mix((positions // WIDTH + FIRST_ROW).to(tl.uint32)) ^ tl.load(stream).to(tl.uint32))
-    bits = _mix(row_keys + (positions % WIDTH).to(tl.uint32) * 0x9E3779B9)
-    tl.store(kept + positions, bits.to(tl.int64) >= THRESHOLD, positions < COUNT)
