@@ -64,6 +64,8 @@ def test_an_expression_means_what_it_does_in_numpy(expression):
         (lambda v: g.transpose(v, 1, 3), VALUES.swapaxes(1, 3)),
         (lambda v: g.transpose(v[:, :1, :, :1], 1, 2), VALUES[:, :1, :, :1].swapaxes(1, 2)),
         (lambda v: g.stack(v[:, 1], v[:, 0]), VALUES[:, ::-1]),
+        (lambda v: g.repeat(v[:, 0], 2, axis=1), VALUES[:, 0].repeat(2, axis=1)),
+        (lambda v: g.repeat(v, 3), VALUES.repeat(3, axis=3)),
         (lambda v: g.split(v, [1, 2], axis=2)[1], VALUES[:, :, 1:]),
         (lambda v: g.softmax(v, axis=1), np.exp(VALUES) / np.exp(VALUES).sum(1, keepdims=True)),
         (lambda v: g.minimum(0.5, g.maximum(v, -0.5)), VALUES.clip(-0.5, 0.5)),

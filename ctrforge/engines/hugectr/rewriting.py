@@ -115,7 +115,7 @@ class _Writer:
         return tops
 
     def _reshaped(self, name: str, row: Shape, top: str | None = None) -> str:
-        return self._apply(Reshape(*reversed(row)), [name], top)[0]
+        return self._apply(Reshape(row[-1], row[0] if len(row) == 2 else 0), [name], top)[0]
 
     def _finish(self, name: str, node: Node[Layer]) -> None:
         """Gives a tensor the shape and the name of the output of the node that is being replaced."""

@@ -117,6 +117,16 @@ def test_the_samples_layers_train_alike_on_both_engines(install, settings, tmp_p
         on_hugectr(settings, tmp_path / "later", model=sample_layers)
 
 
+@pytest.mark.slow
+def test_mmoe_trains_alike_on_both_engines(install, settings, tmp_path):
+    schema = SCHEMA.with_labels(["clicked", "bought"])
+    data = make_dataset(tmp_path / "two", random_table(schema, 80), schema).source
+    sizes = {"model": "mmoe", "dim": 2, "experts": 3, "hidden": [4], "tower": [3], "dropout": 0}
+    install()
+    train_on_both(tmp_path, {**settings, **sizes, "train_data": data, "valid_data": data, "lr": 0.01}, 1, 2)
+    assert_same_weights(tmp_path / "theirs", tmp_path / "ours")
+
+
 def test_named_outputs_are_kept_and_tables_of_rows_are_scored(install, settings, rows, tmp_path):
     def model(x):
         user = g.output(g.linear(g.flatten(past_of(x)), 3), "user")
