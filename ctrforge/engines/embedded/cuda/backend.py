@@ -75,7 +75,7 @@ class TritonBackend(Backend):
         with state.precision.matmul_precision(), torch.autograd.set_multithreading_enabled(False):
             tape = [(call, self._run(call, current, values)) for call in plan.calls]
             if not plan.counts_accuracy:
-                logits = [values.read(plan.results[name]) for name in state.graph.logits]
+                logits = list(map(values.read, plan.logits))
                 labels = batch.labels.split(list(state.graph.data.labels.values()), dim=1)
                 self.accuracy.add(logits, labels, current.row_weights)
             del values
@@ -93,7 +93,7 @@ class TritonBackend(Backend):
         for call in self._plan.calls:
             if not call.is_for_training:
                 self._run(call, current, values)
-        return [values.read(self._plan.results[name]) for name in state.graph.logits]
+        return list(map(values.read, self._plan.logits))
 
     def _begin(self, batch: DeviceBatch, contexts: Mapping[str, Context], totals: torch.Tensor) -> Pass:
         """Pads the weights and clears `totals`: the dense gradient and the losses, or nothing in scoring."""

@@ -72,7 +72,6 @@ class Plan:
         for node in graph.nodes:
             for name in node.bottoms:
                 self._readers[name].append(node)
-        self._results = {*graph.logits, *graph.outputs.values()}
         # The training accuracy is counted either by the losses' kernels or for all losses by the backend.
         self.counts_accuracy = all(type(node.layer) is losses.BinaryCrossEntropyLoss for node in graph.losses)
 
@@ -85,8 +84,7 @@ class Plan:
         for node in graph.nodes:
             if node.name not in self._addresses:  # or an earlier operation computes it too
                 self._addresses.update(zip(node.tops, self._lower(node), strict=False))
-        # What reads each loss's logits and each named output, by the tensor's name.
-        self.results = {name: self._input(self._addresses[name]).read for name in sorted(self._results)}
+        self.logits = [self._input(self._addresses[name]).read for name in graph.logits]
         self.table_gradients = self._plan_backward()
         # For each value of the padded matrices, its position in the dense weights, or -1.
         self.padded_positions = to_device(
@@ -173,10 +171,9 @@ class Plan:
         return y
 
     def _only_reader(self, node: Node[Layer], kind: type[Layer]) -> Node[Layer] | None:
-        """Returns the one node that reads a node's output, if it is of this kind and no result needs it."""
+        """Returns the one node that reads a node's output, if there is only one and it is of this kind."""
         readers = self._readers[node.name]
-        is_alone = len(readers) == 1 and node.name not in self._results
-        return readers[0] if is_alone and type(readers[0].layer) is kind else None
+        return readers[0] if len(readers) == 1 and type(readers[0].layer) is kind else None
 
     def _interaction(self, first: np.ndarray, others: np.ndarray) -> np.ndarray:
         vectors = np.concatenate([first[:, None], others], 1)

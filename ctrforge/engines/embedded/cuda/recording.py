@@ -13,6 +13,7 @@ from ctrforge.engines.embedded.cuda.operations import DeviceMask
 from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.step import Backend, Step, StepOptions
+from ctrforge.engines.embedded.tables.direct import DirectTable
 from ctrforge.engines.embedded.tracing import StepProfiler, profiler_paused
 from ctrforge.errors import DataError, cause_of
 from ctrforge.log import log
@@ -126,7 +127,9 @@ class RecordedStep(Step):
         """Allocates tensors for batches of this size, with room for the most keys that the graph allows."""
         allowed = [len(batch) * sum(source.max_keys) for source in self._state.graph.data.sparse]
         needed = [max(most, len(keys.values)) for most, keys in zip(allowed, batch.sparse, strict=True)]
-        if self._state.communicator.size > 1 and (needed != allowed or self._static is not None):
+        tables = cast(list[DirectTable], self._state.tables)
+        is_as_declared = needed == allowed and all(tables[position].has_lists for position in batch.lists)
+        if self._state.communicator.size > 1 and not is_as_declared:
             raise DataError(
                 "a batch has longer lists than its dataset declares, and several GPUs exchange lists of the "
                 "declared length.",
