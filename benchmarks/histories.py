@@ -58,8 +58,8 @@ def main() -> int:
         )
         for model in ("din", "bst"):
             data = {"train_data": folder / "data/train", "valid_data": folder / "data/valid"}
-            result = train(**data, model=model, model_dir=folder / model).metrics
-            auc = evaluate(model_dir=folder / model, data=[folder / "test.parquet"]).metrics["auc"]
+            result = train(**data, model=model, model_dir=folder / model)
+            auc = evaluate(model_dir=folder / model, data=[folder / "test.parquet"])["auc"]
             missed |= auc < TARGET_AUC
             verdict = "MISSED" if auc < TARGET_AUC else "ok"
             print(f"{model}: validation AUC {result['auc']:.4f}, test AUC {auc:.4f}; {TARGET_AUC} {verdict}")

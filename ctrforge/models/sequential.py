@@ -1,7 +1,8 @@
 """The models that read a user's history: DIN and BST."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from ctrforge import graph
 from ctrforge.errors import GraphError, listing
@@ -20,9 +21,18 @@ from ctrforge.graph import (
     repeat,
     reshape,
     self_attention,
+    sigmoid,
     transpose,
 )
 from ctrforge.models.heads import Logits, for_each_label
+
+
+class _Interest(NamedTuple):
+    """What a model makes of an item and its history."""
+
+    features: Tensor
+    # The item's vector times a sum of the past items' vectors.
+    match: Tensor
 
 
 def din(
@@ -49,23 +59,19 @@ def din(
         freeze_vectors: whether training leaves the embeddings of those items as they start.
     """
 
-    def interest(columns: Inputs, table: Table) -> Tensor:
+    def interest(columns: Inputs, table: Table) -> _Interest:
         ((history, item_name),) = columns.sequences.items()
         item = embedding(columns.select(item_name).sparse, table)
         past = embedding(columns.select(history).sparse, table, combiner=None)
         items = repeat(item, past.shape[0], axis=1)
-        weights = mlp(concat(items, past, items * past), [*attention_hidden, 1])
+        weights = sigmoid(mlp(concat(items, past, items * past), [*attention_hidden, 1]))
         # Padding has vectors of zeros, so its weights have no effect.
         pooled = transpose(weights) @ past
-        return concat(pooled, pooled * item)
+        match = pooled * item
+        return _Interest(concat(pooled, match), match)
 
-    shared = mlp(
-        _features("din", x, dim, vectors, freeze_vectors, interest),
-        hidden,
-        dropout=dropout,
-        activate_last=True,
-    )
-    return for_each_label(x, lambda: linear(shared, 1))
+    tables = _tables("din", x, dim, vectors, freeze_vectors)
+    return _logits(x, tables, interest, hidden, dropout)
 
 
 def bst(
@@ -94,51 +100,54 @@ def bst(
         freeze_vectors: whether training leaves the embeddings of those items as they start.
     """
 
-    def interest(columns: Inputs, table: Table) -> Tensor:
+    def interest(columns: Inputs, table: Table) -> _Interest:
         items = embedding(columns.sparse, table, combiner=None)
         size = items.shape[0]
         length = reduce_sum(lengths(columns.sparse))
         # HugeCTR has no free parameters, so the bias of a layer without input holds the positions' vectors.
-        vectors = items + reshape(linear(length - length, size * dim), size, dim)
+        states = items + reshape(linear(length - length, size * dim), size, dim)
         for _ in range(blocks):
-            attended = self_attention(vectors, heads=heads, length=length)
-            vectors = layer_norm(vectors + graph.dropout(attended, dropout))
-            vectors = layer_norm(vectors + graph.dropout(mlp(vectors, [2 * dim, dim]), dropout))
+            attended = self_attention(states, heads=heads, length=length)
+            states = layer_norm(states + graph.dropout(attended, dropout))
+            states = layer_norm(states + graph.dropout(mlp(states, [2 * dim, dim]), dropout))
         # Padding has vectors of zeros, so the product leaves it out.
-        pooled = reduce_sum(vectors[:, 1:] * items[:, 1:], axis=1)
-        return concat(vectors[:, :1], pooled, pooled * items[:, :1])
+        item, past = items[:, :1], items[:, 1:]
+        pooled = reduce_sum(states[:, 1:] * past, axis=1)
+        return _Interest(concat(states[:, :1], pooled, pooled * item), reduce_sum(past, axis=1) * item)
 
-    shared = mlp(
-        _features("bst", x, dim, vectors, freeze_vectors, interest),
-        hidden,
-        dropout=dropout,
-        activate_last=True,
-    )
-    return for_each_label(x, lambda: linear(shared, 1))
+    tables = _tables("bst", x, dim, vectors, freeze_vectors)
+    return _logits(x, tables, interest, hidden, dropout)
 
 
-def _features(
-    model: str,
+def _logits(
     x: Inputs,
-    dim: int,
-    vectors: str | None,
-    freeze_vectors: bool,
-    interest: Callable[[Inputs, Table], Tensor],
-) -> Tensor:
-    """Returns the plain columns, and the summary that `interest` makes of each item and its history."""
+    tables: Mapping[str, Table],
+    interest: Callable[[Inputs, Table], _Interest],
+    hidden: Sequence[int],
+    dropout: float,
+) -> Logits:
+    """Applies an MLP to the plain columns, and to what `interest` makes of each item and its history."""
+    plain = [
+        embedding(x.select(*(name for name in tables if tables[name] is table)).sparse, table)
+        for table in dict.fromkeys(tables.values())
+    ]
+    interests = [interest(x.select(item, history), tables[item]) for history, item in x.sequences.items()]
+    features = concat(*map(flatten, plain), x.dense, *(flatten(each.features) for each in interests))
+    deep = mlp(features, hidden, dropout=dropout, activate_last=True)
+    # Without this term, some runs learn that a liked item points away from its history, and stall there.
+    similarity = reduce_sum(concat(*(flatten(each.match) for each in interests)))
+    return for_each_label(x, lambda: linear(concat(deep, similarity), 1) + similarity)
+
+
+def _tables(model: str, x: Inputs, dim: int, vectors: str | None, freeze_vectors: bool) -> dict[str, Table]:
+    """Returns the table of each categorical column that is not a sequence."""
     if not x.sequences:
         raise GraphError(f"{model}: the data has no sequence.", "Preprocess with --sequence HISTORY:ITEM.")
     if freeze_vectors and not vectors:
         raise GraphError(f"{model}: --freeze_vectors applies with --vectors only. Leave it out.")
-    table = Table(dim)
+    tables = dict.fromkeys(x.drop(*x.sequences).sparse.cardinalities, Table(dim))
     # Items with given vectors have a table of their own, which can be frozen without the other columns.
-    own = _table_with_vectors(model, x, dim, vectors, not freeze_vectors) if vectors else {}
-    plain = [embedding(x.drop(*x.sequences, *own).sparse, table)]
-    plain += [embedding(x.select(item).sparse, own[item]) for item in own]
-    summaries = [
-        interest(x.select(item, history), own.get(item, table)) for history, item in x.sequences.items()
-    ]
-    return concat(*map(flatten, plain), x.dense, *map(flatten, summaries))
+    return tables | _table_with_vectors(model, x, dim, vectors, not freeze_vectors) if vectors else tables
 
 
 def _table_with_vectors(model: str, x: Inputs, dim: int, vectors: str, trainable: bool) -> dict[str, Table]:
