@@ -61,7 +61,8 @@ class Plan:
             labels[:] = rows.labels[:, start : start + labels.shape[1]]
             start += labels.shape[1]
         key = training, thread_count()
-        program = self._programs[key] = self._programs.pop(key, None) or self._record(*key)
+        program = self._programs.pop(key) if key in self._programs else self._record(*key)
+        self._programs[key] = program  # the least recently used one stays first
         if len(self._programs) > _PROGRAMS_KEPT:
             del self._programs[next(iter(self._programs))]
         if training:

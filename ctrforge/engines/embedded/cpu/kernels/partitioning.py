@@ -11,15 +11,15 @@ import numpy as np
 from ctrforge.jit.decorators import Integers, Native, inline
 from ctrforge.jit.intrinsics import pointer_at
 
+# Odd multipliers with well-mixed bits. They differ, or a partition's keys would crowd into few buckets.
+_PARTITION_HASH, _BUCKET_HASH = 0x5851F42D4C957F2D, 0x61C8864680B583EB
+
 
 @inline
 def _hash(key: int, multiplier: int, size: int) -> int:
     """Returns a number below `size` that depends on all of a key's bits."""
     bits = np.uint64(key) * np.uint64(multiplier) >> np.uint64(32)
     return int(np.int64(bits * np.uint64(size) >> np.uint64(32)))
-
-
-_PARTITION_HASH, _BUCKET_HASH = 0x5851F42D4C957F2D, 0x61C8864680B583EB
 
 
 @inline
@@ -49,7 +49,7 @@ def sort_range(
     for bag in range(first_bag, last_bag):
         for i in range(offsets[bag], offsets[bag + 1]):
             partition = _hash(keys[i], _PARTITION_HASH, tasks)
-            j = cursors[partition]
+            j = int(cursors[partition])
             cursors[partition] = j + 1
             sorted_keys[j], sorted_positions[j], sorted_bags[j] = keys[i], i, bag
 
