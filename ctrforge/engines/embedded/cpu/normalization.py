@@ -7,7 +7,13 @@ import torch
 from ctrforge.engines.embedded.cpu.arithmetic import add_column_sums
 from ctrforge.engines.embedded.cpu.buffers import Buffer, Operation, Parameters, constants
 from ctrforge.engines.embedded.cpu.kernels import normalization
-from ctrforge.engines.embedded.cpu.program import Program, pointer_and_stride, row_count, row_pointer
+from ctrforge.engines.embedded.cpu.program import (
+    Argument,
+    Program,
+    pointer_and_stride,
+    row_count,
+    row_pointer,
+)
 from ctrforge.graph.layers import elementwise
 from ctrforge.graph.layers.base import Shape
 
@@ -44,27 +50,23 @@ class Softmax(Operation):
         self._mask = mask
         self._shape = shape
         self._rows = row_count(source.width // shape[-1]), shape[-1]
-        self._factor = constants(factor if mask else 1, 1)
+        numbers = (factor, elementwise.Softmax.MASKED, elementwise.Softmax.EPSILON) if mask else (1, 0, 0)
+        self._constants = torch.tensor(numbers, dtype=torch.float32)
 
     def forward(self, program: Program) -> None:
         x, y = row_pointer(self._source.value), row_pointer(self.outputs[0].value)
+        mask: tuple[Argument, int, int] = 0, 0, 0
         if self._mask:
-            rows, heads = self._shape[0], self._source.width // self._mask.width
-            sizes = row_count(rows), heads, self._mask.width // rows
-            factors = torch.cat([self._factor, constants(elementwise.Softmax.MASKED, 1)])
-            program.add_row_call(
-                normalization.mask_scores, *sizes, x, factors, row_pointer(self._mask.value), y
-            )
-            x = y
-        epsilon = constants(elementwise.Softmax.EPSILON if self._mask else 0, 1)
-        program.add_row_call(normalization.softmax, *self._rows, x, epsilon, y)
+            queries = self._mask.width // (self._shape[0] * self._shape[-1])
+            mask = row_pointer(self._mask.value), self._source.width // self._mask.width, queries
+        program.add_row_call(normalization.softmax, *self._rows, x, *mask, self._constants, y)
 
     def backward(self, program: Program) -> None:
         if self._source.needs_gradient:
             output = self.outputs[0]
             add = self._source is not output and self._source.begin_gradient_write(program)
             y, dy, dx = map(row_pointer, (output.value, output.gradient, self._source.gradient))
-            program.add_row_call(normalization.softmax_gradient, *self._rows, y, dy, self._factor, dx, add)
+            program.add_row_call(normalization.softmax_gradient, *self._rows, y, dy, self._constants, dx, add)
 
 
 class LayerNorm(Operation):

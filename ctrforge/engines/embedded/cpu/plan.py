@@ -16,7 +16,7 @@ from ctrforge.graph.graph import Graph
 # Enough for scoring, and for training on the usual number of threads and on a few that are tried.
 _PROGRAMS_KEPT = 8
 # In a model of sequences, a chunk's values and gradients take about this many bytes at most.
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 2 << 20
 
 
 class Plan:

@@ -1,9 +1,14 @@
-"""Kernels for Softmax, its mask, and LayerNorm. Their rows lie one after another, without gaps."""
+"""Kernels for SequenceMask, Softmax and LayerNorm. Their rows lie one after another, without gaps."""
+
+import numpy as np
 
 from ctrforge.jit.decorators import Floats, Native
-from ctrforge.jit.intrinsics import pointer_to
-from ctrforge.jit.simd import LANES, fma, load, splat, sqrt, store
+from ctrforge.jit.simd import LANES, fma, load, move, splat, sqrt, store
 from ctrforge.jit.simd_math import exp, first_lanes, lane_max, lane_sum, maximum
+
+# Softmax takes this many rows through each of its passes, by way of scratch memory. The rows' long chains of
+# instructions then overlap, and no load waits for the masked store of the row before.
+_GROUP_ROWS = 16
 
 
 @Native
@@ -30,55 +35,67 @@ def sequence_mask(
 
 
 @Native
-def mask_scores(
-    rows: int, heads: int, size: int, scores: Floats, factors: Floats, mask: Floats, out: Floats
+def softmax(
+    rows: int, width: int, x: Floats, mask: Floats, heads: int, queries: int, constants: Floats, out: Floats
 ) -> None:
-    """Writes `factors[0] * scores - factors[1] * (1 - mask)`. A row's `heads` share its mask."""
-    scale, masked = splat(factors[0]), splat(factors[1])
-    for row in range(rows):
-        for head in range(heads):
-            start = (row * heads + head) * size
-            for j in range(0, size, LANES):
-                penalty = masked * (splat(1) - load(mask, row * size + j, size - j))
-                store(out, start + j, scale * load(scores, start + j, size - j) - penalty, size - j)
+    """Writes each row's softmax to `out`, which may be `x`.
 
-
-@Native
-def softmax(rows: int, width: int, x: Floats, epsilon: Floats, out: Floats) -> None:
-    """Writes each row's softmax to `out`, with `epsilon` added to the denominator."""
-    lowest, floor = splat(-3e38), splat(epsilon[0])
-    for i in range(rows):
-        row, target = pointer_to(x, i * width), pointer_to(out, i * width)
-        largest = lowest
-        for j in range(0, width, LANES):
-            largest = maximum(first_lanes(load(row, j, width - j), width - j, lowest), largest)
-        largest = lane_max(largest)
-        total = splat(0)
-        for j in range(0, width, LANES):
-            value = first_lanes(exp(load(row, j, width - j) - largest), width - j, splat(0))
-            total = total + value
-            store(target, j, value, width - j)
-        inverse = splat(1) / (lane_sum(total) + floor)
-        for j in range(0, width, LANES):
-            store(target, j, load(target, j, width - j) * inverse, width - j)
+    `constants` holds a factor of `x`, what a masked value loses, and a term of the denominator. Each `heads`
+    blocks of `queries` rows share one block of `mask`. With 0 heads there is no mask.
+    """
+    factor, penalty, floor = splat(constants[0]), splat(constants[1]), splat(constants[2])
+    lowest = splat(-np.inf)
+    # A row of scratch memory holds whole vectors, and then one for the row's maximum or its total.
+    padded = (width + LANES - 1) // LANES * LANES
+    scratch = np.empty(_GROUP_ROWS * (padded + LANES), np.float32)
+    for top in range(0, rows, _GROUP_ROWS):
+        count = min(rows - top, _GROUP_ROWS)
+        for n in range(count):
+            i, start, largest = top + n, n * (padded + LANES), lowest
+            mask_row = i // (heads * queries) * queries + i % queries if heads else 0
+            for j in range(0, width, LANES):
+                value = factor * load(x, i * width + j, width - j)
+                if heads:
+                    value = value - penalty * (splat(1) - load(mask, mask_row * width + j, width - j))
+                value = first_lanes(value, width - j, lowest)
+                store(scratch, start + j, value, LANES)
+                largest = maximum(value, largest)
+            store(scratch, start + padded, lane_max(largest), LANES)
+        for start in range(0, count * (padded + LANES), padded + LANES):
+            total, largest = splat(0), load(scratch, start + padded, LANES)
+            for j in range(start, start + padded, LANES):
+                value = exp(load(scratch, j, LANES) - largest)
+                store(scratch, j, value, LANES)
+                total = total + value
+            store(scratch, start + padded, total, LANES)
+        for n in range(count):
+            start = n * (padded + LANES)
+            inverse = splat(1) / (lane_sum(load(scratch, start + padded, LANES)) + floor)
+            for j in range(0, width, LANES):
+                store(out, (top + n) * width + j, load(scratch, start + j, LANES) * inverse, width - j)
 
 
 @Native
 def softmax_gradient(
     rows: int, width: int, y: Floats, upstream: Floats, factor: Floats, out: Floats, add: int
 ) -> None:
-    """Writes `factor` times the gradient of the softmax whose result is `y`, or with `add` adds it."""
+    """Writes `factor` times the gradient of the softmax whose result is `y`, or with `add` adds it.
+
+    `out` may be `upstream`.
+    """
     scale = splat(factor[0])
-    for i in range(rows):
-        start = i * width
-        total = splat(0)
-        for j in range(0, width, LANES):
-            total = fma(load(y, start + j, width - j), load(upstream, start + j, width - j), total)
-        total = lane_sum(total)
-        for j in range(0, width, LANES):
-            lanes = width - j
-            value = scale * load(y, start + j, lanes) * (load(upstream, start + j, lanes) - total)
-            store(out, start + j, load(out, start + j, lanes) + value if add else value, lanes)
+    scratch = np.empty(_GROUP_ROWS * width + LANES, np.float32)
+    for top in range(0, rows, _GROUP_ROWS):
+        count = min(rows - top, _GROUP_ROWS)
+        for n in range(count):
+            start, total = (top + n) * width, splat(0)
+            for j in range(0, width, LANES):
+                total = fma(load(y, start + j, width - j), load(upstream, start + j, width - j), total)
+            total = lane_sum(total)
+            for j in range(0, width, LANES):
+                value = scale * load(y, start + j, width - j) * (load(upstream, start + j, width - j) - total)
+                store(scratch, n * width + j, value, LANES)
+        move(scratch, 0, out, top * width, count * width, add != 0)
 
 
 @Native
