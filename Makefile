@@ -34,7 +34,7 @@ lint: install
 
 # Every part runs, and any missed target fails the whole.
 bench: nvtabular peers serving-peers
-	@missed=0; for part in step_time regularization "whole_job $(if $(CRITEO),--criteo $(CRITEO))" reader cold_start preprocessing small_files memory sharding scoring_memory serving_sequences bucket \
+	@missed=0; for part in step_time sequences paper_schedule busy_core regularization "whole_job $(if $(CRITEO),--criteo $(CRITEO))" reader cold_start preprocessing small_files memory sharding scoring_memory serving_sequences bucket \
 	  $(foreach part,retraining serving serving_soak,"$(part) $(if $(CRITEO),--criteo $(CRITEO))"); do \
 	  .venv-peers/bin/python -m benchmarks.$$part || missed=1; \
 	done; exit $$missed

@@ -90,7 +90,6 @@ class BST(nn.Module):
         super().__init__()
         self.users, self.items = nn.Embedding(USERS, dim), nn.Embedding(ITEMS + 1, dim, padding_idx=ITEMS)
         self.positions = nn.Parameter(torch.randn(length + 1, dim) * 0.05)
-        self.pooling = nn.Parameter(torch.randn(length + 1) * 0.05)
         self.blocks = nn.ModuleList(Block(dim, heads) for _ in range(blocks))
         self.top = _mlp(5 * dim, *hidden, 1)
 
@@ -99,10 +98,8 @@ class BST(nn.Module):
         x = vectors + self.positions
         for block in self.blocks:
             x = block(x, is_item)
-        pooled = ((self.pooling * is_item)[:, None] @ x)[:, 0]
-        return self.top(
-            torch.cat([self.users(user), vectors[:, 0], x[:, 0], pooled, pooled * x[:, 0]], dim=1)
-        )
+        item, pooled = vectors[:, 0], (x[:, 1:] * vectors[:, 1:]).sum(1)  # padding has vectors of zeros
+        return self.top(torch.cat([self.users(user), item, x[:, 0], pooled, pooled * item], dim=1))
 
 
 # Each of our models, with its peer and the factor by which it should be faster.
@@ -157,6 +154,8 @@ def race(
     )
     declared = declare(function, data.schema())
     weights = sum(map(torch.numel, peer.parameters())) - peer.users.weight.numel() - peer.items.weight.numel()
+    if isinstance(peer, BST):  # our positions are a linear layer's bias, and its weights are unused
+        weights += peer.positions.numel()
     if weights != declared.graph.dense_parameter_count:
         sys.exit(f"the peer of {name} no longer has the sizes of the built-in model")
 

@@ -64,6 +64,7 @@ def random_matrices(x, seed):
 
 MODELS = {
     "din": (models.din, HISTORY, {"dim": 20}),
+    "din, wide": (models.din, HISTORY, {"dim": 40, "attention_hidden": (150, 9)}),
     "bst": (models.bst, HISTORY, {"dim": 24, "heads": 3, "dropout": 0.2}),
     "mmoe": (models.mmoe, make_schema(labels=("clicked", "bought")), {}),
     "attention": (attention_forms, HISTORY, {}),

@@ -11,6 +11,8 @@ from ctrforge.graph.layers.base import Shape
 
 # A linear layer reads the pieces of a concatenated input in place, if they are this wide on average.
 _WIDE_PIECE = 32
+# It multiplies repeated columns only once, if there are this many rows and columns.
+_MIN_REPEATS, _MIN_REPEATED_COLUMNS = 4, 8
 
 
 class AddressSpace:
@@ -55,9 +57,17 @@ class AddressSpace:
             self._buffer_by_addresses[key] = self.operations[-1].outputs[0]
         return self._buffer_by_addresses[key]
 
-    def pieces(self, tensor: torch.Tensor) -> list[Buffer]:
-        """Returns buffers that, side by side, hold a tensor's columns."""
-        return self._views(tensor, tensor.numel() // _WIDE_PIECE) or [self.buffer(tensor)]
+    def pieces(self, tensor: torch.Tensor) -> tuple[Buffer | None, list[Buffer]]:
+        """Returns buffers that, side by side, hold a tensor's columns.
+
+        The first result has any leading columns that all of an example's rows repeat, and holds them once.
+        """
+        rows = tensor.reshape(-1, tensor.shape[-1])
+        count = int((rows == rows[0]).all(0).cumprod(0).sum())
+        repeated = None
+        if len(rows) >= _MIN_REPEATS and _MIN_REPEATED_COLUMNS <= count < rows.shape[1]:
+            repeated, tensor = self.buffer(rows[0, :count]), rows[:, count:]
+        return repeated, self._views(tensor, tensor.numel() // _WIDE_PIECE) or [self.buffer(tensor)]
 
     def matrices(self, tensor: torch.Tensor) -> Matrices:
         """Returns a tensor as matrices, which are read in place if they fill a range of columns evenly."""

@@ -61,13 +61,13 @@ class Lowering:
         layer, space, parameters = node.layer, self._space, self._parameters[node.name]
         match layer:
             case dense.InnerProduct():
-                sources = space.pieces(inputs[0])
+                pieces = space.pieces(inputs[0])
                 relu = self._fuse_reader(node, elementwise.ReLU)
                 dropout = relu and self._fuse_reader(relu, elementwise.Dropout)
                 output = self.new_tensor((dropout or relu or node).name, needs_gradient=True)
-                return Linear(sources, output, parameters, bool(relu), dropout.name if dropout else None)
+                return Linear(*pieces, output, parameters, bool(relu), dropout.name if dropout else None)
             case dense.MLP() if all(layer.biases):
-                return self._lower_mlp(node.name, layer, space.pieces(inputs[0]), parameters)
+                return self._lower_mlp(node.name, layer, inputs[0], parameters)
             case crossing.Interaction():
                 stacked = space.buffer(torch.cat([inputs[0][:, None], inputs[1]], dim=1))
                 output = self.new_tensor(node.name, stacked.needs_gradient)
@@ -170,20 +170,18 @@ class Lowering:
         joined = Matrices.of(output, (rows, queries, heads, values.positions.shape[3]))
         return MatrixProduct(weights, values, joined.transposed(1, 2))
 
-    def _lower_mlp(
-        self, name: str, layer: dense.MLP, sources: list[Buffer], parameters: Parameters
-    ) -> Operation:
+    def _lower_mlp(self, name: str, layer: dense.MLP, x: torch.Tensor, parameters: Parameters) -> Operation:
         """Turns an MLP layer into linear operations: adds all but the last, and returns the last."""
         rows = self._graph.shapes[name][0]
-        parts = []
+        parts, pieces = [], self._space.pieces(x)
         for n, (width, activation) in enumerate(zip(layer.num_outputs, layer.activations, strict=True)):
             is_last = n == len(layer.num_outputs) - 1
             output = self.new_tensor(name, True) if is_last else self._space.new_buffer(rows * width, True)
             layer_parameters = Parameters(
                 parameters.weights[2 * n : 2 * n + 2], parameters.gradients[2 * n : 2 * n + 2]
             )
-            parts.append(Linear(sources, output, layer_parameters, activation == "Relu", None))
-            sources = [output]
+            parts.append(Linear(*pieces, output, layer_parameters, activation == "Relu", None))
+            pieces = None, [output]
         self._space.operations += parts[:-1]
         return parts[-1]
 
