@@ -1,12 +1,18 @@
 """Models as people write them in PyTorch, at the sizes of ours."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import torch
 from torch import nn
 
 from ctrforge.data.batch import Batch
+from ctrforge.engines.embedded.device_prefetch import prefetch_to_device
+from ctrforge.engines.embedded.memory import to_device
+from ctrforge.engines.embedded.precision import Precision
+from ctrforge.engines.embedded.reference.backend import DeviceBatch
+from ctrforge.engines.interface import PrecisionName
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.layers.dense import InnerProduct
 
@@ -93,12 +99,17 @@ def plain_trainer(
     graph: Graph,
     keys: int,
     adam: bool,
-    batches: Sequence[Batch],
+    batches: Sequence[Batch] | Generator[Batch, None, None],
     device: torch.device,
     table: nn.Module | None = None,
     compiles: bool = False,
+    precision: PrecisionName = "fp32",
 ) -> Callable[[int], None]:
-    """Its batches are already on the device, which favours it. A `table` of another kind updates itself."""
+    """Returns a function that trains a plain model for some steps. A `table` of another kind updates itself.
+
+    A list of batches is put on the device beforehand, which favours the model. The batches of a generator are
+    copied ahead of their steps, as the engine's are.
+    """
     widths = [node.layer.num_output for node in graph.nodes if isinstance(node.layer, InnerProduct)]
     slots, dim = graph.shapes[graph.tables[0].name][1:]
     with device:
@@ -119,14 +130,26 @@ def plain_trainer(
     if compiles:
         model.table.forward = torch.compiler.disable(model.table.forward)  # it can't compile sparse gradients
         model.compile()
-    arrays = [(batch.labels, batch.dense, batch.sparse[0].values.reshape(-1, slots)) for batch in batches]
-    stream = itertools.cycle([[torch.from_numpy(array).to(device) for array in batch] for batch in arrays])
+
+    def stage(batch: Batch) -> DeviceBatch:
+        arrays = batch.labels, batch.dense, batch.sparse[0].values.reshape(-1, slots)
+        labels, dense, keys = (to_device(array, device) for array in arrays)
+        return DeviceBatch(labels, dense, [(keys,)])
+
+    is_read = isinstance(batches, Generator)
+    stream = (
+        prefetch_to_device(batches, stage, device) if is_read else itertools.cycle(list(map(stage, batches)))
+    )
+    number_format = Precision(precision, None, device)
 
     def run(steps: int) -> None:
-        for labels, *features in itertools.islice(stream, steps):
-            model.zero_grad()
-            nn.functional.binary_cross_entropy_with_logits(model(*features), labels).backward()
-            for optimizer in optimizers:
-                optimizer.step()
+        with number_format.matmul_precision():
+            for batch in itertools.islice(stream, steps):
+                model.zero_grad()
+                with number_format.autocast() if number_format.is_mixed else contextlib.nullcontext():
+                    logits = model(batch.dense, *batch.sparse[0])
+                nn.functional.binary_cross_entropy_with_logits(logits.float(), batch.labels).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
 
     return run

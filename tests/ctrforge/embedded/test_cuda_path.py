@@ -105,7 +105,9 @@ def test_the_gpu_benchmark_rehearses_with_the_engines_packages_alone():
     absent = dict.fromkeys(["yaml", "rich", "duckdb", "hypertune"])
     script = f"import sys; sys.modules.update({absent}); from benchmarks.gpu import main; sys.exit(main())"
     printed = subprocess.check_output([sys.executable, "-c", script, "--rehearse"], cwd=ROOT, text=True)
-    assert (printed.count(": ok"), printed.count("triton, fp32")) == (8, 2)
+    assert [printed.count(text) for text in (": ok", "triton, fp32", "plain, reading, bf16")] == [8, 3, 3]
+    assert "reading threads" in printed
+    assert "1.0 times one" in printed
 
 
 def test_the_gpu_benchmarks_check_sees_rows_that_dont_move(tmp_path, monkeypatch):
