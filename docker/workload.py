@@ -20,17 +20,20 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from ctrforge import models
+from ctrforge.compat.readers.norm import NormFiles
+from ctrforge.compat.readers.options import ReaderOptions
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.generator import generate
 from ctrforge.errors import GraphError
 from ctrforge.graph.declare import Declaration, declare
+from ctrforge.graph.graph import DataLayer, SparseInput
 from ctrforge.graph.hugectr_json import graph_to_json
 from ctrforge.graph.sizing import table_sizes
 from ctrforge.io.staging import replacing
 from ctrforge.io.transfer import file_names, link_file
 from ctrforge.metrics.grouped import group_auc
 from ctrforge.optimizer import Optimizer
-from ctrforge.store.key_index import StoredKeys
+from ctrforge.store.key_index import StoredVectors
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FOLDER, describe_model
 from ctrforge.store.weights import ModelFiles, TableRows, Weights
 from inference import evaluate, predict
@@ -147,6 +150,15 @@ def serve(model: Path, row: dict[str, Any]) -> None:
             server.terminate()
 
 
+def read_norm_file(folder: Path) -> None:
+    """Reads one row in HugeCTR's Norm format, as `ctrforge run` does for a script."""
+    header, label_count_and_key = np.array([0, 1, 1, 0, 1, 0, 0, 0], "<i8"), np.array([0, 1, 0], "<i4")
+    (folder / "norm").write_bytes(header.tobytes() + label_count_and_key.tobytes())
+    (folder / "norm.txt").write_text(f"1\n{folder / 'norm'}\n")
+    inputs = DataLayer({"label": 1}, "dense", 0, (SparseInput("keys", (1,)),))
+    next(NormFiles(str(folder / "norm.txt"), inputs, ReaderOptions("Norm", i64=False)).batches(1, False))
+
+
 def main(folder: Path) -> None:
     log = click_log()
     rows = log.slice(0, 3).to_pylist()
@@ -158,6 +170,7 @@ def main(folder: Path) -> None:
         else:
             save_untrained(declared, data, folder / model)
         score(folder / model, rows)
+    read_norm_file(folder)
     if HAS_TORCH:
         raw = {"model_dir": folder / "deepfm", "data": folder / "a.csv", **ON_THE_CPU}
         evaluate(group_by="user", **raw)
@@ -166,7 +179,7 @@ def main(folder: Path) -> None:
         train("deepfm", folder / "criteo", folder / "warm", init_from=folder / "other", kernels="reference")
     else:  # the HugeCTR engine uses these, but needs a GPU
         keys = np.arange(2)
-        StoredKeys(keys).find(keys)
+        StoredVectors(TableRows(keys, None, np.zeros((len(keys), 1), np.float32))).of(keys)
         group_auc([(keys.astype(np.float32), keys.astype(np.float32), keys)], len(keys))
     if all(map(importlib.util.find_spec, ("httptools", "prometheus_client", "uvicorn", "uvloop"))):
         serve(folder / "deepfm", rows[0])

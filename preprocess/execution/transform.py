@@ -12,6 +12,7 @@ from ctrforge.data.decode import Origin, is_list, one_array
 from ctrforge.data.schema import UNKNOWN_ID
 from ctrforge.errors import DataError, listing
 from ctrforge.log import log
+from ctrforge.runtime.prefetch import mapped_ahead
 from preprocess.execution.data_quality import data_quality_warnings
 from preprocess.execution.large_lookup import look_up_on_disk, read_positions
 from preprocess.execution.raw_dataset import RawDataset, error_context
@@ -38,7 +39,7 @@ def transformed(
     """
     # The rows that encoders were fitted on already have their numbers.
     lookups = fitted.vocabularies if dataset.row_values else fitted.lookups
-    indexes = _indexes_that_fit(lookups, budget.indexes)
+    indexes = _indexes_that_fit(lookups, budget.indexes, budget.workers)
     transformation = Transformation(fitted.workflow, fitted.numeric_statistics, indexes, fitted.schema)
     tables = _unify_kept_types(dataset.map(Transformation.transform, transformation), fitted, dataset.name)
     oversized = [name for name in lookups if name not in indexes]
@@ -68,17 +69,20 @@ def count_unseen(ids: np.ndarray, first_id: int) -> int:
     return int(((ids >= UNKNOWN_ID) & (ids < first_id)).sum())
 
 
-def _indexes_that_fit(vocabularies: Mapping[str, Vocabulary], max_bytes: int) -> dict[str, StringIndex]:
+def _indexes_that_fit(
+    vocabularies: Mapping[str, Vocabulary], max_bytes: int, workers: int
+) -> dict[str, StringIndex]:
     """Builds hash tables for as many vocabularies as fit in `max_bytes`, smallest first."""
     distinct = sorted(dict.fromkeys(vocabularies.values()), key=lambda vocabulary: vocabulary.index_bytes)
     bytes_left = max_bytes
     if sum(vocabulary.index_bytes for vocabulary in distinct) > max_bytes:
         bytes_left //= 4  # the lookup on disk needs the other three quarters
-    indexes = {}
+    fitting = []
     for vocabulary in distinct:
         bytes_left -= vocabulary.index_bytes
         if bytes_left >= 0:
-            indexes[vocabulary] = vocabulary.index()
+            fitting.append(vocabulary)
+    indexes = dict(zip(fitting, mapped_ahead(Vocabulary.index, fitting, workers), strict=True))
     return {name: indexes[vocabulary] for name, vocabulary in vocabularies.items() if vocabulary in indexes}
 
 

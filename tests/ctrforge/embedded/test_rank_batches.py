@@ -49,8 +49,7 @@ def on_ranks(monkeypatch):
                 wires[rank, other].put(parts[other])
             return parts[rank]
 
-        group = SimpleNamespace(rank=rank, size=RANKS, scatter_rows=scatter_rows)
-        group.rows_group = group._rows_group = rank
+        group = SimpleNamespace(rank=rank, size=RANKS, rows_group=rank, scatter_rows=scatter_rows)
         with closing(local_batches(group, Reader(data, SCHEMA, 2), BATCH, 1, 7)) as batches:
             return list(itertools.islice(batches, count))
 

@@ -76,14 +76,14 @@ def _send(group: ProcessGroup, parts: list[Batch] | CtrforgeError) -> Batch | Ct
     """Sends the other ranks their parts of a window, or its error, and returns this rank's own."""
     others = [rank for rank in range(group.size) if rank != group.rank]
     if isinstance(parts, CtrforgeError):
-        send_batches(dict.fromkeys(others), group._rows_group)  # noqa: SLF001
+        send_batches(dict.fromkeys(others), group.rows_group)
         return group.scatter_rows([parts] * group.size, group.rank)
-    send_batches({rank: parts[rank] for rank in others}, group._rows_group)  # noqa: SLF001
+    send_batches({rank: parts[rank] for rank in others}, group.rows_group)
     return parts[group.rank]
 
 
 def _receive(group: ProcessGroup, source: int) -> Batch | CtrforgeError:
-    part = receive_batch(source, group._rows_group)  # noqa: SLF001
+    part = receive_batch(source, group.rows_group)
     return group.scatter_rows([], source) if part is None else part
 
 

@@ -36,7 +36,7 @@ class ProcessGroup(Communicator):
             torch.cuda.set_device(device)
             self.open_nccl()
         # The reader's thread has a group of its own, because a group's calls must come in one order.
-        self._rows_group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        self.rows_group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
     def open_nccl(self) -> None:
         """Makes a new NCCL group the one that carries the GPU's data."""
@@ -74,7 +74,7 @@ class ProcessGroup(Communicator):
 
     def scatter_rows(self, parts: Sequence[T], source: int) -> T:
         """Scatters `parts` from rank `source`, on a group that is reserved for the reader's thread."""
-        return self._scatter(parts, source, self._rows_group)
+        return self._scatter(parts, source, self.rows_group)
 
     def _scatter(self, parts: Sequence[T], source: int, group: Any) -> T:
         if self.rank != source:
@@ -164,5 +164,5 @@ class ProcessGroup(Communicator):
 
     def close(self) -> None:
         self.release_graphs()
-        del self.device_group, self._rows_group
+        del self.device_group, self.rows_group
         dist.destroy_process_group()
