@@ -139,8 +139,10 @@ def train(
     gate_hidden: Sequence[int] = ...,
     factors: int = ...,
     embedding_dropout: float = ...,
+    tower_dim: int = ...,
     experts: int = ...,
     tower: Sequence[int] = ...,
+    balance: bool = ...,
     layers: Sequence[int] = ...,
     wide: Sequence[str] = ...,
 ) -> dict[str, Any]: ...

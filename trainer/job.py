@@ -24,6 +24,7 @@ from trainer.folders import check_folders
 from trainer.planning.identity import resumable_settings, run_identity
 from trainer.planning.initial_model import InitialModel, initial_model
 from trainer.planning.inputs import check_validation, find_workflow, open_datasets, training_schema
+from trainer.planning.loss_weights import describe_loss_weights
 from trainer.planning.model_source import ModelSource, model_arguments
 from trainer.planning.train_config import plan_training
 from trainer.run import Run
@@ -96,6 +97,8 @@ def _train_as_leader(
     sizes = config.table_sizes(graph, schema, engine.gpu_count)
     plan = f"{files.name} on {train_data.rows:,} rows ({engine.name} engine, {engine.device})\n{run_schedule}"
     log.info(summarize(graph, sizes, config.optimizer, config.pass_rows))
+    if len(schema.labels) > 1:
+        log.info(describe_loss_weights(graph, schema))
     if settings.dry_run:
         log.info(f"would train {plan}")
         if any(map(mirror.object_name, (train_data.source, model_dir))):

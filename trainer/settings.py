@@ -121,8 +121,8 @@ class TrainSettings(EngineSettings):
     )
     loss_weights: Sequence[Any] = _task(
         (),
-        help="how much the named labels count in the loss and its gradient (default: the model's, which is 1 "
-        "for a built-in model)",
+        help="how much the named labels count in the loss and its gradient (default: the model's, which the "
+        "log shows)",
         metavar="LABEL=X",
         last_flag_wins=True,
     )

@@ -153,7 +153,7 @@ class Dataset:
 
     @property
     def missing_labels(self) -> Mapping[str, Mapping[str, Any]]:
-        """What `MissingLabels` recorded of each label that some rows lack."""
+        """What `LabelCounts` recorded of each label that some rows lack."""
         return self.folder.manifest.get("missing_labels", {})
 
     @cached_property
@@ -244,6 +244,7 @@ class Dataset:
             task=self.task,
             regression_labels=self.regression_labels,
             known_after=after,
+            positive_rates=self.folder.manifest.get("positive_rates", {}),
         )
 
     def max_keys(self, column: str) -> int:

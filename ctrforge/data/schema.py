@@ -77,11 +77,13 @@ class Schema:
     lengths: tuple[str, ...] = ()
     # In a mixed task, the labels that are quantities.
     regression_labels: tuple[str, ...] = ()
-    # The next two describe the data and not a model, so they are never stored.
+    # The next three describe the data and not a model, so they are never stored.
     # Whether a row may lack a label. A batch then has NaN in its place.
     allows_missing_labels: bool = field(default=False, compare=False)
     # For each label that is seen only where another is 1, that other label: {"conversion": "click"}.
     known_after: Mapping[str, str] = field(default_factory=dict, compare=False)
+    # For each of several binary labels, the share of 1 among the rows that have the label.
+    positive_rates: Mapping[str, float] = field(default_factory=dict, compare=False)
 
     def task_of(self, label: str) -> Task:
         """The task of one label, which is never "mixed"."""

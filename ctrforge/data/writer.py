@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ctrforge.data.dataset import FINGERPRINT_KEY, METADATA_FILE, NEGATIVE_RATE_KEY, SCHEMA_FILE, WEIGHT_KEY
 from ctrforge.data.file_list import FILE_LIST, write_file_list
-from ctrforge.data.missing_labels import MissingLabels
+from ctrforge.data.label_counts import LabelCounts
 from ctrforge.data.parquet import check_pyarrow
 from ctrforge.data.pbtxt import schema_text
 from ctrforge.data.row_groups import EncodedGroup, write_groups
@@ -99,7 +99,7 @@ def write_dataset(
     check_pyarrow()
     max_keys = {slot.name: slot.max_keys if slot.ids_of else 1 for slot in schema.slots if slot.is_list}
     file_rows: dict[str, int] = {}
-    missing = MissingLabels(schema)
+    label_counts = LabelCounts(schema)
     fields = arrow_schema(schema)
     groups = _row_groups_by_file(tables, file_sizes or itertools.repeat(ROW_GROUP_ROWS * ROW_GROUPS_PER_FILE))
     first = list(itertools.islice(groups, 1))
@@ -115,7 +115,7 @@ def write_dataset(
         return numbered[0], counted, EncodedGroup(group, _PARQUET_OPTIONS)
 
     def count(group: pa.Table, encoded: EncodedGroup) -> EncodedGroup:
-        missing.add(group)
+        label_counts.add(group)
         for column, longest in max_keys.items():
             max_keys[column] = max(longest, pc.max(pc.list_value_length(group[column])).as_py())
         return encoded
@@ -136,7 +136,7 @@ def write_dataset(
     in_version_3 = {
         "sequences": sequences,
         "regression_labels": schema.regression_labels,
-        "missing_labels": missing.to_json(),
+        "missing_labels": label_counts.missing_labels(),
     }
     return {
         "format_version": 3 if any(in_version_3.values()) else 2 if any(weighting.values()) else 1,
@@ -145,6 +145,7 @@ def write_dataset(
         "workflow_fingerprint": fingerprint,
         "max_keys": max_keys,
         **task,
+        **({"positive_rates": rates} if (rates := label_counts.positive_rates()) else {}),
     }
 
 

@@ -37,6 +37,11 @@ class Inputs:
         return dict(self._schema.known_after)
 
     @property
+    def positive_rates(self) -> dict[str, float]:
+        """For each of several binary labels, the share of 1 in the training rows, if the data records it."""
+        return dict(self._schema.positive_rates)
+
+    @property
     def sparse(self) -> Categorical:
         """The categorical columns, to pass to `embedding`."""
         return Categorical(tuple(self._slots[name] for name in self._names if name in self._slots))

@@ -57,11 +57,13 @@ def _with_default_losses(result: object, schema: Schema, count: int) -> list[Any
         task = schema.task_of(label) if label else schema.task
         return (squared_error if task == "regression" else binary_cross_entropy)(output, label)
 
+    weights = result.weights if isinstance(result, Heads) else {}
     if isinstance(result, Heads) and count == 1 and schema.task == "binary":
-        # HugeCTR can train a model with one loss only.
-        return [multi_cross_entropy(concat(*result.values()), list(result))]
+        # HugeCTR can train a model with one loss only. That loss is a mean, which these weights make a sum.
+        summing = [len(result) * weights.get(label, 1) for label in result]
+        return [multi_cross_entropy(concat(*result.values()), list(result), weights=summing)]
     if isinstance(result, Mapping):
-        return [default_loss(output, label) for label, output in result.items()]
+        return [weights.get(label, 1) * default_loss(output, label) for label, output in result.items()]
     return [default_loss(result, None) if isinstance(result, Tensor) and count == 1 else result]
 
 

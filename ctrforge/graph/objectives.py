@@ -60,7 +60,11 @@ class LossSum(tuple[Objective, ...]):
 
 
 class Heads(dict[str, Tensor]):
-    """A built-in model's outputs by label. If all labels are binary, they share one `multi_cross_entropy`."""
+    """A built-in model's outputs by label, with the `weights` of their losses where those are not 1."""
+
+    def __init__(self, outputs: Mapping[str, Tensor], weights: Mapping[str, float]) -> None:
+        super().__init__(outputs)
+        self.weights = weights
 
 
 def _objective(

@@ -9,11 +9,9 @@ from ctrforge.graph import (
     fm_order2,
     linear,
     reduce_sum,
-    reshape,
-    split,
     weight_multiply,
 )
-from ctrforge.models.heads import Logits, for_each_label
+from ctrforge.models.heads import Logits, embeddings_of_one_table, for_each_label
 
 
 def logistic(x: Inputs) -> Logits:
@@ -41,10 +39,7 @@ def fm(x: Inputs, dim: int = 10) -> Logits:
 
 def factors_and_weights(x: Inputs, dim: int) -> list[Tensor]:
     """Returns the categorical columns' vectors, and then for each label their first-order weights."""
-    # One table holds them all, so that one lookup finds them.
-    widths = [dim, *[1] * len(x.labels)]
-    rows = reshape(embedding(x.sparse, sum(widths)), sum(widths))
-    return list(map(flatten, split(rows, widths)))
+    return embeddings_of_one_table(x, [dim, *[1] * len(x.labels)])
 
 
 def second_order(x: Inputs, fields: Tensor, dim: int) -> Tensor:

@@ -1,7 +1,9 @@
 """The models for several labels: MMoE and ESMM."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
+from ctrforge import graph
 from ctrforge.errors import GraphError, listing
 from ctrforge.graph import (
     Inputs,
@@ -19,16 +21,22 @@ from ctrforge.graph import (
     softmax,
     stack,
 )
-from ctrforge.models.heads import Logits, for_each_label
+from ctrforge.models.heads import Logits, embeddings_of_one_table, for_each_label
+
+# A label with a handful of positives would otherwise drown the others in its noise.
+_MAX_BALANCING_WEIGHT = 10.0
 
 
 def mmoe(
     x: Inputs,
     dim: int = 16,
+    tower_dim: int = 16,
     experts: int = 4,
-    hidden: Sequence[int] = (256, 128),
-    tower: Sequence[int] = (64,),
+    hidden: Sequence[int] = (128, 64),
+    tower: Sequence[int] = (32,),
     dropout: float = 0.2,
+    embedding_dropout: float = 0.3,
+    balance: bool = True,
 ) -> Logits:
     """Multi-gate Mixture-of-Experts (Ma et al., 2018): each label's tower reads its own mix of shared MLPs.
 
@@ -36,22 +44,42 @@ def mmoe(
 
     Arguments:
         x: the data's feature columns.
-        dim: the width of each column's embedding.
+        dim: the width of each column's shared embedding.
+        tower_dim: the width of the further embeddings that only one label's tower reads. The paper has none.
         experts: the number of experts.
         hidden: the widths of each expert's layers.
         tower: the widths of the hidden layers of each label's tower.
         dropout: the dropout rate after each hidden layer.
+        embedding_dropout: the dropout rate of the shared embeddings.
+        balance: whether the loss of a rare binary label gets a weight above 1, so that it is learned before
+            the common labels overfit.
     """
     if experts < 2 or not hidden:
         raise GraphError(
             f"mmoe: it needs at least 2 experts with a layer each, not {experts} with hidden {list(hidden)}.",
             "For one shared MLP, use the model mlp.",
         )
-    features = concat(flatten(embedding(x.sparse, dim)), x.dense)
+    shared, *own = embeddings_of_one_table(x, [dim, *([tower_dim] * len(x.labels) if tower_dim else [])])
+    features = concat(graph.dropout(shared, embedding_dropout), x.dense)
     outputs = stack(*(mlp(features, hidden, dropout=dropout, activate_last=True) for _ in range(experts)))
-    return for_each_label(
-        x, lambda: mlp(softmax(linear(features, experts)) @ outputs, [*tower, 1], dropout=dropout)
-    )
+
+    def head() -> Tensor:
+        mixture = softmax(linear(features, experts)) @ outputs
+        return mlp(concat(mixture, own.pop(0)) if own else mixture, [*tower, 1], dropout=dropout)
+
+    return for_each_label(x, head, _balancing_weights(x.positive_rates) if balance else {})
+
+
+def _balancing_weights(rates: Mapping[str, float]) -> dict[str, float]:
+    """The weights that give all binary labels the same loss under a model that predicts their mean rates.
+
+    That loss is the label's entropy. The label with the largest keeps the weight 1.
+    """
+    entropies = {
+        label: -p * math.log(p) - (1 - p) * math.log1p(-p) for label, p in rates.items() if 0 < p < 1
+    }
+    largest = max(entropies.values(), default=1)
+    return {label: round(min(largest / own, _MAX_BALANCING_WEIGHT), 1) for label, own in entropies.items()}
 
 
 def esmm(

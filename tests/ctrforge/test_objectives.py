@@ -149,3 +149,13 @@ def test_esmm_finds_its_two_labels():
         declare(models.esmm, schema, conversion="spend")
     with pytest.raises(GraphError, match="two different binary labels"):
         declare(models.esmm, SCHEMA)
+
+
+@pytest.mark.parametrize("quantities", [[], ["spend"]])
+def test_mmoe_weighs_rare_labels_up(quantities):
+    schema = SCHEMA.with_labels(("click", "buy", "spend", "share"), quantities)
+    # The entropies are 1 bit, half a bit, and next to none.
+    schema = replace(schema, positive_rates={"click": 0.5, "buy": 0.11, "share": 1e-5})
+    for balance, expected in [(True, [1, 2, 1, 10]), (False, [1, 1, 1, 1])]:
+        losses = declare(models.mmoe, schema, balance=balance).graph.losses
+        assert [weight for node in losses for weight in node.layer.label_weights] == expected

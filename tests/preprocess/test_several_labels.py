@@ -33,6 +33,7 @@ def test_labels_keep_their_values_and_gaps(cli, tmp_path):
     schema = data.schema()
     assert list(map(schema.task_of, LABELS)) == ["binary", "binary", "regression"]
     assert schema.known_after == {"buy": "click", "spend": "buy"}
+    assert schema.positive_rates == pytest.approx(LOG[LABELS[:2]].mean().to_dict())
     np.testing.assert_array_equal(next(Reader(data, schema).once(600)).labels, LOG[LABELS].astype(np.float32))
     preprocess(train=LOG, workflow=tmp_path / "out", output=tmp_path / "again")
     assert Dataset.open(tmp_path / "again/train").schema() == schema

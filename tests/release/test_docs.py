@@ -146,7 +146,10 @@ def test_the_workflow_in_yaml_runs(cli, tmp_path):
     [
         (GenerateSettings, ["preprocessing.md"]),
         (PreprocessSettings, ["preprocessing.md", "features.md", "input.md", "tasks.md"]),
-        (TrainSettings, ["training.md", "distributed.md", "engine.md", "hugectr.md", "tasks.md"]),
+        (
+            TrainSettings,
+            ["training.md", "distributed.md", "engine.md", "hugectr.md", "tasks.md", "labels.md"],
+        ),
         (EvaluateSettings, ["evaluation.md", "hugectr.md"]),
         (PredictSettings, ["prediction.md", "hugectr.md"]),
         (ExportSettings, ["prediction.md"]),

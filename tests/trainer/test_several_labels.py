@@ -49,7 +49,14 @@ def model(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mmoe")
     settings = {**SMALL, "max_iter": 80, "eval_interval": 40, "metric": "rmse/spend", "group_by": "site"}
     train(
-        **data, **settings, model="mmoe", tower=[4], calibrate=True, loss_weights={"buy": 2}, model_dir=folder
+        **data,
+        **settings,
+        model="mmoe",
+        tower=[4],
+        tower_dim=2,
+        calibrate=True,
+        loss_weights={"buy": 2},
+        model_dir=folder,
     )
     return folder
 
@@ -144,7 +151,12 @@ def test_esmm_recovers_the_planted_conversion_rate(is_zero_unclicked, tmp_path):
     train(**datasets(tmp_path), **SMALL | schedule, model="esmm", model_dir=tmp_path / "m")
     predictor = Predictor(tmp_path / "m")
     click, buy = predictor.score(VALID[FEATURES]).T
-    given_click = buy / click if is_zero_unclicked else buy
+    given_click, joint = (
+        predictor.output(name, VALID[FEATURES])[:, 0]
+        for name in ("conversion_given_click", "click_and_conversion")
+    )
+    np.testing.assert_allclose(joint, click * given_click, rtol=1e-4)
+    np.testing.assert_allclose(buy, joint if is_zero_unclicked else given_click, rtol=1e-4)
     # The best constant is off by 0.19.
     assert np.abs(given_click - BUY_RATE)[VALID["click"] == 0].mean() < 0.035
     assert np.abs(click - CLICK_RATE).mean() < 0.025
@@ -205,5 +217,5 @@ def test_hugectr_trains_several_complete_binary_labels_only(tmp_path):
     with pytest.raises(SettingsError, match="HugeCTR has no missing labels, and some rows lack buy"):
         train(**datasets(tmp_path / "gaps"), **settings)
     script = train(**datasets(tmp_path / "whole"), **settings, loss_weights="buy=0.5")["script"]
-    assert "target_weight_vec=[1.0, 0.5]" in script
+    assert "target_weight_vec=[2.0, 1.0]" in script
     assert not Dataset.open(tmp_path / "whole/train").missing_labels

@@ -38,3 +38,10 @@ def with_loss_weights(graph: Graph, schema: Schema, weights: Mapping[str, float]
         raise SettingsError("--loss_weights are all 0, so nothing would be learned.", "Raise one of them.")
     nodes = [replace(node, layer=layers.get(node.name, node.layer)) for node in graph.nodes]
     return Graph(graph.data, [*graph.tables, *nodes])
+
+
+def describe_loss_weights(graph: Graph, schema: Schema) -> str:
+    """A line for the log with each label's weight, spelled as --loss_weights takes it."""
+    weights = (weight for node in graph.losses for weight in node.layer.label_weights)
+    pairs = zip(schema.labels, weights, strict=True)
+    return "loss weights: " + " ".join(f"{label}={weight:.3g}" for label, weight in pairs)

@@ -17,7 +17,7 @@ def row_losses(layer: losses.Loss, logits: torch.Tensor, labels: torch.Tensor) -
     if not isinstance(layer, losses.MultiCrossEntropyLoss):
         return each if layer.loss_weight == 1 else each * layer.loss_weight
     # Filled on the device, because a CUDA graph can't copy from the host.
-    factors = torch.stack([logits.new_full((), factor) for factor in layer.factors])
+    factors = torch.stack([logits.new_full((), factor) for factor in layer.label_weights])
     return (each * factors).sum(1, keepdim=True)
 
 

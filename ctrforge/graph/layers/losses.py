@@ -26,13 +26,8 @@ class Loss(Layer):
 
     @property
     def label_weights(self) -> tuple[float, ...]:
-        """The weight of each of the loss's labels."""
-        return (self.loss_weight,)
-
-    @property
-    def factors(self) -> tuple[float, ...]:
         """The number by which each label's loss is multiplied, before they are added up."""
-        return self.label_weights
+        return (self.loss_weight,)
 
     def with_label_weights(self, weights: Sequence[float]) -> "Loss":
         return replace(self, loss_weight=float(weights[0]))
@@ -113,14 +108,10 @@ class MultiCrossEntropyLoss(Loss):
 
     @property
     def label_weights(self) -> tuple[float, ...]:
-        return self.target_weight_vec
-
-    @property
-    def factors(self) -> tuple[float, ...]:
-        return tuple(weight / len(self.label_weights) for weight in self.label_weights)
+        return tuple(weight / len(self.target_weight_vec) for weight in self.target_weight_vec)
 
     def with_label_weights(self, weights: Sequence[float]) -> Loss:
-        return replace(self, target_weight_vec=tuple(map(float, weights)))
+        return replace(self, target_weight_vec=tuple(float(weight * len(weights)) for weight in weights))
 
     def output_shapes(self, *inputs: Shape) -> list[Shape]:
         if len(self.target_weight_vec) != inputs[1][1]:
@@ -140,8 +131,11 @@ class EntireSpaceLoss(MultiCrossEntropyLoss):
     stem = "loss"
 
     @property
-    def factors(self) -> tuple[float, ...]:
-        return self.label_weights
+    def label_weights(self) -> tuple[float, ...]:
+        return self.target_weight_vec
+
+    def with_label_weights(self, weights: Sequence[float]) -> Loss:
+        return replace(self, target_weight_vec=tuple(map(float, weights)))
 
     def hugectr_objection(self, *inputs: Shape) -> str:
         return "it has no loss on a product of probabilities"

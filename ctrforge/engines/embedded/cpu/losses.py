@@ -17,7 +17,7 @@ class CrossEntropy(Operation):
         self._layer = layer
         self._logits = logits
         self._labels = labels
-        self._factors = torch.tensor(layer.factors, dtype=torch.float32)
+        self._factors = torch.tensor(layer.label_weights, dtype=torch.float32)
         self._derivatives = floats(*logits.value.shape)
 
     def forward(self, program: Program) -> None:

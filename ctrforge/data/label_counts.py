@@ -1,4 +1,4 @@
-"""Counts the rows of a dataset that lack a label, and finds the label after which it is known."""
+"""Counts the rows of a dataset in which each label is 1 or missing, and finds what explains the gaps."""
 
 from typing import Any
 
@@ -11,8 +11,8 @@ from ctrforge.data.schema import Schema
 _MIN_SHARE_AFTER = 0.9
 
 
-class MissingLabels:
-    """Counts, table by table, in which rows each label is missing."""
+class LabelCounts:
+    """Counts, table by table, in which rows each label is 1, and in which it is missing."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
@@ -32,7 +32,16 @@ class MissingLabels:
         for label in np.flatnonzero(is_missing.any(1)):
             self._missing_with_positive[label] += (is_positive & is_missing[label]).sum(1)
 
-    def to_json(self) -> dict[str, dict[str, Any]]:
+    def positive_rates(self) -> dict[str, float]:
+        """For each of several binary labels, the share of 1 among the rows that have the label."""
+        known = self._rows - self._missing
+        return {
+            name: float(self._positives[label] / known[label])
+            for label, name in enumerate(self._schema.labels)
+            if len(known) > 1 and known[label] and self._schema.task_of(name) == "binary"
+        }
+
+    def missing_labels(self) -> dict[str, dict[str, Any]]:
         """For each label that some rows lack, the count of those `rows`.
 
         A label such as a conversion also has `known_after`, the name of the click label, and `unexplained`,
