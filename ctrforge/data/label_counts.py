@@ -55,7 +55,7 @@ class LabelCounts:
 
     def _pattern(self, label: int) -> dict[str, Any]:
         known = self._rows - self._missing[label]
-        candidates = []
+        candidates: list[dict[str, Any]] = []
         for other, name in enumerate(self._schema.labels):
             unexplained = int(self._missing_with_positive[label, other])
             follows = known and self._positives[other] - unexplained >= _MIN_SHARE_AFTER * known

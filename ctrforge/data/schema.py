@@ -149,7 +149,7 @@ class Schema:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":
         sparse = tuple(tuple(map(Slot.from_json, group)) for group in content["sparse"])
-        others = {name: content[name] for name in ("task", "topk") if name in content}
+        others: dict[str, Any] = {name: content[name] for name in ("task", "topk") if name in content}
         others |= {name: tuple(content.get(name, ())) for name in ("lengths", "regression_labels")}
         return cls(tuple(content["labels"]), tuple(content["dense"]), sparse, content["key_limit"], **others)
 
