@@ -24,7 +24,7 @@ import numba
 import numpy as np
 import torch
 
-from benchmarks.timing import BATCH, verdict
+from benchmarks.timing import BATCH, TURN_STEPS, verdict
 from benchmarks.workload import SMALL_SLOTS, power_law_dataset
 from ctrforge import models
 from ctrforge.data.batch import Batch
@@ -131,7 +131,7 @@ class PaperRun:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--threads", type=int, nargs="+", default=[2, 4, 8, 12, 16, 24, 32, 48])
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=44)
     parser.add_argument("--stages", action="store_true", help="also list each stage of tasks")
     given = parser.parse_args()
     numba.set_num_threads(1)
@@ -151,9 +151,10 @@ def main() -> int:
         state.initialise_dense()
         state.tables[0].find_or_add(known, slots, 0)
         runs[threads] = PaperRun(state, threads)
-    for batch in batches[EARLIER_BATCHES:]:
+    for first in range(EARLIER_BATCHES, len(batches), TURN_STEPS):
         for run in runs.values():
-            run.step(batch)
+            for batch in batches[first : first + TURN_STEPS]:
+                run.step(batch)
 
     print(f"DeepFM, Adam, batch {BATCH}, ON PAPER: medians of {given.steps} steps, in ms of CPU time")
     schedules = {threads: run.schedule() for threads, run in runs.items()}

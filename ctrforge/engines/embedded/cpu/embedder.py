@@ -73,7 +73,7 @@ class NumbaEmbedder:
         if len(new):
             new, bags = self._distinct.in_batch_order(new)
             new_slots = bags % self._keys.slot_count if slots is None else slots[bags]
-            rows[new] = self._table.find_or_add(keys[new], new_slots, self._state.step)
+            rows[new] = self._table.add_new(keys[new], new_slots, self._state.step)
         return rows
 
     def update(self, gradients: torch.Tensor, step_size: float) -> None:

@@ -145,11 +145,14 @@ class GrowingTable(Table):
         rows = self.index.find(keys)
         new = np.flatnonzero(rows < 0)
         if len(new):
-            rows[new] = np.arange(len(self), len(self) + len(new))
-            vectors = self.initial_vectors(keys[new], slots[new])
-            updated_at = np.full(len(new), step, np.int32)
-            self.add(RowChunk(keys[new], slots[new], vectors[:, None], updated_at), step)
+            rows[new] = self.add_new(keys[new], slots[new], step)
         return rows
+
+    def add_new(self, keys: np.ndarray, slots: np.ndarray, step: int) -> np.ndarray:
+        start = len(self)
+        vectors = self.initial_vectors(keys, slots)
+        self.add(RowChunk(keys, slots, vectors[:, None], np.full(len(keys), step, np.int32)), step)
+        return np.arange(start, start + len(keys))
 
     def initial_vectors(self, keys: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """Returns the vectors that keys of these slots start with, without adding them."""

@@ -69,6 +69,10 @@ class Table(ABC):
     def find_or_add(self, keys: np.ndarray, slots: np.ndarray, step: int) -> np.ndarray:
         """Returns the rows in `blocks` of distinct keys, for training. A new key gets an initial vector."""
 
+    def add_new(self, keys: np.ndarray, slots: np.ndarray, step: int) -> np.ndarray:
+        """Like `find_or_add`, for keys that `find` has just missed."""
+        return self.find_or_add(keys, slots, step)
+
     @abstractmethod
     def add(self, rows: RowChunk, step: int) -> None:
         """Adds saved rows, whose keys the table does not hold yet."""
