@@ -26,15 +26,18 @@ from ctrforge.runtime.environment import usable_cores
 PACKAGES = ("ctrforge", "preprocess", "inference", "trainer")
 
 
-def kernel_modules() -> Iterator[Any]:
-    """Imports the modules that use ctrforge's decorators, except those that this installation can't run."""
+def kernel_modules(used: Path) -> Iterator[Any]:
+    """Imports the modules that use ctrforge's decorators, except those that this installation can't run.
+
+    Without PyTorch, a module of the embedded engine counts only if the folder `used` has a kernel of it.
+    """
     has_torch = importlib.util.find_spec("torch") is not None
     root = Path(target.__file__).parents[2]
     for file in sorted(file for package in PACKAGES for file in (root / package).rglob("*.py")):
         name = ".".join(file.relative_to(root).with_suffix("").parts)
         if "from ctrforge.jit.decorators import" not in file.read_text(encoding="utf-8"):
             continue
-        if name.startswith("ctrforge.engines.embedded.") and not has_torch:
+        if name.startswith("ctrforge.engines.embedded.") and not has_torch and not (used / name).exists():
             continue
         try:
             yield importlib.import_module(name)
@@ -43,10 +46,10 @@ def kernel_modules() -> Iterator[Any]:
                 raise
 
 
-def kernels() -> dict[str, Any]:
+def kernels(used: Path) -> dict[str, Any]:
     """Every kernel by its full name: a `Native`, a numba dispatcher, or what `parallel` returns."""
     found = {}
-    for module in kernel_modules():
+    for module in kernel_modules(used):
         for name, value in vars(module).items():
             is_lazy = isinstance(value, Dispatcher) or "serial_copy" in getattr(value, "__dict__", ())
             if isinstance(value, Native) or (is_lazy and value.__module__ == module.__name__):
@@ -57,7 +60,7 @@ def kernels() -> dict[str, Any]:
 def compile_level(used: Path) -> list[str]:
     """Compiles each kernel for the types that it has in the folder `used`. Returns those that have none."""
     unused = []
-    for name, kernel in kernels().items():
+    for name, kernel in kernels(used).items():
         if isinstance(kernel, Native):
             kernel.compiled  # noqa: B018 (reading it compiles it)
             continue
@@ -73,6 +76,10 @@ def compile_level(used: Path) -> list[str]:
         if not signatures:
             unused.append(name)
     return unused
+
+
+def compiled_in(folder: Path) -> set[str]:
+    return {file.name.partition("-")[0] for file in folder.rglob("*.nbi")}
 
 
 def run_for(level: target.Level, script: Path, *arguments: str) -> int:
@@ -102,11 +109,19 @@ def main() -> int:
     script = Path(__file__)
     if failure := run_for(target.LEVEL, script.with_name("workload.py")):
         return failure
-    flags = ["--used", os.path.join(os.environ[FOLDER_VARIABLE], target.LEVEL.name)]
+    root = Path(os.environ[FOLDER_VARIABLE])
+    flags = ["--used", str(root / target.LEVEL.name)]
     flags += ["--strict"] if arguments.strict else []
     chosen = {target.LEVEL, *(levels[name] for name in arguments.levels)}
     with ThreadPoolExecutor(usable_cores()) as pool:
-        return int(any(list(pool.map(lambda level: run_for(level, script, *flags), chosen))))
+        exit_codes = list(pool.map(lambda level: run_for(level, script, *flags), chosen))
+    for level in chosen:
+        if lacking := sorted(compiled_in(root / target.LEVEL.name) - compiled_in(root / level.name)):
+            print(
+                f"Not shipped for {level.name}, because no module defines them by name: {', '.join(lacking)}"
+            )
+            exit_codes.append(arguments.strict)
+    return int(any(exit_codes))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from ctrforge import models
 from tests.support.helpers import ROOT
 
 
-def test_every_kernel_is_found():
+def test_every_kernel_is_found(tmp_path):
     precompile = runpy.run_path(str(ROOT / "docker/precompile.py"))
     declared = {
         ".".join([*file.relative_to(ROOT).with_suffix("").parts, name])
@@ -18,7 +18,7 @@ def test_every_kernel_is_found():
         for name in re.findall(r"@(?:serial|parallel|Native|numba\S*)\s+def (\w+)", file.read_text())
     }
     assert len(declared) > 40
-    assert declared <= precompile["kernels"]().keys()
+    assert declared <= precompile["kernels"](tmp_path).keys()
 
 
 @pytest.mark.slow
