@@ -54,18 +54,33 @@ def _mlp(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
+class Head(nn.Module):
+    """The final MLP, whose logit also gets the similarity of the item and its history."""
+
+    def __init__(self, width: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.deep = _mlp(width, *hidden)
+        self.last = nn.Linear(hidden[-1] + 1, 1)
+
+    def forward(self, features: list[torch.Tensor], match: torch.Tensor) -> torch.Tensor:
+        deep, similarity = self.deep(torch.cat(features, dim=1)).relu(), match.sum(1, keepdim=True)
+        return self.last(torch.cat([deep, similarity], dim=1)) + similarity
+
+
 class DIN(nn.Module):
     def __init__(self, length: int, dim: int, attention_hidden: Sequence[int], hidden: Sequence[int]) -> None:
         super().__init__()
         self.users, self.items = nn.Embedding(USERS, dim), nn.Embedding(ITEMS + 1, dim, padding_idx=ITEMS)
         self.attention = _mlp(3 * dim, *attention_hidden, 1)
-        self.top = _mlp(4 * dim, *hidden, 1)
+        self.head = Head(4 * dim, hidden)
 
     def forward(self, user: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
-        item, past = self.items(items[:, :1]), self.items(items[:, 1:])
-        weights = self.attention(torch.cat([item.expand_as(past), past, item * past], dim=2))
-        pooled = weights.mT @ past  # padding has vectors of zeros
-        return self.top(torch.cat([self.users(user)[:, None], item, pooled, pooled * item], dim=1).flatten(1))
+        item, past = self.items(items[:, 0]), self.items(items[:, 1:])
+        repeated = item[:, None].expand_as(past)
+        weights = self.attention(torch.cat([repeated, past, repeated * past], dim=2)).sigmoid()
+        pooled = (weights * past).sum(1)  # padding has vectors of zeros
+        match = pooled * item
+        return self.head([self.users(user), item, pooled, match], match)
 
 
 class Block(nn.Module):
@@ -91,15 +106,16 @@ class BST(nn.Module):
         self.users, self.items = nn.Embedding(USERS, dim), nn.Embedding(ITEMS + 1, dim, padding_idx=ITEMS)
         self.positions = nn.Parameter(torch.randn(length + 1, dim) * 0.05)
         self.blocks = nn.ModuleList(Block(dim, heads) for _ in range(blocks))
-        self.top = _mlp(5 * dim, *hidden, 1)
+        self.head = Head(5 * dim, hidden)
 
     def forward(self, user: torch.Tensor, items: torch.Tensor) -> torch.Tensor:
         is_item, vectors = items != ITEMS, self.items(items)
         x = vectors + self.positions
         for block in self.blocks:
             x = block(x, is_item)
-        item, pooled = vectors[:, 0], (x[:, 1:] * vectors[:, 1:]).sum(1)  # padding has vectors of zeros
-        return self.top(torch.cat([self.users(user), item, x[:, 0], pooled, pooled * item], dim=1))
+        item, past = vectors[:, 0], vectors[:, 1:]
+        pooled = (x[:, 1:] * past).sum(1)  # padding has vectors of zeros
+        return self.head([self.users(user), item, x[:, 0], pooled, pooled * item], past.sum(1) * item)
 
 
 # Each of our models, with its peer and the factor by which it should be faster.
