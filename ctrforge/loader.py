@@ -33,7 +33,8 @@ class _ColumnReader(Reader):
     """A Reader that keeps columns apart. A batch has the list columns as `sparse`, all others as `extras`."""
 
     def _convert(self, table: pa.Table, origin: Origin) -> Batch:
-        schema, columns, lists = self._schema, {}, []
+        schema, lists = self._schema, []
+        columns: dict[str, np.ndarray] = {}
         singles = [slot for slot in schema.slots if not slot.is_list]
         if (stacked := stacked_ids(table, singles)) is not None:
             columns.update(zip((slot.name for slot in singles), stacked, strict=True))

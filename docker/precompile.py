@@ -26,18 +26,22 @@ from ctrforge.runtime.environment import usable_cores
 PACKAGES = ("ctrforge", "preprocess", "inference", "trainer")
 
 
+def lacks_engine(name: str) -> bool:
+    """Whether a module or kernel belongs to the embedded engine, and this installation has no PyTorch."""
+    return name.startswith("ctrforge.engines.embedded.") and importlib.util.find_spec("torch") is None
+
+
 def kernel_modules(used: Path) -> Iterator[Any]:
     """Imports the modules that use ctrforge's decorators, except those that this installation can't run.
 
     Without PyTorch, a module of the embedded engine counts only if the folder `used` has a kernel of it.
     """
-    has_torch = importlib.util.find_spec("torch") is not None
     root = Path(target.__file__).parents[2]
     for file in sorted(file for package in PACKAGES for file in (root / package).rglob("*.py")):
         name = ".".join(file.relative_to(root).with_suffix("").parts)
         if "from ctrforge.jit.decorators import" not in file.read_text(encoding="utf-8"):
             continue
-        if name.startswith("ctrforge.engines.embedded.") and not has_torch and not (used / name).exists():
+        if lacks_engine(name) and not (used / name).exists():
             continue
         try:
             yield importlib.import_module(name)
@@ -73,7 +77,7 @@ def compile_level(used: Path) -> list[str]:
             dispatcher.compile(signature)
             if is_parallel:
                 kernel.serial_copy().compile(signature)
-        if not signatures:
+        if not signatures and not lacks_engine(name):
             unused.append(name)
     return unused
 

@@ -148,7 +148,7 @@ def rebatched(blocks: Iterable[Batch], size: int | Iterable[int]) -> Iterator[Ba
     block: Batch | None = None
     start = 0
     for wanted in size if isinstance(size, Iterable) else itertools.repeat(size):
-        parts = []
+        parts: list[Batch] = []
         while wanted:
             if block is None or start == len(block):
                 block, start = next(blocks, None), 0
