@@ -31,11 +31,12 @@ def training_state(
 ) -> State:
     """Returns a state for training. With `slots`, its tables reserve a row for every key."""
     sizes = training.table_sizes(graph, schema, communicator.size)
+    by_table: Sequence[SlotRanges | None] = slots or [None] * len(sizes)
     tables = [
         TableSpec(
             table_optimizer(node.layer, training.optimizer), size.capacity, ranges, training.embedding_init
         )
-        for node, size, ranges in zip(graph.tables, sizes, slots or [None] * len(sizes), strict=True)
+        for node, size, ranges in zip(graph.tables, sizes, by_table, strict=True)
     ]
     state = State(graph, training.optimizer, training.seed, device, tables, communicator=communicator)
     state.precision = Precision(training.precision, training.loss_scale, device)

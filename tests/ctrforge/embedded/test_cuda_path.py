@@ -138,8 +138,9 @@ for module, name, types, constants in json.load(sys.stdin):
         signature[parameter.name] = kind
         if special is True and is_specialised and not parameter.do_not_specialize_on_alignment:
             attributes[position,] = [["tt.divisibility", 16]]
+    options = {"num_warps": constants.pop("num_warps", 4)}
     source = triton.compiler.ASTSource(kernel, signature, constants, attributes)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32))
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), options)
     print(name, len(compiled.asm["cubin"]) > 0 and "sm_90" in compiled.asm["ptx"])
 """
 

@@ -87,6 +87,7 @@ def counts_of_a_deepfm_step(engine, machine, folder):
             machine.counts.clear()
             learner.train(steps)
             counts.append(machine.counts.copy())
+    print(f"a step has {dict(counts[1] - counts[0])}")
     return counts[0], counts[1] - counts[0]
 
 

@@ -4,10 +4,11 @@ import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from ctrforge.data.batch import Batch
 from ctrforge.engines.embedded.reference.backend import DeviceBatch
@@ -48,7 +49,7 @@ class Layout(NamedTuple):
         sizes = (int(np.prod(shape)) * dtype.itemsize for shape, dtype in self.arrays)
         return list(itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
-    def pack(self, arrays: Sequence[np.ndarray], device: torch.device) -> torch.Tensor:
+    def pack(self, arrays: Sequence[ArrayLike], device: torch.device) -> torch.Tensor:
         """Copies arrays into a new buffer on the host, which is pinned if the device is a GPU.
 
         PyTorch reuses a pinned buffer once the copy out of it has finished.
@@ -138,7 +139,7 @@ class PackedBatch:
             sparse.insert(position, keys)
         return DeviceBatch(labels, dense, sparse, extras)
 
-    def __getattr__(self, name: str) -> object:
+    def __getattr__(self, name: str) -> Any:
         if name not in ("labels", "dense", "sparse", "extras", "slice"):
             raise AttributeError(name)
         return getattr(self._unpacked, name)

@@ -10,7 +10,12 @@ import torch
 
 from ctrforge.data.batch import offsets_of
 from ctrforge.engines.embedded.cuda import dense_kernels as kernels
-from ctrforge.engines.embedded.cuda.launching import VALUES_PER_PROGRAM, launch_on_tiles, tile_size
+from ctrforge.engines.embedded.cuda.launching import (
+    MANY_WARPS,
+    VALUES_PER_PROGRAM,
+    launch_on_tiles,
+    tile_size,
+)
 from ctrforge.engines.embedded.memory import to_device
 
 
@@ -68,5 +73,6 @@ class ColumnSum:
             SOURCES=len(matrices),
             WIDTH=self._width,
             TERMS=self._terms_at_once,
+            num_warps=MANY_WARPS,
         )
         return output

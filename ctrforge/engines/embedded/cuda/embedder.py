@@ -14,6 +14,7 @@ import torch
 from ctrforge.engines.embedded.cuda import table_kernels as kernels
 from ctrforge.engines.embedded.cuda.batches import DeviceKeys
 from ctrforge.engines.embedded.cuda.launching import (
+    MANY_WARPS,
     VALUES_PER_PROGRAM,
     launch,
     launch_on_values,
@@ -70,6 +71,7 @@ class TritonEmbedder:
             "WIDTH": layer.width,
             "COLUMNS": columns,
             "ROWS": max(VALUES_PER_PROGRAM // columns, 1),
+            "num_warps": MANY_WARPS,
             "RANKS": self._group.size,
             "SLOTS": self._slots,
             "LOCAL_SLOTS": self._local_slots,
@@ -142,7 +144,7 @@ class TritonEmbedder:
             gradients = group.all_to_all(by_rank)
         elif group.size > 1:
             gradients = group.all_gather(gradients)
-        arguments = self._owners, self._rows, gradients, self._merged, *self._bags
+        arguments: tuple[Any, ...] = self._owners, self._rows, gradients, self._merged, *self._bags
         self._launch(kernels.merge_gradients, len(gradients), *arguments, MULTI_HOT=self._is_multi_hot)
         count = len(self._rows)
         arguments = *self._table_arguments(self.step), self._merged, step_size, self.ema_decay, count

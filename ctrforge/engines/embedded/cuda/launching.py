@@ -7,14 +7,16 @@ from ctrforge.engines.embedded.cpu.kernels.updates import KINDS
 from ctrforge.optimizer import Optimizer
 
 VALUES_PER_PROGRAM = 1024
+# For the kernels that keep an address for each value. With 4 warps, a thread needs over 100 registers.
+MANY_WARPS = 8
 
 
 def launch(kernel: Any, count: int, per_program: int, *arguments: Any, **constants: Any) -> None:
     """Launches a kernel on `count` items, `per_program` in each program.
 
-    Of the `constants`, it passes only those that the kernel takes.
+    Of the `constants`, it passes only `num_warps` and those that the kernel takes.
     """
-    taken = {name: value for name, value in constants.items() if name in kernel.arg_names}
+    taken = {name: value for name, value in constants.items() if name in (*kernel.arg_names, "num_warps")}
     if count:
         kernel[(math.ceil(count / per_program),)](*arguments, **taken)
 

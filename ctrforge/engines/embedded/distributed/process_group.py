@@ -51,6 +51,9 @@ class ProcessGroup(Communicator):
         spare.open_nccl()
         try:
             yield spare
+        except BaseException:
+            spare.abort()  # an orderly end could wait for a rank that has already aborted
+            raise
         finally:
             spare.release_graphs()
             dist.destroy_process_group(spare.device_group)

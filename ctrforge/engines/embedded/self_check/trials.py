@@ -6,6 +6,7 @@ pauses wherever the ranks must agree to go on.
 
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -87,7 +88,7 @@ class _Job:
     def _batch(self, rows: int, seed: tuple[int, ...], is_weighted: bool = False) -> Batch:
         """Makes up a batch. A few ids are frequent and most are rare, as in real data."""
         random, schema = np.random.default_rng(seed), replace(self.schema, weight=None)
-        columns = {name: np.ones(rows, np.int64) for name in schema.lengths}
+        columns: dict[str, Any] = {name: np.ones(rows, np.int64) for name in schema.lengths}
         for name in dict.fromkeys(slot.name for slot in schema.slots):
             slots = [slot for slot in schema.slots if slot.name == name]
             pooled = [slot.max_keys for slot in slots if slot.position is None]
