@@ -2,7 +2,7 @@
 
 from ctrforge.graph.functions import reduce_sum, relu, sigmoid
 from ctrforge.graph.layers import embedded_only
-from ctrforge.graph.tensor import Tensor, apply, as_tensor, broadcast, is_number, positive_axis
+from ctrforge.graph.tensor import Tensor, apply, as_tensor, broadcast, is_number, positive_axis, with_shape
 from ctrforge.graph.tracing import current_trace
 
 
@@ -48,7 +48,10 @@ def prelu(x: Tensor, slope: float = 0.25) -> Tensor:
         x: the input.
         slope: the value at which each slope starts.
     """
-    return leaky_relu(x, parameter(as_tensor(x, "prelu").shape[-1], value=slope))
+    rows = as_tensor(x, "prelu").spec.shape[0]
+    # A parameter has one row for each example, but `reshape` may have given `x` several.
+    examples = with_shape(x, (rows, *x.shape)) if rows > 1 else x
+    return with_shape(leaky_relu(examples, parameter(x.shape[-1], value=slope)), x.shape)
 
 
 def exp(x: Tensor) -> Tensor:
@@ -76,7 +79,8 @@ def maximum(a: Tensor | float, b: Tensor | float) -> Tensor:
     if is_number(a):
         a, b = b, a
     first = as_tensor(a, "Maximum")
-    second = stop_gradient(first) * 0 + b if is_number(b) else b
+    # An infinite value, such as log(0), would make the product NaN without the sigmoid.
+    second = sigmoid(stop_gradient(first)) * 0 + b if is_number(b) else b
     return apply(embedded_only.Maximum(), *broadcast("Maximum", first, second))[0]
 
 

@@ -52,6 +52,11 @@ def softmax(x: Tensor, axis: int = -1, *, mask: Tensor | None = None) -> Tensor:
             value takes part, the results mean nothing.
     """
     inputs = [as_tensor(x, "Softmax")] if mask is None else broadcast("Softmax", x, mask)
+    if inputs[0].shape != x.shape:
+        raise GraphError(
+            f"Softmax: the mask {mask!r} would enlarge its input {x!r}.",
+            "Give the mask the input's axes, as in mask[:, :, None].",
+        )
     layer = elementwise.Softmax(None if mask is None else 1.0)  # with a mask, HugeCTR's JSON needs the factor
     (result,) = apply(layer, *(transpose(tensor, axis, -1) for tensor in inputs))
     return transpose(result, axis, -1)

@@ -44,7 +44,8 @@ def take(x: Tensor, positions: Sequence[int], *, with_spare_output: bool = True)
 
 def index(x: Tensor, key: object) -> Tensor:
     """Returns `x[key]`, by numpy's rules. A single value of each example is kept as `[batch, 1]`."""
-    entries = key if isinstance(key, tuple) else (key,)
+    given = key if isinstance(key, tuple) else (key,)
+    entries = tuple(entry.tolist() if isinstance(entry, np.ndarray) else entry for entry in given)
     if not all(map(_is_index, entries)):
         raise GraphError(
             f"indexing: it takes whole numbers, slices, lists of whole numbers, None and ..., not {key!r}."
@@ -65,14 +66,13 @@ def index(x: Tensor, key: object) -> Tensor:
         return Tensor((x.spec.shape[0], *positions.shape))
     if positions.shape[:-1] == x.shape[:-1]:
         within_rows = positions.reshape(-1, positions.shape[-1]) - np.arange(0, width, x.shape[-1])[:, None]
-        if (within_rows == within_rows[0]).all() and 0 <= within_rows.min() <= within_rows.max() < x.shape[
-            -1
-        ]:
+        stays_in_row = within_rows.min() >= 0 and within_rows.max() < x.shape[-1]
+        if stays_in_row and (within_rows == within_rows[0]).all():
             return take(x, within_rows[0].tolist())
     return with_shape(take(with_shape(x, (width,)), positions.reshape(-1).tolist()), positions.shape)
 
 
 def _is_index(entry: object) -> bool:
-    if isinstance(entry, list | range):
+    if isinstance(entry, list | tuple | range):
         return all(isinstance(item, numbers.Integral) for item in entry)
     return entry is None or entry is Ellipsis or isinstance(entry, slice | numbers.Integral)

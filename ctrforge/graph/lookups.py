@@ -97,7 +97,10 @@ class Lengths:
 
 def _check_categorical(function: str, columns: object) -> None:
     if not isinstance(columns, Categorical):
-        raise GraphError(f"{function}: it takes categorical columns such as x.sparse, but got {columns!r}.")
+        raise GraphError(
+            f"{function}: it takes categorical columns such as x.sparse, but got {type(columns).__name__}.",
+            'To choose columns, write x.select("a", "b").sparse.',
+        )
 
 
 def embedding(

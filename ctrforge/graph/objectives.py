@@ -34,6 +34,11 @@ class Objective:
 
     __rmul__ = __mul__
 
+    def __truediv__(self, divisor: float) -> "Objective":
+        if not is_number(divisor) or not divisor > 0:
+            raise GraphError(f"{self.layer.type}: its divisor must be a number above 0, not {divisor!r}.")
+        return self * (1 / divisor)
+
     def __add__(self, other: "Objective | Sequence[Objective]") -> "LossSum":
         return LossSum([self]) + other
 
@@ -57,6 +62,9 @@ class LossSum(tuple[Objective, ...]):
         return LossSum(term * weight for term in self)
 
     __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "LossSum":
+        return LossSum(term / divisor for term in self)
 
 
 class Heads(dict[str, Tensor]):
@@ -147,6 +155,8 @@ def joint_logit(first: Tensor, second: Tensor) -> Tensor:
         first: the logit of one event, such as a click.
         second: the logit of another event given the first, such as a conversion after a click.
     """
+    for logit in (first, second):
+        refuse_probabilities(as_tensor(logit, "joint_logit"), "joint_logit")
     return second - softplus(softplus(second) - first)
 
 

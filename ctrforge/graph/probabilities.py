@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ctrforge.errors import GraphError
-from ctrforge.graph.layers import elementwise, embedded_only, routing
+from ctrforge.graph.layers import attention, elementwise, embedded_only, routing
 from ctrforge.graph.tensor import LayerCall, Tensor
 
 
-def refuse_probabilities(logits: Tensor, loss_type: str, limit: float = np.finfo(np.float64).max) -> None:
+def refuse_probabilities(logits: Tensor, reader: str, limit: float = np.finfo(np.float64).max) -> None:
     """Raises GraphError if any of the `logits` always lies between 0 and `limit`.
 
     A loss would apply a second sigmoid to such a value, and the model would never score below 0.5.
@@ -18,7 +18,7 @@ def refuse_probabilities(logits: Tensor, loss_type: str, limit: float = np.finfo
     low, high = _bounds_of(logits)
     if ((low >= 0) & (high <= limit)).any():
         raise GraphError(
-            f"{loss_type}: it takes logits, but got a probability: a sigmoid or a softmax, or a product, sum "
+            f"{reader}: it takes logits, but got a probability: a sigmoid or a softmax, or a product, sum "
             "or mean of them.",
             "Return the value from before the sigmoid or softmax. For sigmoid(a) * sigmoid(b), return "
             "joint_logit(a, b). For any other probability p, return log(p) - log(1 - p).",
@@ -44,7 +44,7 @@ def _bounds_of(result: Tensor) -> np.ndarray:
             return np.broadcast_to(found.reshape(2, *[1] * len(tensor.spec.shape)), shape)
         return found.reshape(shape)
 
-    with np.errstate(invalid="ignore", over="ignore"):
+    with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
         for call in sorted(calls, key=lambda call: call.order):
             known[call] = _output_bounds(call, list(map(bounds, call.inputs)))
     return bounds(result)
@@ -63,13 +63,23 @@ def _output_bounds(call: LayerCall, inputs: Sequence[np.ndarray]) -> Sequence[np
             return [functools.reduce(_product, inputs)]
         case embedded_only.ScaleShift():
             return [np.sort(inputs[0] * layer.scale + layer.shift, axis=0)]
-        case embedded_only.Power() if layer.exponent > 0 and (inputs[0] >= 0).all():
-            return [inputs[0] ** layer.exponent]
+        case embedded_only.Power() if (inputs[0] >= 0).all():
+            return [np.sort(inputs[0] ** layer.exponent, axis=0)]
+        case embedded_only.Exp():
+            return [np.exp(inputs[0])]
+        case embedded_only.Tanh():
+            return [np.tanh(inputs[0])]
+        case embedded_only.Maximum():
+            return [np.maximum(*inputs)]
+        case embedded_only.ReduceMax():
+            return [inputs[0].max(layer.axis + 1)]
+        case attention.MatrixMultiply() if all((x >= 0).all() for x in inputs):
+            return [inputs[0] @ inputs[1]]
         case elementwise.ReduceSum():
             return [inputs[0].sum(layer.axis + 1)]
         case elementwise.ReduceMean():
             return [inputs[0].mean(layer.axis + 1)]
-        case elementwise.Dropout() | routing.Reshape(selected_slots=()):
+        case elementwise.Dropout() | embedded_only.StopGradient() | routing.Reshape(selected_slots=()):
             return inputs
         case routing.Slice():
             return [inputs[0][..., start:stop] for start, stop in layer.ranges]

@@ -10,7 +10,7 @@ from ctrforge.errors import GraphError
 from ctrforge.graph.layers.attention import MatrixMultiply
 from ctrforge.graph.layers.base import Layer, Shape, checked_shapes, shape_text
 from ctrforge.graph.layers.elementwise import Add, ElementwiseMultiply, Sub
-from ctrforge.graph.layers.embedded_only import Broadcast, Power, ScaleShift, Unflatten
+from ctrforge.graph.layers.embedded_only import Broadcast, Maximum, Power, ScaleShift, Unflatten
 from ctrforge.graph.layers.routing import Reshape
 from ctrforge.graph.tracing import current_trace
 
@@ -84,6 +84,9 @@ class Tensor:
     def __neg__(self) -> "Tensor":
         return _scale_shift(self, -1, 0)
 
+    def __abs__(self) -> "Tensor":
+        return apply(Maximum(), self, -self)[0]
+
     def __mul__(self, other: "Tensor | float") -> "Tensor":
         if is_number(other):
             return _scale_shift(self, other, 0)
@@ -109,8 +112,9 @@ class Tensor:
         is_row, is_column = (len(as_tensor(x, "MatrixMultiply").shape) == 1 for x in (self, other))
         left = with_shape(self, (1, *self.shape)) if is_row else self
         right = with_shape(other, (*other.shape, 1)) if is_column else other
-        (product,) = apply(MatrixMultiply(), left, right)
-        return with_shape(product, product.shape[is_row : len(product.shape) - is_column] or (1,))
+        (product,) = apply(MatrixMultiply(), *broadcast("MatrixMultiply", left, right, kept_axes=2))
+        *outer, rows, columns = product.shape
+        return with_shape(product, (*outer, *[rows][is_row:], *[columns][is_column:]) or (1,))
 
     def __getitem__(self, key: object) -> "Tensor":
         from ctrforge.graph.indexing import index  # that module imports this one
@@ -133,22 +137,30 @@ def _pairwise(layer: Layer, left: object, right: object) -> Tensor:
     return apply(layer, *broadcast(layer.type, left, right))[0]
 
 
-def broadcast(layer_type: str, left: object, right: object) -> list[Tensor]:
-    """Brings two tensors to one shape, by numpy's rule for the axes after the batch axis."""
+def broadcast(layer_type: str, left: object, right: object, kept_axes: int = 0) -> list[Tensor]:
+    """Brings two tensors to one shape, by numpy's rule for the axes after the batch axis.
+
+    The last `kept_axes` axes of each tensor stay as they are.
+    """
     pair = [as_tensor(left, layer_type), as_tensor(right, layer_type)]
     if any(x.empty for x in pair):
         return pair
+    problem = f"{layer_type}: its inputs are {' and '.join(shape_text(x.spec.shape) for x in pair)}."
+    if pair[0].spec.shape[0] != pair[1].spec.shape[0]:
+        raise GraphError(problem, "Their first axes differ. Reshape both so that an example is one row.")
     rank = max(len(x.shape) for x in pair)
     padded = [(1,) * (rank - len(x.shape)) + x.shape for x in pair]
-    shape = tuple(map(max, *padded))
-    fits = all(size in (1, wanted) for own in padded for size, wanted in zip(own, shape, strict=True))
-    if not fits or pair[0].spec.shape[0] != pair[1].spec.shape[0]:
+    common = tuple(map(max, *padded))[: rank - kept_axes]
+    if not all(size in (1, wanted) for own in padded for size, wanted in zip(own, common, strict=False)):
         raise GraphError(
-            f"{layer_type}: its inputs are {' and '.join(shape_text(x.spec.shape) for x in pair)}.",
-            "Counted from the last, each two axes must have one size, or one of them a size of 1.",
+            problem, "Counted from the last, each two axes must have one size, or one of them a size of 1."
         )
-    pair = list(map(with_shape, pair, padded))
-    return [x if x.shape == shape else apply(Broadcast(shape), x)[0] for x in pair]
+
+    def expanded(x: Tensor) -> Tensor:
+        shape = common + x.shape[len(common) :]
+        return x if x.shape == shape else apply(Broadcast(shape), x)[0]
+
+    return list(map(expanded, map(with_shape, pair, padded)))
 
 
 def with_shape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -160,7 +172,9 @@ def with_shape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def positive_axis(axis: int, x: Tensor) -> int:
     """Converts an axis that counts from the end into one that counts from the batch axis, which is 0."""
-    return axis + len(x.spec.shape) if axis < 0 else axis
+    if not isinstance(axis, numbers.Integral):
+        raise GraphError(f"axis must be one whole number, not {axis!r}.", "Take one axis at a time.")
+    return int(axis) + len(x.spec.shape) if axis < 0 else int(axis)
 
 
 def as_tensor(value: object, layer_type: str) -> Tensor:

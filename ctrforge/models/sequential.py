@@ -101,9 +101,8 @@ def bst(
     """
 
     def interest(columns: Inputs, table: Table) -> _Interest:
-        items = embedding(columns.sparse, table, combiner=None)
+        items, length = _item_and_history(columns, table)
         size = items.shape[0]
-        length = reduce_sum(lengths(columns.sparse))
         # HugeCTR has no free parameters, so the bias of a layer without input holds the positions' vectors.
         states = items + reshape(linear(length - length, size * dim), size, dim)
         for _ in range(blocks):
@@ -117,6 +116,16 @@ def bst(
 
     tables = _tables("bst", x, dim, vectors, freeze_vectors)
     return _logits(x, tables, interest, hidden, dropout)
+
+
+def _item_and_history(columns: Inputs, table: Table) -> tuple[Tensor, Tensor]:
+    """Returns the vectors of the item and then of the past items, and their number without the padding."""
+    item, history = (columns.select(name).sparse for name in columns.sparse.cardinalities)
+    if not item.slots[0].is_list:
+        return embedding(columns.sparse, table, combiner=None), reduce_sum(lengths(columns.sparse))
+    # A multi-hot item is pooled, so that it takes one position however many values it has.
+    vectors = concat(embedding(item, table), embedding(history, table, combiner=None), axis=1)
+    return vectors, lengths(history) + 1
 
 
 def _logits(

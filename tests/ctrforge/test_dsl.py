@@ -1,6 +1,7 @@
 """The DSL's expressions against numpy's, its shared tables and weights, and its examples."""
 
 import runpy
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +10,7 @@ import torch
 
 from ctrforge import GraphError, models
 from ctrforge import graph as g
+from ctrforge.data.schema import Slot
 from ctrforge.engines.embedded.forward import forward
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer
@@ -48,6 +50,8 @@ def computed(expression):
         lambda v: v[..., 0],
         lambda v: v[:, 0, :, :3] @ v[:, 1],
         lambda v: v[..., :3] @ v,
+        lambda v: v[:, :1, :, :3] @ v,
+        lambda v: abs(v[:, :, np.array([2, 0])][..., (1, 3)]),
     ],
 )
 def test_an_expression_means_what_it_does_in_numpy(expression):
@@ -61,6 +65,9 @@ def test_an_expression_means_what_it_does_in_numpy(expression):
         (lambda v: v + v[:, 0, 0], VALUES + VALUES[:, :1, :1]),
         (lambda v: v[:, 0] @ v[:, 1, 0], np.einsum("bmn,bn->bm", VALUES[:, 0], VALUES[:, 1, 0])),
         (lambda v: v[:, 0, 0] @ v[:, 1, 0], (VALUES[:, 0, 0] * VALUES[:, 1, 0]).sum(1, keepdims=True)),
+        (lambda v: v[..., :3] @ v[:, 0], VALUES[..., :3] @ VALUES[:, :1]),
+        (lambda v: v[:, 0, 0, :3] @ v, np.einsum("bm,bhmn->bhn", VALUES[:, 0, 0, :3], VALUES)),
+        (lambda v: g.maximum(g.log(g.relu(v)), -2), np.log(VALUES.clip(np.exp(-2)))),
         (lambda v: g.transpose(v, 1, 3), VALUES.swapaxes(1, 3)),
         (lambda v: g.transpose(v[:, :1, :, :1], 1, 2), VALUES[:, :1, :, :1].swapaxes(1, 2)),
         (lambda v: g.stack(v[:, 1], v[:, 0]), VALUES[:, ::-1]),
@@ -106,6 +113,9 @@ def shared_twice(first, second):
         (lambda v: [*v], "can't be unpacked"),
         (lambda v: v + v[:, :, :2], r"Add: .*\[batch, 2, 3, 4\] and \[batch, 2, 2, 4\]"),
         (lambda v: v @ v, r"MatrixMultiply: .*\[batch, 2, 3, 4\] and \[batch, 2, 3, 4\]"),
+        (lambda v: v + g.reshape(v, 4), "first axes differ"),
+        (lambda v: g.softmax(v[:, 0, :, :1], 1, mask=v[:, 0, :, 0]), "would enlarge its input"),
+        (lambda v: g.reduce_sum(v, (1, 2)), "axis must be one whole number"),
         (lambda v: v / 0, "divisor is 0"),
         (lambda v: v * float("nan"), "finite number"),
         (lambda v: v**v, "exponent must be a number"),
@@ -170,6 +180,28 @@ def test_a_score_depends_neither_on_other_rows_nor_on_older_items(name):
     rows = rows.drop_columns("history").append_column("history", pa.array(longer, rows["history"].type))
     alone = [network.scores(as_batch(rows.slice(row, 1), declared.schema)) for row in range(20)]
     np.testing.assert_allclose(np.vstack(alone), together, atol=1e-6)
+
+
+def test_prelu_has_one_slope_for_each_column_of_several_rows():
+    def model(x):
+        return g.reduce_sum(g.flatten(g.prelu(g.reshape(x.dense, 2))))
+
+    assert declare(model, make_schema((), dense=6)).graph.dense_parameter_count == 2
+
+
+@pytest.mark.parametrize("model", [models.din, models.bst])
+def test_a_multi_hot_item_with_one_value_scores_as_a_plain_item(model):
+    history = Slot("history", 9, True, 3, ids_of="item")
+    scores = []
+    for slot, items in ((Slot("item", 9), [3, 4]), (Slot("item", 9, True, 2), [[3], [4]])):
+        declared = declare(model, replace(make_schema(dense=0), sparse=((slot, history),)))
+        batch = as_batch(
+            pa.table({"item": items, "history": [[5, 3], [6]], "label": [0, 1]}), declared.schema
+        )
+        network = make_network(declared, False, Optimizer("sgd"))
+        network.train(batch, 0.1)
+        scores.append(network.scores(batch))
+    np.testing.assert_allclose(*scores, atol=1e-5)
 
 
 def test_sequence_models_ask_for_a_sequence():

@@ -11,10 +11,15 @@ from ctrforge.graph import (
     concat,
     cross_entropy,
     dropout,
+    exp,
     flatten,
+    joint_logit,
     linear,
     log,
+    maximum,
+    minimum,
     multi_cross_entropy,
+    reduce_max,
     reduce_mean,
     reduce_sum,
     reshape,
@@ -22,6 +27,7 @@ from ctrforge.graph import (
     softmax,
     split,
     squared_error,
+    tanh,
 )
 from ctrforge.graph.declare import declare
 from tests.support.helpers import make_schema
@@ -48,6 +54,12 @@ def of_two_logits(function):
         lambda a, b: reduce_mean(concat(sigmoid(a), sigmoid(b))),
         lambda a, b: reduce_sum(softmax(concat(a, b)) * sigmoid(concat(b, a))),
         lambda a, b: split(concat(a, sigmoid(b)), [1, 1])[1],
+        lambda a, b: softmax(concat(a, b)) @ sigmoid(concat(b, a)),
+        lambda a, b: minimum(maximum(sigmoid(a), 1e-6), 0.99),
+        lambda a, b: reduce_max(sigmoid(concat(a, b))),
+        lambda a, b: 1 / (1 + exp(-a)),
+        lambda a, b: (tanh(a) + 1) / 2,
+        lambda a, b: joint_logit(a, sigmoid(b)),
         lambda a, b: cross_entropy(softmax(concat(a, b))),
         lambda a, b: multi_cross_entropy(concat(a, sigmoid(b)), ["label", "other"]),
     ],
@@ -63,6 +75,9 @@ def test_a_probability_in_place_of_a_logit_is_refused(function):
         lambda a, b: a * sigmoid(b),
         lambda a, b: a + sigmoid(b),
         lambda a, b: linear(sigmoid(a), 1),
+        lambda a, b: softmax(concat(a, b)) @ concat(b, a),
+        lambda a, b: 5 * tanh(a),
+        lambda a, b: minimum(maximum(a, -5), 5),
         lambda a, b: 10 * sigmoid(a) - 5,
         lambda a, b: sigmoid(a) - sigmoid(b),
         lambda a, b: log(sigmoid(a)) - log(1 - sigmoid(a)),
@@ -83,6 +98,7 @@ def test_a_logit_may_be_made_from_probabilities(function):
         (lambda a, b: binary_cross_entropy(a, "click") * b, "weight must be a number"),
         (lambda a, b: binary_cross_entropy(a, "click") + b, "only another loss"),
         (lambda a, b: 0 * binary_cross_entropy(a, "click"), "nothing would be learned"),
+        (lambda a, b: binary_cross_entropy(a, "click") / 0, "divisor must be a number above 0"),
         (lambda a, b: [a, b], "must return its logit tensor or its losses"),
         (lambda a, b: a, "Return a dict of logits by label"),
     ],
@@ -90,6 +106,14 @@ def test_a_logit_may_be_made_from_probabilities(function):
 def test_a_wrong_loss_is_refused(function, message):
     with pytest.raises(GraphError, match=message):
         declare(of_two_logits(function), MIXED)
+
+
+def test_a_sum_of_losses_can_be_divided():
+    def mean(a, b):
+        return (binary_cross_entropy(a, "click") + 3 * squared_error(b, "spend")) / 2
+
+    losses = declare(of_two_logits(mean), MIXED).graph.losses
+    assert [list(loss.layer.label_weights) for loss in losses] == [[0.5], [1.5]]
 
 
 def test_a_model_of_some_labels_has_only_their_task():
