@@ -21,20 +21,23 @@ def _floats(values: np.ndarray | list[float]) -> np.ndarray:
     return np.ascontiguousarray(values, np.float32)
 
 
-def softmax(x: np.ndarray, epsilon: float = 0.0) -> np.ndarray:
-    """The softmax over the last axis, with `epsilon` added to its denominator."""
-    out = np.empty(x.shape, np.float32)
-    _call(normalization.softmax, x.size // x.shape[-1], x.shape[-1], _floats(x), _floats([epsilon]), out)
-    return out
+def softmax(x: np.ndarray) -> np.ndarray:
+    """The softmax over the last axis."""
+    return _softmax(x, _floats([]), 0, 0, [1, 0, 0])
 
 
 def masked_softmax(x: np.ndarray, mask: np.ndarray, factor: float | None = None) -> np.ndarray:
     """HugeCTR's masked softmax. The mask has the shape of `x`, or is shared by the heads on its axis 1."""
-    masked = np.empty(x.shape, np.float32)
-    sizes = len(x), x.size // mask.size, mask.size // len(x)
-    factors = _floats([1 if factor is None else factor, Softmax.MASKED])
-    _call(normalization.mask_scores, *sizes, _floats(x), factors, _floats(mask), masked)
-    return softmax(masked, Softmax.EPSILON)
+    heads, queries = x.size // mask.size, mask.size // (len(x) * x.shape[-1])
+    constants = [1 if factor is None else factor, Softmax.MASKED, Softmax.EPSILON]
+    return _softmax(x, _floats(mask), heads, queries, constants)
+
+
+def _softmax(x: np.ndarray, mask: np.ndarray, heads: int, queries: int, constants: list[float]) -> np.ndarray:
+    out = np.empty(x.shape, np.float32)
+    sizes = x.size // x.shape[-1], x.shape[-1]
+    _call(normalization.softmax, *sizes, _floats(x), mask, heads, queries, _floats(constants), out)
+    return out
 
 
 def layer_norm(x: np.ndarray, scale: np.ndarray, shift: np.ndarray, eps: float) -> np.ndarray:
