@@ -90,8 +90,8 @@ class Linear(Operation):
             program.add_row_call(*through, True, self._mask.scale, row_pointer(unused))
             relu = False
         program.add_reduction(self._bias_gradient, *through, relu, self._mask.scale, None)
-        for piece in self._pieces:
-            self._add_gradients(program, *piece, output.gradient)
+        for source, weight, gradient in self._pieces:
+            self._add_gradients(program, source, weight, gradient, output.gradient)
         if self._repeated:
             summed = program.temporary(fan_out)
             add_along_axis(program, output.gradient, summed, (1, self._rows_per_example, fan_out), 1, False)
