@@ -8,13 +8,14 @@ import pandas as pd
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 
-from ctrforge.data.dataset import Dataset
 from ctrforge.errors import DataError, SettingsError
 from ctrforge.graph import concat, embedding, flatten, linear
 from ctrforge.store.model import SavedModel
 from inference import Predictor, evaluate, export, predict
 from preprocess import preprocess
+from tests.standins import install  # noqa: F401
 from tests.support.funnel import FEATURES, funnel
+from tests.support.launching import assert_same_weights
 from trainer import train
 
 LABELS = ["click", "buy", "spend"]
@@ -210,12 +211,40 @@ def test_wrong_settings_are_refused(settings, message, data):
         train(**data, **settings, dry_run=True)
 
 
-def test_hugectr_trains_several_complete_binary_labels_only(tmp_path):
-    for name, log in [("gaps", TRAIN[:300]), ("whole", TRAIN[:300].fillna(0))]:
+def test_a_run_resumes_exactly(data, tmp_path, capsys):
+    settings = {
+        **data,
+        **SMALL,
+        "model": "esmm",
+        "loss_weights": "spend=0.1",
+        "snapshot_interval": 2,
+        "eval_interval": 2,
+        "keep": "last",
+    }
+    train(**settings, model_dir=tmp_path / "resumed")
+    for name in ("resumed", "unbroken"):
+        train(**settings | {"max_iter": 4}, model_dir=tmp_path / name)
+    assert capsys.readouterr().err.count("resuming from") == 1
+    assert_same_weights(tmp_path / "resumed", tmp_path / "unbroken", tolerance=0)
+
+
+def test_hugectr_trains_mmoe_on_complete_binary_labels_only(install, tmp_path):  # noqa: F811
+    for name, log in [("gaps", TRAIN[:256]), ("whole", TRAIN[:256].fillna(0))]:
         preprocess(train=log, valid=log, label=LABELS[:2], drop="spend", output=tmp_path / name)
-    settings = {"model": "mmoe", "engine": "hugectr", "dry_run": True, "batch_size": 64}
+    whole = {
+        **datasets(tmp_path / "whole"),
+        "batch_size": 64,
+        "max_iter": 3,
+        "eval_interval": 0,
+        "keep": "last",
+    }
+    sizes = {"dim": 2, "tower_dim": 2, "hidden": [4], "tower": [4], "dropout": 0, "embedding_dropout": 0}
+    train(**whole, **sizes, model="mmoe", loss_weights="buy=0.5", model_dir=tmp_path / "start")
+    install()
+    for engine in ("hugectr", "embedded"):
+        steps = {"engine": engine, "optimizer": "sgd", "lr": 0.5, "shuffle": False}
+        device = {"device": "cpu"} if engine == "embedded" else {}
+        train(**whole, **steps, **device, init_from=tmp_path / "start", model_dir=tmp_path / engine)
+    assert_same_weights(tmp_path / "hugectr", tmp_path / "embedded")
     with pytest.raises(SettingsError, match="HugeCTR has no missing labels, and some rows lack buy"):
-        train(**datasets(tmp_path / "gaps"), **settings)
-    script = train(**datasets(tmp_path / "whole"), **settings, loss_weights="buy=0.5")["script"]
-    assert "target_weight_vec=[2.0, 1.0]" in script
-    assert not Dataset.open(tmp_path / "whole/train").missing_labels
+        train(**datasets(tmp_path / "gaps"), model="mmoe", engine="hugectr", batch_size=64, dry_run=True)
