@@ -22,7 +22,7 @@ from ctrforge.jit.shipped import FOLDER_VARIABLE
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("ctrforge", "inference", "preprocess", "trainer")
 MAX_EXTRA_SECONDS, MAX_STEP_RATIO = 2.0, 1.05
-FIRST_TIMED_STEP, LAST_STEP = 8, 32
+FIRST_TIMED_STEP, LAST_STEP = 8, 88
 FIGURES = ("first step, s", "first step, CPU s", "a step, ms", "a step, CPU ms")
 
 
