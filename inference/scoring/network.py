@@ -95,9 +95,9 @@ class Network:
         tensors: list = [features.dense]
         if self._counted:
             bags = features.bags[:, self._counted]
-            tensors[0] = np.concatenate(
-                [features.dense, bags[..., 1] - bags[..., 0]], axis=1, dtype=np.float32
-            )
+            # The kernels read row by row, but numpy would lay several counts out column by column.
+            joined = np.concatenate([features.dense, bags[..., 1] - bags[..., 0]], axis=1)
+            tensors[0] = np.ascontiguousarray(joined, np.float32)
         for table, slots, is_mean in self._lookups:
             tensors.append(table.pooled(features.bags, features.ids, slots, is_mean))
         with np.errstate(all="ignore"):

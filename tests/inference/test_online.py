@@ -15,6 +15,7 @@ from ctrforge.data.batch import offsets_of
 from ctrforge.engines.embedded.cpu.kernels.gemm import gemm
 from ctrforge.engines.embedded.forward import forward
 from ctrforge.errors import DataError, SettingsError
+from ctrforge.graph import concat, lengths, linear
 from ctrforge.graph.declare import declare
 from ctrforge.graph.layers import routing
 from ctrforge.store.key_index import StoredVectors
@@ -31,7 +32,13 @@ from tests.support.graphs import CASES, declared_case
 from tests.support.helpers import as_batch, make_network, make_schema, random_table, save_network
 from tests.support.scored import ranked, shop, spending, train_on  # noqa: F401
 
-WIDE = {"wide": (lambda x: models.deepfm(x, 17, (150, 131), batch_norm=True), make_schema(lists=(1,)))}
+MORE = {
+    "wide": (lambda x: models.deepfm(x, 17, (150, 131), batch_norm=True), make_schema(lists=(1,))),
+    "two lengths": (
+        lambda x: linear(concat(x.dense, lengths(x.sparse)), 1),
+        make_schema((7, 9), dense=1, lists=(0, 1)),
+    ),
+}
 
 
 def features_of(table, schema, shared=()):
@@ -49,9 +56,9 @@ def features_of(table, schema, shared=()):
     return Features(dense, by_row, np.array(ids, np.int64))
 
 
-@pytest.mark.parametrize("name", [*CASES, *WIDE])
+@pytest.mark.parametrize("name", [*CASES, *MORE])
 def test_the_network_agrees_with_the_reference_path_with_and_without_a_context(name, tmp_path):
-    model, schema = declared_case(name, 0.5) if name in CASES else (declare(*WIDE[name]), WIDE[name][1])
+    model, schema = declared_case(name, 0.5) if name in CASES else (declare(*MORE[name]), MORE[name][1])
     trained, table = make_network(model, tuned=False), random_table(schema, 60)
     for _ in range(3):  # on a few rows, so that the others have keys that training never saw
         trained.train(as_batch(table[:6], model.schema), 0.01)
