@@ -167,7 +167,9 @@ def with_shape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Regroups a tensor's values so that the axes after the first have these sizes."""
     if x.shape == shape:
         return x
-    return apply(Unflatten(shape) if len(shape) > 2 else Reshape(*reversed(shape)), x)[0]
+    if len(shape) > 2:
+        return apply(Unflatten(shape), x)[0]
+    return apply(Reshape(shape[-1], time_step=shape[0] if len(shape) == 2 else 0), x)[0]
 
 
 def positive_axis(axis: int, x: Tensor) -> int:
