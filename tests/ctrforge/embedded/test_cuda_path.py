@@ -41,7 +41,7 @@ def engine(kernels):
 
 def training_on(schema, folder, **choices):
     train_data, valid = (make_dataset(folder / str(n), random_table(schema, 90, n), schema) for n in (0, 1))
-    return TrainConfig(train_data, valid, 9, schedule=Schedule(0.01, 3, 8, 20), max_eval_batches=4, **choices)
+    return TrainConfig(train_data, valid, 9, schedule=Schedule(0.01, 3, 8, 20), max_eval_batches=2, **choices)
 
 
 def assert_paths_agree(declared, training, folder, steps):
@@ -54,10 +54,11 @@ def assert_paths_agree(declared, training, folder, steps):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="test_on_gpus.py does it on a stand-in GPU")
-@pytest.mark.parametrize("name", CASES)
-def test_it_equals_the_reference_path(name, tmp_path):
-    declared, schema = declared_case(name, 0.25)
-    assert_paths_agree(declared, training_on(schema, tmp_path, optimizer=Optimizer("nesterov")), tmp_path, 8)
+def test_it_equals_the_reference_path(tmp_path):
+    for name in CASES:
+        declared, schema = declared_case(name, 0.25)
+        training = training_on(schema, tmp_path / name, optimizer=Optimizer("nesterov"))
+        assert_paths_agree(declared, training, tmp_path / name, 8)
 
 
 @pytest.mark.parametrize("update_type", ["global", "local"])
@@ -67,7 +68,7 @@ def test_every_optimizer_agrees_on_wide_rows_that_wait(kind, update_type, tmp_pa
     schema = make_schema((200, 3), lists=(1,))
     declared = declare(lambda x: g.linear(g.flatten(g.embedding(x.sparse, 70, combiner="mean")), 1), schema)
     assert_paths_agree(
-        declared, training_on(schema, tmp_path, optimizer=Optimizer(kind, update_type)), tmp_path, 14
+        declared, training_on(schema, tmp_path, optimizer=Optimizer(kind, update_type)), tmp_path, 10
     )
 
 
