@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ctrforge.engines.embedded.reference.optimizers import optimizer_step
-from ctrforge.engines.embedded.tables.direct import DirectTable
+from ctrforge.engines.embedded.tables.direct import DirectTable, SlotRanges
 from ctrforge.engines.embedded.tables.growing import GrowingTable
 from ctrforge.engines.embedded.tables.interface import RowChunk
 from ctrforge.engines.embedded.tables.lazy_updates import LazyUpdates
@@ -20,11 +20,10 @@ VECTORS = np.array([[1, 2], [3, 4], [5, 6]], np.float32)
 
 def empty_table(kind):
     arguments = 2, Optimizer("sgd"), [0.05, 0.5], 7, None, CPU
-    return (
-        GrowingTable(*arguments)
-        if kind == "growing"
-        else DirectTable(*arguments, [range(10, 15), range(15, 20)])
-    )
+    if kind == "growing":
+        return GrowingTable(*arguments)
+    slots = SlotRanges([10, 15], [5, 5], False, np.dtype(np.int32))
+    return DirectTable(*arguments, slots, [range(10, 15), range(15, 20)])
 
 
 @pytest.mark.parametrize("kind", ["growing", "direct", "stored"])
