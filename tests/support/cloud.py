@@ -53,6 +53,8 @@ def storage_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     server = create_server("127.0.0.1", port, in_memory=True)
+    # After each change it would write all objects of all tests as JSON, which only a restart reads.
+    server._storage._write_config_to_file = lambda: None
     # With the default backlog of 5, each further connection at a time would wait a second to be retried.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("socketserver.TCPServer.request_queue_size", 128)
