@@ -15,8 +15,10 @@ CRITEO ?= $(if $(CTRFORGE_TEST_DATA),$(CTRFORGE_TEST_DATA)/data/criteo)
 demo: $(RUNTIME)
 	$(BIN)/python examples/demo.py demo
 
-# Each worker has a core. The tests of threads ask for more themselves.
-PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+# Three workers keep two cores busy while a test waits. The tests of threads ask for more than one themselves.
+# tests/conftest.py orders the files.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest \
+  --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test: install
 	$(PYTEST)

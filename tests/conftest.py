@@ -1,7 +1,9 @@
+import gc
 import json
 import os
 import shutil
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import torch
 from ctrforge.cli import main
 from ctrforge.data.generator import generate
 from preprocess import preprocess
+from tests.support import warm_starts
 from tests.support.cloud import bucket, offline, service, storage_port  # noqa: F401
 from trainer import train
 
@@ -19,6 +22,29 @@ if not torch.cuda.is_available():
 # Only the processes that mpirun starts need the real MPI, and they talk through memory or loopback.
 sys.modules["mpi4py.MPI"] = None
 os.environ.update(UCX_TLS="self,sm", FI_TCP_IFACE="lo", FI_SOCKETS_IFACE="lo")
+# Collections are as rare as in the `ctrforge` command.
+gc.set_threshold(50_000)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cold-starts", action="store_true", help="start each subprocess as a new Python")
+
+
+def pytest_configure(config):
+    if not config.getoption("--cold-starts"):
+        warm_starts.install()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Gives parallel workers the files with the most slow tests first, so that they finish together."""
+    if hasattr(config, "workerinput"):
+        slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+        items.sort(key=lambda item: -slow[item.path])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so no collection needs to scan it
 
 
 @pytest.fixture(scope="session")

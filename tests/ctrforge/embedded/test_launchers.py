@@ -23,6 +23,7 @@ from tests.support.cloud import ENTRYPOINT
 from tests.support.helpers import ROOT, rewrite_column, with_last
 from tests.support.launching import as_flags, assert_same_weights, mpirun, torchrun
 from tests.support.replicas import PIPES, replicas
+from tests.support.warm_starts import children
 from trainer import train
 from trainer.planning.initial_model import InitialModel
 from trainer.planning.train_config import plan_training
@@ -106,8 +107,8 @@ def test_a_killed_rank_ends_the_job_and_sigterm_to_any_rank_saves_it(job, tmp_pa
     ]:
         with subprocess.Popen(command, **PIPES) as leader:
             before = next(line for line in leader.stderr if "saved " in line)
-            (child,) = Path(f"/proc/{leader.pid}/task/{leader.pid}/children").read_text().split()
-            os.kill(int(child), signal_number)
+            (child,) = children(leader.pid)
+            os.kill(child, signal_number)
             assert message in leader.communicate(timeout=60)[1].splitlines()[-1]
         assert leader.returncode == code
         assert ("00000016" in before) == (signal_number == signal.SIGKILL)
