@@ -303,6 +303,11 @@ class PreprocessSettings(RawFileSettings):
             raise SettingsError("--train must be given. See --help.")
         self._only_with((*_ROLE_FLAGS, "time_zone"), bool(self.label), "--label")
         self._only_with(("list_separator",), bool(self.label or self.sequence), "--label or --sequence")
+        if self.extend and self.sequence_length:
+            raise SettingsError(
+                "--extend keeps each sequence's length, because a model's layers depend on it.",
+                "Leave --sequence_length out, or fit a new workflow and train a new model.",
+            )
         self._only_with(("sequence_length",), bool(self.sequence), "--sequence")
         if (self.sequence_length or 0) > MAX_LIST_LENGTH:
             raise SettingsError(f"--sequence_length can be at most {MAX_LIST_LENGTH:,}. Lower it.")

@@ -231,6 +231,7 @@ def test_items_that_the_two_columns_write_differently_get_a_warning(tmp_path, ca
         ({"drop": "item"}, "must therefore be categorical"),
         ({"continuous": "history"}, "two roles"),
         ({"sequence": (), "sequence_length": 3}, "applies with --sequence only"),
+        ({"extend": True, "sequence_length": 3}, "--extend keeps each sequence's length"),
         ({"sequence_length": 10**6}, "at most 65,536"),
         ({"known_values": "items.csv"}, "--known_values must be FILE:KEY"),
         ({"known_values": "items.csv:itme"}, "no column 'itme' has a vocabulary. Did you mean"),

@@ -9,7 +9,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 
 from ctrforge.errors import DataError, SettingsError
-from ctrforge.graph import concat, embedding, flatten, linear
+from ctrforge.graph import concat, embedding, entire_space_loss, flatten, linear
 from ctrforge.store.model import SavedModel
 from inference import Predictor, evaluate, export, predict
 from preprocess import preprocess
@@ -141,6 +141,25 @@ def test_files_and_onnx_score_alike(model, data, scores, tmp_path):
         zip((each.name for each in session.get_inputs()), (rows[["price"]].to_numpy(), keys), strict=True)
     )
     np.testing.assert_allclose(session.run(None, feed)[0], scores, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("buy", "warning"),
+    [
+        (VALID["buy"], ""),
+        (VALID["buy"].fillna(0), "its metrics will mislead"),
+        (VALID["buy"][:1200], "will be too low"),
+    ],
+)
+def test_gaps_that_do_not_suit_esmms_loss_are_warned_of(buy, warning, tmp_path, capsys):
+    def model(x):
+        return entire_space_loss(linear(x.dense, 1), linear(x.dense, 1), "click", "buy")
+
+    preprocess(train=VALID.assign(buy=buy), valid=VALID, label=LABELS[:2], drop="spend", output=tmp_path)
+    capsys.readouterr()
+    train(**datasets(tmp_path), model=model, model_dir=tmp_path / "m", dry_run=True)
+    found = [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
+    assert [warning in line for line in found] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize("is_zero_unclicked", [False, True])

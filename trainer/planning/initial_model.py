@@ -19,6 +19,7 @@ from ctrforge.store.key_layout import share_of_keys_found
 from ctrforge.store.model import SavedModel
 from ctrforge.store.weights import TableRows, Weights
 from trainer.label_weights import parse_loss_weights
+from trainer.planning.conversions import check_conversions
 from trainer.planning.evicted_rows import without_evicted_rows
 from trainer.planning.loss_weights import with_loss_weights
 from trainer.planning.model_source import ModelSource
@@ -63,6 +64,7 @@ def initial_model(
             )
     else:
         initial = _from_saved(settings, source, given, data, schema)
+    check_conversions(initial.graph, initial.schema, data)
     weights = parse_loss_weights(settings.loss_weights)
     return replace(initial, graph=with_loss_weights(initial.graph, initial.schema, weights))
 
