@@ -11,8 +11,11 @@ from ctrforge.engines.settings import EngineSettings
 from ctrforge.runtime import forking
 from ctrforge.runtime.processes import python_command
 from tests.standins import gpu
+from tests.support import triton_interpreter
 
 _FAULTS_FILE = "STANDIN_GPU_FAULTS"
+
+triton_interpreter.speed_up()
 
 
 @contextlib.contextmanager

@@ -30,12 +30,23 @@ pytestmark = [
 SCHEMA = make_schema((7, 50, 3), lists=(1,))
 PASSED, FELL_BACK, UNRECORDED = "and is used", "uses the slower reference path", "launched one by one"
 # These cases of the CPU's tests hold no pattern that the others lack.
-ALIKE = {"deepfm", "deepfm, no dense", "dlrm, no sparse", "dlrm, one column", "dcnv2", "wdl", "neumf", "din"}
-ALIKE |= {
-    "wdl, own wide columns",
-    "experts, one loss",
+ALIKE = {
+    "dcnv2",
+    "deepfm",
+    "deepfm, history",
+    "deepfm, no dense",
     "deepfm, one column of width one",
+    "din",
+    "dlrm, no dense",
+    "dlrm, no sparse",
+    "dlrm, one column",
+    "experts, one loss",
+    "finalmlp",
     "logistic, no dense",
+    "neumf",
+    "two labels",
+    "wdl",
+    "wdl, own wide columns",
 }
 
 
