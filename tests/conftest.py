@@ -14,6 +14,7 @@ from ctrforge.cli import main
 from ctrforge.data.generator import generate
 from preprocess import preprocess
 from tests.support import warm_starts
+from tests.support.clicks import FEATURES, click_log
 from tests.support.cloud import bucket, offline, service, storage_port  # noqa: F401
 from trainer import train
 
@@ -68,6 +69,15 @@ def raw(tmp_path_factory):
 def data(raw, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     preprocess(train=raw / "train.tsv", valid=raw / "valid.tsv", output=folder, preset="criteo")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def narrow_data(tmp_path_factory):
+    """Like `data`, with three features. In a bucket, each further column's files would cost many requests."""
+    folder = tmp_path_factory.mktemp("narrow")
+    log = click_log(2500)[["click", *FEATURES]]
+    preprocess(train=log[:2000], valid=log[2000:], output=folder, label="click")
     return folder
 
 

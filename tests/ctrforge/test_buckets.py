@@ -126,8 +126,11 @@ def test_a_lost_connection_at_any_call_leaves_the_old_or_the_new_content(bucket,
 
 
 @pytest.mark.slow
-def test_a_checkpoint_whose_upload_and_removal_both_failed_is_no_obstacle(bucket, small, monkeypatch):
-    settings = {**small, "model_dir": bucket / "model", "max_iter": 2, "snapshot_interval": 2}
+def test_a_checkpoint_whose_upload_and_removal_both_failed_is_no_obstacle(
+    bucket, small, narrow_data, monkeypatch
+):
+    folders = {"train_data": narrow_data / "train", "valid_data": narrow_data / "valid"}
+    settings = {**small, **folders, "model_dir": bucket / "model", "max_iter": 2, "snapshot_interval": 2}
 
     def failing(function, ending):
         def call(*arguments):

@@ -8,6 +8,7 @@ import pytest
 
 from ctrforge import SettingsError
 from inference import evaluate
+from tests.support.clicks import FEATURES, click_log
 from tests.support.cloud import Bucket, container_environment
 from tests.support.days import preprocess_days
 from tests.support.helpers import ROOT
@@ -652,9 +653,9 @@ def test_each_dataset_of_a_window_is_checked_before_a_job_is_submitted(call, ser
 
 
 @pytest.mark.slow
-def test_auto_runs_as_a_job(call, service, bucket, raw):
-    bucket.write("log.tsv", (raw / "valid.tsv").read_bytes())
-    flags = ["--", "--preset", "criteo", "--train", bucket / "log.tsv", "--time_limit", 1]
+def test_auto_runs_as_a_job(call, service, bucket):
+    bucket.write("log.csv", click_log(1111)[["click", *FEATURES]].to_csv(index=False).encode())
+    flags = ["--", "--label", "click", "--train", bucket / "log.csv", "--time_limit", 1]
     call("auto", "--output", bucket / "job", *flags, "--model_dir", "m").refused("leave --model_dir out")
     result = call("auto", "--output", bucket / "job", "--json", *flags).json
     assert (result["state"], result["model_dir"]) == ("SUCCEEDED", bucket / "job/model")

@@ -163,15 +163,15 @@ def test_a_study_outlives_a_failed_trial_and_a_kill_and_keeps_the_best_model(cli
 
 
 @pytest.mark.slow
-def test_parallel_trials_minimise_a_loss_and_write_to_a_bucket(bucket, data, flags, tmp_path):
+def test_parallel_trials_minimise_a_loss_and_write_to_a_bucket(bucket, narrow_data, flags, tmp_path):
+    valid = narrow_data / "valid"
+    flags = [*flags, "-t", narrow_data / "train", "-v", valid, "--lr", 0.01]
     file = write_study(
         tmp_path, listed("max_iter", 1, 40), metrics=[{"metricId": "logloss", "goal": "MINIMIZE"}]
     )
-    result = tune(study=file, output=bucket / "study", parallel_trial_count=2, flags=[*flags, "--lr", 0.01])
+    result = tune(study=file, output=bucket / "study", parallel_trial_count=2, flags=flags)
     assert (result["parameters"], result["model_dir"]) == ({"max_iter": 40}, bucket / "study/best")
-    assert evaluate(model_dir=result["model_dir"], data=data / "valid")["logloss"] == pytest.approx(
-        result["logloss"]
-    )
+    assert evaluate(model_dir=result["model_dir"], data=valid)["logloss"] == pytest.approx(result["logloss"])
     assert {"study.json", "1/trial.log", "2/model/manifest.json"} <= set(bucket.names("study/"))
 
 
