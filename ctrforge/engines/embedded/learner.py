@@ -47,7 +47,9 @@ def reporting_out_of_memory() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise EngineError(
-            "the GPU's memory is full.", "Use more GPUs, a smaller batch or fewer ids."
+            "the GPU's memory is full.",
+            "Use more GPUs, a smaller batch or fewer ids. With --kernels reference, a table holds only the "
+            "keys that it has seen.",
         ) from error
 
 

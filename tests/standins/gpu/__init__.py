@@ -47,7 +47,8 @@ def installed(faults_file):
     functions = {
         **{name: lambda *device, answer=answer: answer for name, answer in answers.items()},
         "mem_get_info": lambda device=None: (MACHINE.free_bytes, machine.MEMORY_BYTES),
-        "empty_cache": lambda: machine.refuse_in_capture("emptying the cache"),
+        "empty_cache": streams.empty_cache,
+        "graph_pool_handle": object,
         "set_device": lambda device: setattr(machine.THREAD, "device", torch.device(device)),
         "device": streams.on_device,
         "stream": streams.on_stream,
@@ -66,6 +67,7 @@ def installed(faults_file):
     with pytest.MonkeyPatch.context() as patch, tensors.Functions(), tensors.Operations():
         for name, function in functions.items():
             patch.setattr(torch.cuda, name, function)
+        patch.setattr(torch._C, "_cuda_endAllocateToPool", streams.end_allocating_to_pool, raising=False)
         patch.setattr(torch.cuda.nvtx, "range", lambda name: contextlib.nullcontext())
         patch.setattr(torch, "autocast", lambda _, *more, **named: autocast("cpu", *more, **named))
         patch.setattr(torch.Tensor, "record_stream", tensors.record_stream)

@@ -43,6 +43,8 @@ class Machine:
         self.default_stream = Queue()
         self.free_bytes = MEMORY_BYTES
         self.is_poisoned = False
+        # The pools of failed captures, to which the allocator would still give its memory.
+        self.open_pools = []
         # The types and constants of each Triton kernel that has been launched.
         self.compiled = []
         self._faults_file = Path(faults_file)

@@ -80,6 +80,18 @@ def making_on(device):
     return _setting("making_on", device)
 
 
+def end_allocating_to_pool(device, pool):
+    if pool not in MACHINE.open_pools:
+        raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+    MACHINE.open_pools.remove(pool)
+
+
+def empty_cache():
+    machine.refuse_in_capture("emptying the cache")
+    if MACHINE.open_pools:
+        raise Fault("a failed capture has left the allocator in capture")
+
+
 class Graph:
     def __init__(self):
         self.reset()
@@ -89,7 +101,7 @@ class Graph:
         self.pool, self.groups, self.events, self._work = [], [], [], []
         self._is_ready = False
 
-    def capture_begin(self, capture_error_mode="global"):
+    def capture_begin(self, pool=None, capture_error_mode="global"):
         if current_stream() is MACHINE.default_stream:
             raise Fault("a capture on the default stream")
         if capture_error_mode == "global":
@@ -97,6 +109,7 @@ class Graph:
         if gc.isenabled():
             raise Fault("a capture during which the collector could destroy another graph")
         current_stream().graph = self
+        self._pool_handle = pool
 
     def add(self, work, arguments):
         def address(tensor):
@@ -108,6 +121,7 @@ class Graph:
     def capture_end(self):
         current_stream().graph = None
         if MACHINE.has_planted("capture"):
+            MACHINE.open_pools.append(self._pool_handle)  # as in PyTorch up to 2.12
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         self._is_ready = True
 

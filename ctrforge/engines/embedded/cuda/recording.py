@@ -1,6 +1,7 @@
 """Records the training step once as a CUDA graph and replays it, so that the host never waits for the GPU."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -21,6 +22,23 @@ from ctrforge.runtime.startup import collector_paused
 
 # These steps compile the kernels, and let cuBLAS allocate and NCCL connect, none of which a recording may do.
 WARM_UP_STEPS = 2
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+    """Records the current stream's work within a block, while the reader's thread goes on copying."""
+    pool = torch.cuda.graph_pool_handle()
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        yield
+    finally:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Up to PyTorch 2.12, the allocator now stays in capture, and would never free a batch again.
+            with contextlib.suppress(RuntimeError):  # a later version has ended that already
+                torch._C._cuda_endAllocateToPool(device.index, pool)  # noqa: SLF001
+            raise
 
 
 class RecordedStep(Step):
@@ -105,12 +123,9 @@ class RecordedStep(Step):
                 profiler_paused(),
                 communicator.recording(graph) as self._count_replay,
                 torch.cuda.stream(self._stream),
+                _capturing(graph, self._state.device),
             ):
-                graph.capture_begin(capture_error_mode="thread_local")  # the reader's thread goes on copying
-                try:
-                    self._losses = self._device_step(batch)
-                finally:
-                    graph.capture_end()
+                self._losses = self._device_step(batch)
         except Exception as error:
             problem = cause_of(error)
         if problem := communicator.first_problem(problem):

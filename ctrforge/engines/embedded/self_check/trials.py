@@ -129,7 +129,9 @@ class TrainingTrial(_Job):
             with group.counting_traffic():
                 losses.append(network.step(batch, rate * (1 + number / steps)).cpu().numpy())
         yield
-        scores = network.scores(self._batch(_SCORED_ROWS + group.rank, (steps, group.rank)))
+        # A whole validation batch, because it must fit beside the memory that a CUDA graph keeps for itself.
+        scored_rows = max(min(training.eval_rows, training.valid.rows) // group.size, _SCORED_ROWS)
+        scores = network.scores(self._batch(scored_rows + group.rank, (steps, group.rank)))
         outcome.ends = {"the losses": np.array(losses, np.float64), **_dense_weights(state)}
         outcome.dense, outcome.is_recorded = list(outcome.starts), network.records
         for node, table in zip(self.graph.tables, state.tables, strict=True):

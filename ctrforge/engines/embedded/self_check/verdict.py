@@ -17,13 +17,14 @@ from ctrforge.data.schema import Schema
 from ctrforge.engines.embedded.building import table_optimizer
 from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
+from ctrforge.engines.embedded.memory import memory_bytes
 from ctrforge.engines.embedded.network import Kernels
 from ctrforge.engines.embedded.requirements import check_triton
 from ctrforge.engines.embedded.self_check.trials import Outcome, ScoringTrial, TrainingTrial, Trial
 from ctrforge.engines.embedded.state import State
 from ctrforge.engines.embedded.tables.direct import DirectTable, SlotRanges, reserved_bytes
 from ctrforge.engines.embedded.tables.shards import Shards
-from ctrforge.engines.interface import TrainConfig
+from ctrforge.engines.interface import PrecisionName, TrainConfig
 from ctrforge.errors import EngineError, SettingsError, cause_of
 from ctrforge.graph.graph import Graph
 from ctrforge.graph.summary import bytes_text
@@ -38,6 +39,10 @@ _SCORING_TOLERANCE = 1e-3
 # How long one step may take on several ranks, once its kernels are compiled.
 _HANG_SECONDS = 120.0
 _LONGEST_CAUSE = 400
+# The share of a GPU's memory that must stay free, for the batches that wait for their steps and for saving.
+_SPARE_MEMORY = 0.02
+# A pass of this few rows on each rank takes too little memory to be worth halving.
+_FEW_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def check_training(
         capacities = [size.capacity for size in training.table_sizes(graph, schema, group.size)]
         check.prepare(graph, schema, training.optimizer, capacities)
         for precision in dict.fromkeys(["fp32", training.precision]):
-            trial = TrainingTrial(graph, schema, device, replace(training, precision=precision))
+            trial = TrainingTrial(graph, schema, device, _in_precision(training, precision, group.size))
             reference, tolerance = check.reference(trial), _TOLERANCES[precision]
             check.compile(trial)
             try:
@@ -82,6 +87,15 @@ def check_training(
     if group.is_leader:
         log.info("the Triton path gave the reference path's results in a check, and is used")
     return Verdict("triton", records)
+
+
+def _in_precision(training: TrainConfig, precision: PrecisionName, ranks: int) -> TrainConfig:
+    """Returns a job in another format. Float32 gets half of a 16-bit job's rows, so that it fits as well."""
+    passes = training.accumulation * ranks
+    rows = training.batch_size // passes
+    if precision == "fp32" and training.precision in ("bf16", "fp16") and rows > _FEW_ROWS:
+        training = replace(training, batch_size=rows // 2 * passes)
+    return replace(training, precision=precision)
 
 
 def check_scoring(
@@ -190,13 +204,26 @@ class _Check:
     ) -> Outcome:
         """Runs a trial on the Triton path, beside as much memory as the job's tables will take."""
         self.release()
-        held = self._together(lambda: torch.empty(self._table_bytes, dtype=torch.uint8, device=self._device))
-        with self._group.spare() as group, contextlib.closing(trial.run("triton", group, records)) as parts:
+        size = self._table_bytes + int(_SPARE_MEMORY * memory_bytes(self._device))
+        with (
+            self._holding(size),
+            self._group.spare() as group,
+            contextlib.closing(trial.run("triton", group, records)) as parts,
+        ):
             while (outcome := self._together(lambda: _advance(parts), group)) is None:
                 pass
-        del held
         self._vote(outcome.difference_from(reference, tolerance))
         return outcome
+
+    @contextlib.contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        """Takes `size` bytes of the GPU's memory within a block."""
+        held: list[torch.Tensor] = []
+        try:
+            self._together(lambda: held.append(torch.empty(size, dtype=torch.uint8, device=self._device)))
+            yield
+        finally:
+            held.clear()  # or a failure's traceback would keep the memory during the next trial
 
     def warn(self, message: str) -> None:
         if self._group.is_leader:
