@@ -114,7 +114,7 @@ class Step:
                 self._embedders, gradients, state.graph.tables, state.tables, sizes.tables, strict=True
             ):
                 if node.layer.trainable:
-                    embedder.update(gradient.view(-1, node.layer.width), size)
+                    embedder.update(self._by_bag(gradient, node.layer.width), size)
                 elif isinstance(table, DirectTable):  # it learns from an update which of its rows are in use
                     embedder.update(torch.zeros_like(gradient).view(-1, node.layer.width), size)
             state.decay_weights(sizes.shrinkage)
@@ -129,8 +129,12 @@ class Step:
             for embedder, keys, pooled, width in zip(
                 self._embedders, batch.sparse, embedded, self._widths, strict=True
             ):
-                embedder.read(keys, pooled.view(-1, width), training)
+                embedder.read(keys, self._by_bag(pooled, width), training)
         return embedded
+
+    def _by_bag(self, values: torch.Tensor, width: int) -> torch.Tensor:
+        """Views a table's pooled vectors, or their gradients, with a row for each bag."""
+        return values.view(-1, width)
 
     def _accumulate(
         self, batch: StagedBatch, embedded: Sequence[torch.Tensor], contexts: Mapping[str, Context]

@@ -1,5 +1,6 @@
 """The dense layers on a CPU, as numba kernels that follow a plan made for each batch size."""
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -35,6 +36,7 @@ class NumbaBackend(Backend):
             totals, gradients[name] = gradients[name], list(map(torch.zeros_like, gradients[name]))
             self._partial_gradients += zip(totals, gradients[name], strict=True)
         self._parameters = {name: Parameters(weights[name], gradients[name]) for name in weights}
+        self._dense, self._array_of = state.dense.numpy(), functools.lru_cache(maxsize=1)(torch.Tensor.numpy)
         self._plans: dict[int, Plan] = {}
 
     def stage(self, batch: Batch) -> Batch:
@@ -68,7 +70,7 @@ class NumbaBackend(Backend):
         return list(map(torch.from_numpy, self._plan.logits))
 
     def update_dense(self, gradient: torch.Tensor, step_size: float) -> None:
-        update_dense(rule_for(self._state.optimizer, step_size), self._state.dense.numpy(), gradient.numpy())
+        update_dense(rule_for(self._state.optimizer, step_size), self._dense, self._array_of(gradient))
 
     def _select_plan(self, rows: int) -> None:
         """Makes `_plan` the plan for a count of rows, and drops the least recently used one if needed."""

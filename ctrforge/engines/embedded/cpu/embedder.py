@@ -1,5 +1,7 @@
 """The embedding lookup and update as numba kernels. Their cost follows the batch, not the table's size."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -22,6 +24,8 @@ class NumbaEmbedder:
         self._layer = layer
         self._rule = rule_for(table.optimizer, 0.0, table.optimizer.ema_decay)
         self._decays = decays_for(self._rule)
+        # Steps reuse two buffers, and a call into PyTorch is slow once a step has emptied the caches.
+        self._array_of = functools.lru_cache(maxsize=2)(torch.Tensor.numpy)
         self._allocate(0)
 
     def _allocate(self, capacity: int) -> None:
@@ -33,7 +37,7 @@ class NumbaEmbedder:
 
     def read(self, keys: Keys, pooled: torch.Tensor, training: bool, slots: np.ndarray | None = None) -> None:
         state, table = self._state, self._table
-        output = pooled.numpy()
+        output = self._array_of(pooled)
         if not training and keys.offsets is None and table.try_copy_vectors(keys.values, output):
             return
         size = len(keys.values)
@@ -46,12 +50,13 @@ class NumbaEmbedder:
         self._distinct.find(keys.values, self._offsets, threads)
         if training:
             self._rows = self._find_or_add(slots)
-            blocks, updated_at = table.blocks, table.updated_at
+            blocks, updated_at = table.array, table.updated_at
         else:
-            blocks, updated_at, self._rows = table.find(self._distinct.keys)
+            found, updated_at, self._rows = table.find(self._distinct.keys)
+            blocks = found.numpy()
         catch_up_rows(
             self._rule,
-            blocks.numpy(),
+            blocks,
             updated_at,
             self._rows,
             table.lazy_updates.sums,
@@ -77,12 +82,12 @@ class NumbaEmbedder:
         return rows
 
     def update(self, gradients: torch.Tensor, step_size: float) -> None:
-        bag_gradients = gradients.numpy()
+        bag_gradients = self._array_of(gradients)
         self._divide_for_mean(bag_gradients)
         optimizer = self._table.optimizer
         update_rows(
             rule_for(optimizer, step_size, optimizer.ema_decay_at(self._state.step + 1)),
-            self._table.blocks.numpy(),
+            self._table.array,
             self._table.updated_at,
             self._state.step + 1,
             self._rows,

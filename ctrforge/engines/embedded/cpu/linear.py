@@ -20,7 +20,7 @@ from ctrforge.engines.embedded.cpu.program import (
 # Up to this many values, a weight's gradient is summed part by part. A larger one is computed in blocks,
 # because a copy for each part of the batch would take too much memory.
 _SMALL_WEIGHT = 16 * 1024
-_ROWS_TRANSPOSED_TOGETHER = 128
+_ROWS_TRANSPOSED_TOGETHER = 80
 
 
 class Linear(Operation):

@@ -173,13 +173,13 @@ class GrowingTable(Table):
         self.updated_at[start:stop] = rows.updated_at
         # Most steps add a few rows, for which numpy's indexing is several times as fast as PyTorch's.
         is_cpu = self.blocks.is_cpu
-        blocks: Any = self.blocks.numpy() if is_cpu else self.blocks
+        blocks: Any = self.array if is_cpu else self.blocks
         blocks[start:stop, :depth] = rows.blocks if is_cpu else to_device(rows.blocks, self.blocks.device)
         blocks[start:stop, depth:] = 0
 
     def _reserve(self, used: int, needed: int) -> None:
         """Makes `blocks` hold at least `needed` rows, and keeps the first `used` ones."""
-        if needed <= len(self.blocks):
+        if needed <= self.blocks.shape[0]:
             return
         if self.blocks.is_cpu:
             self._enlarge_on_cpu(used, 2 * needed)

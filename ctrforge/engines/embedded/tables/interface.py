@@ -5,6 +5,7 @@ a moving average, the block ends with the average's offset: the average less the
 zero, as the states do.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -56,6 +57,20 @@ class Table(ABC):
         self.blocks = torch.empty((0, optimizer.depth, width), dtype=torch.float32, device=device)
         # An int32 array, or a tensor in a table whose rows are found on the device.
         self.updated_at: Any = np.empty(0, np.int32)
+
+    @property
+    def blocks(self) -> torch.Tensor:
+        return self._blocks
+
+    @blocks.setter
+    def blocks(self, blocks: torch.Tensor) -> None:
+        self._blocks = blocks
+        vars(self).pop("array", None)
+
+    @functools.cached_property
+    def array(self) -> np.ndarray:
+        """The `blocks` of a table on the CPU, as numba's kernels take them."""
+        return self.blocks.numpy()
 
     @abstractmethod
     def find(self, keys: np.ndarray) -> FoundRows:
