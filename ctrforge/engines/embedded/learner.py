@@ -136,12 +136,18 @@ class EmbeddedLearner(Learner):
     def accuracy(self) -> float | None:
         return self._network.accuracy()
 
+    def set_profiled(self, is_profiled: bool) -> None:
+        """Tells this rank whether any rank is profiling. NCCL needs all ranks to replay a graph, or none."""
+        self._network.state.is_profiled = is_profiled
+
     def start_profile(self) -> None:
+        self.set_profiled(True)
         self._profile = StepProfiler(self._network.state, self._schema)
 
     def stop_profile(self, file: Path) -> dict[str, float]:
         profile = self._profile
         self._profile = None
+        self.set_profiled(False)
         assert profile
         profile.stop()
         profile.write(file)

@@ -78,6 +78,8 @@ class State:
         self.communicator = communicator or Communicator()
         self.precision = Precision("fp32", None, device)
         self.step = 0
+        # Whether any rank is profiling its steps, which are then not replayed from a CUDA graph.
+        self.is_profiled = False
         self.regularizer = Regularizer(graph, device, gpus, self.communicator.size)
         self._seed = seed
         self._dropouts = {n.name: n.layer.dropout_rate for n in graph.nodes if isinstance(n.layer, Dropout)}

@@ -279,6 +279,23 @@ class TestFourGpus:
         assert cause in warning
         assert outcome in warning
 
+    @pytest.mark.filterwarnings("ignore:CUDA is not available")
+    def test_no_rank_replays_a_step_that_the_leader_profiles(self, ranks, machine, tmp_path):
+        declared, training = declare(tiny, SCHEMA), training_on(SCHEMA, tmp_path)
+        with (
+            unchecked(ranks),
+            machine.planting("skip all"),
+            contextlib.closing(ranks.start(declared.graph, declared.schema, training)) as learner,
+        ):
+            learner.train(2)
+            machine.counts.clear()
+            learner.start_profile()
+            learner.train(1)
+            learner.stop_profile(tmp_path / "trace.json")
+            assert machine.counts["replays"] == 0
+            learner.train(1)
+            assert machine.counts["replays"] == 1
+
     def test_a_deepfm_step_keeps_its_budget(self, ranks, machine, tmp_path):
         with unchecked(ranks):
             call, step = counts_of_a_deepfm_step(ranks, machine, tmp_path)

@@ -22,7 +22,7 @@ class Group:
         self._store = dist.PrefixStore(f"nccl{number}", dist.distributed_c10d._get_default_store())
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._calls = itertools.count()
-        self.is_connected = self.is_aborted = False
+        self.is_connected = self.is_aborted = self.is_replaying = False
         self.graphs = weakref.WeakSet()
 
     def size(self):
@@ -34,7 +34,8 @@ class Group:
 
     def exchange(self, description, tensor):
         """Returns every rank's tensor, after checking that all describe the same call."""
-        call = next(self._calls)
+        # NCCL requires that a call comes from a graph on all ranks or on none.
+        call, description = next(self._calls), (description, "replayed" if self.is_replaying else "launched")
         keys = [f"{call}/{rank}" for rank in range(self._size)]
         self._store.set(keys[self._rank], pickle.dumps((description, tensor.numpy())))
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -79,7 +80,11 @@ def _in_replay(method, group, *arguments):
         if not group.is_aborted:
             raise Fault("NCCL hangs, and nothing aborts it")
         raise RuntimeError("NCCL communicator was aborted")
-    method(group, *arguments)
+    group.is_replaying = True
+    try:
+        method(group, *arguments)
+    finally:
+        group.is_replaying = False
 
 
 def _collective(real, method):

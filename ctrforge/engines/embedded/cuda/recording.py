@@ -15,7 +15,7 @@ from ctrforge.engines.embedded.embedder import Embedder
 from ctrforge.engines.embedded.state import State, StepSizes
 from ctrforge.engines.embedded.step import Backend, Step, StepOptions
 from ctrforge.engines.embedded.tables.direct import DirectTable
-from ctrforge.engines.embedded.tracing import StepProfiler, profiler_paused
+from ctrforge.engines.embedded.tracing import profiler_paused
 from ctrforge.errors import DataError, cause_of
 from ctrforge.log import log
 from ctrforge.runtime.startup import collector_paused
@@ -90,7 +90,7 @@ class RecordedStep(Step):
         integers = [state.step, *(mask.stream for mask in state.masks().values())]
         floats = [sizes.dense, sizes.shrinkage, sizes.ema_weight, 1 - sizes.ema_weight, *sizes.tables]
         self._numbers.copy_(self._layout.pack([integers, floats], state.device), non_blocking=True)
-        if self._graph is not None and not StepProfiler.active:  # a replay has no named ranges
+        if self._graph is not None and not state.is_profiled:  # a replay has no named ranges
             self._graph.replay()
             self._count_replay()
             return self._losses.clone()

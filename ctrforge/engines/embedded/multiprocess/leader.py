@@ -197,9 +197,11 @@ class _DistributedLearner(Learner):
         return self._engine.worker.call_learner("accuracy")
 
     def start_profile(self) -> None:
+        self._engine.call_all("call_learner", "set_profiled", True)
         self._engine.worker.call_learner("start_profile")
 
     def stop_profile(self, file: Path) -> dict[str, float]:
+        self._engine.call_all("call_learner", "set_profiled", False)
         return self._engine.worker.call_learner("stop_profile", file)
 
     def statistics(self) -> Metrics:
