@@ -10,6 +10,7 @@ from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.network import Network
 from ctrforge.engines.embedded.self_check.verdict import Verdict, check_training
 from ctrforge.engines.interface import TrainConfig
+from ctrforge.errors import EngineError
 from ctrforge.graph.declare import declare
 from ctrforge.optimizer import Optimizer
 from tests.support.fitting import in_files
@@ -46,6 +47,15 @@ def test_a_batch_that_fits_only_in_16_bits_passes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Network, "step", step_in_little_memory)
     assert verdict_on(tmp_path, batch_size=200, precision="fp16") == Verdict("triton", records=True)
+
+
+def test_a_batch_too_large_for_the_reference_path_gets_its_own_remedy(tmp_path, monkeypatch):
+    def step_without_memory(network, batch, rate):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr(Network, "step", step_without_memory)
+    with pytest.raises(EngineError, match="memory is full .* --kernels triton"):
+        verdict_on(tmp_path, batch_size=12)
 
 
 def test_a_graph_is_given_up_if_validation_does_not_fit_beside_it(tmp_path, monkeypatch):

@@ -192,7 +192,13 @@ class _Check:
 
     def reference(self, trial: TrainingTrial | ScoringTrial) -> Outcome:
         """Runs a trial on the reference path. An error there is the job's own, and is raised as it is."""
-        return _finish(trial.run("reference", self._group))
+        try:
+            return _finish(trial.run("reference", self._group))
+        except torch.OutOfMemoryError as error:
+            raise EngineError(
+                "the GPU's memory is full in the check against the reference path.",
+                "Use more GPUs or a smaller batch, or pass --kernels triton, which skips the check.",
+            ) from error
 
     def compile(self, trial: TrainingTrial | ScoringTrial) -> None:
         """Compiles a trial's kernels without any exchange, so that a rank that fails leaves none waiting."""
