@@ -1,5 +1,6 @@
 """The reader's threads and its compact batches change nothing about the rows or their order."""
 
+import hashlib
 import itertools
 import pickle
 import threading
@@ -8,11 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from ctrforge.data import reader as reader_module
 from ctrforge.data import writer
 from ctrforge.data.batch import Batch
+from ctrforge.data.dataset import Part
 from ctrforge.data.reader import Reader
 from ctrforge.data.schema import Schema, Slot
 from ctrforge.runtime.prefetch import mapped_ahead
@@ -54,6 +57,19 @@ def released_order(seed, epoch):
 def test_the_order_is_that_of_the_first_release(dataset, workers):
     rows = first_batches(Reader(dataset, SCHEMA, workers), 19, start=43)
     assert rows.dense[:, 0].tolist() == (released_order(5, 0) + released_order(5, 1))[43:]
+
+
+def test_windows_of_the_real_size_have_the_order_that_the_first_release_gave(tmp_path):
+    """The digest comes from that release's own reader. It also shows if numpy's permutations change."""
+    schema, parts = make_schema(sizes=(300_000,), dense=0), []
+    table = pa.table({"c0": np.arange(300_000), "label": np.zeros(300_000, np.float32)})
+    for start, rows, group_rows in [(0, 170_000, 20_000), (170_000, 999, 100), (170_999, 129_001, 50_000)]:
+        pq.write_table(table.slice(start, rows), tmp_path / f"{start}.parquet", row_group_size=group_rows)
+        parts.append(Part.open(tmp_path / f"{start}.parquet"))
+    dataset = replace(make_dataset(tmp_path / "set", table.slice(0, 1), schema), parts=tuple(parts))
+    with closing(Reader(dataset, schema, 3).forever(2048, 5, start=70 * 2048)) as batches:
+        keys = b"".join(batch.sparse[0].values.tobytes() for batch in itertools.islice(batches, 250))
+    assert hashlib.sha256(keys).hexdigest()[:16] == "0cbb861303ef79c7"
 
 
 @pytest.mark.parametrize("with_pooled", [False, True])
