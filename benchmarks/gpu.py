@@ -69,7 +69,7 @@ CASES = [
 
 @dataclass(frozen=True)
 class Sizes:
-    """How much the benchmark does. A turn is long enough to include its own reading."""
+    """How much the benchmark does."""
 
     slots: tuple[int, ...] = SMALL_SLOTS
     rows: int = 1 << 21
@@ -81,9 +81,11 @@ class Sizes:
     precisions: tuple[PrecisionName, ...] = ("fp32", "tf32", "bf16")
     cpu_turn: int = 24
     most_threads: int = 128
+    # The large batches in a turn that is timed with its reading. It has several times the rows read ahead.
+    reading_turn: int = 128
 
 
-REHEARSAL = Sizes((9,) * 3, 64, 2, (4, 1), (8, 1), 1, ("fp32", "bf16"), 1, 2)
+REHEARSAL = Sizes((9,) * 3, 64, 2, (4, 1), (8, 1), 1, ("fp32", "bf16"), 1, 2, 1)
 
 
 def trained(
@@ -160,7 +162,10 @@ def passes_self_check(declared: Declaration, training: TrainConfig, device: torc
 def time_paths(
     case: Case, declared: Declaration, training: TrainConfig, device: torch.device, turn: int, sizes: Sizes
 ) -> dict[str, list[float]]:
-    """Prints and returns the seconds that a step takes in each round, for every path and every peer."""
+    """Prints and returns the seconds that a step takes in each round, for every path and every peer.
+
+    A reader works ahead during the others' turns, so these times don't show whether it can keep up.
+    """
     graph, schema, batch = declared.graph, declared.schema, training.batch_size
     plain = partial(plain_trainer, case.plain, graph, sum(sizes.slots), case.optimizer.kind == "adam")
     with contextlib.ExitStack() as stack:
@@ -193,30 +198,44 @@ def time_paths(
     return times
 
 
+def rows_a_second(engine: EmbeddedEngine, declared: Declaration, training: TrainConfig, turn: int) -> float:
+    """Times three turns of steps without a pause, after one that uses up the rows that were read ahead."""
+    with engine, contextlib.closing(engine.start(declared.graph, declared.schema, training)) as learner:
+        learner.train(turn)
+        started = time.perf_counter()
+        for _ in range(3):
+            learner.train(turn)
+        return 3 * turn * training.batch_size / (time.perf_counter() - started)
+
+
+def best_from_parquet(declared: Declaration, large: TrainConfig, device: torch.device, sizes: Sizes) -> float:
+    """Prints the rows a second that each format sustains together with its reader, and returns the most."""
+    speeds = []
+    for precision in sizes.precisions:
+        engine, training = EmbeddedEngine(device, "triton"), replace(large, precision=precision)
+        speeds.append(rows_a_second(engine, declared, training, sizes.reading_turn))
+        print(f"  sustained from Parquet, {precision}: {speeds[-1] / 1e6:6.2f} M rows/s", flush=True)
+    return max(speeds)
+
+
 def sweep_threads(declared: Declaration, training: TrainConfig, device: torch.device, sizes: Sizes) -> None:
     """Times DeepFM with 1, 2, 4 and more threads: reading for the GPU, and then training on the CPU alone."""
     cores = min(usable_cores(), sizes.most_threads)
     counts = sorted({cores, *(1 << power for power in range(cores.bit_length()))})
-
-    def rows_a_second(engine: EmbeddedEngine, chosen: TrainConfig, turn: int) -> float:
-        with engine, contextlib.closing(engine.start(declared.graph, declared.schema, chosen)) as learner:
-            times = interleave({0: learner.train}, min(sizes.rounds, 3), turn, turn)
-        return chosen.batch_size / statistics.median(times[0])
-
     large = replace(training, batch_size=sizes.large[0], precision=sizes.precisions[-1])
     print(f"DeepFM from Parquet, batch {large.batch_size}, triton, {large.precision}")
     for workers in sorted(
         {training_reader(replace(large, workers=n), declared.schema, device).workers for n in counts}
     ):
         speed = rows_a_second(
-            EmbeddedEngine(device, "triton"), replace(large, workers=workers), sizes.large[1]
+            EmbeddedEngine(device, "triton"), declared, replace(large, workers=workers), sizes.reading_turn
         )
         print(f"  {workers:3} reading threads: {speed / 1e6:6.2f} M rows/s", flush=True)
     print(f"DeepFM on the CPU, batch {training.batch_size}")
     speeds = []
     for threads in counts:
         engine = EmbeddedEngine(torch.device("cpu"), "auto", threads=threads)
-        speeds.append(rows_a_second(engine, training, sizes.cpu_turn))
+        speeds.append(rows_a_second(engine, declared, training, sizes.cpu_turn))
         print(
             f"  {threads:3} threads: {speeds[-1]:10,.0f} rows/s, {speeds[-1] / speeds[0]:.1f} times one",
             flush=True,
@@ -263,11 +282,9 @@ def main() -> int:
             targets[f"{case.name}, {SPEED_TARGET} times plain PyTorch in float32"] = speed >= SPEED_TARGET
             if case is CASES[0]:
                 large = replace(training, batch_size=sizes.large[0])
-                times = time_paths(case, declared, large, device, sizes.large[1], sizes)
-                best = min(statistics.median(times[f"triton, {precision}"]) for precision in sizes.precisions)
-                targets[f"{case.name}, {ROWS_TARGET:,.0f} rows/s from Parquet"] = (
-                    large.batch_size / best >= ROWS_TARGET
-                )
+                time_paths(case, declared, large, device, sizes.large[1], sizes)
+                best = best_from_parquet(declared, large, device, sizes)
+                targets[f"{case.name}, {ROWS_TARGET:,.0f} rows/s from Parquet"] = best >= ROWS_TARGET
         if not is_rehearsal and has_time("the self-check"):  # it needs a GPU
             declared, training = jobs[0]
             checks += [

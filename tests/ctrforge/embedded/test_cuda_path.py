@@ -107,6 +107,7 @@ def test_the_gpu_benchmark_rehearses_with_the_engines_packages_alone():
     script = f"import sys; sys.modules.update({absent}); from benchmarks.gpu import main; sys.exit(main())"
     printed = subprocess.check_output([sys.executable, "-c", script, "--rehearse"], cwd=ROOT, text=True)
     assert [printed.count(text) for text in (": ok", "triton, fp32", "plain, reading, bf16")] == [8, 3, 3]
+    assert "sustained from Parquet, bf16" in printed
     assert "reading threads" in printed
     assert "1.0 times one" in printed
 
