@@ -10,13 +10,15 @@ import numpy as np
 
 from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Provenance
-from ctrforge.errors import CtrforgeError, DataError, ModelError, listing
+from ctrforge.errors import CtrforgeError, DataError, GraphError, ModelError, listing
 from ctrforge.graph.graph import Graph
+from ctrforge.graph.hugectr_json import data_from_json, node_from_json, reading_graph
 from ctrforge.graph.layers.crossing import MultiCross
+from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.io.paths import read_json
 from ctrforge.log import log
 from ctrforge.store import key_layout
-from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, Model, read_graph
+from ctrforge.store.model import METRICS_FILE, MODEL_FORMAT, Model
 from ctrforge.store.weights import ModelFiles, Weights, check_count
 
 _BATCHES_SAMPLED = 20
@@ -39,7 +41,9 @@ class BareModel(Model):
                 f"{root} has lost its {MODEL_FORMAT.manifest_name}, so neither files nor data are verified."
             )
         self.graph_file = _find_graph(root, self.files)
-        self.graph = _with_projection(read_graph(self.graph_file), root / self.files.dense)
+        graph, table_numbers = _read_in_input_order(self.graph_file)
+        self.files = replace(self.files, table_numbers=table_numbers)
+        self.graph = _with_projection(graph, root / self.files.dense)
         self._stored = super().weights(mapped=True)
         for position, (rows, source) in enumerate(
             zip(self._stored.tables, self.graph.data.sparse, strict=True)
@@ -176,6 +180,25 @@ def _is_graph(file: Path) -> bool:
         return read_json(file, ModelError)["layers"][0]["type"] == "Data"
     except (CtrforgeError, LookupError, TypeError):
         return False
+
+
+def _read_in_input_order(file: Path) -> tuple[Graph, tuple[int, ...]]:
+    """Reads a graph, and sorts its embeddings by their sparse inputs. A script may add them in any order.
+
+    Also returns each embedding's position in the file, unless all are in their places already.
+    """
+    try:
+        with reading_graph():
+            data, *entries = read_json(file, ModelError)["layers"]
+            inputs, nodes = data_from_json(data), [node_from_json(entry) for entry in entries]
+            tables = [node for node in nodes if isinstance(node.layer, Embedding)]
+            others = [node for node in nodes if not isinstance(node.layer, Embedding)]
+            positions = {source.name: n for n, source in enumerate(inputs.sparse)}
+            order = sorted(range(len(tables)), key=lambda n: positions.get(tables[n].bottoms[0], 0))
+            graph = Graph(inputs, [*(tables[n] for n in order), *others])
+    except GraphError as error:
+        raise ModelError(f"{file}: {error}") from None
+    return graph, () if order == sorted(order) else tuple(order)
 
 
 def _with_projection(graph: Graph, dense_file: Path) -> Graph:

@@ -25,6 +25,8 @@ class ModelFiles:
 
     name: str
     iteration: int = 0
+    # The number in the name of each table's files, if those aren't the tables' positions in the graph.
+    table_numbers: tuple[int, ...] = ()
 
     @property
     def graph(self) -> str:
@@ -43,10 +45,13 @@ class ModelFiles:
         return f"{self.name}_opt_dense_{self.iteration}.model"
 
     def table(self, position: int) -> str:
-        return f"{self.name}{position}_sparse_{self.iteration}.model"
+        return f"{self.name}{self._number(position)}_sparse_{self.iteration}.model"
 
     def table_optimizer(self, position: int) -> str:
-        return f"{self.name}{position}_opt_sparse_{self.iteration}.model"
+        return f"{self.name}{self._number(position)}_opt_sparse_{self.iteration}.model"
+
+    def _number(self, position: int) -> int:
+        return self.table_numbers[position] if self.table_numbers else position
 
     def binaries(self, tables: int) -> list[str]:
         """Every file and folder that `save_params_to_files` may write."""

@@ -7,8 +7,13 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from ctrforge import DataError, GraphError, ModelError, SettingsError
+from ctrforge.compat import api as hugectr
+from ctrforge.data.dataset import Dataset
+from ctrforge.engines.hugectr.checks import check_scoring
 from ctrforge.graph import linear
+from ctrforge.store.bare_model import BareModel
 from inference import evaluate
+from tests.ctrforge.compat.pieces import finished
 from tests.support.graphs import CASES, declared_case
 from tests.support.helpers import (
     as_batch,
@@ -20,7 +25,7 @@ from tests.support.helpers import (
     save_network,
 )
 from tests.support.oracle import Oracle
-from tests.support.scripts import DISTRIBUTED, LOCALIZED, SIZES, save, small_model
+from tests.support.scripts import DISTRIBUTED, LOCALIZED, SIZES, empty_model, save, small_model
 from trainer import train
 
 SCHEMA, ROWS = make_schema(), 120
@@ -63,6 +68,26 @@ def test_a_model_is_scored_and_continued_as_it_was_trained(kind, gpus, sizes, ro
     assert train(**folders, lr=0, max_iter=1)["auc"] == pytest.approx(auc)
     assert train(**folders, lr=0.02, max_iter=50, per_gpu_batch_size=40)["auc"] > auc + 0.02
     assert (tmp_path / "next/m_dense_0.model").exists()
+
+
+@pytest.mark.parametrize("sizes", [SIZES, []], ids=["offsets", "none"])
+def test_a_script_may_add_its_embeddings_in_any_order(sizes, rows, tmp_path):
+    model = empty_model(str(rows / "_file_list.txt"), sizes, batchsize_eval=ROWS)
+    model.add(
+        hugectr.Input(1, "label", 2, "dense", [hugectr.DataReaderSparseParam(n, 1, True, 1) for n in "abc"])
+    )
+    for name in "bca":
+        model.add(hugectr.SparseEmbedding(LOCALIZED, 1, 2, "sum", f"of_{name}", name))
+    finished(model, {f"of_{name}": 2 for name in "abc"}).fit(max_iter=3)
+    bare = save(model, tmp_path / "bare")
+    model.eval()
+    expected = dict(model.get_eval_metrics())["AUC"]
+    result = evaluate(model_dir=bare, data=rows)
+    assert (result["auc"], result["keys_found"]) == (pytest.approx(expected), 1.0)
+    train(train_data=rows, valid_data=rows, init_from=bare, model_dir=tmp_path / "next", lr=0, max_iter=1)
+    assert evaluate(model_dir=tmp_path / "next", data=rows)["auc"] == pytest.approx(expected)
+    with pytest.raises(ModelError, match="not in their inputs' order.*--engine embedded"):
+        check_scoring(BareModel(bare, Dataset.open(rows)))
 
 
 def test_columns_share_rows_only_on_one_gpu(rows, tmp_path):

@@ -205,6 +205,10 @@ def check_scoring(model: Model) -> None:
         raise ModelError(
             f"HugeCTR's inference can't tell apart the GPUs' keys in {model.root}. {_OTHER_ENGINE}"
         )
+    if model.files.table_numbers:
+        raise ModelError(
+            f"the embeddings in {model.graph_file} are not in their inputs' order. {_OTHER_ENGINE}"
+        )
     for node in model.graph.tables:
         if not re.fullmatch(r"[a-zA-Z0-9_-]{1,120}", node.name):
             raise ModelError(f"HugeCTR's inference aborts on a table called {node.name!r}. {_OTHER_ENGINE}")
