@@ -96,7 +96,7 @@ def _train_as_leader(
     check_folders(settings, files, graph, workflow)
     sizes = config.table_sizes(graph, schema, engine.gpu_count)
     plan = f"{files.name} on {train_data.rows:,} rows ({engine.name} engine, {engine.device})\n{run_schedule}"
-    log.info(summarize(graph, sizes, config.optimizer, config.pass_rows))
+    log.info(summarize(graph, sizes, config.optimizer, config.pass_rows, engine.frozen_tables_have_state))
     if len(schema.labels) > 1:
         log.info(describe_loss_weights(graph, schema))
     if settings.dry_run:

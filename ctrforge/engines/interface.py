@@ -199,6 +199,8 @@ class Engine(ABC):
     gpu_count = 1
     # False where the engine can train, but can't load and score a saved model.
     can_score = True
+    # Whether a frozen table takes memory for optimizer state all the same.
+    frozen_tables_have_state = False
     is_leader = True
 
     def __enter__(self) -> "Engine":

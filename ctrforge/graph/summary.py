@@ -50,7 +50,13 @@ def layer_table(graph: Graph, sizes: Sequence[TableSize]) -> str:
     return "\n".join(lines)
 
 
-def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, batch_size: int) -> str:
+def summarize(
+    graph: Graph,
+    sizes: Sequence[TableSize],
+    optimizer: Optimizer,
+    batch_size: int,
+    frozen_tables_have_state: bool = False,
+) -> str:
     """Returns the table of layers, and then the memory that the weights, tables and activations need."""
     dense = graph.dense_parameter_count
     lines = [
@@ -61,9 +67,11 @@ def summarize(graph: Graph, sizes: Sequence[TableSize], optimizer: Optimizer, ba
     ]
     for table, size in zip(graph.tables, sizes, strict=True):
         max_keys = min(size.declared_rows, size.capacity * size.gpus)
+        has_state = table.layer.trainable or frozen_tables_have_state
+        row_bytes = size.row_bytes if has_state else 4 * table.layer.width
         lines.append(
-            f"{table.name}: {size.row_bytes} bytes for each key seen, with optimizer state; "
-            f"at most {max_keys:,} keys, {bytes_text(max_keys * size.row_bytes)}"
+            f"{table.name}: {row_bytes} bytes for each key seen, {'with' if has_state else 'without'} "
+            f"optimizer state; at most {max_keys:,} keys, {bytes_text(max_keys * row_bytes)}"
         )
     lines.append(
         f"activations: at most {bytes_text(activation_bytes(graph, batch_size))} at batch {batch_size}"

@@ -124,6 +124,17 @@ def test_hugectr_loads_the_vectors_and_freezes_only_their_table(data, install, t
     assert np.abs(model.weights().tables[1].vectors).max() > 0.1
 
 
+@pytest.mark.parametrize(
+    ("engine", "row"),
+    [("embedded", "12 bytes for each key seen, without"), ("hugectr", "36 bytes for each key seen, with ")],
+)
+def test_the_summary_counts_a_frozen_tables_state_only_on_hugectr(data, engine, row, tmp_path, capsys):
+    fit(data, tmp_path, model=two_tables(VECTORS), engine=engine, dry_run=True)
+    summary = capsys.readouterr().err
+    assert row in summary
+    assert "24 bytes for each key seen, with " in summary
+
+
 def test_a_trainable_table_moves_only_the_vectors_that_training_sees(data, tmp_path):
     found = saved_vectors(fit(data, tmp_path, model=two_tables(VECTORS, trainable=True), lr=0.001))
     assert unchanged(found) == {112, 113}
@@ -160,7 +171,10 @@ def test_a_warm_start_keeps_a_table_frozen_and_gives_new_items_their_vectors(dat
     preprocess(train=log([101, 120]), workflow=data, extend=True, output=tmp_path)
     found = saved_vectors(fit(tmp_path, tmp_path / "alone", init_from=frozen))
     assert unchanged(found) == set(VECTORS)
-    assert "new ids get random vectors" in capsys.readouterr().err
+    assert "new ids get random vectors and never learn: 1 of 18 ids" in capsys.readouterr().err
+    preprocess(train=log().assign(site="new"), workflow=data, extend=True, output=tmp_path / "sites")
+    fit(tmp_path / "sites", tmp_path / "none", init_from=frozen, dry_run=True)
+    assert "random vectors" not in capsys.readouterr().err
 
     newer = {**VECTORS, 101: VECTORS[102], 120: VECTORS[103]}
     found = saved_vectors(fit(tmp_path, tmp_path / "frozen", init_from=frozen, model=two_tables(newer)))

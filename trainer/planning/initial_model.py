@@ -16,7 +16,7 @@ from ctrforge.io.paths import local_path
 from ctrforge.log import log
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.key_layout import share_of_keys_found
-from ctrforge.store.model import SavedModel
+from ctrforge.store.model import Model, SavedModel
 from ctrforge.store.weights import TableRows, Weights
 from trainer.label_weights import parse_loss_weights
 from trainer.planning.conversions import check_conversions
@@ -117,14 +117,29 @@ def _from_saved(
                 "Give the arguments that it was trained with, or leave --model and its arguments out."
             )
         initial = replace(declared, graph=with_targets_of(declared.graph, model.graph), weights=weights)
-    elif is_ancestor and not all(table.layer.trainable for table in graph.tables):
-        log.warning(
-            "the model has a frozen table, in which new ids get random vectors. "
-            "To give them theirs, pass --model with its arguments again."
-        )
+    elif is_ancestor:
+        _warn_of_new_frozen_ids(model, model_schema, data)
     found = share_of_keys_found(weights, data, model_schema, _BATCHES_SAMPLED)
     log.info(f"starting from {root}, which knows {found:.1%} of the keys in the first training rows")
     return initial
+
+
+def _warn_of_new_frozen_ids(model: Model, schema: Schema, data: Dataset) -> None:
+    """Warns of the ids that a frozen table has gained in `schema`, for which the model has no vectors."""
+    frozen = {
+        new.vocabulary: (old, new)
+        for table, before, after in zip(model.graph.tables, model.schema.sparse, schema.sparse, strict=True)
+        for old, new in zip(before, after, strict=True)
+        if not table.layer.trainable
+    }
+    reused = ids_reused_since(model.provenance.fingerprint, data) if frozen else {}
+    for name, (old, new) in frozen.items():
+        if count := new.size - old.size + np.count_nonzero(reused.get(new.name, np.empty(0)) < old.size):
+            log.warning(
+                f"the table of {name} is frozen, so its new ids get random vectors and never learn: "
+                f"{count:,} of {new.size:,} ids. To give them theirs, pass --model again with its arguments, "
+                "such as --vectors."
+            )
 
 
 def _declared(source: ModelSource, given: Mapping[str, Any], schema: Schema) -> InitialModel:

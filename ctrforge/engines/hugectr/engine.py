@@ -55,6 +55,7 @@ class HugeCTREngine(Engine):
     """The engine that runs on NVIDIA's `hugectr` module."""
 
     name = "hugectr"
+    frozen_tables_have_state = True
 
     def __init__(self, settings: EngineSettings, purpose: Purpose) -> None:
         checks.check_settings(settings)
