@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -48,6 +49,10 @@ MORE = {
     "fm": (lambda x: models.fm(x, 3), make_schema(lists=(1,))),
     "deepfm, batch norm": (lambda x: models.deepfm(x, 2, (3,), batch_norm=True), make_schema()),
     "gmf": (lambda x: models.gmf(x, 2), make_schema((30, 40), dense=0)),
+    "esmm": (
+        lambda x: models.esmm(x, 2, (3,)),
+        replace(make_schema(labels=("click", "buy")), known_after={"buy": "click"}),
+    ),
     "keys far apart": (lambda x: models.deepfm(x, 2, (3,)), make_schema((10**12, 9, 10**9), lists=(1,))),
 }
 
@@ -109,7 +114,7 @@ def test_dice_is_exported_with_the_statistics_of_the_batch():
 def test_the_cases_have_every_layer():
     graphs = [declared(name)[0].graph for name in CASES]
     used = {node.layer.type for graph in graphs for node in [*graph.tables, *graph.nodes]}
-    # Dice has a test of its own. ESMM's loss scores as the loss that it derives from.
+    # Dice has a test of its own, and ESMM's loss is in MORE.
     assert set(LAYER_TYPES) - used <= {"PReLU_Dice", "EntireSpaceLoss"}
 
 

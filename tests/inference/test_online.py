@@ -3,6 +3,7 @@
 # ruff: noqa: F811 (the fixtures are imported)
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,10 @@ from tests.support.scored import ranked, shop, spending, train_on  # noqa: F401
 
 MORE = {
     "wide": (lambda x: models.deepfm(x, 17, (150, 131), batch_norm=True), make_schema(lists=(1,))),
+    "esmm": (
+        lambda x: models.esmm(x, 2, (3,)),
+        replace(make_schema(labels=("click", "buy")), known_after={"buy": "click"}),
+    ),
     "two lengths": (
         lambda x: linear(concat(x.dense, lengths(x.sparse)), 1),
         make_schema((7, 9), dense=1, lists=(0, 1)),

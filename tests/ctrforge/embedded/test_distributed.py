@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ctrforge import graph as g
+from ctrforge import models
 from ctrforge.data import reader
 from ctrforge.engines.choice import choose_engine
 from ctrforge.engines.interface import Resume, TrainConfig
@@ -17,8 +18,8 @@ from ctrforge.optimizer import Optimizer, Schedule
 from ctrforge.store.bare_model import BareModel
 from ctrforge.store.weights import Weights
 from tests.support.fitting import FILES, REGULARIZED, fit, in_files
-from tests.support.graphs import declared_case
-from tests.support.helpers import make_schema, weight_files
+from tests.support.graphs import CASES, declared_case, with_history
+from tests.support.helpers import make_dataset, make_schema, random_table, weight_files
 from tests.support.launching import assert_same_weights
 
 pytestmark = pytest.mark.slow
@@ -186,6 +187,30 @@ class TestFourRanksOnTheTunedPath(SeveralRanks):
         assert_same_weights(ours[2], theirs[2])
         assert ours[1] == pytest.approx(theirs[1], abs=1e-6)
         assert ours[1]["rows"] == 36
+
+    @pytest.mark.parametrize("name", ["bst", "two towers", "mmoe", "esmm"])
+    def test_histories_and_missing_labels_resume_exactly(self, name, ranks, tmp_path):
+        if name in CASES:
+            declared, schema = declared_case(name, 0.25)
+            data = in_files(tmp_path, schema, 60)
+        else:
+            schema = replace(with_history(), labels=("click", "buy"), known_after={"buy": "click"})
+            declared = declare(getattr(models, name), schema, dim=3, hidden=(5,))
+            table = random_table(schema, 60)
+            bought = np.where(table["click"].to_numpy(), table["buy"], np.nan)
+            data = make_dataset(
+                tmp_path / "data", table.drop_columns("buy").append_column("buy", [bought]), schema
+            )
+        training = TrainConfig(data, data, 12, Optimizer("momentum"), Schedule(0.05))
+        _, metrics, weights, _ = fit(ranks, declared, training, tmp_path / "unbroken", 7)
+        fit(ranks, declared, training, tmp_path / "first", 3)
+        resumed = replace(training, resume=Resume(3, tmp_path / "first", FILES))
+        fit(ranks, declared, resumed, tmp_path / "second", 4)
+        assert weight_files(tmp_path / "second") == weight_files(tmp_path / "unbroken")
+        expected = fit(one_process(), declared, training, tmp_path / "one_process", 7)
+        assert metrics == pytest.approx(expected[1], abs=1e-6)
+        assert ("labelled_rows/buy" in metrics) == (name not in CASES)
+        assert_same_weights(weights, expected[2])
 
     def test_each_rank_decodes_its_share_and_scores_keep_their_order(self, ranks, tmp_path, monkeypatch):
         schema = make_schema((7, 50, 3))
