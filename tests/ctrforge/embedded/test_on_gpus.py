@@ -143,6 +143,11 @@ class TestOneGpu:
         assert 30 < step["kernels"] <= 45
         assert (step["launches"], step["replays"], step["waits"], call["waits"]) == (4, 1, 0, 1)
 
+    def test_the_check_makes_up_rows_for_sequences_and_their_lengths(self, tmp_path, capsys):
+        declared, schema = declared_case("din", 0.25)
+        engine_on([0]).start(declared.graph, declared.schema, training_on(schema, tmp_path)).close()
+        assert PASSED in capsys.readouterr().err
+
     def test_the_check_leaves_no_trace(self, tmp_path, capsys):
         declared, training = declare(tiny, SCHEMA), training_on(SCHEMA, tmp_path, precision="fp16")
         random_states = np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
