@@ -11,6 +11,9 @@ Status = Literal["ok", "warning", "failed", "skipped"]
 # HugeCTR's README asks for this much. Docker's default is 64 MB.
 _SHARED_MEMORY_BYTES = 1 << 30
 
+# The doctor finds a GPU's fallback to a slower path by these words in a job's log.
+FAILED_SELF_CHECK = "failed its check"
+
 
 @dataclass(frozen=True)
 class Finding:

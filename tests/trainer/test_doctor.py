@@ -13,11 +13,13 @@ from sklearn.metrics import log_loss, roc_auc_score
 from ctrforge import SettingsError
 from ctrforge.engines.diagnosis import check_shared_memory
 from ctrforge.engines.embedded import diagnosis as embedded
+from ctrforge.engines.embedded.communicator import Communicator
+from ctrforge.engines.embedded.self_check.verdict import _fall_back
 from ctrforge.engines.hugectr import diagnosis as hugectr
 from tests import standins
 from tests.support.helpers import ROOT
 from trainer.doctor import doctor, reference, report
-from trainer.doctor.children import ChildRunner
+from trainer.doctor.children import ChildResult, ChildRunner
 from trainer.doctor.machine import EngineFacts, check_machine
 from trainer.doctor.model_check import STAGES, ModelCheck, prepare_data
 from trainer.doctor.settings import DoctorSettings
@@ -150,6 +152,16 @@ def test_a_fault_is_reported_at_its_step(machine, check_model, planted, stage, t
     assert steps[stage]["remedy"]
     if "SIGABRT" in text:
         assert "a fault was planted" in report.render({"steps": [steps[stage]]})
+
+
+def test_a_gpus_fallback_to_the_reference_path_is_a_warning(tmp_path, caplog):
+    _fall_back("training", "the losses differ.", Communicator())
+    outcome, steps = ChildResult(0, "", f"warning: {caplog.messages[-1]}\nwarning: another", 1), StepLog()
+    check = ModelCheck("dlrm", ONE_GPU, [], ChildRunner(tmp_path, 1), steps)
+    for name in ("dlrm train", "dlrm save"):
+        assert check._record_step(name, outcome, lambda: "sound")
+    assert statuses(steps.records) == {"dlrm train": "warning", "dlrm save": "ok"}
+    assert "the losses differ" in steps.records[0]["detail"]
 
 
 def test_a_hang_ends_at_the_time_limit(machine, check_model):

@@ -42,9 +42,10 @@ class ChildResult:
         message = self.last_message("error")
         return f"the process exited with code {self.code}" + (f": {message}" if message else "")
 
-    def last_message(self, level: str) -> str:
+    def last_message(self, level: str, containing: str = "") -> str:
         """The last message that the process logged at `level` (`error` or `warning`), or an empty string."""
-        messages = [line for line in self.log.splitlines() if line.startswith(f"{level}: ")]
+        lines = (line for line in self.log.splitlines() if containing in line)
+        messages = [line for line in lines if line.startswith(f"{level}: ")]
         return messages[-1].removeprefix(f"{level}: ").rstrip(".") if messages else ""
 
     @property

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from ctrforge.data.generator import generate
-from ctrforge.engines.diagnosis import Finding
+from ctrforge.engines.diagnosis import FAILED_SELF_CHECK, Finding
 from ctrforge.errors import ModelError
 from ctrforge.io.folder import StoredFolder
 from ctrforge.store.checkpoint import CheckpointFolder
@@ -160,9 +160,14 @@ class ModelCheck:
         `check` returns a description of what it found, or raises `_Failure`.
         """
         try:
-            return self.steps.add(Finding(name, "ok", check()))
+            detail = check()
         except _Failure as failure:
             detail, remedy = failure.args
+        else:
+            fallback = outcome.last_message("warning", containing=FAILED_SELF_CHECK)
+            if fallback and name.endswith(("train", "score")):  # the steps between would repeat it
+                return self.steps.add(Finding(name, "warning", f"{detail}, but {fallback}", REPORT_IT))
+            return self.steps.add(Finding(name, "ok", detail))
         if not outcome.succeeded:
             detail += f"; {outcome.exit_description}"
         elif warning := outcome.last_message("warning"):

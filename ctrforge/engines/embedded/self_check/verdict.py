@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ctrforge.data.schema import Schema
+from ctrforge.engines.diagnosis import FAILED_SELF_CHECK
 from ctrforge.engines.embedded.building import table_optimizer
 from ctrforge.engines.embedded.communicator import Communicator
 from ctrforge.engines.embedded.distributed.process_group import ProcessGroup
@@ -76,7 +77,7 @@ def check_training(
                     raise
                 is_recorded = check.compare(trial, reference, tolerance, records=False).is_recorded
                 check.warn(
-                    f"the training step failed its check as a CUDA graph: {failure} "
+                    f"the training step {FAILED_SELF_CHECK} as a CUDA graph: {failure} "
                     "Its kernels are launched one by one, which is slower at small batch sizes."
                 )
             records = is_recorded
@@ -140,7 +141,7 @@ def _fall_back(work: str, cause: str, group: Communicator) -> Verdict:
     """Warns that the Triton path can't be used, and returns the verdict for the reference path."""
     if group.is_leader:
         log.warning(
-            f"{work} uses the slower reference path, because the Triton path failed its check: {cause} "
+            f"{work} uses the slower reference path, because the Triton path {FAILED_SELF_CHECK}: {cause} "
             "To skip the check, pass --kernels reference."
         )
     return Verdict("reference")
