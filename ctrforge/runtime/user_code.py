@@ -20,6 +20,7 @@ _LIBRARY_PATHS = (
     *(os.path.join(Path(__file__).parents[2], package, "") for package in PACKAGES),
     os.path.join(os.path.dirname(importlib.__file__), ""),
     contextlib.__file__,
+    "<string>",  # the methods that dataclasses generate
     "<frozen",
 )
 

@@ -19,6 +19,7 @@ from ctrforge.graph import (
 from ctrforge.graph.declare import declare
 from ctrforge.graph.layers.base import LAYER_TYPES
 from ctrforge.graph.layers.elementwise import PReLU_Dice
+from ctrforge.graph.layers.losses import EntireSpaceLoss
 from ctrforge.optimizer import Optimizer
 from ctrforge.store.weights import TableRows
 from tests.support.graphs import CASES, declared_case
@@ -31,7 +32,8 @@ both_paths = pytest.mark.parametrize("tuned", [False, True], ids=["reference", "
 def test_the_cases_use_every_layer():
     graphs = [declared_case(name, 0.5)[0].graph for name in CASES]
     used = {type(node.layer) for g in graphs for node in [*g.tables, *g.nodes]}
-    assert {*used, PReLU_Dice} == set(LAYER_TYPES.values())  # which has the next test
+    # Dice has the next test, and test_losses.py holds ESMM's loss to its formula on both paths.
+    assert {*used, PReLU_Dice, EntireSpaceLoss} == set(LAYER_TYPES.values())
 
 
 def test_dice_follows_each_value_to_its_own_row_only():

@@ -122,6 +122,7 @@ def test_mmoe_trains_alike_on_both_engines(install, settings, tmp_path):
     schema = SCHEMA.with_labels(["clicked", "bought"])
     data = make_dataset(tmp_path / "two", random_table(schema, 80), schema).source
     sizes = {"model": "mmoe", "dim": 2, "experts": 3, "hidden": [4], "tower": [3], "dropout": 0}
+    sizes["embedding_dropout"] = 0  # each engine draws its own masks
     install()
     train_on_both(tmp_path, {**settings, **sizes, "train_data": data, "valid_data": data, "lr": 0.01}, 1, 2)
     assert_same_weights(tmp_path / "theirs", tmp_path / "ours")
