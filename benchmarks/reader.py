@@ -1,6 +1,6 @@
 """The CPU time of the shuffling reader and of `Batches`, over that of pyarrow decoding the same files.
 
-python -m benchmarks.reader [--rounds N] [--threads N...]
+python -m benchmarks.reader [--rounds N] [--batch_size N] [--threads N...]
 
 With --threads, it also gives the reader's rows a second on that many threads, which needs an idle machine.
 """
@@ -25,7 +25,7 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.reader import WINDOW_ROWS, Reader
 from ctrforge.loader import Batches
 
-ROWS, BATCH = 8 * WINDOW_ROWS, 2048
+ROWS = 8 * WINDOW_ROWS
 MAX_RATIO, MAX_SERIAL_SHARE = 2.5, 0.05
 
 
@@ -35,10 +35,10 @@ def row_groups(data: Dataset, checksums: bool) -> Iterable[object]:
             yield from (file.read_row_group(n, use_threads=False) for n in range(file.num_row_groups))
 
 
-def epochs(reader: Reader, count: int = 1) -> Iterable[object]:
+def epochs(reader: Reader, batch_size: int, count: int = 1) -> Iterable[object]:
     """What `Reader.forever` yields in some epochs, without the windows that it would read beyond them."""
     windows = itertools.islice(reader.windows(0, 0), count * ROWS // WINDOW_ROWS)
-    return rebatched(reader.read_ahead(windows), BATCH)
+    return rebatched(reader.read_ahead(windows), batch_size)
 
 
 def cpu_seconds(items: Callable[[], Iterable[object]]) -> tuple[float, float]:
@@ -64,17 +64,19 @@ def overhead_seconds(reader: Reader) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--threads", type=int, nargs="+", default=[])
+    parser.add_argument("--batch_size", type=int, default=2048)
     arguments = parser.parse_args()
+    batch_size = arguments.batch_size
     with tempfile.TemporaryDirectory() as folder:
         data = power_law_dataset(Path(folder, "data"), SMALL_SLOTS, ROWS)
-        reader, batches = Reader(data, data.schema()), Batches(data.source, BATCH, shuffle=True)
+        reader, batches = Reader(data, data.schema()), Batches(data.source, batch_size, shuffle=True)
         readers = {"the shuffling reader": reader, "Batches": batches._reader}  # noqa: SLF001
         contenders = {
             "pyarrow": lambda: row_groups(data, checksums=True),
             "pyarrow, no checksums": lambda: row_groups(data, checksums=False),
-            "the shuffling reader": lambda: epochs(reader),
+            "the shuffling reader": lambda: epochs(reader, batch_size),
             "Batches": lambda: batches,
         }
         rounds = [
@@ -93,7 +95,7 @@ def main() -> int:
             print(line)
         for threads in arguments.threads:
             started = time.perf_counter()
-            deque(epochs(Reader(data, data.schema(), threads), 4 * threads), maxlen=0)
+            deque(epochs(Reader(data, data.schema(), threads), batch_size, 4 * threads), maxlen=0)
             rate = 4 * threads * ROWS / (time.perf_counter() - started)
             print(f"{threads:3} threads: {rate / 1e6:.1f} million rows a second")
     print("targets met" if is_met else "targets MISSED")

@@ -157,8 +157,8 @@ def _by_column(columns: int, rows: int, dtype: type) -> np.ndarray:
     return empty((columns, rows + _PADDING), dtype)[:, :rows]
 
 
-def _stacked(table: pa.Table, names: Sequence[str], dtype: type, row_major: bool) -> np.ndarray | None:
-    """The named columns as a matrix of shape `[rows, columns]`, if they have that type and no nulls.
+def _stacked(table: pa.Table, names: Sequence[str], dtype: type) -> np.ndarray | None:
+    """The named columns as a column-major `[rows, columns]` matrix, if they have that type and no nulls.
 
     One call copies them all. A call for each would hold the interpreter's lock, which all threads need.
     """
@@ -166,7 +166,7 @@ def _stacked(table: pa.Table, names: Sequence[str], dtype: type, row_major: bool
     if len(batches) != 1 or not hasattr(batches[0], "to_tensor"):  # it came with pyarrow 16
         return None
     try:
-        values = batches[0].to_tensor(row_major=row_major).to_numpy()
+        values = batches[0].to_tensor(row_major=False).to_numpy()
     except pa.ArrowException:
         return None
     return values if values.dtype == dtype and values.flags.writeable else None
@@ -179,9 +179,9 @@ def decode_floats(
 
     Without `row_major`, each column is contiguous in memory.
     """
-    stacked = _stacked(table, names, np.float32, row_major)
+    stacked = _stacked(table, names, np.float32)
     if stacked is not None and np.isfinite(stacked).all():
-        return stacked
+        return copied(stacked) if row_major else stacked
     columns = _by_column(len(names), table.num_rows, np.float32)
     given = [_numbers(_without_nulls(table, name, origin), name, origin) for name in names]
     with np.errstate(over="ignore"):
@@ -206,7 +206,7 @@ def stacked_ids(table: pa.Table, slots: Sequence[Slot]) -> np.ndarray | None:
     """The slots' ids as int64 of shape `[slots, rows]`, if each row has one good id in each. Else None."""
     if any(slot.is_list or slot.position is not None for slot in slots):
         return None
-    ids = _stacked(table, [slot.name for slot in slots], np.int64, row_major=False)
+    ids = _stacked(table, [slot.name for slot in slots], np.int64)
     sizes = np.array([slot.size for slot in slots], np.uint64)
     # A negative id is huge when it is read as unsigned.
     return ids.T if ids is not None and (ids.view(np.uint64).max(axis=0, initial=0) < sizes).all() else None
@@ -252,11 +252,6 @@ def _keys(
     end = max((offset + slot.size for offset, slot in zip(key_offsets, slots, strict=True)), default=0)
     key_type = np.int32 if schema.fixed_offsets is None and end < 2**31 else np.int64
     by_slot = _by_column(len(slots), table.num_rows, key_type)
-    if (stacked := stacked_ids(table, slots)) is not None:
-        by_slot[:] = stacked
-        by_slot += np.array(key_offsets, key_type)[:, None]
-        return Keys(copied(by_slot.T).ravel(), len(slots))
-
     distinct = {slot.name: slot for slot in slots}
     columns = {name: decode_ids(table, slot, schema, origin) for name, slot in distinct.items()}
     # For each slot that doesn't always have one key, the number of its keys in each row.
