@@ -1,6 +1,6 @@
 """Preprocessing beside NVTabular and Polars, at ten times the rows, and under a memory limit.
 
-python -m benchmarks.preprocessing [--nvtabular_python PATH] [--only peers|polars|scale|limit]
+python -m benchmarks.preprocessing [--nvtabular_python PATH] [--only peers|polars|scale|limit] [--rows N]
 """
 
 import argparse
@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks.memory import measure, measure_process
 
-ROWS, ROUNDS = 1_000_000, 3
+ROUNDS = 5
 # The least time that each peer should take, as a multiple of ours.
 TARGETS = {"Polars": 1.1, "NVTabular": 10}
 LIMIT_MIB, VALUE_BYTES = 700, 128
@@ -88,11 +88,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nvtabular_python", default=".venv-nvtabular/bin/python")
     parser.add_argument("--only", choices=["peers", "polars", "scale", "limit"])
+    parser.add_argument("--rows", type=int, default=1_000_000)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         log = Path(name, "log.tsv")
         if arguments.only != "limit":
-            measure("generate", "--rows", ROWS, "--output", log)
+            measure("generate", "--rows", arguments.rows, "--output", log)
             ours(log)  # compiles the kernels
         parts = {
             "peers": lambda: beside_peers(log, arguments.nvtabular_python),
