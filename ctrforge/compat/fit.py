@@ -66,10 +66,8 @@ class Fit(Steppable, Callback):
 
         for callback in self._callbacks:
             callback.on_training_start()
-        loop = Loop(
-            self, LIMITS.steps(max_iter), max(eval_interval, 0), [self], self._progress, evaluate_last=False
-        )
-        loop.run()
+        interval = LIMITS.steps_between_evaluations(eval_interval)
+        Loop(self, LIMITS.steps(max_iter), interval, [self], self._progress, evaluate_last=False).run()
         if self._hit_target:
             return
         for callback in self._callbacks:

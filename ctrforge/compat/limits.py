@@ -13,15 +13,20 @@ class LimitReached(BaseException):
 
 @dataclass
 class RunLimits:
-    """The caps that --max_iter and --max_eval_batches put on the running script, and its latest loss."""
+    """The caps that the flags of `ctrforge run` put on the running script, and its latest loss."""
 
     max_iter: int | None = None
+    eval_interval: int | None = None
     max_eval_batches: int | None = None
     last_loss: float | None = None
 
     def steps(self, wanted: int) -> int:
         """Caps a number of training iterations at `max_iter`."""
         return min(wanted, self.max_iter or wanted)
+
+    def steps_between_evaluations(self, wanted: int) -> int:
+        """Caps an evaluation interval at `eval_interval`. A script that never evaluates gets 0."""
+        return max(min(wanted, self.eval_interval or wanted), 0)
 
     def eval_batches(self, wanted: int) -> int:
         """Caps a number of evaluation batches at `max_eval_batches`."""

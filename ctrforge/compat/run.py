@@ -36,6 +36,9 @@ class RunSettings(Settings):
         help="most iterations to run in each call of fit(), or in the script's own training loop",
         minimum=1,
     )
+    eval_interval: int | None = _limit_setting(
+        None, help="most iterations between evaluations in fit(), so that a short run reaches one", minimum=1
+    )
     max_eval_batches: int | None = _limit_setting(
         None, help="most batches to read in each evaluation", minimum=1
     )
@@ -55,6 +58,7 @@ def run(**settings: Any) -> dict[str, Any]:
         raise SettingsError(f"{path} does not exist. Name a Python script.")
     require_torch()
     LIMITS.max_iter = chosen.max_iter
+    LIMITS.eval_interval = chosen.eval_interval
     LIMITS.max_eval_batches = chosen.max_eval_batches
     LIMITS.last_loss = None
     warn_once.cache_clear()
@@ -77,7 +81,7 @@ def run(**settings: Any) -> dict[str, Any]:
     finally:
         sys.argv = argv
         sys.path[:] = search_path
-        LIMITS.max_iter = LIMITS.max_eval_batches = None
+        LIMITS.max_iter = LIMITS.eval_interval = LIMITS.max_eval_batches = None
     return {"last_loss": LIMITS.last_loss}
 
 
@@ -141,6 +145,6 @@ command = _RunCommand(
     "Run a HugeCTR script unchanged: ctrforge run [FLAG...] SCRIPT.py [ARG...]",
     RunSettings,
     run,
-    example="ctrforge run --max_iter 100 train_dcn.py",
+    example="ctrforge run --max_iter 100 --eval_interval 50 train_dcn.py",
     runs_a_script=True,
 )

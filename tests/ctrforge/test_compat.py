@@ -402,6 +402,15 @@ print("AUC", cached.evaluate(10**6, source, slot_size_array=SIZES, **PARQUET))
 """
 
 
+@pytest.mark.parametrize(("own", "evaluations"), [(1000, 2), (1, 4), (0, 0)])
+def test_a_short_run_can_reach_an_evaluation(cli, source, tmp_path, own, evaluations):
+    (tmp_path / "script.py").write_text(
+        f"from tests.support.scripts import *\nsmall_model({str(source)!r}).fit(eval_interval={own})"
+    )
+    outcome = cli("run", "--max_iter", 4, "--eval_interval", 2, tmp_path / "script.py")
+    assert (outcome.code, outcome.out.count("Evaluation, AUC")) == (0, evaluations)
+
+
 def test_run_caps_a_script_and_warns_of_its_pitfalls(cli, source, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
 
