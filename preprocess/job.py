@@ -27,7 +27,7 @@ from ctrforge.settings import takes
 from ctrforge.store.model import MODEL_FORMAT, WORKFLOW_FORMAT
 from preprocess.execution import summary
 from preprocess.execution.fit import extend, fit, with_learned_lengths
-from preprocess.execution.known_values import read_known_values
+from preprocess.execution.known_values import read_known_values, warn_of_unmatched_values
 from preprocess.execution.raw_dataset import BlockParser, RawDataset, read_options_for
 from preprocess.execution.roles import infer_workflow, label_options
 from preprocess.execution.shuffle import shuffled
@@ -322,6 +322,7 @@ def _fit(
         else FittedWorkflow(workflow, {})
     )
     fitted = fit(replace(start, retention=retention), datasets["train"], budget, scratch, listed)
+    warn_of_unmatched_values(listed, fitted)
     return with_learned_lengths(fitted, datasets)
 
 

@@ -41,7 +41,7 @@ def as_labels(
 
 def as_quantities(column: pa.Array, decimal: Decimal, is_one_of_several: bool = False) -> np.ndarray:
     """Converts a column to regression targets that fit in float32. Only one of several may be missing."""
-    values = as_numbers(column, decimal)
+    values = as_numbers(column, decimal, is_feature=False)
     wrong = ~(np.abs(values) <= np.finfo(np.float32).max) & ~(np.isnan(values) & is_one_of_several)
     if (row := first_true(wrong)) is not None:
         found = "missing" if np.isnan(values[row]) else f"{values[row]:g}, which is too large for float32"

@@ -83,23 +83,29 @@ def scalar_column(column: pa.Array) -> pa.Array:
     return column
 
 
-def as_numbers(column: pa.Array, decimal: Decimal = "auto", allows_infinite: bool = False) -> np.ndarray:
-    """Converts a column to float64, with NaN for missing values. By default, infinite values are refused."""
+def as_numbers(
+    column: pa.Array, decimal: Decimal = "auto", allows_infinite: bool = False, is_feature: bool = True
+) -> np.ndarray:
+    """Converts a column to float64, with NaN for missing values. By default, infinite values are refused.
+
+    Only a feature can be left blank or given another role, so only its errors advise that.
+    """
     column = scalar_column(column)
     if pa.types.is_decimal(column.type):  # its text has a decimal point, whatever the user's files have
         decimal = "point"
     if not is_number(column.type) and not pa.types.is_null(column.type):
-        column = _parse_numbers(column if column.type == TEXT else as_text(column), decimal)
+        column = _parse_numbers(column if column.type == TEXT else as_text(column), decimal, is_feature)
     if column.type != pa.float64():
         column = column.cast(pa.float64(), safe=False)
     values = column.to_numpy(zero_copy_only=False)
     infinite = np.isinf(values)
     if not allows_infinite and (row := first_true(infinite)) is not None:
-        raise BadValueError("the value is infinite. Correct it, or leave it blank.", row, infinite)
+        alternative = ", or leave it blank" if is_feature else ""
+        raise BadValueError(f"the value is infinite. Correct it{alternative}.", row, infinite)
     return values
 
 
-def _parse_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
+def _parse_numbers(text: pa.Array, decimal: Decimal, is_feature: bool) -> pa.Array:
     """Parses strings as float64, with the decimal mark that `decimal` names."""
     if decimal != "comma":
         try:
@@ -108,19 +114,18 @@ def _parse_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
             pass
     row = first_true(matching(text, _AMBIGUOUS_COMMA)) if decimal == "auto" else None
     if row is not None:
+        alternative = " If the column holds lists, pass --multi_hot." if is_feature else ""
         raise BadValueError(
             f"in {text[row].as_py()!r}, the comma may mark decimals or thousands. "
-            "Pass --decimal comma or --decimal point. If the column holds lists, pass --multi_hot.",
+            f"Pass --decimal comma or --decimal point.{alternative}",
             row,
         )
     words = with_points(text, decimal)
     bad = flags(text.is_valid()) & ~is_a_number(words)
     if (row := first_true(bad)) is not None:
+        alternative = ", or make the column categorical" if is_feature else ""
         raise BadValueError(
-            f"{text[row].as_py()[:60]!r} is not a number. "
-            "Write it like 1234.5, or make the column categorical.",
-            row,
-            bad,
+            f"{text[row].as_py()[:60]!r} is not a number. Write it like 1234.5{alternative}.", row, bad
         )
     return pc.utf8_ltrim(words, "+").cast(pa.float64())
 

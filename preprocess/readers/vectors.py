@@ -60,6 +60,11 @@ class VectorTable:
         self._sources = [_from_mapping(given)] if isinstance(given, Mapping) else _files_of(given)
         self.name = names_of(self._sources)
         self._header, self.key = _header_and_key(self._sources, key_names)
+        if len(self._header) == 1:
+            raise DataError(
+                f"{self.name} has only the column {self._header[0]!r}.",
+                "Give a column of values, and their vectors beside it.",
+            )
         self._options = ReadOptions(self._header)
         if self.key is None and any(_FRACTION.fullmatch(name) for name in self._header):  # no header
             self._header = ["value", *(f"number {n}" for n in range(1, len(self._header)))]
@@ -68,13 +73,20 @@ class VectorTable:
     def blocks(self) -> Iterator[VectorBlock]:
         """Yields the rows that have both a value and a vector. A bad vector raises DataError."""
         layout = None
+        count = 0
         for part in partitions(self._sources, self._options):
             block = part.read(self._options, ReadStats())
             if len(block.table):
                 layout = layout or self._layout(block.table)
-                yield self._convert(block, *layout)
+                converted = self._convert(block, *layout)
+                count += len(converted.values)
+                yield converted
         if layout is None:
             raise empty_error(self._sources)
+        if not count:
+            raise DataError(
+                f"no row of {self.name} has both a value in {layout[0]!r} and a vector.", "Fill them in."
+            )
 
     def _layout(self, table: pa.Table) -> tuple[str, list[str]]:
         """The column of values, and either the column of vectors or a column for each of their numbers."""
@@ -107,6 +119,13 @@ class VectorTable:
             )
         found = counts[lists[0]] if lists else len(singles)
         where = f"in {lists[0]!r}" if lists else f"in {listing(singles, 4)}"
+        if not lists and len(counts) == self._width:  # the other columns were probably meant as numbers
+            texts = [name for name in counts if name not in singles]
+            raise DataError(
+                f"{self.name} has {found} of the table's {self._width} numbers ({where}), "
+                f"and no numbers in {listing(texts, 4)}.",
+                f"Write each number like -0.5, or set the table's `dim` to {found}.",
+            )
         raise DataError(
             f"{self.name} has vectors of {found} numbers ({where}), but the table's width is {self._width}.",
             f"Set its `dim` to {found}, or give other vectors.",
@@ -186,9 +205,10 @@ def _as_matrix(column: pa.Array, width: int) -> np.ndarray:
         lengths = lengths_of(lists)
         if (row := first_true(lengths != width)) is not None:
             raise BadValueError(f"the vector has {lengths[row]} numbers, and not {width}. Correct it.", row)
-        numbers = item_by_item(lists, lambda items: pa.array(as_numbers(items, "point"))).flatten().to_numpy()
+        parsed = item_by_item(lists, lambda items: pa.array(as_numbers(items, "point", is_feature=False)))
+        numbers = parsed.flatten().to_numpy()
     else:
-        numbers = as_numbers(column, "comma" if _has_commas(column) else "point")
+        numbers = as_numbers(column, "comma" if _has_commas(column) else "point", is_feature=False)
     with np.errstate(over="ignore"):
         matrix = numbers.astype(np.float32).reshape(-1, width)
     if (row := first_true(~np.isfinite(matrix).all(axis=1))) is not None:

@@ -201,6 +201,17 @@ def test_known_values_get_ids_and_keep_them(tmp_path):
         preprocess(**later, **known)
 
 
+@pytest.mark.parametrize("threshold", [1, 3])
+@pytest.mark.parametrize(("first", "warns"), [("1001", False), ("1,001", True), ("1 001", True)])
+def test_known_values_that_the_rows_write_differently_get_a_warning(
+    tmp_path, capsys, first, warns, threshold
+):
+    (tmp_path / "catalogue.csv").write_text(f"item;title\n{first};old\n7;new\n")
+    known = f"{tmp_path}/catalogue.csv:item"
+    preprocess(train=log(), output=tmp_path / "out", known_values=known, freq_threshold=threshold, **FLAGS)
+    assert (f"no listed value of item, such as ['{first}', '7']" in capsys.readouterr().err) == warns
+
+
 def test_a_yaml_recipe_and_the_flag_make_the_same_workflow(tmp_path):
     (tmp_path / "recipe.yaml").write_text(
         "label: click\nfeatures:\n"

@@ -111,3 +111,12 @@ def test_downsampling_weighs_up_the_rows_that_it_samples(weight, tmp_path):
     assert (len(rows) - is_positive.sum()) / (~is_positive).sum() == pytest.approx(0.25, abs=0.06)
     expected = np.where(is_positive, 1, 4) * (log["w"].to_numpy() if weight else 1)
     np.testing.assert_array_equal(rows[data.weight], expected[rows["row"]])
+
+
+@pytest.mark.parametrize("role", [{"label": ["click", "x"], "regression_labels": "x"}, {"weight": "x"}])
+@pytest.mark.parametrize(("value", "ending"), [("#DIV/0!", "like 1234.5."), ("1,234", "--decimal point.")])
+def test_a_bad_label_or_weight_is_not_advised_to_become_a_feature(tmp_path, role, value, ending):
+    (tmp_path / "log.csv").write_text(f'click,x,item\n0,2,a\n1,"{value}",a\n')
+    with pytest.raises(DataError, match="line 3, column 'x'") as caught:
+        preprocess(train=tmp_path / "log.csv", output=tmp_path / "out", **{"label": "click", **role})
+    assert str(caught.value).endswith(ending)
