@@ -117,9 +117,7 @@ def write_workflow(staging: Staging, fitted: FittedWorkflow) -> dict[str, Any]:
         next_id = (fitted.cardinality(name) or 0) - len(vocabulary)
         (staging.path / file).parent.mkdir(exist_ok=True)
         fields = FIELDS.insert(0, pa.field("id", pa.int64()))
-        with pq.ParquetWriter(
-            staging.path / file, fields, use_dictionary=False, write_statistics=False
-        ) as writer:
+        with pq.ParquetWriter(staging.path / file, fields, use_dictionary=False) as writer:
             for chunk in vocabulary.chunks():
                 writer.write_table(chunk.add_column(0, "id", [np.arange(next_id, next_id + len(chunk))]))
                 next_id += len(chunk)
