@@ -31,8 +31,13 @@ def graph_to_json(graph: Graph, optimizers: Sequence[Optimizer], sizes: Sequence
 def graph_from_json(content: dict[str, Any]) -> Graph:
     """Builds a graph from HugeCTR's parsed JSON."""
     with reading_graph():
-        data, *entries = content["layers"]
-        return Graph(data_from_json(data), [node_from_json(entry) for entry in entries])
+        return Graph(*layers_from_json(content))
+
+
+def layers_from_json(content: dict[str, Any]) -> tuple[DataLayer, list[Node]]:
+    """Returns the data layer and all other nodes of HugeCTR's parsed JSON, in the file's order."""
+    data, *entries = content["layers"]
+    return data_from_json(data), [node_from_json(entry) for entry in entries]
 
 
 @contextlib.contextmanager

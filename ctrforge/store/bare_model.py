@@ -12,7 +12,7 @@ from ctrforge.data.dataset import Dataset
 from ctrforge.data.schema import Provenance
 from ctrforge.errors import CtrforgeError, DataError, GraphError, ModelError, listing
 from ctrforge.graph.graph import Graph
-from ctrforge.graph.hugectr_json import data_from_json, node_from_json, reading_graph
+from ctrforge.graph.hugectr_json import layers_from_json, reading_graph
 from ctrforge.graph.layers.crossing import MultiCross
 from ctrforge.graph.layers.embedding import Embedding
 from ctrforge.io.paths import read_json
@@ -189,8 +189,7 @@ def _read_in_input_order(file: Path) -> tuple[Graph, tuple[int, ...]]:
     """
     try:
         with reading_graph():
-            data, *entries = read_json(file, ModelError)["layers"]
-            inputs, nodes = data_from_json(data), [node_from_json(entry) for entry in entries]
+            inputs, nodes = layers_from_json(read_json(file, ModelError))
             tables = [node for node in nodes if isinstance(node.layer, Embedding)]
             others = [node for node in nodes if not isinstance(node.layer, Embedding)]
             positions = {source.name: n for n, source in enumerate(inputs.sparse)}
